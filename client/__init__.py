@@ -1,0 +1,1 @@
+"""Reaching a core: sockets, the handshake and launching. It deals in token ids only."""

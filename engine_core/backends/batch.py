@@ -1,0 +1,78 @@
+"""What a backend is handed for one step, and what it hands back: plain data on the host."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int32]
+Floats = NDArray[np.float32]
+
+
+@dataclass(slots=True, frozen=True)
+class Batch:
+    """The tokens of several sequences, end to end. Each token is one row of the forward pass.
+
+    A sequence may read blocks that an earlier sequence of the same batch fills, so a layer stores
+    the keys and values of every row before it attends for any.
+    """
+
+    token_ids: Ints  # [rows]
+    positions: Ints  # [rows], consecutive within a sequence
+    row_starts: Ints  # [sequences + 1]: sequence i owns rows row_starts[i] to row_starts[i + 1]
+    block_ids: Ints  # every sequence's block table, end to end
+    block_starts: Ints  # [sequences]: where each table begins in block_ids
+
+
+class Add(NamedTuple):
+    """Add `amounts` to the logits of distinct tokens. Minus infinity bans a token."""
+
+    token_ids: Ints
+    amounts: Floats
+
+
+class Shrink(NamedTuple):
+    """For distinct tokens, divide a positive logit by `factor` and multiply a negative one."""
+
+    token_ids: Ints
+    factor: float
+
+
+class Allow(NamedTuple):
+    """Ban every token whose bit is clear. Token t is bit t % 32 of word t // 32."""
+
+    bitmask: Ints
+
+
+LogitEdit = Add | Shrink | Allow
+
+
+class Draw(NamedTuple):
+    """How to pick one token from one row of logits.
+
+    The edits apply in order, then temperature, min_p, top_k and top_p. The token is the argmax of
+    what is left plus Gumbel noise, a function of (seed, child, position, token id) alone.
+    """
+
+    seed: int  # 0 to 2**64 - 1
+    child: int
+    position: int
+    temperature: float  # 0 takes the argmax, the lowest id among equals
+    top_k: int  # 0 for no limit
+    top_p: float
+    min_p: float
+    edits: tuple[LogitEdit, ...] = ()
+
+
+class Scores(NamedTuple):
+    """For each row, one chosen token and the likeliest ones, under the unedited logits."""
+
+    logprobs: Floats  # [rows], of the chosen token
+    ranks: Ints  # [rows]: 1 plus the number of tokens that are likelier
+    top_token_ids: Ints  # [rows, top], likeliest first, the lowest id among equals
+    top_logprobs: Floats  # [rows, top]
+
+
+NO_TOKEN = -1
+"""What sampling gives for a row that holds NaN or plus infinity, or has no token left."""

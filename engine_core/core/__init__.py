@@ -1,0 +1,1 @@
+"""The core process: the engine, its socket and its loop."""

@@ -1,0 +1,1 @@
+"""Checkpoints, model families and the one decoder that runs them."""

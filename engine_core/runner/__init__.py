@@ -1,0 +1,1 @@
+"""Turning a step's plan into tokens."""

@@ -1,0 +1,1 @@
+"""Text in and text out: everything between a caller and the client."""
