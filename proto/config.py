@@ -9,7 +9,7 @@ from engine_core.proto.errors import ConfigError
 
 
 def _count(description: str) -> Meta:
-    return Meta(ge=1, lt=2**63, description=description)
+    return Meta(ge=1, le=2**60, description=description)
 
 
 class EngineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
