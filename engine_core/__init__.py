@@ -1,1 +1,66 @@
-"""An LLM inference engine."""
+"""An LLM inference engine. The names here are its public interface; importing it loads no model
+library."""
+
+import os as _os
+import typing as _typing
+
+from engine_core.client.core_client import CoreClient as _CoreClient
+from engine_core.frontend.async_llm import AsyncLLM
+from engine_core.frontend.llm import LLM
+from engine_core.frontend.llm_engine import LLMEngine as _LLMEngine
+from engine_core.frontend.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput
+from engine_core.frontend.stats import IterationStats, PrefixCacheMetrics, StatLogger
+from engine_core.proto.config import make_config as _make_config
+from engine_core.proto.errors import (
+    ConfigError,
+    ContextLengthError,
+    EngineDeadError,
+    EngineError,
+    InvalidRequestError,
+    RequestFailedError,
+)
+from engine_core.proto.messages import EngineCoreRequest, SchedulerStats
+from engine_core.proto.sampling_params import RequestOutputKind, SamplingParams
+
+__all__ = [
+    "LLM",
+    "AsyncLLM",
+    "CompletionOutput",
+    "ConfigError",
+    "ContextLengthError",
+    "EngineCoreRequest",
+    "EngineDeadError",
+    "EngineError",
+    "InvalidRequestError",
+    "IterationStats",
+    "LLMEngine",
+    "Logprob",
+    "PrefixCacheMetrics",
+    "RequestFailedError",
+    "RequestMetrics",
+    "RequestOutput",
+    "RequestOutputKind",
+    "SamplingParams",
+    "SchedulerStats",
+    "StatLogger",
+]
+
+
+class LLMEngine(_LLMEngine):
+    """Add requests, then step until they have finished."""
+
+    # The frontend may not import the core, so the one method that needs both is added here.
+    @classmethod
+    def in_process(
+        cls,
+        model: str | _os.PathLike[str],
+        *,
+        stat_logger: StatLogger | None = None,
+        **options: _typing.Any,
+    ) -> _typing.Self:
+        """Run the core in this process, for debugging. Each `step` runs one step of the model."""
+        from engine_core.core.assembly import assemble_engine
+        from engine_core.core.in_process import InProcessCore
+
+        core = InProcessCore(assemble_engine(_make_config(model=model, **options)))
+        return cls._over(_CoreClient(core), stat_logger)

@@ -1,5 +1,6 @@
 """The core's options. Each is declared here once; its flag and its keyword come from the field."""
 
+import os
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -23,6 +24,10 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
         Literal["auto", "bfloat16", "float16", "float32"],
         Meta(description="how weights are held; 'auto' keeps the checkpoint's type"),
     ] = "auto"
+    quantization: (
+        Annotated[Literal["int8", "int4"], Meta(description="quantize the weights as they load")]
+        | None
+    ) = None
     kv_cache_dtype: Annotated[
         Literal["auto", "float16", "float32"],
         Meta(description="how keys and values are held; 'auto' is float16"),
@@ -55,7 +60,9 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     tbt_deadline_ms: (
         Annotated[
             float,
-            Meta(gt=0, le=1e9, description="the gap between tokens that slai guards (default: 100)"),
+            Meta(
+                gt=0, le=1e9, description="the gap between tokens that slai guards (default: 100)"
+            ),
         ]
         | None
     ) = None
@@ -72,7 +79,13 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
 
 def make_config(**options: Any) -> EngineConfig:
     """Build a config from untrusted options. msgspec checks constraints only when converting."""
+    if isinstance(options.get("model"), os.PathLike):
+        options["model"] = os.fspath(options["model"])
     try:
-        return msgspec.convert(options, EngineConfig)
+        config = msgspec.convert(options, EngineConfig)
+        msgspec.json.encode(config)
+        return config
+    except UnicodeEncodeError as error:
+        raise ConfigError(f"Bad engine option: {error.object!r} is not valid Unicode.") from None
     except msgspec.ValidationError as error:
         raise ConfigError(f"Bad engine option: {error}".replace("$.", "")) from None

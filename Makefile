@@ -1,0 +1,38 @@
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PROMPT ?= Explain in two sentences why the sky is blue.
+
+BIN := .venv/bin
+INSTALLED := .venv/installed
+KERNEL_SOURCES := $(shell find engine_core/backends -name '*.cpp' -o -name '*.h')
+
+.PHONY: install run test lint format clean
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml setup.py constraints.txt $(KERNEL_SOURCES)
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+run: install
+	$(BIN)/engine-core generate --model $(MODEL) --temperature 0 "$(PROMPT)"
+
+test: install
+	$(BIN)/pytest
+
+lint: install
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	ENGINE_CORE_WERROR=1 $(BIN)/python setup.py --quiet build_ext --force \
+		--build-lib build/lint --build-temp build/lint
+
+format: install
+	$(BIN)/ruff check --fix
+	$(BIN)/ruff format
+
+clean:
+	rm -rf .venv build dist *.egg-info
+	find engine_core -name '*.so' -delete

@@ -1,0 +1,61 @@
+"""What `generate` and `chat` share: the sampling flags, and streaming an answer to a terminal."""
+
+import argparse
+import re
+import sys
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta
+
+from engine_core.cli.options import add_core_choice, add_flags, given_flags
+from engine_core.frontend.input_processor import Prompt
+from engine_core.frontend.llm import LLM
+from engine_core.proto.sampling_params import SamplingParams
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+class SamplingFlags(msgspec.Struct):
+    max_tokens: Annotated[int, Meta(description="the most tokens in an answer")] = 1024
+    min_tokens: Annotated[int, Meta(description="the fewest tokens in an answer")] | None = None
+    temperature: Annotated[float, Meta(description="0 picks the likeliest token")] | None = None
+    top_p: Annotated[float, Meta(description="keep this much of the probability")] | None = None
+    top_k: Annotated[int, Meta(description="keep this many tokens")] | None = None
+    min_p: Annotated[float, Meta(description="keep tokens this share of the best")] | None = None
+    seed: Annotated[int, Meta(description="the same seed gives the same answer")] | None = None
+    repetition_penalty: Annotated[float, Meta(description="1 is none")] | None = None
+    presence_penalty: Annotated[float, Meta(description="-2 to 2")] | None = None
+    frequency_penalty: Annotated[float, Meta(description="-2 to 2")] | None = None
+    stop: Annotated[list[str], Meta(description="end the answer here; repeatable")] | None = None
+    ignore_eos: Annotated[bool, Meta(description="go on past the end of the answer")] | None = None
+
+
+def add_answer_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--system", metavar="TEXT", help="a system message")
+    add_flags(parser, SamplingFlags, "sampling (what is not given follows the model's advice)")
+    add_core_choice(parser)
+
+
+def opening_messages(args: argparse.Namespace) -> list[dict[str, str]]:
+    return [] if args.system is None else [{"role": "system", "content": args.system}]
+
+
+def sampling_params(llm: LLM, args: argparse.Namespace) -> SamplingParams:
+    given = {"max_tokens": SamplingFlags().max_tokens} | given_flags(args, SamplingFlags)
+    return llm.get_default_sampling_params().clone(**given)
+
+
+def print_answer(llm: LLM, prompt: Prompt, params: SamplingParams) -> str:
+    """Print an answer as it is made, and return it."""
+    pieces = []
+    for output in llm.stream(prompt, params):
+        [completion] = output.outputs
+        pieces.append(completion.text)
+        # A model repeats what it is shown, and a terminal would obey escape codes.
+        shown = _CONTROL.sub("", completion.text) if sys.stdout.isatty() else completion.text
+        print(shown, end="", flush=True)
+    print(flush=True)
+    if completion.finish_reason == "length":
+        print("[cut off by --max-tokens or the end of the context]", file=sys.stderr)
+    return "".join(pieces)

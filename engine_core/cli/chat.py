@@ -1,0 +1,50 @@
+"""`engine-core chat`: a conversation in the terminal."""
+
+import argparse
+import contextlib
+import sys
+
+from engine_core.cli.answering import (
+    add_answer_flags,
+    opening_messages,
+    print_answer,
+    sampling_params,
+)
+from engine_core.cli.options import open_frontend
+from engine_core.frontend.llm import LLM
+from engine_core.proto.errors import ContextLengthError, InvalidRequestError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_answer_flags(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    with contextlib.suppress(ImportError):
+        import readline  # noqa: F401  (gives `input` line editing and history)
+
+    with open_frontend(LLM, args) as llm:
+        params = sampling_params(llm, args)
+        messages = opening_messages(args)
+        print("Ctrl-C stops an answer, /clear forgets the chat, Ctrl-D leaves.", file=sys.stderr)
+        while (line := _read_line()) is not None:
+            if line == "/clear":
+                messages = opening_messages(args)
+            elif line:
+                asked = [*messages, {"role": "user", "content": line}]
+                try:
+                    answer = print_answer(llm, llm.render_chat(asked), params)
+                    messages = [*asked, {"role": "assistant", "content": answer}]
+                except KeyboardInterrupt:
+                    print("\n[stopped; this turn is forgotten]", file=sys.stderr)
+                except ContextLengthError as error:
+                    print(f"{error} /clear starts afresh.", file=sys.stderr)
+                except InvalidRequestError as error:
+                    print(error, file=sys.stderr)
+
+
+def _read_line() -> str | None:
+    try:
+        return input("> " if sys.stdin.isatty() else "").strip()
+    except EOFError:
+        return None

@@ -1,0 +1,32 @@
+"""`engine-core --model X`: a core that any number of frontends can attach to."""
+
+import argparse
+import logging
+
+from engine_core.cli.options import add_flags, given_flags
+from engine_core.proto.address import resolve_address
+from engine_core.proto.config import EngineConfig, make_config
+from engine_core.proto.errors import ConfigError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--address",
+        help="ipc://PATH or tcp://127.0.0.1:PORT (default: a socket that is private to you)",
+    )
+    add_flags(parser, EngineConfig, "the core")
+
+
+def run(args: argparse.Namespace) -> None:
+    from engine_core.core.assembly import assemble_engine  # slow, and --help does not need it
+    from engine_core.core.loop import run_core
+
+    if "model" not in args:
+        raise ConfigError("Give --model to start a core, or see `engine-core --help`.")
+    logging.getLogger("engine_core").setLevel(logging.INFO)
+    run_core(
+        make_config(**given_flags(args, EngineConfig)),
+        resolve_address(args.address),
+        assemble_engine,
+        lambda address: print(f"Listening on {address}", flush=True),
+    )

@@ -1,0 +1,31 @@
+"""`engine-core generate PROMPT`: stream one answer."""
+
+import argparse
+
+from engine_core.cli.answering import (
+    add_answer_flags,
+    opening_messages,
+    print_answer,
+    sampling_params,
+)
+from engine_core.cli.options import open_frontend
+from engine_core.frontend.llm import LLM
+from engine_core.proto import checks
+from engine_core.proto.errors import ConfigError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("prompt", metavar="PROMPT")
+    parser.add_argument("--raw", action="store_true", help="continue the text: no chat template")
+    add_answer_flags(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    if not args.prompt:
+        checks.refuse("PROMPT", "some text", args.prompt)
+    if args.raw and args.system is not None:
+        raise ConfigError("--system needs the chat template, which --raw turns off.")
+    messages = [*opening_messages(args), {"role": "user", "content": args.prompt}]
+    with open_frontend(LLM, args) as llm:
+        prompt = args.prompt if args.raw else llm.render_chat(messages)
+        print_answer(llm, prompt, sampling_params(llm, args))

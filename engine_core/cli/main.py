@@ -1,0 +1,56 @@
+"""The entry point. A command is a module with `add_arguments` and `run`."""
+
+import argparse
+import logging
+import os
+import signal
+import sys
+from importlib import import_module
+from importlib.metadata import version
+
+from engine_core.proto.errors import EngineError
+from engine_core.proto.launch import LOG_FORMAT
+
+COMMANDS = {
+    "generate": "stream one answer",
+    "chat": "talk with a model",
+}
+
+
+def main() -> int:
+    words = sys.argv[1:]
+    command = words.pop(0) if words and words[0] in COMMANDS else None
+    module = import_module(f"engine_core.cli.{command or 'core'}")
+    parser = _parser(command)
+    module.add_arguments(parser)
+    args = parser.parse_args(words)
+    logging.basicConfig(format=LOG_FORMAT)
+    try:
+        module.run(args)
+    except EngineError as error:
+        print(f"engine-core: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:  # as under `| head`; Python would complain again as it flushes
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    return 0
+
+
+def _parser(command: str | None) -> argparse.ArgumentParser:
+    # No abbreviations: a new flag would make an old script's ambiguous.
+    if command:
+        return argparse.ArgumentParser(
+            f"engine-core {command}", description=COMMANDS[command], allow_abbrev=False
+        )
+    listing = "\n".join(f"  {name:<10}{summary}" for name, summary in COMMANDS.items())
+    parser = argparse.ArgumentParser(
+        "engine-core",
+        usage="engine-core --model X [options]\n       engine-core COMMAND [options]",
+        description=f"With no command, run a core for frontends to use.\n\ncommands:\n{listing}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=version("engine-core"))
+    return parser

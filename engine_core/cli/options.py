@@ -1,0 +1,72 @@
+"""Flags made from a struct's fields, so that an option is declared only once."""
+
+import argparse
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import inspect
+
+from engine_core.frontend.base import Frontend
+from engine_core.proto.config import EngineConfig
+from engine_core.proto.errors import ConfigError
+
+F = TypeVar("F", bound=Frontend)
+
+_PARSERS: dict[type, type] = {inspect.IntType: int, inspect.FloatType: float, inspect.StrType: str}
+
+
+def add_flags(parser: argparse.ArgumentParser, struct: type[msgspec.Struct], title: str) -> None:
+    """A flag that is not given stays out of the namespace, so the struct's default applies."""
+    group = parser.add_argument_group(title)
+    described = inspect.type_info(struct)
+    assert isinstance(described, inspect.StructType)
+    for field in described.fields:
+        annotated = field.type.types[0] if isinstance(field.type, inspect.UnionType) else field.type
+        assert isinstance(annotated, inspect.Metadata) and annotated.extra_json_schema
+        description = annotated.extra_json_schema["description"]
+        if field.default not in (None, msgspec.NODEFAULT):
+            description += f" (default: {field.default})"
+        group.add_argument(
+            "--" + field.name.replace("_", "-"),
+            default=argparse.SUPPRESS,
+            help=description,
+            **_parsing(annotated.type),
+        )
+
+
+def given_flags(args: argparse.Namespace, struct: type[msgspec.Struct]) -> dict[str, Any]:
+    return {name: getattr(args, name) for name in struct.__struct_fields__ if name in args}
+
+
+def _parsing(kind: inspect.Type) -> dict[str, Any]:
+    if isinstance(kind, inspect.BoolType):
+        return {"action": argparse.BooleanOptionalAction}
+    if isinstance(kind, inspect.LiteralType):
+        return {"choices": kind.values}
+    if isinstance(kind, inspect.ListType):
+        return {"action": "append", **_parsing(kind.item_type)}
+    parse = _PARSERS[type(kind)]
+    return {"type": parse, "metavar": "TEXT" if parse is str else "N"}
+
+
+def add_core_choice(parser: argparse.ArgumentParser) -> None:
+    """The flags of a frontend, which either launches a core or attaches to one."""
+    parser.add_argument(
+        "--connect",
+        metavar="ADDRESS",
+        action="append",
+        help="use a running core (without this or --model: the one on the default address)",
+    )
+    add_flags(parser, EngineConfig, "launching a core")
+
+
+def open_frontend(kind: type[F], args: argparse.Namespace, **keywords: Any) -> F:
+    options = given_flags(args, EngineConfig)
+    if "model" in options and not args.connect:
+        return kind(**options, **keywords)
+    if options:
+        flags = ", ".join("--" + name.replace("_", "-") for name in options)
+        raise ConfigError(f"Only a launched core takes {flags}: use --model, and not --connect.")
+    if args.connect and len(args.connect) > 1:
+        raise ConfigError("A frontend uses one core, so give --connect once.")
+    return kind.connect(*args.connect or (), **keywords)

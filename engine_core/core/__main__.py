@@ -1,0 +1,46 @@
+"""A core that a launcher owns. It exits when its standard input closes, even while loading."""
+
+import logging
+import os
+import sys
+import threading
+
+import msgspec
+
+from engine_core.core.assembly import assemble_engine
+from engine_core.core.loop import run_core
+from engine_core.proto.address import remove_socket_files
+from engine_core.proto.errors import EngineError
+from engine_core.proto.launch import LOG_FORMAT, Launch, Launched
+
+
+def main() -> None:
+    if not (line := sys.stdin.buffer.readline()):
+        return
+    launch = msgspec.json.decode(line, type=Launch)
+    logging.basicConfig(format=LOG_FORMAT)
+    logging.getLogger("engine_core").setLevel(launch.log_level)
+    threading.Thread(target=_exit_with_launcher, args=(launch.address,), daemon=True).start()
+
+    # Keep the pipe for the report, and send what a library may print to standard error.
+    reports = os.dup(sys.stdout.fileno())
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+
+    def report(error: str | None) -> None:
+        os.write(reports, msgspec.json.encode(Launched(error)) + b"\n")
+
+    try:
+        run_core(launch.config, launch.address, assemble_engine, lambda _: report(None))
+    except EngineError as error:
+        report(str(error))
+        sys.exit(1)
+
+
+def _exit_with_launcher(address: str) -> None:
+    os.read(sys.stdin.fileno(), 1)
+    remove_socket_files(address)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

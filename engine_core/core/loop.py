@@ -1,0 +1,66 @@
+"""The core's one thread: read what has arrived, run a step, and sleep when there is no work."""
+
+import contextlib
+import signal
+import socket
+import time
+from collections.abc import Callable, Iterator
+
+import zmq
+
+from engine_core.core.engine import EngineCore
+from engine_core.core.listener import Listener
+from engine_core.core.sessions import Sessions
+from engine_core.core.watchdog import Watchdog
+from engine_core.proto.config import EngineConfig
+
+MAX_READING_SECONDS = 0.02
+"""Between two steps, so that a flood of messages cannot stop the streams."""
+
+
+def run_core(
+    config: EngineConfig,
+    address: str,
+    assemble: Callable[[EngineConfig], EngineCore],
+    on_ready: Callable[[str], None],
+) -> None:
+    """Serve until SIGTERM or SIGINT."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # Bind first: a taken address should be refused before the model is loaded, not after.
+    with contextlib.suppress(KeyboardInterrupt), contextlib.closing(Listener(address)) as listener:
+        sessions = Sessions(assemble(config), listener.send)
+        on_ready(listener.address)
+        try:
+            _loop(listener, sessions, Watchdog(config.step_timeout))
+        except KeyboardInterrupt:
+            sessions.dismiss_all("the core was told to stop")
+
+
+def _loop(listener: Listener, sessions: Sessions, watchdog: Watchdog) -> None:
+    with _signal_socket() as signalled:
+        poller = zmq.Poller()
+        poller.register(listener.socket, zmq.POLLIN)
+        poller.register(signalled, zmq.POLLIN)
+        while True:
+            if not sessions.has_work:
+                watchdog.rest()
+                poller.poll()
+            stop_reading = time.monotonic() + MAX_READING_SECONDS
+            while time.monotonic() < stop_reading and (frames := listener.receive()):
+                sessions.receive(frames[0], frames[1:])
+            if sessions.has_work:
+                watchdog.feed()
+                sessions.step()
+
+
+@contextlib.contextmanager
+def _signal_socket() -> Iterator[socket.socket]:
+    """Readable after a signal, even one that lands just before a poll or on another thread."""
+    reader, writer = socket.socketpair()
+    with reader, writer:
+        writer.setblocking(False)
+        previous = signal.set_wakeup_fd(writer.fileno())
+        try:
+            yield reader
+        finally:
+            signal.set_wakeup_fd(previous)

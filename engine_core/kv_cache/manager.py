@@ -1,0 +1,104 @@
+"""Each sequence's block table, and the prefix cache that lets sequences share blocks.
+
+A block's key is a cryptographic hash of its tokens and of the key before it, so equal keys mean
+equal prefixes. Only full blocks are shared, and a shared block is never written again.
+"""
+
+import hashlib
+from dataclasses import dataclass, field
+
+import msgspec
+
+from engine_core.kv_cache.block_pool import BlockPool
+
+
+@dataclass(slots=True)
+class BlockTable:
+    root_key: bytes
+    block_ids: list[int] = field(default_factory=list)
+    keys: list[bytes] = field(default_factory=list)  # computed once; they outlive a preemption
+    num_published: int = 0
+    epoch: int = 0  # the cache's, when these blocks were claimed
+
+
+def _key(**fields: object) -> bytes:
+    # Fields are named, so that a value in one can never pass for a value in another.
+    return hashlib.sha256(msgspec.msgpack.encode(fields)).digest()
+
+
+class KVCacheManager:
+    def __init__(self, num_blocks: int, block_size: int, enable_prefix_caching: bool) -> None:
+        self.pool = BlockPool(num_blocks)
+        self.block_size = block_size
+        self._caching = enable_prefix_caching
+        self._epoch = 0
+
+    @property
+    def usage(self) -> float:
+        return 1 - self.pool.num_free / self.pool.num_blocks
+
+    def new_table(self, cache_salt: str | None) -> BlockTable:
+        return BlockTable(_key(salt=cache_salt))
+
+    def claim(self, table: BlockTable, token_ids: list[int], max_cached: int) -> int | None:
+        """Fill an empty table with room for all the tokens, reusing up to `max_cached` of them.
+
+        Return how many are reused, or None, with nothing changed, if the pool is too full.
+        """
+        hits = self._cached_prefix(table, token_ids, max_cached // self.block_size)
+        wanted = -(-len(token_ids) // self.block_size) - len(hits)
+        if wanted + sum(map(self.pool.is_free, hits)) > self.pool.num_free:
+            return None
+        for block in hits:
+            self.pool.share(block)
+        table.block_ids = hits + [self.pool.take() for _ in range(wanted)]
+        table.num_published = len(hits)
+        table.epoch = self._epoch
+        return len(hits) * self.block_size
+
+    def grow(self, table: BlockTable, num_tokens: int) -> bool:
+        """Make room for `num_tokens`, or return False if the pool runs out first."""
+        while len(table.block_ids) * self.block_size < num_tokens:
+            if not self.pool.num_free:
+                return False
+            table.block_ids.append(self.pool.take())
+        return True
+
+    def publish(self, table: BlockTable, token_ids: list[int], num_computed: int) -> None:
+        """Offer the full blocks among the first `num_computed` tokens to later sequences."""
+        while (index := table.num_published) < num_computed // self.block_size:
+            if self._caching and table.epoch == self._epoch:
+                self.pool.publish(table.block_ids[index], self._key_at(table, token_ids, index))
+            table.num_published += 1
+
+    def release(self, table: BlockTable, *, spoiled: bool = False) -> None:
+        """Empty a table. Spoiled blocks leave the cache too."""
+        # Last block first, so that eviction shortens a prefix and does not cut it at the root.
+        for block in reversed(table.block_ids):
+            if spoiled:
+                self.pool.unpublish(block)
+            self.pool.release(block)
+        table.block_ids = []
+
+    def reset_prefix_cache(self) -> None:
+        """Forget every prefix. Running sequences keep their blocks, but publish no more."""
+        self.pool.unpublish_all()
+        self._epoch += 1
+
+    def _cached_prefix(self, table: BlockTable, token_ids: list[int], max_blocks: int) -> list[int]:
+        hits: list[int] = []
+        while self._caching and len(hits) < max_blocks:
+            block = self.pool.lookup(self._key_at(table, token_ids, len(hits)))
+            if block is None:
+                break
+            hits.append(block)
+        return hits
+
+    def _key_at(self, table: BlockTable, token_ids: list[int], index: int) -> bytes:
+        while len(table.keys) <= index:
+            start = len(table.keys) * self.block_size
+            parent = table.keys[-1] if table.keys else table.root_key
+            table.keys.append(
+                _key(parent=parent, tokens=token_ids[start : start + self.block_size])
+            )
+        return table.keys[index]

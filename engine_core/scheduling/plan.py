@@ -1,0 +1,36 @@
+"""What the scheduler asks of the runner for one step, and what the runner answers."""
+
+from dataclasses import dataclass, field
+
+from engine_core.proto.messages import EngineCoreRequest, TokenLogprobs
+
+SequenceKey = tuple[bytes, int]
+"""The client that added a request, and that client's handle for it."""
+
+
+@dataclass(slots=True)
+class Chunk:
+    """Compute tokens `start` to `end` of one sequence. The lists are lent: read them only."""
+
+    key: SequenceKey
+    request: EngineCoreRequest
+    token_ids: list[int]  # the prompt and the output so far
+    block_ids: list[int]
+    start: int
+    end: int
+    samples: bool  # whether to pick the token that follows
+    scored: range  # the positions whose logits give the next prompt token's logprobs
+
+
+@dataclass(slots=True)
+class Plan:
+    chunks: list[Chunk]
+    ended: list[SequenceKey]  # since the last plan; the runner may forget these first
+
+
+@dataclass(slots=True)
+class ChunkResult:
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[TokenLogprobs] | None = None
+    prompt_logprobs: list[TokenLogprobs] | None = None
+    error: str | None = None  # this sequence cannot go on

@@ -1,0 +1,193 @@
+"""One rule: spend a token budget bringing each sequence's computed count up to its known count.
+
+A decode is one token behind, a new prompt is all behind, and a preempted sequence is behind
+again. Chunked prefill, prefix hits and recomputation are all cases of that.
+
+Blocks are published when they are planned, not when they are computed, so that requests that
+arrive together share a prefix. That is sound because a planned chunk always runs: a sequence is
+preempted only before it is planned.
+"""
+
+from bisect import insort
+from operator import attrgetter
+
+from engine_core.kv_cache.manager import KVCacheManager
+from engine_core.proto.messages import (
+    EngineCoreOutput,
+    EngineCoreRequest,
+    Failure,
+    PrefillReport,
+    SchedulerStats,
+)
+from engine_core.scheduling.plan import Chunk, ChunkResult, Plan, SequenceKey
+from engine_core.scheduling.policies import SchedulingPolicy
+from engine_core.scheduling.sequence import Sequence
+from engine_core.scheduling.waiting import WaitingQueue
+
+
+class Scheduler:
+    def __init__(
+        self,
+        policy: SchedulingPolicy,
+        kv_cache: KVCacheManager,
+        *,
+        max_num_seqs: int,
+        max_num_batched_tokens: int,
+        max_model_len: int,
+        eos_token_ids: frozenset[int],
+    ) -> None:
+        self.kv_cache = kv_cache
+        self.sequences: dict[SequenceKey, Sequence] = {}
+        self._policy = policy
+        self._seats = max_num_seqs  # at most the budget, so that every decode gets its token
+        self._token_budget = max_num_batched_tokens
+        self._max_model_len = max_model_len
+        self._eos_token_ids = eos_token_ids
+        self._waiting = WaitingQueue()
+        self._running: list[Sequence] = []  # by priority, then by admission; the last goes first
+        self._ended: list[SequenceKey] = []
+        self._num_preemptions = 0
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.sequences or self._ended)
+
+    def stats(self) -> SchedulerStats:
+        return SchedulerStats(
+            len(self._running), len(self._waiting), self.kv_cache.usage, self._num_preemptions
+        )
+
+    def add(self, key: SequenceKey, request: EngineCoreRequest, now: float) -> None:
+        table = self.kv_cache.new_table(request.cache_salt)
+        self.sequences[key] = Sequence(key, request, table, now, self._max_model_len)
+        self._waiting.push_back(self.sequences[key])
+
+    def abort(self, key: SequenceKey) -> None:
+        if key in self.sequences:
+            self._end(self.sequences[key])
+
+    def schedule(self, now: float) -> Plan:
+        active = [sequence for sequence in self._running if sequence.is_decoding]
+        budget = self._policy.prefill_slice_budget(now, active, self._token_budget - len(active))
+        preemptions = self._num_preemptions
+        chunks: list[Chunk] = []
+
+        for sequence in self._running:  # preemption shortens the list from its end
+            if sequence.is_decoding:
+                if self._make_room(sequence):
+                    chunks.append(self._plan(sequence, 1))
+            elif budget:
+                chunks.append(self._plan(sequence, budget))
+                budget -= chunks[-1].end - chunks[-1].start
+
+        # After a preemption, a newcomer would take the blocks that were just freed.
+        calm = self._num_preemptions == preemptions
+        if budget and calm and self._waiting and self._policy.should_prefill(now, active):
+            chunks += self._admit(budget, now)
+
+        ended, self._ended = self._ended, []
+        return Plan(chunks, ended)
+
+    def commit(
+        self, plan: Plan, results: list[ChunkResult], now: float
+    ) -> list[tuple[bytes, EngineCoreOutput]]:
+        """Apply a step's results, and return the outputs with their clients.
+
+        `now` is when the step started. Stamped with its end, a token would never seem to wait.
+        """
+        outputs = []
+        for chunk, result in zip(plan.chunks, results, strict=True):
+            sequence = self.sequences.get(chunk.key)
+            if sequence is None or sequence.request is not chunk.request:
+                continue  # aborted while the step ran
+            if result.prompt_logprobs and sequence.prompt_logprobs is not None:
+                sequence.prompt_logprobs += result.prompt_logprobs
+            if result.error or chunk.end == sequence.num_tokens:
+                outputs.append((chunk.key[0], self._advance(sequence, result, now)))
+        return outputs
+
+    def _admit(self, budget: int, now: float) -> list[Chunk]:
+        selected = self._policy.select_prefills(self._waiting, self._seats - len(self._running))
+        chunks: list[Chunk] = []
+        for sequence in selected:
+            # Stop at the first that does not fit, or small ones could overtake it for ever.
+            if not budget or not self._start(sequence, now):
+                break
+            chunks.append(self._plan(sequence, budget))
+            budget -= chunks[-1].end - chunks[-1].start
+        self._waiting.move_to_front(selected[len(chunks) :])
+        return chunks
+
+    def _start(self, sequence: Sequence, now: float) -> bool:
+        cached = self.kv_cache.claim(sequence.table, sequence.token_ids, sequence.max_cached)
+        if cached is None:
+            return False
+        sequence.num_computed = cached
+        if sequence.report is None:
+            sequence.report = PrefillReport(
+                min(cached, sequence.num_prompt_tokens),
+                now - sequence.arrived_at,
+                sequence.prompt_logprobs,
+            )
+        self._waiting.remove(sequence)
+        insort(self._running, sequence, key=attrgetter("priority"))
+        return True
+
+    def _plan(self, sequence: Sequence, budget: int) -> Chunk:
+        start, known = sequence.num_computed, sequence.num_tokens
+        end = sequence.num_computed = min(known, start + budget)
+        self.kv_cache.publish(sequence.table, sequence.token_ids, end)
+        unscored = sequence.unscored
+        return Chunk(
+            sequence.key,
+            sequence.request,
+            sequence.token_ids,
+            sequence.table.block_ids,
+            start,
+            end,
+            samples=end == known < sequence.max_len,
+            scored=range(unscored.start, min(unscored.stop, end)),
+        )
+
+    def _make_room(self, sequence: Sequence) -> bool:
+        """Preempt the least important until the sequence fits. False if it had to go itself."""
+        while not self.kv_cache.grow(sequence.table, sequence.num_tokens):
+            victim = self._running.pop()
+            self.kv_cache.release(victim.table)
+            victim.is_decoding = False
+            self._waiting.move_to_front([victim])
+            self._num_preemptions += 1
+            if victim is sequence:
+                return False
+        return True
+
+    def _advance(self, sequence: Sequence, result: ChunkResult, now: float) -> EngineCoreOutput:
+        produced = sequence.num_tokens - sequence.num_prompt_tokens
+        output = EngineCoreOutput(sequence.key[1], produced, [])
+        if result.error:
+            output.finish_reason, output.failure = "error", Failure("failed", result.error)
+            self._end(sequence, spoiled=True)
+            return output
+
+        if not sequence.reported:
+            output.prefill, sequence.reported = sequence.report, True
+        if result.token_ids:
+            output.new_token_ids, output.new_logprobs = result.token_ids, result.logprobs
+            output.finish_reason, output.stop_reason = sequence.append(
+                result.token_ids[0], self._eos_token_ids
+            )
+        else:
+            output.finish_reason = "length"  # max_tokens is 0
+        sequence.is_decoding, sequence.last_token_at = True, now
+        if output.finish_reason:
+            self._end(sequence)
+        return output
+
+    def _end(self, sequence: Sequence, *, spoiled: bool = False) -> None:
+        if sequence in self._waiting:
+            self._waiting.remove(sequence)
+        else:
+            self._running.remove(sequence)
+        self.kv_cache.release(sequence.table, spoiled=spoiled)
+        del self.sequences[sequence.key]
+        self._ended.append(sequence.key)

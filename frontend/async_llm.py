@@ -1,0 +1,66 @@
+"""Generation for asyncio programs: any number of streams at once, on one event loop."""
+
+import contextlib
+import uuid
+import weakref
+from collections.abc import AsyncGenerator
+from typing import Self
+
+from engine_core.client.core_client import CoreClient
+from engine_core.frontend.async_pipeline import AsyncPipeline
+from engine_core.frontend.base import Frontend
+from engine_core.frontend.input_processor import Prompt
+from engine_core.frontend.outputs import RequestOutput
+from engine_core.frontend.stats import StatLogger
+from engine_core.proto.sampling_params import SamplingParams
+
+
+class AsyncLLM(Frontend):
+    """Making one blocks until its core is ready. It then serves whichever loop first uses it."""
+
+    async def generate(
+        self,
+        prompt: Prompt,
+        sampling_params: SamplingParams | None = None,
+        request_id: str | None = None,
+        *,
+        priority: int = 0,
+    ) -> AsyncGenerator[RequestOutput, None]:
+        """Yield a request's outputs. Cancelling the reader or dropping the iterator aborts it."""
+        label = uuid.uuid4().hex if request_id is None else request_id
+        prepared = await self._driver.prepare(label, prompt, sampling_params, priority)
+        async with contextlib.aclosing(self._driver.follow(prepared)) as outputs:
+            async for output in outputs:
+                yield output
+
+    async def abort(self, request_id: str | list[str]) -> None:
+        """End requests; each yields a last output with the finish reason "abort"."""
+        self._driver.abort({request_id} if isinstance(request_id, str) else set(request_id))
+
+    async def check_health(self) -> None:
+        """Raise `EngineDeadError` if the core is lost. It never waits for a step."""
+        self._driver.check_health()
+
+    async def get_supported_tasks(self) -> tuple[str, ...]:
+        return self._pipeline.client.info.supported_tasks
+
+    async def reset_prefix_cache(self) -> bool:
+        """Forget every cached prefix, for all of the core's clients. Running requests go on."""
+        await self._driver.call("reset_prefix_cache")
+        return True
+
+    def close(self) -> None:
+        self._driver.stop()
+        super().close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        self.close()
+
+    def _attach(self, client: CoreClient, stat_logger: StatLogger | None) -> None:
+        super()._attach(client, stat_logger)
+        self._driver = AsyncPipeline(self._pipeline)
+        # Finalizers run newest first: the loop lets go of the socket before that is closed.
+        weakref.finalize(self, self._driver.stop)

@@ -1,0 +1,145 @@
+"""What every frontend shares: getting a core, and letting go of it."""
+
+import os
+import threading
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Self
+
+from engine_core.client.core_client import CoreClient
+from engine_core.frontend.chat_template import ChatTemplate, Conversation
+from engine_core.frontend.input_processor import PreparedRequest, TokensPrompt
+from engine_core.frontend.outputs import RequestOutput
+from engine_core.frontend.pipeline import Pipeline
+from engine_core.frontend.stats import PrefixCacheMetrics, StatLogger
+from engine_core.frontend.tokenizer import Tokenizer
+from engine_core.proto.config import make_config
+from engine_core.proto.sampling_params import SamplingParams
+
+
+class Frontend:
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        stat_logger: StatLogger | None = None,
+        **options: Any,
+    ) -> None:
+        """Launch a core and own it. `options` are the flags of `engine-core`, as keywords."""
+        self._attach(CoreClient.launch(make_config(model=model, **options)), stat_logger)
+
+    @classmethod
+    def connect(
+        cls,
+        address: str | None = None,
+        *,
+        timeout: float | None = None,
+        stat_logger: StatLogger | None = None,
+    ) -> Self:
+        """Attach to a running core, by default the one that `engine-core --model X` started."""
+        return cls._over(CoreClient.connect(address, timeout), stat_logger)
+
+    @property
+    def max_model_len(self) -> int:
+        return self._pipeline.client.info.max_model_len
+
+    def get_tokenizer(self) -> Tokenizer | None:
+        return self._pipeline.tokenizer
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """What a request with no parameters gets: the advice in the model's generation_config."""
+        return SamplingParams(**self._pipeline.inputs.model_defaults)
+
+    def render_chat(
+        self,
+        messages: Conversation,
+        *,
+        chat_template: str | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> TokensPrompt:
+        """A conversation as a prompt, for any method that takes one."""
+        template = self._pipeline.chat_template
+        if chat_template is not None:
+            template = ChatTemplate(self._pipeline.files, chat_template)
+        text = template.render(
+            messages,
+            tools=tools,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            variables=chat_template_kwargs,
+        )
+        token_ids = self._pipeline.inputs.encode(text, add_special_tokens=False)
+        return {"prompt": text, "prompt_token_ids": token_ids}
+
+    def prefix_cache_metrics(self) -> PrefixCacheMetrics:
+        """Hits and queries, in tokens, over this frontend's last 1,000 requests."""
+        return self._pipeline.outputs.prefix_cache.metrics()
+
+    def close(self) -> None:
+        """Abort what is unfinished, and stop the core if this launched it."""
+        self._finalizer()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @classmethod
+    def _over(cls, client: CoreClient, stat_logger: StatLogger | None) -> Self:
+        frontend = cls.__new__(cls)
+        frontend._attach(client, stat_logger)
+        return frontend
+
+    def _attach(self, client: CoreClient, stat_logger: StatLogger | None) -> None:
+        self._finalizer = weakref.finalize(self, client.close)  # also on collection and at exit
+        try:
+            self._pipeline = Pipeline(client, stat_logger)
+        except BaseException:
+            self._finalizer()
+            raise
+
+
+class BlockingFrontend(Frontend):
+    """A frontend whose caller does the waiting. Threads take turns, as a socket requires."""
+
+    def get_supported_tasks(self) -> tuple[str, ...]:
+        return self._pipeline.client.info.supported_tasks
+
+    def reset_prefix_cache(self) -> bool:
+        """Forget every cached prefix, for all of the core's clients. Running requests go on."""
+        client = self._pipeline.client
+        with self._lock:
+            client.wait(client.call("reset_prefix_cache"))
+        return True
+
+    def close(self) -> None:
+        with self._lock:
+            super().close()
+
+    def _attach(self, client: CoreClient, stat_logger: StatLogger | None) -> None:
+        self._lock = threading.RLock()
+        super()._attach(client, stat_logger)
+
+    def _follow(self, prepared: PreparedRequest) -> Iterator[RequestOutput]:
+        """Run one request. Leaving early, for whatever reason, aborts it."""
+        with self._lock:
+            state = self._pipeline.submit(prepared)
+        try:
+            finished = False
+            while not finished:
+                with self._lock:
+                    if not state.has_output:
+                        self._pipeline.pump(None)
+                        continue
+                    output = state.take()
+                if output.error:
+                    raise output.error
+                finished = output.finished
+                yield output
+        finally:
+            with self._lock:
+                self._pipeline.abort(state)

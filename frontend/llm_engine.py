@@ -1,0 +1,84 @@
+"""The engine at its lowest level: add requests, then step until they have finished."""
+
+import uuid
+
+from engine_core.client.core_client import CoreClient
+from engine_core.frontend.base import BlockingFrontend
+from engine_core.frontend.input_processor import Prompt
+from engine_core.frontend.outputs import RequestOutput
+from engine_core.frontend.request_state import RequestState
+from engine_core.frontend.stats import StatLogger
+from engine_core.proto import checks
+from engine_core.proto.sampling_params import RequestOutputKind, SamplingParams
+
+
+class LLMEngine(BlockingFrontend):
+    def add_request(
+        self,
+        request_id: str,
+        prompt: Prompt,
+        params: SamplingParams | None = None,
+        priority: int = 0,
+    ) -> str:
+        """Queue text, token ids or an `EngineCoreRequest`, and return `request_id`.
+
+        A lower priority goes first. A bad request raises `InvalidRequestError` and changes nothing.
+        """
+        prepared = self._pipeline.inputs.prepare(request_id, prompt, params, priority)
+        with self._lock:
+            if request_id in self._unfinished:  # `step` could not tell the two apart
+                checks.refuse("request_id", "unlike that of any unfinished request", request_id)
+            updated = self._updated  # not `self`, which must stay collectable
+            self._unfinished[request_id] = self._pipeline.submit(
+                prepared, lambda: updated.setdefault(request_id)
+            )
+        return request_id
+
+    def step(self) -> list[RequestOutput]:
+        """Wait for the core's next outputs and process them. The list may be empty.
+
+        Raise `EngineDeadError` if the core is lost.
+        """
+        with self._lock:
+            if self._unfinished and not self._updated:
+                self._pipeline.pump(None)
+            states = [self._unfinished[each] for each in self._updated if each in self._unfinished]
+            self._updated.clear()
+            for state in states:
+                if state.finished:
+                    del self._unfinished[state.request_id]
+            return [state.take() for state in states]
+
+    def abort_request(self, request_ids: str | list[str]) -> None:
+        """End requests, with no further output. An unknown or finished id does nothing."""
+        with self._lock:
+            for request_id in [request_ids] if isinstance(request_ids, str) else request_ids:
+                if state := self._unfinished.pop(request_id, None):
+                    self._pipeline.abort(state)
+                    self._updated.pop(request_id, None)
+
+    def has_unfinished_requests(self) -> bool:
+        return bool(self._unfinished)
+
+    def get_num_unfinished_requests(self) -> int:
+        return len(self._unfinished)
+
+    def generate(
+        self,
+        prompt: Prompt,
+        params: SamplingParams | None = None,
+        request_id: str | None = None,
+        priority: int = 0,
+    ) -> RequestOutput:
+        """Run one request to its end. The outputs of others are kept for `step`."""
+        label = uuid.uuid4().hex if request_id is None else request_id
+        prepared = self._pipeline.inputs.prepare(
+            label, prompt, params, priority, output_kind=RequestOutputKind.FINAL_ONLY
+        )
+        [output] = self._follow(prepared)
+        return output
+
+    def _attach(self, client: CoreClient, stat_logger: StatLogger | None) -> None:
+        self._unfinished: dict[str, RequestState] = {}  # until `step` has returned its last output
+        self._updated: dict[str, None] = {}  # an ordered set of those with an output to take
+        super()._attach(client, stat_logger)

@@ -1,0 +1,127 @@
+"""Routes the core's outputs to their requests. It has no I/O: it returns the handles to abort.
+
+A handle is never used twice, so an output for one that has ended is simply dropped.
+"""
+
+import logging
+import time
+from copy import copy
+from itertools import count
+
+from engine_core.frontend.completion import Completion
+from engine_core.frontend.request_state import RequestState
+from engine_core.frontend.stats import (
+    FinishedRequestStats,
+    IterationStats,
+    PrefixCacheWindow,
+    StatLogger,
+)
+from engine_core.proto import wire
+from engine_core.proto.errors import EngineError, RequestFailedError
+from engine_core.proto.messages import EngineCoreOutput, EngineCoreOutputs, FinishReason
+
+logger = logging.getLogger(__name__)
+
+
+class OutputProcessor:
+    def __init__(self, stat_logger: StatLogger | None) -> None:
+        self.requests: dict[int, RequestState] = {}  # by the handle of each running completion
+        self.prefix_cache = PrefixCacheWindow()
+        self._handles = count()
+        self._stat_logger = stat_logger
+        self._stats = IterationStats() if stat_logger is not None else None
+
+    def register(self, state: RequestState) -> list[int]:
+        """Give each completion a handle. Do this before the core hears of it."""
+        for completion in state.completions:
+            handle = next(self._handles)
+            state.running[handle] = completion
+            self.requests[handle] = state
+        return list(state.running)
+
+    def abort(self, state: RequestState) -> list[int]:
+        return self._end(state, "abort")
+
+    def process(self, message: EngineCoreOutputs) -> list[int]:
+        """Return the handles of completions that ended here and still run in the core."""
+        now = time.time()
+        unwanted: list[int] = []
+        for output in message.outputs:
+            if state := self.requests.get(output.handle):
+                unwanted += self._apply(state, output, now)
+        if self._stat_logger is not None and self._stats:
+            stats, self._stats = self._stats, IterationStats()
+            try:
+                self._stat_logger.record(message.stats, stats)
+            except Exception:
+                logger.exception("The stat logger failed.")
+        return unwanted
+
+    def _apply(self, state: RequestState, output: EngineCoreOutput, now: float) -> list[int]:
+        completion = state.running[output.handle]
+        if error := _error_in(output, completion):
+            state.error = error
+            return self._end(state, "error")
+
+        if output.prefill and completion.index == 0:
+            state.record_prefill(output.prefill)
+            self.prefix_cache.record(len(state.prompt_token_ids), state.num_cached_tokens)
+        before = len(completion.token_ids)
+        completion.update(output)
+        if self._stats:
+            _measure(self._stats, state, completion, output, before, now)
+        completion.last_token_time = state.metrics.last_token_time = now
+        state.metrics.first_token_time = state.metrics.first_token_time or now
+
+        if completion.finish_reason:
+            del self.requests[output.handle], state.running[output.handle]
+        if not state.running:
+            self._end(state, "abort")  # none is left to abort
+        elif state.wants_updates:
+            state.on_output()
+        return [output.handle] if completion.finish_reason and not output.finish_reason else []
+
+    def _end(self, state: RequestState, reason: FinishReason) -> list[int]:
+        if state.finished:
+            return []
+        handles = state.end(reason)
+        for handle in handles:
+            del self.requests[handle]
+        if self._stats:
+            self._stats.finished_requests.append(
+                FinishedRequestStats(
+                    tuple(each.finish_reason or reason for each in state.completions),
+                    len(state.prompt_token_ids),
+                    sum(len(each.token_ids) for each in state.completions),
+                    copy(state.metrics),
+                )
+            )
+        state.on_output()
+        return handles
+
+
+def _error_in(output: EngineCoreOutput, completion: Completion) -> EngineError | None:
+    if output.failure:
+        return wire.to_error(output.failure)
+    if output.start != completion.num_produced:
+        # An interrupt between reading a message and processing it loses that message.
+        return RequestFailedError("Part of this request's output was lost to an interrupt.")
+    return None
+
+
+def _measure(
+    stats: IterationStats,
+    state: RequestState,
+    completion: Completion,
+    output: EngineCoreOutput,
+    tokens_before: int,
+    now: float,
+) -> None:
+    stats.num_generation_tokens += len(completion.token_ids) - tokens_before
+    if output.prefill and completion.index == 0:
+        stats.num_prompt_tokens += len(state.prompt_token_ids)
+        stats.num_cached_tokens += state.num_cached_tokens
+    if state.metrics.first_token_time is None:
+        stats.time_to_first_tokens.append(now - state.metrics.arrival_time)
+    if completion.last_token_time is not None:
+        stats.inter_token_latencies.append(now - completion.last_token_time)

@@ -1,0 +1,50 @@
+"""The path of a request through a frontend: prepare, register, send, and process what returns.
+
+`LLMEngine`, `LLM` and `AsyncLLM` are thin shells over this, and differ only in how they wait.
+"""
+
+from collections.abc import Callable
+
+from engine_core.client.core_client import CoreClient
+from engine_core.frontend.chat_template import ChatTemplate
+from engine_core.frontend.input_processor import InputProcessor, PreparedRequest
+from engine_core.frontend.output_processor import OutputProcessor
+from engine_core.frontend.request_state import RequestState
+from engine_core.frontend.stats import StatLogger
+from engine_core.frontend.tokenizer import load_tokenizer
+from engine_core.proto.model_files import read_json
+
+
+class Pipeline:
+    def __init__(self, client: CoreClient, stat_logger: StatLogger | None) -> None:
+        self.client = client
+        self.files: dict[str, bytes] = client.wait(client.call("get_model_files"))
+        self.tokenizer = load_tokenizer(self.files)
+        self.chat_template = ChatTemplate(self.files)
+        generation_config = read_json(self.files, "generation_config.json")
+        self.inputs = InputProcessor(client.info, self.tokenizer, generation_config)
+        self.outputs = OutputProcessor(stat_logger)
+
+    def submit(
+        self, prepared: PreparedRequest, on_output: Callable[[], object] | None = None
+    ) -> RequestState:
+        state = RequestState(prepared, self.tokenizer, on_output)
+        try:
+            handles = self.outputs.register(state)
+            for handle, child in zip(handles, prepared.children(), strict=True):
+                self.client.add(handle, child)
+        except BaseException:
+            self.abort(state)
+            raise
+        return state
+
+    def abort(self, state: RequestState) -> None:
+        """Does nothing to a request that has finished, and never raises."""
+        self.client.abort(self.outputs.abort(state))
+
+    def pump(self, timeout: float | None) -> bool:
+        """Process the outputs that arrive within `timeout`, and return whether there were any."""
+        messages = self.client.poll(timeout)
+        for message in messages:
+            self.client.abort(self.outputs.process(message))
+        return bool(messages)

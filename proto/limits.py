@@ -1,0 +1,13 @@
+"""Fixed limits, each well above real use. Limits that depend on the model are in `CoreInfo`."""
+
+MAX_MESSAGE_BYTES = 64 * 2**20
+"""The largest frame that a core accepts."""
+
+MAX_N = 1024
+MAX_STOP_STRINGS = 256
+MAX_BAD_WORDS = 1024
+MAX_PHRASE_CHARS = 1024
+"""The longest stop string, bad word, cache salt or request id."""
+
+MAX_BAD_WORD_TOKENS = 65_536
+"""Over all of a request's bad words, since each step looks at them."""

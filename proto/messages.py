@@ -1,0 +1,147 @@
+"""Everything that crosses the socket. docs/protocol.md is the same for readers of other languages.
+
+Structs travel as arrays, so fields are only ever appended, and an appended field has a default.
+"""
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
+
+from engine_core.proto.sampling_params import SamplingParams
+
+PROTOCOL_VERSION = 1
+
+Counter = Annotated[int, Meta(ge=0)]
+FinishReason = Literal["stop", "length", "abort", "error"]
+
+
+class Record(msgspec.Struct, array_like=True):
+    """A part of a message."""
+
+
+class Message(msgspec.Struct, array_like=True):
+    """One frame: an array whose first element is the tag."""
+
+
+class EngineCoreRequest(Record):
+    """One sequence to generate, in token ids. Adding it again, with what it has produced so far,
+    continues it with the same bits."""
+
+    request_id: str  # the caller's label; the core keys requests by handle
+    prompt_token_ids: list[int]
+    sampling_params: SamplingParams = msgspec.field(default_factory=SamplingParams)
+    priority: int = 0  # lower goes first
+    cache_salt: str | None = None
+    child_index: int = 0  # which of a prompt's n samples this is
+    output_token_ids: list[int] = []
+    bad_words_token_ids: list[list[int]] = []
+
+
+class TokenLogprobs(Record, gc=False):
+    """One position: the token that stands there, and the likeliest tokens in order."""
+
+    logprob: float
+    rank: int
+    top_token_ids: list[int]
+    top_logprobs: list[float]
+
+
+class Failure(Record):
+    kind: Literal["invalid_request", "context_length", "failed"]
+    message: str
+    param: str | None = None
+
+
+class PrefillReport(Record):
+    """What is known once the prompt has been read. It comes with a request's first output."""
+
+    num_cached_tokens: int
+    queued_seconds: float
+    prompt_logprobs: list[TokenLogprobs] | None = None  # from the prompt's second token on
+
+
+class EngineCoreOutput(Record, gc=False):
+    handle: int
+    start: int  # how many output tokens came before these
+    new_token_ids: list[int]
+    new_logprobs: list[TokenLogprobs] | None = None
+    finish_reason: FinishReason | None = None
+    stop_reason: int | None = None  # the one of stop_token_ids that ended it
+    prefill: PrefillReport | None = None
+    failure: Failure | None = None  # set when finish_reason is "error"
+
+
+class SchedulerStats(Record):
+    """The whole core's load, over all of its clients."""
+
+    num_running_reqs: int
+    num_waiting_reqs: int
+    kv_cache_usage: float  # the share of blocks that running requests hold
+    num_preemptions: int  # since the core started
+
+
+class CoreInfo(msgspec.Struct, frozen=True, kw_only=True):
+    """What a core tells each client about itself. It travels as a map."""
+
+    protocol_version: int = PROTOCOL_VERSION
+    boot_id: str
+    model: str
+    fingerprint: dict[str, str]  # cores that agree on all of it give the same bits
+    supported_tasks: tuple[str, ...]
+    vocab_size: int
+    eos_token_ids: tuple[int, ...]
+    max_model_len: int
+    max_logprobs: int
+    max_num_seqs: int
+    block_size: int
+    num_blocks: int
+    enable_prefix_caching: bool
+    max_backlog_bytes: int
+
+
+class Hello(Message, tag="hello"):
+    protocol_version: int = PROTOCOL_VERSION
+
+
+class Add(Message, tag="add"):
+    handle: Counter
+    request: EngineCoreRequest
+
+
+class Abort(Message, tag="abort"):
+    handles: list[Counter]
+
+
+class Ack(Message, tag="ack"):
+    received_bytes: Counter  # the sizes of all frames read on this connection, added up
+
+
+class Call(Message, tag="call"):
+    call_id: Counter
+    method: str
+
+
+class Welcome(Message, tag="welcome"):
+    info: CoreInfo
+
+
+class EngineCoreOutputs(Message, tag="outputs"):
+    outputs: list[EngineCoreOutput]
+    stats: SchedulerStats
+
+
+class Reply(Message, tag="reply"):
+    call_id: int
+    result: Any = None
+    failure: Failure | None = None
+
+
+class Goodbye(Message, tag="goodbye"):
+    """The core has dropped this client and all of its requests."""
+
+    reason: str
+
+
+ToCore = Hello | Add | Abort | Ack | Call
+ToClient = Welcome | EngineCoreOutputs | Reply | Goodbye

@@ -1,0 +1,59 @@
+"""The small files that describe a model's text side. A core sends them to whoever asks."""
+
+from typing import Any
+
+import msgspec
+
+from engine_core.proto.errors import ConfigError
+
+MODEL_FILE_NAMES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+)
+
+SLOW_TOKENIZER_FILE_NAMES = ("tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json")
+"""Sent only for a model that has no tokenizer.json."""
+
+
+def read_text(files: dict[str, bytes], name: str) -> str:
+    try:
+        return files[name].decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ConfigError(f"The model's {name} is not UTF-8: {error}.") from None
+
+
+def read_json(files: dict[str, bytes], name: str) -> dict[str, Any]:
+    """A file's top-level object, or an empty one if the model has no such file."""
+    try:
+        return msgspec.json.decode(read_text(files, name), type=dict) if name in files else {}
+    except msgspec.DecodeError as error:
+        raise ConfigError(f"The model's {name} is not a JSON object: {error}.") from None
+
+
+def special_tokens(files: dict[str, bytes]) -> dict[str, str]:
+    """The text of `bos_token`, `eos_token` and the like."""
+    declared = read_json(files, "special_tokens_map.json")
+    declared |= {k: v for k, v in read_json(files, "tokenizer_config.json").items() if v}
+    found = {
+        name: token.get("content") if isinstance(token, dict) else token
+        for name, token in declared.items()
+        if name.endswith("_token")
+    }
+    return {name: token for name, token in found.items() if isinstance(token, str)}
+
+
+def eos_token_ids(files: dict[str, bytes]) -> set[int]:
+    """Every id that ends an output. Models often name one in one file and another in the next."""
+    declared = read_json(files, "generation_config.json").get("eos_token_id")
+    if declared is None:
+        declared = read_json(files, "config.json").get("eos_token_id")
+    ids = {
+        i for i in (declared if isinstance(declared, list) else [declared]) if isinstance(i, int)
+    }
+    eos_token = special_tokens(files).get("eos_token")
+    added = read_json(files, "tokenizer.json").get("added_tokens", [])
+    return ids | {token["id"] for token in added if token["content"] == eos_token}

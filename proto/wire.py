@@ -1,0 +1,71 @@
+"""Messages to bytes and back: typed MessagePack, with no fallback."""
+
+from typing import NamedTuple
+
+import msgspec
+
+from engine_core.proto.errors import (
+    ContextLengthError,
+    EngineError,
+    InvalidRequestError,
+    RequestFailedError,
+)
+from engine_core.proto.messages import Counter, Failure, Message, ToClient, ToCore
+
+DECODE_ERRORS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+"""All that msgspec raises on bad bytes."""
+
+
+class InvalidAdd(NamedTuple):
+    """An `Add` whose handle could be read and whose request could not."""
+
+    handle: int
+    failure: Failure
+
+
+class _AddHeader(Message, tag="add"):
+    handle: Counter
+
+
+_core_decoder = msgspec.msgpack.Decoder(ToCore)
+_client_decoder = msgspec.msgpack.Decoder(ToClient)
+
+
+def encode(message: Message) -> bytes:
+    return msgspec.msgpack.encode(message)
+
+
+def decode_to_client(frame: bytes) -> ToClient:
+    message: ToClient = _client_decoder.decode(frame)
+    return message
+
+
+def decode_to_core(frame: bytes) -> ToCore | InvalidAdd | None:
+    """None stands for a frame that there is no way to answer."""
+    try:
+        message: ToCore = _core_decoder.decode(frame)
+        return message
+    except DECODE_ERRORS as error:
+        cause = error.__cause__
+        refusal = (
+            cause if isinstance(cause, InvalidRequestError) else InvalidRequestError(str(error))
+        )
+    try:
+        return InvalidAdd(
+            msgspec.msgpack.decode(frame, type=_AddHeader).handle, to_failure(refusal)
+        )
+    except DECODE_ERRORS:
+        return None
+
+
+def to_failure(error: InvalidRequestError) -> Failure:
+    if isinstance(error, ContextLengthError):
+        return Failure("context_length", str(error), error.param)
+    return Failure("invalid_request", str(error), error.param)
+
+
+def to_error(failure: Failure) -> EngineError:
+    if failure.kind == "failed":
+        return RequestFailedError(failure.message)
+    kind = ContextLengthError if failure.kind == "context_length" else InvalidRequestError
+    return kind(failure.message, failure.param)

@@ -1,0 +1,55 @@
+import os
+import secrets
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from tests.processes import Core
+from tests.tiny_tokenizers import BOS, EOS, write_tokenizer
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def runtime_folder():
+    """Keeps the tests' sockets away from a core that the user is running."""
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_RUNTIME_DIR", folder)
+        yield Path(folder)
+
+
+@pytest.fixture(scope="session")
+def new_address(runtime_folder):
+    return lambda: f"ipc://{runtime_folder}/{secrets.token_hex(4)}.sock"
+
+
+@pytest.fixture
+def own_sockets(runtime_folder, monkeypatch):
+    """The folder in which this test's launched cores put their sockets, and nobody else's do."""
+    folder = Path(tempfile.mkdtemp(dir=runtime_folder))
+    monkeypatch.setenv("XDG_RUNTIME_DIR", str(folder))
+    return folder / f"engine-core-{os.getuid()}"
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """A folder with a tiny random Llama, a byte-level tokenizer and a chat template."""
+    from tests.tiny_models import write_tiny_llama
+
+    folder = tmp_path_factory.mktemp("tiny")
+    return write_tokenizer(write_tiny_llama(folder, bos_token_id=BOS, eos_token_id=EOS))
+
+
+@pytest.fixture(scope="session")
+def tiny_core(tiny_model, new_address):
+    with Core.real(tiny_model, new_address()) as core:
+        yield core
+
+
+@pytest.fixture(scope="session")
+def fake_core(new_address):
+    with Core.fake(new_address()) as core:
+        yield core

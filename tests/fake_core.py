@@ -1,0 +1,142 @@
+"""A real core around a runner with no model. `python -m tests.fake_core ADDRESS [JSON]` runs it.
+
+The runner writes tokens into a paged list, and derives the next token from a hash of what it
+reads back through the block table. Any wrong sharing or early free changes the output.
+
+Special tokens in a prompt direct it:
+    <|say|>text<|say|>   answer with that text and then EOS
+    <|pause|>            every step of this request takes `pause_seconds`
+    <|hang|>             its step never returns
+    <|fail|>             it fails, as with NaN logits
+"""
+
+import json
+import sys
+import threading
+import time
+import zlib
+from array import array
+from pathlib import Path
+
+from engine_core.core.assembly import read_model_files
+from engine_core.core.engine import EngineCore
+from engine_core.core.loop import run_core
+from engine_core.kv_cache.manager import KVCacheManager
+from engine_core.proto.config import make_config
+from engine_core.proto.messages import CoreInfo, TokenLogprobs
+from engine_core.scheduling.plan import ChunkResult
+from engine_core.scheduling.policies import create_policy
+from engine_core.scheduling.scheduler import Scheduler
+from tests.tiny_tokenizers import EOS, FAIL, HANG, PAUSE, SAY, SPECIALS, tokenizer_files
+
+VOCAB_SIZE = 512
+
+
+class FakeRunner:
+    def __init__(self, block_size, pause_seconds=0.01):
+        self.block_size = block_size
+        self.pause_seconds = pause_seconds
+        self.slots = {}
+        self.plans = []
+        self.num_computed = 0
+
+    def submit(self, plan):
+        self.plans.append(plan)
+
+    def result(self):
+        chunks = self.plans.pop(0).chunks
+        prompts = [chunk.request.prompt_token_ids for chunk in chunks]
+        if any(HANG in prompt for prompt in prompts):
+            threading.Event().wait()
+        if any(PAUSE in prompt for prompt in prompts):
+            time.sleep(self.pause_seconds)
+        for chunk in chunks:
+            self.num_computed += chunk.end - chunk.start
+            for position in range(chunk.start, chunk.end):
+                self.slots[self._slot(chunk, position)] = chunk.token_ids[position]
+        return [self._answer(chunk) for chunk in chunks]
+
+    def _slot(self, chunk, position):
+        return chunk.block_ids[position // self.block_size], position % self.block_size
+
+    def _digest(self, chunk, length):
+        read = [self.slots[self._slot(chunk, position)] for position in range(length)]
+        return zlib.crc32(array("i", read))
+
+    def _answer(self, chunk):
+        request, result = chunk.request, ChunkResult()
+        params = request.sampling_params
+        if chunk.scored:
+            digests = [self._digest(chunk, position + 1) for position in chunk.scored]
+            result.prompt_logprobs = [_scores(each, params.prompt_logprobs) for each in digests]
+        if chunk.samples and FAIL in request.prompt_token_ids:
+            result.error = "It was told to fail."
+        elif chunk.samples:
+            digest = self._digest(chunk, chunk.end)
+            result.token_ids = [_next_token(request, chunk.end, digest)]
+            if params.logprobs is not None:
+                result.logprobs = [_scores(digest, params.logprobs)]
+        return result
+
+
+def _next_token(request, position, digest):
+    prompt, params = request.prompt_token_ids, request.sampling_params
+    if prompt.count(SAY) >= 2:
+        opening, closing = [at for at, token in enumerate(prompt) if token == SAY][-2:]
+        at = opening + 1 + position - len(prompt)
+        return prompt[at] if at < closing else EOS
+    noise = hash((params.seed, request.child_index)) if params.temperature else 0
+    return len(SPECIALS) + (digest + noise) % (VOCAB_SIZE - len(SPECIALS))
+
+
+def _scores(digest, top):
+    ids = [(digest + step) % VOCAB_SIZE for step in range(top)]
+    return TokenLogprobs(-30 - digest % 1000 / 1000, 99, ids, [-1.0 - rank for rank in range(top)])
+
+
+def fake_scheduler(config, num_blocks, block_size):
+    return Scheduler(
+        create_policy(config),
+        KVCacheManager(num_blocks, block_size, config.enable_prefix_caching),
+        max_num_seqs=min(config.max_num_seqs, config.max_num_batched_tokens),
+        max_num_batched_tokens=config.max_num_batched_tokens,
+        max_model_len=min(config.max_model_len or 4096, num_blocks * block_size),
+        eos_token_ids=frozenset({EOS}),
+    )
+
+
+def fake_engine(config, pause_seconds=0.01, num_blocks=8192, block_size=16):
+    """If `config.model` is a folder, its tokenizer files replace the usual ones."""
+    folder = Path(config.model)
+    info = CoreInfo(
+        boot_id="fake",
+        model=config.model,
+        fingerprint={"backend": "fake"},
+        supported_tasks=("generate",),
+        vocab_size=VOCAB_SIZE,
+        eos_token_ids=(EOS,),
+        max_model_len=config.max_model_len or 4096,
+        max_logprobs=config.max_logprobs,
+        max_num_seqs=config.max_num_seqs,
+        block_size=block_size,
+        num_blocks=num_blocks,
+        enable_prefix_caching=config.enable_prefix_caching,
+        max_backlog_bytes=config.max_client_backlog_bytes,
+    )
+    return EngineCore(
+        info,
+        fake_scheduler(config, num_blocks, block_size),
+        FakeRunner(block_size, pause_seconds),
+        read_model_files(folder) if folder.is_dir() else tokenizer_files(),
+    )
+
+
+if __name__ == "__main__":
+    options = {"model": "fake"} | json.loads(sys.argv[2] if len(sys.argv) > 2 else "{}")
+    pause = options.pop("pause_seconds", 0.01)
+    run_core(
+        make_config(**options),
+        sys.argv[1],
+        lambda config: fake_engine(config, pause),
+        lambda address: print(f"Listening on {address}", flush=True),
+    )
