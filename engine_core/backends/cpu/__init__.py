@@ -1,0 +1,1 @@
+"""The default backend: our own C++ kernels, over numpy arrays."""

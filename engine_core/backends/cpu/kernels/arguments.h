@@ -1,0 +1,152 @@
+// Turns Python objects into the kernels' arguments, checking every size on the way, so that a
+// mistake in Python raises an exception and never touches memory that it should not.
+#pragma once
+
+#include <Python.h>
+
+#include <algorithm>
+#include <climits>
+#include <deque>
+#include <stdexcept>
+#include <type_traits>
+
+#include "kernels.h"
+
+// Thrown when Python's error indicator is already set.
+struct PythonError {};
+
+inline void require(bool holds, const char* otherwise) {
+  if (!holds) throw std::invalid_argument(otherwise);
+}
+
+template <class... Targets>
+void parse(PyObject* tuple, const char* format, Targets*... targets) {
+  if (!PyArg_ParseTuple(tuple, format, targets...)) throw PythonError{};
+}
+
+// Keeps the arrays that it was shown alive and in place. Destroy it only with the GIL held.
+class Arrays {
+ public:
+  Arrays() = default;
+  Arrays(const Arrays&) = delete;
+  ~Arrays() {
+    for (Py_buffer& view : views_) PyBuffer_Release(&view);
+  }
+
+  // A contiguous array of one or two dimensions. One dimension makes one row.
+  template <class T>
+  Table<T> table(PyObject* array) {
+    const Py_buffer& view = hold(array, std::is_const_v<T> ? PyBUF_ND : PyBUF_ND | PyBUF_WRITABLE);
+    require(view.itemsize == sizeof(T), "an array has the wrong type");
+    require(view.ndim == 1 || view.ndim == 2, "an array must have one or two dimensions");
+    const Py_ssize_t rows = view.ndim == 2 ? view.shape[0] : 1, width = view.shape[view.ndim - 1];
+    require(rows <= INT_MAX && width <= INT_MAX, "an array is too large");
+    return {static_cast<T*>(view.buf), int(rows), int(width)};
+  }
+
+  template <class T>
+  T* vector(PyObject* array, int length) {
+    const Table<T> found = table<T>(array);
+    require(found.rows == 1 && found.width == length, "a vector has the wrong length");
+    return found.data;
+  }
+
+  Rows rows(PyObject* array, int rows, int width) {
+    const Rows found = table<float>(array);
+    require(found.rows == rows && found.width == width, "an array has the wrong shape");
+    return found;
+  }
+
+  // From (memory, format, outputs, inputs, gated).
+  Matrix matrix(PyObject* tuple) {
+    PyObject* memory;
+    int format, outputs, inputs, gated;
+    parse(tuple, "Oiiip", &memory, &format, &outputs, &inputs, &gated);
+    Matrix matrix = describe_matrix(format, outputs, inputs, gated);
+    matrix.data = bytes(memory, matrix_bytes(matrix));
+    return matrix;
+  }
+
+  // From (memory, format, blocks, heads, head_dim).
+  KvCache kv_cache(PyObject* tuple) {
+    PyObject* memory;
+    int format, blocks, heads, head_dim;
+    parse(tuple, "Oiiii", &memory, &format, &blocks, &heads, &head_dim);
+    KvCache cache = describe_kv_cache(format, blocks, heads, head_dim);
+    cache.data = bytes(memory, kv_block_bytes(cache) * blocks);
+    return cache;
+  }
+
+  static Matrix describe_matrix(int format, int outputs, int inputs, bool gated) {
+    require(format >= 0 && format < int(Format::kCount), "unknown weight format");
+    require(outputs > 0 && inputs > 0 && !(gated && outputs % 2),
+            "a matrix has an impossible shape");
+    return {nullptr, Format(format), outputs, inputs, gated};
+  }
+
+  static KvCache describe_kv_cache(int format, int blocks, int heads, int head_dim) {
+    require(Format(format) == Format::kFloat32 || Format(format) == Format::kFloat16,
+            "unknown KV format");
+    require(blocks > 0 && heads > 0 && head_dim > 0 && head_dim % 2 == 0,
+            "a KV cache has an impossible shape");
+    return {nullptr, Format(format), blocks, heads, head_dim};
+  }
+
+ private:
+  const Py_buffer& hold(PyObject* array, int flags) {
+    if (PyObject_GetBuffer(array, &views_.emplace_back(), flags) < 0) throw PythonError{};
+    return views_.back();
+  }
+
+  std::byte* bytes(PyObject* array, size_t size) {
+    const Py_buffer& view = hold(array, PyBUF_WRITABLE);
+    require(size_t(view.len) >= size, "a buffer is too small");
+    return static_cast<std::byte*>(view.buf);
+  }
+
+  std::deque<Py_buffer> views_;
+};
+
+// A batch whose structure is sound, with the highest indices in it for each operation to check.
+struct CheckedBatch : Batch {
+  uint32_t last_token_id = 0, last_position = 0, last_block = 0;
+
+  CheckedBatch() : Batch{} {}
+
+  // From (token_ids, positions, row_starts, block_ids, block_starts).
+  CheckedBatch(Arrays& arrays, PyObject* tuple) {
+    PyObject* fields[5];
+    parse(tuple, "OOOOO", fields, fields + 1, fields + 2, fields + 3, fields + 4);
+    const auto tokens = arrays.table<const int32_t>(fields[0]);
+    const auto blocks = arrays.table<const int32_t>(fields[3]);
+    const auto tables = arrays.table<const int32_t>(fields[4]);
+    require(tokens.rows == 1 && blocks.rows == 1 && tables.rows == 1, "a batch holds only vectors");
+    rows = tokens.width;
+    sequences = tables.width;
+    token_ids = tokens.data;
+    positions = arrays.vector<const int32_t>(fields[1], rows);
+    row_starts = arrays.vector<const int32_t>(fields[2], sequences + 1);
+    block_ids = blocks.data;
+    block_starts = tables.data;
+    require(row_starts[0] == 0 && row_starts[sequences] == rows, "row_starts must span the rows");
+    for (int sequence = 0; sequence < sequences; ++sequence) check(sequence, blocks.width);
+  }
+
+ private:
+  // The maxima are unsigned, so that a negative index is a huge one.
+  void check(int sequence, int block_count) {
+    const int first = row_starts[sequence], end = row_starts[sequence + 1];
+    require(first < end && end <= rows, "every sequence needs a row");
+    require(positions[first] >= 0, "a position is negative");
+    for (int row = first; row < end; ++row) {
+      require(positions[row] == int64_t(positions[first]) + row - first,
+              "positions must be consecutive");
+      last_token_id = std::max(last_token_id, uint32_t(token_ids[row]));
+    }
+    last_position = std::max(last_position, uint32_t(positions[end - 1]));
+    const int table = block_starts[sequence], used = positions[end - 1] / kBlockSize + 1;
+    require(table >= 0 && used <= block_count - table, "a block table is too short");
+    for (int i = 0; i < used; ++i)
+      last_block = std::max(last_block, uint32_t(block_ids[table + i]));
+  }
+};

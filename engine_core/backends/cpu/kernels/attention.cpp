@@ -1,0 +1,305 @@
+// Causal attention over paged keys and values.
+//
+// A query is one head of one token. Its context is cut into segments at fixed positions; each
+// segment gives a partial softmax, and the partials are merged in order. That order is the same
+// whether one task walks all the segments, as in a prefill, or several threads share them, as for
+// a lone decoding sequence. A slot past a query's position never reaches its result.
+#include "kv_layout.h"
+#include "vector_math.h"
+
+namespace {
+
+constexpr int kSegment = 256;
+constexpr int kSegmentBlocks = kSegment / kBlockSize;
+
+// The queries that pass over a segment while it is in the cache.
+constexpr int kBundleQueries = 48;
+
+// Queries that read the same pages: a run of one sequence's tokens, times the heads of one KV head.
+struct Bundle {
+  const int32_t* block_ids;
+  int head, first_row, first_position, tokens;
+  size_t first_partial;
+
+  int context() const { return first_position + tokens; }
+  int segments() const { return divide_up(context(), kSegment); }
+};
+
+struct Task {
+  const Bundle* bundle;
+  int first_segment, end_segment;
+};
+
+// A partial softmax is the values' weighted sum, then the highest score and the sum of the weights.
+struct Partials {
+  float* data;
+  int dim;
+
+  static int size(int dim) { return dim + kLanes; }
+  float* values(size_t query) const { return data + query * size(dim); }
+  float& peak(size_t query) const { return values(query)[dim]; }
+  float& total(size_t query) const { return values(query)[dim + 1]; }
+  Partials from(size_t query) const { return {values(query), dim}; }
+};
+
+// Folds the first partial of `next` into the first of `merged`.
+void merge(Partials merged, Partials next, bool is_first) {
+  if (is_first) {
+    std::copy_n(next.data, next.dim + 2, merged.data);
+    return;
+  }
+  const float peak = std::max(merged.peak(0), next.peak(0));
+  const Floats old_weight = exponential(splat(merged.peak(0) - peak));
+  const Floats new_weight = exponential(splat(next.peak(0) - peak));
+  for (int i = 0; i < merged.dim; i += kWidth) {
+    store(merged.data + i,
+          fused(load(merged.data + i), old_weight, load(next.data + i) * new_weight));
+  }
+  merged.peak(0) = peak;
+  merged.total(0) = merged.total(0) * old_weight[0] + next.total(0) * new_weight[0];
+}
+
+template <class Element>
+struct Segment {
+  const Element* pages[kSegmentBlocks];
+
+  // Entries past the context repeat the last page, so that a tile may always read two.
+  Segment(const Pages<Element>& cache, const Bundle& bundle, int index) {
+    const int last = (bundle.context() - 1) / kBlockSize;
+    for (int i = 0; i < kSegmentBlocks; ++i) {
+      pages[i] =
+          cache.page(bundle.block_ids[std::min(index * kSegmentBlocks + i, last)], bundle.head);
+    }
+  }
+};
+
+// scores[query][slot] for the first `count` slots. Meanwhile fetches the segment's values.
+template <int Rows, class Element>
+NOINLINE void score_keys(const Pages<Element>& cache, const Segment<Element>& segment,
+                         const float* queries, int count, float* scores) {
+  constexpr int kVectors = tile_vectors(Rows), kPages = kVectors / kParts;
+  for (int block = 0; block * kBlockSize < count; block += kPages) {
+    const Element* const* const pages = segment.pages + block;
+    Floats sums[Rows][kVectors] = {};
+    UNROLL_TWICE for (size_t d = 0; d < size_t(cache.head_dim); ++d) {
+      UNROLL for (int page = 0; page < kPages; ++page) {
+        __builtin_prefetch(pages[page] + cache.values_offset + d * kBlockSize, 0, 2);
+      }
+      add_outer_product(
+          sums, [&](int r) INLINE_LAMBDA { return queries[d * Rows + r]; },
+          [&](int v) INLINE_LAMBDA {
+            return load(pages[v / kParts] + d * kBlockSize + v % kParts * kWidth);
+          });
+    }
+    store_tile(scores + block * kBlockSize, kSegment, sums);
+  }
+}
+
+// Turns one query's scores into weights, in place.
+void soften(float* scores, int count, float scale, Partials partial) {
+  std::fill(scores + count, scores + round_up(count, kLanes), -kInfinity);
+  const float peak = max_over(count, [&](int i) { return load(scores + i); }) * scale;
+  partial.peak(0) = peak;
+  partial.total(0) = sum_over(count, [&](int i) {
+    const Floats weights = exponential(load(scores + i) * scale - peak);
+    store(scores + i, weights);
+    return weights;
+  });
+}
+
+// Adds the weighted values of slots [begin, end) to the partials. Meanwhile fetches the next keys.
+template <int Rows, class Element>
+NOINLINE void add_values(const Pages<Element>& cache, const Segment<Element>& segment,
+                         const Segment<Element>& next, const float* weights, int begin, int end,
+                         Partials partials) {
+  constexpr int kVectors = tile_vectors(Rows);
+  const size_t stride = cache.value_stride;
+  for (size_t first = 0; first < stride; first += kVectors * kWidth) {
+    Floats sums[Rows][kVectors];
+    UNROLL for (int r = 0; r < Rows; ++r) {
+      UNROLL for (int v = 0; v < kVectors; ++v) {
+        sums[r][v] = begin == 0 ? Floats{} : load(partials.values(r) + first + v * kWidth);
+      }
+    }
+    for (size_t slot = begin; slot < size_t(end);) {
+      const size_t block = slot / kBlockSize;
+      const size_t stop = std::min<size_t>(end, (block + 1) * kBlockSize);
+      const Element* values =
+          segment.pages[block] + cache.values_offset + slot % kBlockSize * stride + first;
+      const Element* ahead = next.pages[block] + first * kBlockSize;
+      for (; slot < stop; ++slot, values += stride, ahead += kVectors * kWidth) {
+        __builtin_prefetch(ahead, 0, 2);
+        add_outer_product(
+            sums, [&](int r) INLINE_LAMBDA { return weights[r * kSegment + slot]; },
+            [&](int v) INLINE_LAMBDA { return load(values + v * kWidth); });
+      }
+    }
+    store_tile(partials.data + first, Partials::size(partials.dim), sums);
+  }
+}
+
+template <class Element>
+class Attention {
+ public:
+  Attention(const Pages<Element>& cache, Rows qkv, float scale, Rows out)
+      : cache_(cache),
+        qkv_(qkv),
+        out_(out),
+        scale_(scale),
+        sharing_(out.width / cache.head_dim / cache.heads),
+        bundle_tokens_(std::max(1, kBundleQueries / sharing_)) {}
+
+  void run(Pool& pool, const Batch& batch) {
+    const size_t partials = make_bundles(batch);
+    // Too few bundles would leave threads idle, so then each segment is a task of its own.
+    const bool split = pool.threads() > 1 && int(bundles_.size()) < 4 * pool.threads() &&
+                       partials <= size_t(16384) * pool.threads();
+    for (const Bundle& bundle : bundles_) {
+      const int step = split ? 1 : bundle.segments();
+      for (int first = 0; first < bundle.segments(); first += step) {
+        tasks_.push_back({&bundle, first, first + step});
+      }
+    }
+
+    // Each thread has a bundle's transposed queries, its merged partials and its newest ones.
+    const size_t area = size_t(bundle_tokens_) * sharing_, dim = cache_.value_stride;
+    const size_t owned = 3 * area * pool.threads();
+    const Partials scratch{
+        pool.scratch<float>((owned + (split ? partials : 0)) * Partials::size(dim)), int(dim)};
+    const auto kept = [&](const Bundle& bundle, int segment) {
+      return scratch.from(owned + bundle.first_partial + size_t(segment) * queries(bundle));
+    };
+
+    pool.for_each(int(tasks_.size()), [&](int index, int thread) {
+      const Task& task = tasks_[index];
+      const Task& after = tasks_[std::min<size_t>(index + 1, tasks_.size() - 1)];
+      const Bundle& bundle = *task.bundle;
+      const Partials merged = scratch.from(3 * area * thread), newest = merged.from(area);
+      float* const transposed = merged.values(2 * area);
+      transpose_queries(bundle, transposed);
+      const bool whole = task.end_segment - task.first_segment == bundle.segments();
+      for (int segment = task.first_segment; segment < task.end_segment; ++segment) {
+        const Segment next = segment + 1 < task.end_segment
+                                 ? Segment(cache_, bundle, segment + 1)
+                                 : Segment(cache_, *after.bundle, after.first_segment);
+        attend_segment(bundle, segment, next, transposed, whole ? newest : kept(bundle, segment));
+        if (whole) merge_segment(bundle, segment, newest, merged);
+      }
+      if (whole) write_out(bundle, merged);
+    });
+
+    if (tasks_.size() == bundles_.size()) return;
+    pool.for_each(int(bundles_.size()), [&](int index, int thread) {
+      const Bundle& bundle = bundles_[index];
+      if (bundle.segments() == 1) return;
+      const Partials merged = scratch.from(3 * area * thread);
+      for (int segment = 0; segment < bundle.segments(); ++segment) {
+        merge_segment(bundle, segment, kept(bundle, segment), merged);
+      }
+      write_out(bundle, merged);
+    });
+  }
+
+ private:
+  int queries(const Bundle& bundle) const { return bundle.tokens * sharing_; }
+
+  // How many of a segment's slots a query may see; 0 or less if the segment lies in its future.
+  int visible(const Bundle& bundle, int segment, int query) const {
+    return std::min(kSegment, bundle.first_position + query / sharing_ + 1 - segment * kSegment);
+  }
+
+  float* head_of(Rows rows, const Bundle& bundle, int query) const {
+    const int head = bundle.head * sharing_ + query % sharing_;
+    return rows[bundle.first_row + query / sharing_] + head * cache_.head_dim;
+  }
+
+  // Returns the number of partials over all segments.
+  size_t make_bundles(const Batch& batch) {
+    size_t partials = 0;
+    for (int sequence = 0; sequence < batch.sequences; ++sequence) {
+      const int32_t* const block_ids = batch.block_ids + batch.block_starts[sequence];
+      const int end = batch.row_starts[sequence + 1];
+      for (int head = 0; head < cache_.heads; ++head) {
+        for (int row = batch.row_starts[sequence]; row < end; row += bundle_tokens_) {
+          const int tokens = std::min(bundle_tokens_, end - row);
+          bundles_.push_back({block_ids, head, row, batch.positions[row], tokens, partials});
+          partials += size_t(bundles_.back().segments()) * queries(bundles_.back());
+        }
+      }
+    }
+    return partials;
+  }
+
+  // Lays each tile's queries out as [head_dim][the tile's rows].
+  void transpose_queries(const Bundle& bundle, float* transposed) const {
+    const EvenSplit tiles(queries(bundle), kTileRows);
+    for (int tile = 0; tile < tiles.count; ++tile) {
+      const int first = tiles.start(tile), rows = tiles.size(tile);
+      for (int r = 0; r < rows; ++r) {
+        const float* const query = head_of(qkv_, bundle, first + r);
+        float* const to = transposed + first * cache_.head_dim + r;
+        for (int d = 0; d < cache_.head_dim; ++d) to[d * rows] = query[d];
+      }
+    }
+  }
+
+  void attend_segment(const Bundle& bundle, int index, const Segment<Element>& next,
+                      const float* transposed, Partials partials) const {
+    const Segment segment(cache_, bundle, index);
+    const EvenSplit tiles(queries(bundle), kTileRows);
+    for (int tile = 0; tile < tiles.count; ++tile) {
+      const int first = tiles.start(tile), rows = tiles.size(tile);
+      const auto seen = [&](int r) { return std::max(0, visible(bundle, index, first + r)); };
+      const int by_all = seen(0), by_any = seen(rows - 1);
+      if (by_any == 0) continue;
+      alignas(kCacheLine) float scores[kTileRows * kSegment];
+      with_constant_rows<kTileRows>(rows, [&](auto constant) {
+        score_keys<constant()>(cache_, segment, transposed + first * cache_.head_dim, by_any,
+                               scores);
+      });
+      for (int r = 0; r < rows; ++r) {
+        soften(scores + r * kSegment, seen(r), scale_, partials.from(first + r));
+      }
+      with_constant_rows<kTileRows>(rows, [&](auto constant) {
+        add_values<constant()>(cache_, segment, next, scores, 0, by_all, partials.from(first));
+      });
+      // The rest goes query by query: a weight of zero would not hide a later token's NaN.
+      for (int r = 1; r < rows; ++r) {
+        if (seen(r) == by_all) continue;
+        add_values<1>(cache_, segment, next, scores + r * kSegment, by_all, seen(r),
+                      partials.from(first + r));
+      }
+    }
+  }
+
+  void merge_segment(const Bundle& bundle, int segment, Partials partials, Partials merged) const {
+    for (int query = 0; query < queries(bundle); ++query) {
+      if (visible(bundle, segment, query) <= 0) continue;
+      merge(merged.from(query), partials.from(query), segment == 0);
+    }
+  }
+
+  void write_out(const Bundle& bundle, Partials merged) const {
+    for (int query = 0; query < queries(bundle); ++query) {
+      float* const to = head_of(out_, bundle, query);
+      const float scale = 1 / merged.total(query);
+      for (int i = 0; i < cache_.head_dim; i += kWidth) {
+        store_first(to + i, load(merged.values(query) + i) * scale, cache_.head_dim - i);
+      }
+    }
+  }
+
+  const Pages<Element> cache_;
+  const Rows qkv_, out_;
+  const float scale_;
+  const int sharing_;  // query heads for each KV head
+  const int bundle_tokens_;
+  std::vector<Bundle> bundles_;
+  std::vector<Task> tasks_;
+};
+
+}  // namespace
+
+void attend(Pool& pool, const KvCache& cache, const Batch& batch, Rows qkv, float scale, Rows out) {
+  with_pages(cache, [&](const auto& pages) { Attention(pages, qkv, scale, out).run(pool, batch); });
+}

@@ -1,0 +1,72 @@
+// Weights held as floats, multiplied in float32.
+//
+// A format describes one group: kGroup consecutive inputs of the 16 outputs of a panel.
+//   pack, unpack   move one output's weights, a lane of the group, in and out
+//   prepare        turns one row's activations into an Input
+//   accumulate     adds the group's products to a tile, whose second panel is `stride` groups on
+#pragma once
+
+#include "tile.h"
+
+template <class Layout, class Element>
+struct FloatFormat {
+  static constexpr int kGroup = 16;
+  static constexpr int kMostRows = kTileRows;
+  static constexpr int vectors(int rows) { return tile_vectors(rows); }
+  using Source = Element;
+
+  struct Input {
+    float values[kGroup];
+  };
+
+  static INLINE void prepare(const float* x, Input& input) { input = read<Input>(x); }
+
+  template <int Rows, int Vectors>
+  static INLINE void accumulate(Floats (&sums)[Rows][Vectors], const Input* inputs,
+                                const Layout* group, size_t stride) {
+    UNROLL_TWICE for (int pair = 0; pair < kGroup / 2; ++pair) {
+      UNROLL for (int odd = 0; odd < 2; ++odd) {
+        add_outer_product(
+            sums, [&](int r) INLINE_LAMBDA { return inputs[r].values[2 * pair + odd]; },
+            [&](int v) INLINE_LAMBDA {
+              return group[v / kParts * stride].widen(pair, odd, v % kParts * kWidth);
+            });
+      }
+    }
+  }
+
+  void unpack(int lane, float* to) const {
+    for (int k = 0; k < kGroup; ++k) {
+      const Layout& group = static_cast<const Layout&>(*this);
+      to[k] = group.widen(k / 2, k % 2, lane / kWidth * kWidth)[lane % kWidth];
+    }
+  }
+};
+
+template <class Element>
+struct PlainFloats : FloatFormat<PlainFloats<Element>, Element> {
+  Element weights[16][kLanes];
+
+  INLINE Floats widen(int pair, int odd, int lane) const {
+    return load(&weights[2 * pair + odd][lane]);
+  }
+  void pack(int lane, const Element* from) {
+    for (int k = 0; k < 16; ++k) weights[k][lane] = from[k];
+  }
+};
+
+// Two consecutive weights share a word: a shift widens the first and a mask the second.
+struct Bfloat16 : FloatFormat<Bfloat16, uint16_t> {
+  uint32_t pairs[kGroup / 2][kLanes];
+
+  INLINE Floats widen(int pair, int odd, int lane) const {
+    const Words words = read<Words>(&pairs[pair][lane]);
+    return (Floats)(odd ? words & 0xffff0000 : words << 16);
+  }
+  void pack(int lane, const uint16_t* from) {
+    for (int pair = 0; pair < kGroup / 2; ++pair) {
+      pairs[pair][lane] = read<uint32_t>(from + 2 * pair);
+    }
+  }
+};
+static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__);

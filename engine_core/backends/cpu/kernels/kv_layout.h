@@ -1,0 +1,31 @@
+// Where keys and values lie in one layer's pool.
+//
+// For each block and each head there is a page. It holds the keys transposed, [head_dim][16 slots],
+// which makes them a panel, and then the values, [16 slots][head_dim rounded up to a strip].
+#pragma once
+
+#include "kernels.h"
+#include "tile.h"
+
+static_assert(kBlockSize == kLanes);
+
+template <class Element>
+struct Pages : KvCache {
+  int value_stride, values_offset, page_size;
+
+  Pages(const KvCache& cache, Element*)
+      : KvCache(cache),
+        value_stride(round_up(head_dim, kStripWidth)),
+        values_offset(head_dim * kBlockSize),
+        page_size(values_offset + kBlockSize * value_stride) {}
+
+  Element* page(int block, int head) const {
+    return reinterpret_cast<Element*>(data) + (size_t(block) * heads + head) * page_size;
+  }
+};
+
+template <class Body>
+auto with_pages(const KvCache& cache, Body body) {
+  if (cache.format == Format::kFloat16) return body(Pages(cache, static_cast<Half*>(nullptr)));
+  return body(Pages(cache, static_cast<float*>(nullptr)));
+}

@@ -1,0 +1,301 @@
+// The Python module, built once for each instruction set. _portable.pyi describes it.
+//
+// Calling a kernel's method only checks and binds its arguments, and gives an operation. `run`
+// executes a list of operations without the GIL, so a whole forward pass can be one call.
+#include <cfloat>
+#include <functional>
+#include <memory>
+
+#include "arguments.h"
+
+namespace {
+
+struct Operation {
+  Arrays arrays;
+  std::function<void(Pool&, const CheckedBatch&)> run;
+};
+
+struct Runner {
+  explicit Runner(int threads) : pool(threads) {}
+  Pool pool;
+  std::mutex in_use;
+};
+
+struct KernelsObject {
+  PyObject ob_base;
+  Runner* runner;
+};
+
+class WithoutGil {
+ public:
+  ~WithoutGil() { PyEval_RestoreThread(state_); }
+
+ private:
+  PyThreadState* state_ = PyEval_SaveThread();
+};
+
+template <class Body>
+PyObject* translating_errors(Body body) {
+  try {
+    return body();
+  } catch (const PythonError&) {
+  } catch (const std::invalid_argument& error) {
+    PyErr_SetString(PyExc_ValueError, error.what());
+  } catch (const std::bad_alloc&) {
+    PyErr_NoMemory();
+  } catch (const std::exception& error) {
+    PyErr_SetString(PyExc_RuntimeError, error.what());
+  }
+  return nullptr;
+}
+
+constexpr char kOperationName[] = "operation";
+
+template <auto Bind>
+PyObject* make_operation(PyObject*, PyObject* args) {
+  return translating_errors([&] {
+    auto operation = std::make_unique<Operation>();
+    operation->run = Bind(operation->arrays, args);
+    PyObject* const capsule = PyCapsule_New(operation.get(), kOperationName, [](PyObject* self) {
+      delete static_cast<Operation*>(PyCapsule_GetPointer(self, kOperationName));
+    });
+    if (capsule) operation.release();
+    return capsule;
+  });
+}
+
+auto bind_pack(Arrays& arrays, PyObject* args) {
+  PyObject *packed, *source;
+  int first;
+  parse(args, "OiO", &packed, &first, &source);
+  const Matrix matrix = arrays.matrix(packed);
+  const auto weights = arrays.table<const std::byte>(source);
+  const int item = matrix.format == Format::kFloat16 || matrix.format == Format::kBfloat16 ? 2 : 4;
+  require(first >= 0 && weights.rows <= matrix.outputs - first &&
+              weights.width == int64_t(item) * matrix.inputs,
+          "the weights do not fit the matrix");
+  return [=](Pool& pool, const CheckedBatch&) { pack(pool, matrix, first, weights); };
+}
+
+auto bind_embed(Arrays& arrays, PyObject* args) {
+  PyObject *packed, *result;
+  parse(args, "OO", &packed, &result);
+  const Matrix matrix = arrays.matrix(packed);
+  const Rows out = arrays.table<float>(result);
+  require(out.width == matrix.inputs, "the output does not fit the matrix");
+  return [=](Pool& pool, const CheckedBatch& batch) {
+    require(batch.rows == out.rows, "the batch has another number of rows");
+    require(batch.last_token_id < uint32_t(matrix.outputs), "a token id is out of range");
+    embed(pool, matrix, batch, out);
+  };
+}
+
+auto bind_linear(Arrays& arrays, PyObject* args) {
+  PyObject *packed, *input, *offsets, *result;
+  int accumulate;
+  parse(args, "OOOpO", &packed, &input, &offsets, &accumulate, &result);
+  const Matrix matrix = arrays.matrix(packed);
+  const Rows x = arrays.table<float>(input), out = arrays.rows(result, x.rows, matrix.width());
+  require(x.width == matrix.inputs, "the input does not fit the matrix");
+  const float* bias = offsets == Py_None ? nullptr : arrays.vector<float>(offsets, matrix.outputs);
+  return [=](Pool& pool, const CheckedBatch&) { linear(pool, matrix, x, bias, accumulate, out); };
+}
+
+auto bind_rms_norm(Arrays& arrays, PyObject* args) {
+  PyObject *input, *gains, *result;
+  float epsilon;
+  parse(args, "OOfO", &input, &gains, &epsilon, &result);
+  const Rows x = arrays.table<float>(input), out = arrays.rows(result, x.rows, x.width);
+  const float* gain = arrays.vector<float>(gains, x.width);
+  return [=](Pool& pool, const CheckedBatch&) { rms_norm(pool, x, gain, epsilon, out); };
+}
+
+// The width of the queries, which come before the keys and the values in a row.
+int query_width(const KvCache& cache, Rows qkv) {
+  const int kv_width = cache.heads * cache.head_dim;
+  require(qkv.width > 2 * kv_width && qkv.width % kv_width == 0, "qkv does not fit the cache");
+  return qkv.width - 2 * kv_width;
+}
+
+void check_batch(const KvCache& cache, const CheckedBatch& batch, Rows qkv) {
+  require(batch.rows == qkv.rows, "the batch has another number of rows");
+  require(batch.last_block < uint32_t(cache.blocks), "a block id is out of range");
+}
+
+auto bind_rope_and_store(Arrays& arrays, PyObject* args) {
+  PyObject *pages, *table, *input;
+  parse(args, "OOO", &pages, &table, &input);
+  const KvCache cache = arrays.kv_cache(pages);
+  const Rows rope = arrays.table<float>(table), qkv = arrays.table<float>(input);
+  query_width(cache, qkv);
+  require(rope.width == cache.head_dim, "the rope table does not fit the cache");
+  return [=](Pool& pool, const CheckedBatch& batch) {
+    check_batch(cache, batch, qkv);
+    require(batch.last_position < uint32_t(rope.rows), "a position is out of range");
+    rope_and_store(pool, cache, batch, rope, qkv);
+  };
+}
+
+auto bind_attend(Arrays& arrays, PyObject* args) {
+  PyObject *pages, *input, *result;
+  float scale;
+  parse(args, "OOfO", &pages, &input, &scale, &result);
+  const KvCache cache = arrays.kv_cache(pages);
+  const Rows qkv = arrays.table<float>(input);
+  const Rows out = arrays.rows(result, qkv.rows, query_width(cache, qkv));
+  require(scale > 0, "the scale must be positive");
+  return [=](Pool& pool, const CheckedBatch& batch) {
+    check_batch(cache, batch, qkv);
+    attend(pool, cache, batch, qkv, scale, out);
+  };
+}
+
+auto bind_sample(Arrays& arrays, PyObject* args) {
+  PyObject *input, *settings, *result;
+  parse(args, "OOO", &input, &settings, &result);
+  const Rows logits = arrays.table<float>(input);
+  const Draw* draws = arrays.vector<const Draw>(settings, logits.rows);
+  int32_t* token_ids = arrays.vector<int32_t>(result, logits.rows);
+  for (int row = 0; row < logits.rows; ++row) {
+    const Draw& draw = draws[row];
+    require(draw.temperature >= 0 && draw.temperature <= FLT_MAX && draw.min_p <= 1,
+            "a draw is out of range");
+  }
+  return [=](Pool& pool, const CheckedBatch&) { sample(pool, logits, draws, token_ids); };
+}
+
+auto bind_score(Arrays& arrays, PyObject* args) {
+  PyObject *input, *chosen, *logprobs, *ranks, *top_ids, *top_logprobs;
+  parse(args, "OO(OOOO)", &input, &chosen, &logprobs, &ranks, &top_ids, &top_logprobs);
+  const Rows logits = arrays.table<float>(input);
+  const int32_t* token_ids = arrays.vector<const int32_t>(chosen, logits.rows);
+  const auto top = arrays.table<int32_t>(top_ids);
+  require(top.rows == logits.rows && top.width <= logits.width, "too many top tokens");
+  for (int row = 0; row < logits.rows; ++row) {
+    require(uint32_t(token_ids[row]) < uint32_t(logits.width), "a token id is out of range");
+  }
+  const Scores scores{arrays.vector<float>(logprobs, top.rows),
+                      arrays.vector<int32_t>(ranks, top.rows), top,
+                      arrays.rows(top_logprobs, top.rows, top.width)};
+  return [=](Pool& pool, const CheckedBatch&) { score(pool, logits, token_ids, scores); };
+}
+
+PyObject* run(PyObject* self, PyObject* args) {
+  return translating_errors([&] {
+    PyObject *capsules, *fields = Py_None;
+    parse(args, "O!|O", &PyTuple_Type, &capsules, &fields);
+    std::vector<const Operation*> operations(PyTuple_Size(capsules));
+    for (size_t i = 0; i < operations.size(); ++i) {
+      operations[i] = static_cast<Operation*>(
+          PyCapsule_GetPointer(PyTuple_GetItem(capsules, Py_ssize_t(i)), kOperationName));
+      if (!operations[i]) throw PythonError{};
+    }
+    Arrays arrays;
+    const CheckedBatch batch = fields == Py_None ? CheckedBatch() : CheckedBatch(arrays, fields);
+    {
+      Runner& runner = *reinterpret_cast<KernelsObject*>(self)->runner;
+      const WithoutGil released;
+      const std::lock_guard lock(runner.in_use);
+      for (const Operation* operation : operations) operation->run(runner.pool, batch);
+    }
+    return Py_NewRef(Py_None);
+  });
+}
+
+PyObject* measure_matrix(PyObject*, PyObject* args) {
+  return translating_errors([&] {
+    int format, outputs, inputs, gated;
+    parse(args, "iiip", &format, &outputs, &inputs, &gated);
+    return PyLong_FromSize_t(matrix_bytes(Arrays::describe_matrix(format, outputs, inputs, gated)));
+  });
+}
+
+PyObject* measure_kv_block(PyObject*, PyObject* args) {
+  return translating_errors([&] {
+    int format, heads, head_dim;
+    parse(args, "iii", &format, &heads, &head_dim);
+    return PyLong_FromSize_t(kv_block_bytes(Arrays::describe_kv_cache(format, 1, heads, head_dim)));
+  });
+}
+
+PyObject* create(PyTypeObject* type, PyObject* args, PyObject*) {
+  return translating_errors([&] {
+    int threads;
+    parse(args, "i", &threads);
+    require(threads > 0, "threads must be positive");
+    auto runner = std::make_unique<Runner>(threads);
+    PyObject* const self = PyType_GenericAlloc(type, 0);
+    if (self) reinterpret_cast<KernelsObject*>(self)->runner = runner.release();
+    return self;
+  });
+}
+
+void destroy(PyObject* self) {
+  PyObject* const type = reinterpret_cast<PyObject*>(Py_TYPE(self));
+  delete reinterpret_cast<KernelsObject*>(self)->runner;
+  PyObject_Free(self);
+  Py_DECREF(type);
+}
+
+// Only the portable build is asked, since it alone is safe to load on any processor.
+PyObject* runnable_instruction_sets(PyObject*, PyObject*) {
+#if defined(__x86_64__)
+  // Every processor with AVX2 and FMA has F16C, which not every compiler can ask about.
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    const bool wide = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                      __builtin_cpu_supports("avx512dq");
+    return wide ? Py_BuildValue("(sss)", "avx512", "avx2", "portable")
+                : Py_BuildValue("(ss)", "avx2", "portable");
+  }
+#elif defined(__aarch64__)
+  return Py_BuildValue("(ss)", "neon", "portable");
+#endif
+  return Py_BuildValue("(s)", "portable");
+}
+
+PyMethodDef kernel_methods[] = {
+    {"matrix_bytes", measure_matrix, METH_VARARGS, nullptr},
+    {"kv_block_bytes", measure_kv_block, METH_VARARGS, nullptr},
+    {"pack", make_operation<bind_pack>, METH_VARARGS, nullptr},
+    {"embed", make_operation<bind_embed>, METH_VARARGS, nullptr},
+    {"linear", make_operation<bind_linear>, METH_VARARGS, nullptr},
+    {"rms_norm", make_operation<bind_rms_norm>, METH_VARARGS, nullptr},
+    {"rope_and_store", make_operation<bind_rope_and_store>, METH_VARARGS, nullptr},
+    {"attend", make_operation<bind_attend>, METH_VARARGS, nullptr},
+    {"sample", make_operation<bind_sample>, METH_VARARGS, nullptr},
+    {"score", make_operation<bind_score>, METH_VARARGS, nullptr},
+    {"run", run, METH_VARARGS, nullptr},
+    {},
+};
+
+PyType_Slot kernel_slots[] = {
+    {Py_tp_new, reinterpret_cast<void*>(create)},
+    {Py_tp_dealloc, reinterpret_cast<void*>(destroy)},
+    {Py_tp_methods, kernel_methods},
+    {},
+};
+
+PyType_Spec kernel_type = {"engine_core.backends.cpu.Kernels", sizeof(KernelsObject), 0,
+                           Py_TPFLAGS_DEFAULT, kernel_slots};
+
+PyMethodDef functions[] = {
+    {"runnable_instruction_sets", runnable_instruction_sets, METH_NOARGS, nullptr},
+    {},
+};
+
+PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT, "kernels", nullptr, -1, functions, nullptr, nullptr, nullptr, nullptr};
+
+}  // namespace
+
+// setup.py defines MODULE_INIT as this build's PyInit_ name.
+PyMODINIT_FUNC MODULE_INIT() {
+  PyObject* const module = PyModule_Create(&definition);
+  PyObject* const type = module ? PyType_FromSpec(&kernel_type) : nullptr;
+  const bool added = type && PyModule_AddObjectRef(module, "Kernels", type) == 0 &&
+                     PyModule_AddIntConstant(module, "BLOCK_SIZE", kBlockSize) == 0;
+  Py_XDECREF(type);
+  if (added) return module;
+  Py_XDECREF(module);
+  return nullptr;
+}

@@ -1,0 +1,91 @@
+// The vector primitives that every kernel is written over.
+//
+// A vector is one machine register, in the compiler's vector types, so arithmetic, comparison and
+// `?:` work lane by lane. What those cannot say comes from one header for each instruction set.
+// The intrinsics' own types are kept out of the kernels: they may alias anything, which makes the
+// compiler store accumulators on every iteration.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+
+#define INLINE inline __attribute__((always_inline))
+#define INLINE_LAMBDA __attribute__((always_inline))
+#define NOINLINE __attribute__((noinline))
+#define UNROLL _Pragma("GCC unroll 16")
+#define UNROLL_TWICE _Pragma("GCC unroll 2")
+
+#if defined(ISA_AVX512)
+constexpr int kWidth = 16, kRegisters = 32;
+#elif defined(ISA_AVX2)
+constexpr int kWidth = 8, kRegisters = 16;
+#elif defined(ISA_NEON)
+constexpr int kWidth = 4, kRegisters = 32;
+#else
+constexpr int kWidth = 4, kRegisters = 16;
+#endif
+
+// Layouts and sums are defined on 16 lanes, whatever the machine's width.
+constexpr int kLanes = 16;
+constexpr int kParts = kLanes / kWidth;
+constexpr int kCacheLine = 64;
+
+using Floats = float __attribute__((vector_size(4 * kWidth)));
+using Ints = int32_t __attribute__((vector_size(4 * kWidth)));
+using Words = uint32_t __attribute__((vector_size(4 * kWidth)));
+using Half = uint16_t;  // the bits of an IEEE float16
+
+template <class T>
+INLINE T read(const void* from) {
+  T value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class T>
+INLINE void write(void* to, T value) {
+  std::memcpy(to, &value, sizeof value);
+}
+
+// Each defines fused(a, b, c) = a * b + c, any(mask), and load and store for Half.
+#if defined(ISA_AVX512)
+#include "simd_avx512.h"
+#elif defined(ISA_AVX2)
+#include "simd_avx2.h"
+#elif defined(ISA_NEON)
+#include "simd_neon.h"
+#else
+#include "simd_portable.h"
+#endif
+
+INLINE Floats load(const float* from) { return read<Floats>(from); }
+INLINE void store(float* to, Floats x) { write(to, x); }
+INLINE Floats splat(float x) { return x - Floats{}; }
+INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
+
+// Both keep `a` where either is NaN.
+INLINE Floats larger(Floats a, Floats b) { return b > a ? b : a; }
+INLINE Floats smaller(Floats a, Floats b) { return b < a ? b : a; }
+
+INLINE Ints lane_numbers() {
+  constexpr int32_t numbers[kLanes] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return read<Ints>(numbers);
+}
+
+// Reads only the first `count` floats, which may be any number, and gives `fill` for the rest.
+INLINE Floats load_first(const float* from, int count, float fill = 0) {
+  if (count >= kWidth) return load(from);
+  float lanes[kWidth];
+  for (int lane = 0; lane < kWidth; ++lane) lanes[lane] = lane < count ? from[lane] : fill;
+  return load(lanes);
+}
+
+INLINE void store_first(float* to, Floats x, int count) {
+  if (count >= kWidth) return store(to, x);
+  for (int lane = 0; lane < count; ++lane) to[lane] = x[lane];
+}
+
+constexpr int divide_up(int count, int step) { return (count + step - 1) / step; }
+constexpr int round_up(int count, int step) { return divide_up(count, step) * step; }

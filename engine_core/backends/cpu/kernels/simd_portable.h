@@ -1,0 +1,28 @@
+// The primitives of simd.h for any processor, in the compiler's vector types alone.
+#pragma once
+
+using Halves = uint16_t __attribute__((vector_size(2 * kWidth)));
+
+// Rounds twice, so this build's bits are its own: a true FMA in software is far too slow.
+INLINE Floats fused(Floats a, Floats b, Floats c) { return a * b + c; }
+INLINE bool any(Ints mask) { return (mask[0] | mask[1] | mask[2] | mask[3]) != 0; }
+
+INLINE Floats load(const Half* from) {
+  const Words half = __builtin_convertvector(read<Halves>(from), Words);
+  const Words magnitude = half & 0x7fff;
+  const Words normal = (magnitude << 13) + (112 << 23);  // the exponents' biases differ by 112
+  const Words subnormal = (Words)(__builtin_convertvector((Ints)magnitude, Floats) * 0x1p-24f);
+  const Words finite = magnitude < 0x400 ? subnormal : normal;
+  return (Floats)((magnitude < 0x7c00 ? finite : normal | 0x7f800000) | (half & 0x8000) << 16);
+}
+
+// For NaN and for values within float16's range. Rounds to nearest, ties to even.
+INLINE void store(Half* to, Floats x) {
+  const Words magnitude = (Words)x & 0x7fffffff;
+  const Words normal = (magnitude - (112 << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
+  // The last bit of 0.5 is worth 2^-24, so the addition does the rounding.
+  const Words subnormal = (Words)((Floats)magnitude + 0.5f) & 0x7ff;
+  const Words finite = magnitude < (113 << 23) ? subnormal : normal;
+  const Words half = (x == x ? finite : Words{} + 0x7e00) | ((Words)x >> 16 & 0x8000);
+  write(to, __builtin_convertvector(half, Halves));
+}

@@ -1,0 +1,83 @@
+// Sums in a fixed order, and exp and log of our own, whose bits depend on no maths library.
+#pragma once
+
+#include <limits>
+
+#include "simd.h"
+
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
+// ln 2 in two pieces. The first has few enough bits that its product with an exponent is exact.
+constexpr float kLn2High = 0x1.62e4p-1f, kLn2Low = 0x1.7f7d1cp-20f;
+
+// Adding this leaves the nearest integer in a float's low bits.
+constexpr float kRounder = 0x1.8p23f;
+
+// Combines 16 lanes pairwise, in one order on every machine.
+template <class Combine>
+INLINE float fold(const Floats (&parts)[kParts], Combine combine) {
+  float lanes[kLanes];
+  std::memcpy(lanes, parts, sizeof lanes);
+  UNROLL for (int half = kLanes / 2; half > 0; half /= 2) {
+    UNROLL for (int lane = 0; lane < half; ++lane) {
+      lanes[lane] = combine(lanes[lane], lanes[lane + half]);
+    }
+  }
+  return lanes[0];
+}
+
+// The sum of term(i) for i = 0, kWidth, ... up to `count` rounded up to 16.
+template <class Term>
+INLINE float sum_over(int count, Term term) {
+  Floats sums[kParts] = {};
+  for (int i = 0; i < count; i += kLanes) {
+    UNROLL for (int part = 0; part < kParts; ++part) sums[part] += term(i + part * kWidth);
+  }
+  return fold(sums, [](float a, float b) { return a + b; });
+}
+
+// The largest of the same terms, NaN left out.
+template <class Term>
+INLINE float max_over(int count, Term term) {
+  Floats peaks[kParts];
+  UNROLL for (Floats& peak : peaks) peak = splat(-kInfinity);
+  for (int i = 0; i < count; i += kLanes) {
+    UNROLL for (int part = 0; part < kParts; ++part) {
+      peaks[part] = larger(peaks[part], term(i + part * kWidth));
+    }
+  }
+  return fold(peaks, [](float a, float b) { return b > a ? b : a; });
+}
+
+INLINE Floats magnitude(Floats x) { return (Floats)((Words)x & 0x7fffffff); }
+
+// e^x for x <= 0. Below -64 it gives 0, which keeps slow subnormals out of later products.
+INLINE Floats exponential(Floats x) {
+  const Floats shifted = fused(x, splat(1.44269504f), splat(kRounder));
+  const Floats exponent = shifted - kRounder;
+  const Floats rest = fused(exponent, splat(-kLn2Low), fused(exponent, splat(-kLn2High), x));
+  Floats series = splat(1.0f / 720);
+  UNROLL for (float term : {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) {
+    series = fused(series, rest, splat(term));
+  }
+  const Floats power = (Floats)(((Words)shifted << 23) + 0x3f800000);
+  return x < -64.0f ? Floats{} : series * power;
+}
+
+// ln x for a positive, normal x.
+INLINE Floats logarithm(Floats x) {
+  // x = m 2^e with m between sqrt(1/2) and sqrt(2), and ln m = 2 atanh((m - 1) / (m + 1)).
+  const Ints exponent = ((Ints)x - 0x3f3504f3) >> 23;
+  const Floats mantissa = (Floats)((Words)x - ((Words)exponent << 23));
+  const Floats ratio = (mantissa - 1.0f) / (mantissa + 1.0f);
+  Floats series = splat(2.0f / 9);
+  UNROLL for (float term : {2.0f / 7, 2.0f / 5, 2.0f / 3, 2.0f}) {
+    series = fused(series, ratio * ratio, splat(term));
+  }
+  return fused(to_floats(exponent), splat(kLn2High + kLn2Low), series * ratio);
+}
+
+INLINE Floats silu(Floats x) {
+  const Floats decay = exponential(-magnitude(x));
+  return (x < 0.0f ? x * decay : x) / (1.0f + decay);
+}

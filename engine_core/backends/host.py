@@ -1,0 +1,62 @@
+"""The processors and memory that this process may use, within its affinity and its cgroups."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+ROOT = Path("/")
+
+
+def usable_cores(root: Path = ROOT) -> int:
+    """Physical cores, since two threads on one core share the units that the kernels saturate."""
+    if hasattr(os, "sched_getaffinity"):
+        cpus = root / "sys/devices/system/cpu"
+        cores = {
+            _read(cpus / f"cpu{cpu}/topology/thread_siblings_list") or cpu
+            for cpu in os.sched_getaffinity(0)
+        }
+        count = len(cores)
+    else:
+        count = psutil.cpu_count(logical=False) or 1
+    for group in _cgroups(root, "cpu"):
+        version_1 = [_read(group / "cpu.cfs_quota_us"), _read(group / "cpu.cfs_period_us")]
+        quota, period = _read(group / "cpu.max").split() or version_1
+        if quota.isdigit():
+            count = min(count, math.ceil(int(quota) / int(period)))
+    return count
+
+
+def free_memory(root: Path = ROOT) -> int:
+    free: int = psutil.virtual_memory().available
+    for group in _cgroups(root, "memory"):
+        limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
+        used = _read(group / "memory.current") or _read(group / "memory.usage_in_bytes")
+        if limit.isdigit() and used.isdigit():
+            # Cached files count as used, the checkpoint among them, but give way when pressed.
+            stats = dict(line.split() for line in _read(group / "memory.stat").splitlines())
+            cached = sum(
+                int(stats.get(f"total_{kind}", stats.get(kind, 0)))
+                for kind in ("active_file", "inactive_file")
+            )
+            free = min(free, int(limit) - int(used) + cached)
+    return max(free, 0)
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
+    """The folders of this process's cgroup and its ancestors, in version 1 or 2."""
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, name = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            mount = root / "sys/fs/cgroup" / (controller if controllers else "")
+            group = Path(name.lstrip("/"))
+            yield from (mount / each for each in (group, *group.parents))
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""

@@ -1,0 +1,162 @@
+"""Rotary position embeddings: each kind of scaling, and the table of angles that it gives.
+
+The table depends on the engine's `max_model_len` and on nothing in a batch, so a position is
+rotated alike in every step.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from engine_core.backends.batch import Floats
+from engine_core.proto.errors import ConfigError
+
+Positive = Annotated[float, msgspec.Meta(gt=0, le=1e30)]
+Doubles = NDArray[np.float64]
+
+
+class RopeParameters(msgspec.Struct, frozen=True):
+    rope_type: str
+    rope_theta: Annotated[float, msgspec.Meta(gt=1, le=1e30)]
+    original_max_position_embeddings: Annotated[int, msgspec.Meta(ge=1)]
+    partial_rotary_factor: float | None = None
+    factor: Positive | None = None
+    attention_factor: Positive | None = None
+    low_freq_factor: Positive | None = None  # llama3
+    high_freq_factor: Positive | None = None
+    beta_fast: Positive | None = None  # yarn
+    beta_slow: Positive | None = None
+    mscale: float | None = None
+    mscale_all_dim: float | None = None
+    truncate: bool = True
+    short_factor: tuple[Positive, ...] = ()  # longrope
+    long_factor: tuple[Positive, ...] = ()
+
+
+@dataclass(frozen=True)
+class Rope:
+    parameters: RopeParameters
+    head_dim: int
+    declared_positions: int  # the config's max_position_embeddings
+
+    @property
+    def factor(self) -> float:
+        original = self.parameters.original_max_position_embeddings
+        return self.parameters.factor or self.declared_positions / original
+
+    @property
+    def max_positions(self) -> int:
+        """Configs with linear or YaRN scaling often declare the length from before it."""
+        if self.parameters.rope_type not in ("linear", "yarn"):
+            return self.declared_positions
+        stretched = int(self.parameters.original_max_position_embeddings * self.factor)
+        return max(self.declared_positions, stretched)
+
+    def frequencies(self, max_model_len: int) -> tuple[Doubles, float]:
+        """The radians by which each pair turns from one position to the next, and the amplitude."""
+        plain = self.parameters.rope_theta ** -(np.arange(0, self.head_dim, 2) / self.head_dim)
+        return _SCALINGS[self.parameters.rope_type](self, plain, max_model_len)
+
+    def table(self, first: int, end: int, max_model_len: int) -> Floats:
+        """For each position in a range, its cosines and then its sines."""
+        frequencies, amplitude = self.frequencies(max_model_len)
+        # The angles are rounded to float32, as they were when the model was trained.
+        positions = np.arange(first, end, dtype=np.float32)
+        angles = (positions[:, None] * frequencies.astype(np.float32)).astype(np.float64)
+        table: Doubles = amplitude * np.hstack([np.cos(angles), np.sin(angles)])
+        return table.astype(np.float32)
+
+
+def read_rope(config: dict[str, Any], head_dim: int, declared_positions: int) -> Rope:
+    """Reads `rope_parameters`, or the older `rope_scaling` and `rope_theta`."""
+    given = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    if not isinstance(given, dict):
+        raise ConfigError(f"the rope parameters must be an object, not {given!r}.")
+    defaults = {
+        "rope_type": given.get("type", "default"),
+        "rope_theta": config.get("rope_theta", 10000.0),
+        "partial_rotary_factor": config.get("partial_rotary_factor"),
+        "original_max_position_embeddings": declared_positions,
+    }
+    overrides = {key: config[key] for key in ("original_max_position_embeddings",) if key in config}
+    parameters = msgspec.convert(defaults | given | overrides, RopeParameters)
+    if parameters.rope_type not in _SCALINGS:
+        raise ConfigError(
+            f"rope_type is {parameters.rope_type!r}; the supported ones are {', '.join(_SCALINGS)}."
+        )
+    if parameters.partial_rotary_factor not in (None, 1):
+        raise ConfigError("a partial_rotary_factor other than 1 is not supported.")
+    if head_dim % 2 or not head_dim:
+        raise ConfigError(f"head_dim is {head_dim}, and rope needs a positive, even one.")
+    rope = Rope(parameters, head_dim, declared_positions)
+    rope.frequencies(rope.max_positions)  # reports a missing parameter before any weight loads
+    return rope
+
+
+def _unscaled(rope: Rope, plain: Doubles, max_model_len: int) -> tuple[Doubles, float]:
+    return plain, 1.0
+
+
+def _linear(rope: Rope, plain: Doubles, max_model_len: int) -> tuple[Doubles, float]:
+    if not rope.parameters.factor:
+        raise ConfigError("linear rope needs a factor.")
+    return plain / rope.factor, 1.0
+
+
+def _llama3(rope: Rope, plain: Doubles, max_model_len: int) -> tuple[Doubles, float]:
+    low, high = rope.parameters.low_freq_factor, rope.parameters.high_freq_factor
+    if not (rope.parameters.factor and low and high and low <= high):
+        raise ConfigError("llama3 rope needs a factor, and low_freq_factor <= high_freq_factor.")
+    turns = plain * rope.parameters.original_max_position_embeddings / (2 * math.pi)
+    return _blend(plain, rope.factor, stretched=np.interp(turns, [low, high], [1, 0])), 1.0
+
+
+def _yarn(rope: Rope, plain: Doubles, max_model_len: int) -> tuple[Doubles, float]:
+    given = rope.parameters
+
+    def pair_that_turns(times: float) -> float:
+        wavelength = given.original_max_position_embeddings / times
+        return len(plain) * math.log(wavelength / (2 * math.pi), given.rope_theta)
+
+    def amplitude(strength: float) -> float:
+        return 1 + 0.1 * strength * math.log(max(rope.factor, 1))
+
+    first, last = pair_that_turns(given.beta_fast or 32), pair_that_turns(given.beta_slow or 1)
+    if given.truncate:
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, rope.head_dim - 1)
+    stretched = np.clip((np.arange(len(plain)) - first) / (last - first or 0.001), 0, 1)
+    default = amplitude(1)
+    if given.mscale and given.mscale_all_dim:
+        default = amplitude(given.mscale) / amplitude(given.mscale_all_dim)
+    return _blend(plain, rope.factor, stretched), given.attention_factor or default
+
+
+def _longrope(rope: Rope, plain: Doubles, max_model_len: int) -> tuple[Doubles, float]:
+    given, original = rope.parameters, rope.parameters.original_max_position_embeddings
+    if not len(given.short_factor) == len(given.long_factor) == len(plain):
+        raise ConfigError(f"longrope needs {len(plain)} values in short_factor and long_factor.")
+    divisors = given.long_factor if max_model_len > original else given.short_factor
+    default = math.sqrt(1 + math.log(max(rope.factor, 1), max(original, 2)))
+    return plain / np.array(divisors), given.attention_factor or default
+
+
+def _blend(plain: Doubles, factor: float, stretched: Doubles) -> Doubles:
+    return plain * (1 - stretched) + plain / factor * stretched
+
+
+_SCALINGS: dict[str, Callable[[Rope, Doubles, int], tuple[Doubles, float]]] = {
+    "default": _unscaled,
+    # Dynamic scaling begins past the declared length, and there it would depend on how a prompt
+    # is chunked. So the context ends at that length.
+    "dynamic": _unscaled,
+    "linear": _linear,
+    "llama3": _llama3,
+    "yarn": _yarn,
+    "longrope": _longrope,
+}

@@ -1,0 +1,90 @@
+"""Where weights come from: safetensors files, or a seeded generator. Both give runs of rows."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+from safetensors import SafetensorError, safe_open
+
+from engine_core.backends.interface import DTYPES, HostArray
+from engine_core.models.checkpoint import Checkpoint
+from engine_core.proto.errors import ConfigError
+
+# Loading holds about this many weights outside their final place.
+_RUN = 2**21
+
+_STORED_DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
+
+
+class StoredTensor(NamedTuple):
+    path: Path
+    name: str
+    shape: tuple[int, ...]
+    stored_dtype: str
+
+    @property
+    def dtype(self) -> str:
+        if self.stored_dtype not in _STORED_DTYPES:
+            raise ConfigError(
+                f"The weight {self.name} has type {self.stored_dtype}; "
+                f"only {', '.join(_STORED_DTYPES)} can be read."
+            )
+        return _STORED_DTYPES[self.stored_dtype]
+
+    def runs(self) -> Iterator[tuple[int, HostArray]]:
+        for first, end in _row_ranges(self.shape):
+            # Mapped pages count as this process's memory until the file is closed, and the
+            # library's other way of reading loads a whole tensor to give a slice of it.
+            with _open(self.path) as file:
+                rows = file.get_slice(self.name)[first:end]
+            yield first, rows
+
+
+class DummyTensor(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+
+    def runs(self) -> Iterator[tuple[int, HostArray]]:
+        generator = np.random.default_rng(xxhash.xxh3_64_intdigest(self.name.encode()))
+        # Drawing every weight would take far longer than reading it. A prime period keeps the
+        # rows apart.
+        period = 0.02 * generator.standard_normal(min(math.prod(self.shape), 65521), np.float32)
+        if len(self.shape) == 1 and self.name.endswith(".weight"):
+            period += 1
+        values = period.astype(DTYPES[self.dtype])
+        for first, end in _row_ranges(self.shape):
+            values = np.roll(values, generator.integers(len(values)))
+            yield first, np.resize(values, (end - first, *self.shape[1:]))
+
+
+def list_tensors(checkpoint: Checkpoint) -> dict[str, StoredTensor]:
+    tensors: dict[str, StoredTensor] = {}
+    for file_name in checkpoint.weight_files():
+        path = checkpoint.folder / file_name
+        with _open(path) as file:
+            for name in file.offset_keys():
+                if name in tensors:
+                    raise ConfigError(f"The weight {name} is in {tensors[name].path} and {path}.")
+                view = file.get_slice(name)
+                tensors[name] = StoredTensor(path, name, tuple(view.get_shape()), view.get_dtype())
+    return tensors
+
+
+def _row_ranges(shape: tuple[int, ...]) -> Iterator[tuple[int, int]]:
+    step = 64 * math.ceil(_RUN / 64 / math.prod(shape[1:]))
+    for first in range(0, shape[0], step):
+        yield first, min(first + step, shape[0])
+
+
+@contextmanager
+def _open(path: Path) -> Iterator[Any]:
+    try:
+        with safe_open(path, framework="numpy") as file:
+            yield file
+    except (SafetensorError, OSError) as error:
+        raise ConfigError(f"Cannot read {path}, which may be cut short: {error}") from None
