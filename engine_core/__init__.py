@@ -21,6 +21,7 @@ from engine_core.proto.errors import (
 )
 from engine_core.proto.messages import EngineCoreRequest, SchedulerStats
 from engine_core.proto.sampling_params import RequestOutputKind, SamplingParams
+from engine_core.proto.structured_outputs import StructuredOutputsParams
 
 __all__ = [
     "LLM",
@@ -43,6 +44,7 @@ __all__ = [
     "SamplingParams",
     "SchedulerStats",
     "StatLogger",
+    "StructuredOutputsParams",
 ]
 
 

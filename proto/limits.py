@@ -11,3 +11,6 @@ MAX_PHRASE_CHARS = 1024
 
 MAX_BAD_WORD_TOKENS = 65_536
 """Over all of a request's bad words, since each step looks at them."""
+
+MAX_GRAMMAR_CHARS = 2**18
+"""The longest schema, regex, list of choices or grammar."""

@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 
 from engine_core.proto import checks, limits
+from engine_core.proto.structured_outputs import StructuredOutputsParams
 
 
 class RequestOutputKind(enum.Enum):
@@ -32,6 +33,7 @@ class SamplingParams(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_un
     logit_bias: dict[int, float] | None = None
     allowed_token_ids: list[int] | None = None
     bad_words: list[str] | None = None
+    structured_outputs: StructuredOutputsParams | None = None
     stop: str | list[str] | None = None
     stop_token_ids: list[int] | None = None
     include_stop_str_in_output: bool = False
@@ -53,6 +55,11 @@ class SamplingParams(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_un
     def clone(self, **changes: Any) -> "SamplingParams":
         """A checked copy that shares no list with this one."""
         return msgspec.structs.replace(self, **changes)
+
+    @property
+    def stops_at_eos(self) -> bool:
+        """A complete grammar allows nothing but EOS, so there it cannot be ignored."""
+        return not self.ignore_eos or self.structured_outputs is not None
 
     def _check_distribution(self) -> None:
         self.n = checks.integer("n", self.n, 1, limits.MAX_N)
@@ -83,6 +90,13 @@ class SamplingParams(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_un
             if not self.allowed_token_ids:
                 checks.refuse("allowed_token_ids", "at least one token id", [])
         self.bad_words = checks.phrases("bad_words", self.bad_words, limits.MAX_BAD_WORDS) or None
+        if (shape := self.structured_outputs) is not None:
+            if not isinstance(shape, StructuredOutputsParams):
+                checks.refuse("structured_outputs", "a StructuredOutputsParams", shape)
+            if self.allowed_token_ids:
+                wanted = "unset beside structured_outputs"
+                checks.refuse("allowed_token_ids", wanted, self.allowed_token_ids)
+            self.structured_outputs = msgspec.structs.replace(shape)
 
     def _check_ending(self) -> None:
         self.stop = checks.phrases("stop", self.stop, limits.MAX_STOP_STRINGS) or None

@@ -10,7 +10,7 @@ from engine_core.proto.errors import (
     InvalidRequestError,
     RequestFailedError,
 )
-from engine_core.proto.messages import Counter, Failure, Message, ToClient, ToCore
+from engine_core.proto.messages import Counter, EngineCoreOutput, Failure, Message, ToClient, ToCore
 
 DECODE_ERRORS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 """All that msgspec raises on bad bytes."""
@@ -20,7 +20,7 @@ class InvalidAdd(NamedTuple):
     """An `Add` whose handle could be read and whose request could not."""
 
     handle: int
-    failure: Failure
+    error: InvalidRequestError
 
 
 class _AddHeader(Message, tag="add"):
@@ -46,22 +46,24 @@ def decode_to_core(frame: bytes) -> ToCore | InvalidAdd | None:
         message: ToCore = _core_decoder.decode(frame)
         return message
     except DECODE_ERRORS as error:
-        cause = error.__cause__
-        refusal = (
-            cause if isinstance(cause, InvalidRequestError) else InvalidRequestError(str(error))
+        cause = error.__cause__  # set if one of our own checks refused a value
+        why = (
+            cause
+            if isinstance(cause, InvalidRequestError)
+            else InvalidRequestError(str(error)[:500])
         )
     try:
-        return InvalidAdd(
-            msgspec.msgpack.decode(frame, type=_AddHeader).handle, to_failure(refusal)
-        )
+        return InvalidAdd(msgspec.msgpack.decode(frame, type=_AddHeader).handle, why)
     except DECODE_ERRORS:
         return None
 
 
-def to_failure(error: InvalidRequestError) -> Failure:
+def refusal(handle: int, error: InvalidRequestError) -> EngineCoreOutput:
+    """The only output of a request that was refused."""
+    failure = Failure("invalid_request", str(error), error.param)
     if isinstance(error, ContextLengthError):
-        return Failure("context_length", str(error), error.param)
-    return Failure("invalid_request", str(error), error.param)
+        failure.kind = "context_length"
+    return EngineCoreOutput(handle, 0, [], finish_reason="error", failure=failure)
 
 
 def to_error(failure: Failure) -> EngineError:

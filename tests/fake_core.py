@@ -40,6 +40,12 @@ class FakeRunner:
         self.plans = []
         self.num_computed = 0
 
+    def prepare(self, key, request):
+        return None
+
+    def forget(self, key):
+        pass
+
     def submit(self, plan):
         self.plans.append(plan)
 
@@ -70,7 +76,7 @@ class FakeRunner:
             digests = [self._digest(chunk, position + 1) for position in chunk.scored]
             result.prompt_logprobs = [_scores(each, params.prompt_logprobs) for each in digests]
         if chunk.samples and FAIL in request.prompt_token_ids:
-            result.error = "It was told to fail."
+            result.error, result.spoiled = "It was told to fail.", True
         elif chunk.samples:
             digest = self._digest(chunk, chunk.end)
             result.token_ids = [_next_token(request, chunk.end, digest)]

@@ -14,6 +14,8 @@ from engine_core.proto.launch import LOG_FORMAT
 COMMANDS = {
     "generate": "stream one answer",
     "chat": "talk with a model",
+    "serve": "serve the OpenAI API over HTTP",
+    "batch": "answer a file of requests in OpenAI's batch format",
 }
 
 

@@ -19,6 +19,7 @@ from engine_core.proto.model_files import (
     eos_token_ids,
 )
 from engine_core.runner.model_runner import ModelRunner
+from engine_core.runner.sampler import Samplers
 from engine_core.scheduling.policies import create_policy
 from engine_core.scheduling.scheduler import Scheduler
 
@@ -81,7 +82,8 @@ def assemble_engine(config: EngineConfig) -> EngineCore:
         max_model_len=max_model_len,
         eos_token_ids=eos,
     )
-    return EngineCore(info, scheduler, ModelRunner(decoder, backend, spec.vocab_size, eos), files)
+    runner = ModelRunner(decoder, backend, Samplers(files, spec.vocab_size, eos))
+    return EngineCore(info, scheduler, runner, files)
 
 
 def read_model_files(folder: Path) -> dict[str, bytes]:

@@ -1,17 +1,26 @@
 """The scheduler and the runner, stepped together. Clients are just owners of requests here."""
 
+import contextlib
 import secrets
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from concurrent.futures import Future
+from queue import Empty, SimpleQueue
+from typing import Any
 
 import msgspec
 
+from engine_core.proto import wire
+from engine_core.proto.errors import InvalidRequestError
 from engine_core.proto.messages import CoreInfo, EngineCoreOutput, EngineCoreRequest
 from engine_core.proto.validation import check_request, check_single_sequence
 from engine_core.runner.interface import Runner
 from engine_core.scheduling.plan import SequenceKey
 from engine_core.scheduling.scheduler import Scheduler
+
+PREPARING_WAIT_SECONDS = 0.005
+"""With nothing else to do, a step waits this long for slow work, then lets the loop read again."""
 
 
 class EngineCore:
@@ -28,10 +37,14 @@ class EngineCore:
         self.model_files = model_files
         self.clock = clock
         self._runner = runner
+        self._preparing: dict[SequenceKey, tuple[EngineCoreRequest, float]] = {}
+        self._prepared: SimpleQueue[tuple[SequenceKey, EngineCoreRequest, Future[Any]]] = (
+            SimpleQueue()
+        )
 
     @property
     def has_work(self) -> bool:
-        return self.scheduler.has_work
+        return self.scheduler.has_work or bool(self._preparing)
 
     def add(self, key: SequenceKey, request: EngineCoreRequest) -> None:
         """Queue a request, or raise `InvalidRequestError`."""
@@ -41,17 +54,46 @@ class EngineCore:
         if params.seed is None:
             seeded = params.clone(seed=secrets.randbits(63))
             request = msgspec.structs.replace(request, sampling_params=seeded)
-        self.scheduler.add(key, request, self.clock())
+        if preparation := self._runner.prepare(key, request):
+            self._preparing[key] = request, self.clock()
+            preparation.add_done_callback(lambda done: self._prepared.put((key, request, done)))
+        else:
+            self.scheduler.add(key, request, self.clock())
 
     def abort(self, key: SequenceKey) -> None:
+        self._preparing.pop(key, None)
         self.scheduler.abort(key)
+        self._runner.forget(key)
 
     def step(self) -> dict[bytes, list[EngineCoreOutput]]:
         """Run one step, and return each client's outputs."""
+        outputs = self._queue_prepared() if self._preparing else []
         started = self.clock()
         plan = self.scheduler.schedule(started)
         self._runner.submit(plan)
+        outputs += self.scheduler.commit(plan, self._runner.result(), started)
+
         by_client = defaultdict(list)
-        for client, output in self.scheduler.commit(plan, self._runner.result(), started):
+        for client, output in outputs:
             by_client[client].append(output)
+            if output.finish_reason:
+                self._runner.forget((client, output.handle))
         return by_client
+
+    def _queue_prepared(self) -> list[tuple[bytes, EngineCoreOutput]]:
+        """Hand the scheduler the requests whose slow work is done, and return the refusals."""
+        refusals = []
+        patience = 0 if self.scheduler.has_work else PREPARING_WAIT_SECONDS
+        with contextlib.suppress(Empty):
+            while True:
+                key, request, preparation = self._prepared.get(timeout=patience)
+                patience = 0
+                if key not in self._preparing or self._preparing[key][0] is not request:
+                    continue  # aborted meanwhile
+                _, arrived_at = self._preparing.pop(key)
+                try:
+                    preparation.result()
+                    self.scheduler.add(key, request, arrived_at)
+                except InvalidRequestError as error:
+                    refusals.append((key[0], wire.refusal(key[1], error)))
+        return refusals

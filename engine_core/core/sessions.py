@@ -20,7 +20,6 @@ from engine_core.proto.messages import (
     Ack,
     Add,
     Call,
-    EngineCoreOutput,
     EngineCoreOutputs,
     Failure,
     Goodbye,
@@ -115,17 +114,17 @@ class Sessions:
             # An error under this handle would read as the end of the request that has it.
             self._dismiss(session.client, f"handle {message.handle} was added while in use")
         elif isinstance(message, wire.InvalidAdd):
-            self._refuse(session, message.handle, message.failure)
+            self._refuse(session, message.handle, message.error)
         else:
             try:
                 self._engine.add((session.client, message.handle), message.request)
                 session.handles.add(message.handle)
             except InvalidRequestError as error:
-                self._refuse(session, message.handle, wire.to_failure(error))
+                self._refuse(session, message.handle, error)
 
-    def _refuse(self, session: Session, handle: int, failure: Failure) -> None:
-        output = EngineCoreOutput(handle, 0, [], finish_reason="error", failure=failure)
-        self._send(session, EngineCoreOutputs([output], self._engine.scheduler.stats()))
+    def _refuse(self, session: Session, handle: int, error: InvalidRequestError) -> None:
+        refusal = wire.refusal(handle, error)
+        self._send(session, EngineCoreOutputs([refusal], self._engine.scheduler.stats()))
 
     def _answer(self, call: Call) -> Reply:
         if call.method in self._calls:

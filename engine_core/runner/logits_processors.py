@@ -124,8 +124,12 @@ class Bans:
 
 
 def create_processors(
-    request: EngineCoreRequest, vocab_size: int, eos_token_ids: frozenset[int]
+    request: EngineCoreRequest,
+    vocab_size: int,
+    eos_token_ids: frozenset[int],
+    mask: LogitsProcessor | None,
 ) -> list[LogitsProcessor]:
+    """`mask` is the request's grammar, if it has one."""
     params = request.sampling_params
     processors: list[LogitsProcessor] = []
     if params.logit_bias:
@@ -139,10 +143,9 @@ def create_processors(
             )
         )
 
-    mask: LogitsProcessor | None = None
     if params.allowed_token_ids:
         mask = AllowedTokens(params.allowed_token_ids, vocab_size)
     if params.min_tokens or request.bad_words_token_ids:
-        stops = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else eos_token_ids)}
+        stops = {*(params.stop_token_ids or ()), *(eos_token_ids if params.stops_at_eos else ())}
         mask = Bans(mask, request, stops, vocab_size)
     return [*processors, mask] if mask else processors

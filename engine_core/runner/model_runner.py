@@ -1,42 +1,40 @@
 """Runs a plan on a model: one forward pass, then logits for only the rows that need them."""
 
 from collections import deque
+from concurrent.futures import Future
 from typing import Any
 
 import numpy as np
 
-from engine_core.backends.batch import NO_TOKEN, Scores
+from engine_core.backends.batch import NO_TOKEN, Draw, Scores
 from engine_core.backends.interface import Backend
 from engine_core.models.decoder import Decoder
-from engine_core.proto.messages import TokenLogprobs
+from engine_core.proto.errors import RequestFailedError
+from engine_core.proto.messages import EngineCoreRequest, TokenLogprobs
 from engine_core.runner.batching import build_batch
-from engine_core.runner.sampler import Sampler
+from engine_core.runner.sampler import Samplers
 from engine_core.scheduling.plan import Chunk, ChunkResult, Plan, SequenceKey
 
 MAX_SCORED_ROWS = 64
 """A prompt is scored in pieces, since every row of logits is as wide as the vocabulary."""
 
-_NOT_FINITE = "The model's logits are not finite numbers. Its weights may be damaged."
+_DISCARDED = Draw(seed=0, child=0, position=0, temperature=0, top_k=0, top_p=1, min_p=0)
 
 
 class ModelRunner:
-    def __init__(
-        self,
-        decoder: Decoder[Any],
-        backend: Backend[Any],
-        vocab_size: int,
-        eos_token_ids: frozenset[int],
-    ) -> None:
+    def __init__(self, decoder: Decoder[Any], backend: Backend[Any], samplers: Samplers) -> None:
         self._decoder = decoder
         self._backend = backend
-        self._vocab_size = vocab_size
-        self._eos_token_ids = eos_token_ids
-        self._samplers: dict[SequenceKey, Sampler] = {}
+        self._samplers = samplers
         self._results: deque[list[ChunkResult]] = deque()
 
+    def prepare(self, key: SequenceKey, request: EngineCoreRequest) -> Future[Any] | None:
+        return self._samplers.prepare(key, request)
+
+    def forget(self, key: SequenceKey) -> None:
+        self._samplers.forget(key)
+
     def submit(self, plan: Plan) -> None:
-        for key in plan.ended:
-            self._samplers.pop(key, None)
         self._results.append(self._run(plan.chunks) if plan.chunks else [])
 
     def result(self) -> list[ChunkResult]:
@@ -58,11 +56,11 @@ class ModelRunner:
         return results
 
     def _sample(self, logits: Any, chunks: list[Chunk], results: list[ChunkResult]) -> None:
-        draws = [self._sampler(chunk).draw(chunk.token_ids) for chunk in chunks]
+        draws = list(map(self._draw, chunks, results))
         token_ids = self._backend.sample(logits, draws)
         for token_id, result in zip(token_ids, results, strict=True):
             if token_id == NO_TOKEN:
-                result.error = _NOT_FINITE
+                _spoil(result)
             else:
                 result.token_ids.append(token_id)
 
@@ -82,18 +80,23 @@ class ModelRunner:
             following = chunk.token_ids[piece.start + 1 : piece.stop + 1]
             scores = self._backend.score(logits, following, top)
             if np.isnan(scores.logprobs).any():
-                result.error = _NOT_FINITE
+                _spoil(result)
                 return
             result.prompt_logprobs += [
                 _token_logprobs(scores, row, top) for row in range(len(piece))
             ]
 
-    def _sampler(self, chunk: Chunk) -> Sampler:
-        if chunk.key not in self._samplers:
-            self._samplers[chunk.key] = Sampler(
-                chunk.request, self._vocab_size, self._eos_token_ids
-            )
-        return self._samplers[chunk.key]
+    def _draw(self, chunk: Chunk, result: ChunkResult) -> Draw:
+        try:
+            return self._samplers.get(chunk.key, chunk.request).draw(chunk.token_ids)
+        except RequestFailedError as error:
+            result.error = str(error)
+            return _DISCARDED
+
+
+def _spoil(result: ChunkResult) -> None:
+    result.error = "The model's logits are not finite numbers. Its weights may be damaged."
+    result.spoiled = True
 
 
 def _token_logprobs(scores: Scores, row: int, top: int) -> TokenLogprobs:

@@ -1,8 +1,14 @@
 """One sequence's sampling parameters, as the `Draw` for its next token."""
 
+from concurrent.futures import Future
+
+from llguidance import LLMatcher
+
 from engine_core.backends.batch import Draw
 from engine_core.proto.messages import EngineCoreRequest
-from engine_core.runner.logits_processors import create_processors
+from engine_core.runner.grammars import GrammarCompiler, GrammarMask
+from engine_core.runner.logits_processors import LogitsProcessor, create_processors
+from engine_core.scheduling.plan import SequenceKey
 
 GREEDY_BELOW = 1e-5
 """Dividing by a lower temperature could overflow, and would pick the likeliest token anyway."""
@@ -10,7 +16,7 @@ GREEDY_BELOW = 1e-5
 
 class Sampler:
     def __init__(
-        self, request: EngineCoreRequest, vocab_size: int, eos_token_ids: frozenset[int]
+        self, request: EngineCoreRequest, vocab_size: int, processors: list[LogitsProcessor]
     ) -> None:
         params = request.sampling_params
         self._seed = (params.seed or 0) % 2**64
@@ -21,8 +27,41 @@ class Sampler:
             params.top_p,
             params.min_p,
         )
-        self._processors = create_processors(request, vocab_size, eos_token_ids)
+        self._processors = processors
 
     def draw(self, token_ids: list[int]) -> Draw:
         edits = [edit for processor in self._processors for edit in processor.edits(token_ids)]
         return Draw(self._seed, self._child, len(token_ids), *self._shape, tuple(edits))
+
+
+class Samplers:
+    """Each sequence's sampler, made at its first token so that a long queue costs nothing."""
+
+    def __init__(
+        self, model_files: dict[str, bytes], vocab_size: int, eos_token_ids: frozenset[int]
+    ) -> None:
+        self._vocab_size = vocab_size
+        self._eos_token_ids = eos_token_ids
+        self._compiler = GrammarCompiler(model_files, vocab_size, eos_token_ids)
+        self._grammars: dict[SequenceKey, Future[LLMatcher]] = {}
+        self._samplers: dict[SequenceKey, Sampler] = {}
+
+    def prepare(self, key: SequenceKey, request: EngineCoreRequest) -> Future[LLMatcher] | None:
+        if shape := request.sampling_params.structured_outputs:
+            self._grammars[key] = self._compiler.compile(shape)
+        return self._grammars.get(key)
+
+    def get(self, key: SequenceKey, request: EngineCoreRequest) -> Sampler:
+        if key not in self._samplers:
+            mask = None
+            if grammar := self._grammars.pop(key, None):
+                mask = GrammarMask(
+                    grammar.result(), len(request.prompt_token_ids), self._vocab_size
+                )
+            processors = create_processors(request, self._vocab_size, self._eos_token_ids, mask)
+            self._samplers[key] = Sampler(request, self._vocab_size, processors)
+        return self._samplers[key]
+
+    def forget(self, key: SequenceKey) -> None:
+        self._grammars.pop(key, None)
+        self._samplers.pop(key, None)

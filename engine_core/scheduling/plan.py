@@ -25,7 +25,6 @@ class Chunk:
 @dataclass(slots=True)
 class Plan:
     chunks: list[Chunk]
-    ended: list[SequenceKey]  # since the last plan; the runner may forget these first
 
 
 @dataclass(slots=True)
@@ -34,3 +33,4 @@ class ChunkResult:
     logprobs: list[TokenLogprobs] | None = None
     prompt_logprobs: list[TokenLogprobs] | None = None
     error: str | None = None  # this sequence cannot go on
+    spoiled: bool = False  # and its keys and values must not be reused

@@ -45,12 +45,11 @@ class Scheduler:
         self._eos_token_ids = eos_token_ids
         self._waiting = WaitingQueue()
         self._running: list[Sequence] = []  # by priority, then by admission; the last goes first
-        self._ended: list[SequenceKey] = []
         self._num_preemptions = 0
 
     @property
     def has_work(self) -> bool:
-        return bool(self.sequences or self._ended)
+        return bool(self.sequences)
 
     def stats(self) -> SchedulerStats:
         return SchedulerStats(
@@ -84,9 +83,7 @@ class Scheduler:
         calm = self._num_preemptions == preemptions
         if budget and calm and self._waiting and self._policy.should_prefill(now, active):
             chunks += self._admit(budget, now)
-
-        ended, self._ended = self._ended, []
-        return Plan(chunks, ended)
+        return Plan(chunks)
 
     def commit(
         self, plan: Plan, results: list[ChunkResult], now: float
@@ -166,7 +163,7 @@ class Scheduler:
         output = EngineCoreOutput(sequence.key[1], produced, [])
         if result.error:
             output.finish_reason, output.failure = "error", Failure("failed", result.error)
-            self._end(sequence, spoiled=True)
+            self._end(sequence, spoiled=result.spoiled)
             return output
 
         if not sequence.reported:
@@ -190,4 +187,3 @@ class Scheduler:
             self._running.remove(sequence)
         self.kv_cache.release(sequence.table, spoiled=spoiled)
         del self.sequences[sequence.key]
-        self._ended.append(sequence.key)

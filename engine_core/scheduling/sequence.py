@@ -59,7 +59,7 @@ class Sequence:
     ) -> tuple[FinishReason | None, int | None]:
         """Take one more token. Return the finish reason and stop reason, if that ends it."""
         self.token_ids.append(token_id)
-        if token_id in eos_token_ids and not self.request.sampling_params.ignore_eos:
+        if token_id in eos_token_ids and self.request.sampling_params.stops_at_eos:
             return "stop", None
         if token_id in self._stop_token_ids:
             return "stop", token_id

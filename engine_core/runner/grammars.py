@@ -1,0 +1,89 @@
+"""Structured output: llguidance compiles a grammar off the loop, and then masks each token."""
+
+import functools
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import msgspec
+import numpy as np
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
+
+from engine_core.backends.batch import Allow, LogitEdit
+from engine_core.proto.errors import ConfigError, InvalidRequestError, RequestFailedError
+from engine_core.proto.model_files import read_json
+from engine_core.proto.structured_outputs import StructuredOutputsParams
+
+CACHED_GRAMMARS = 64
+
+# Left free, a model that is unsure what to write can write whitespace for ever. A schema's own
+# x-guidance options could also turn off checks, and a finished output must validate.
+_JSON_OPTIONS: Any = {
+    "whitespace_flexible": False,
+    "whitespace_pattern": None,
+    "item_separator": ", ?",
+    "key_separator": ": ?",
+    "lenient": False,
+    "coerce_one_of": False,
+}
+
+
+class GrammarCompiler:
+    def __init__(
+        self, files: dict[str, bytes], vocab_size: int, eos_token_ids: frozenset[int]
+    ) -> None:
+        self._files = files
+        self._vocab_size = vocab_size
+        self._eos_token_ids = sorted(eos_token_ids)
+        self._thread = ThreadPoolExecutor(1, "grammar")
+        # A request's n children share one compilation, and so do requests with one schema.
+        self._cached = functools.lru_cache(CACHED_GRAMMARS)(self._submit)
+
+    def compile(self, params: StructuredOutputsParams) -> Future[LLMatcher]:
+        """The future fails with `InvalidRequestError` if the grammar does not compile."""
+        return self._cached(*params.source())
+
+    def _submit(self, kind: str, text: str) -> Future[LLMatcher]:
+        return self._thread.submit(self._compile, kind, text)
+
+    def _compile(self, kind: Any, text: str) -> LLMatcher:
+        try:
+            if kind == "json":
+                grammar = LLMatcher.grammar_from_json_schema(text, overrides=_JSON_OPTIONS)
+            else:
+                grammar = grammar_from(kind, text)
+            limits = LLParserLimits(verbose_errors=False)
+            matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
+            problem = matcher.get_error()
+        except ValueError as error:
+            problem = str(error)
+        if problem:
+            message = f"structured_outputs does not compile: {problem.strip()[:500]}"
+            raise InvalidRequestError(message, "structured_outputs")
+        return matcher
+
+    @functools.cached_property
+    def _tokenizer(self) -> LLTokenizer:
+        """Built on first use, since it takes as long as the rest of start-up."""
+        described = read_json(self._files, "tokenizer.json")
+        if not described or not self._eos_token_ids:
+            raise ConfigError("the model needs a tokenizer.json and an EOS token")
+        source = msgspec.json.encode(described | {"padding": None, "truncation": None}).decode()
+        return LLTokenizer(source, n_vocab=self._vocab_size, eos_token=self._eos_token_ids)
+
+
+class GrammarMask:
+    """Allows the tokens that keep an output within its grammar, and EOS once it is complete."""
+
+    def __init__(self, compiled: LLMatcher, num_prompt_tokens: int, vocab_size: int) -> None:
+        self._matcher = compiled.deep_copy()
+        self._num_read = num_prompt_tokens
+        self._num_words = -(-vocab_size // 32)
+
+    def edits(self, token_ids: list[int]) -> list[LogitEdit]:
+        self._matcher.consume_tokens(token_ids[self._num_read :])
+        self._num_read = len(token_ids)
+        bitmask = self._matcher.compute_bitmask()
+        if self._matcher.is_error():
+            problem = self._matcher.get_error().strip()[:500]
+            raise RequestFailedError(f"The grammar cannot go on: {problem}")
+        return [Allow(np.frombuffer(bitmask, np.int32, self._num_words))]
