@@ -29,8 +29,8 @@ class AsyncLLM(Frontend):
         """Yield a request's outputs. Cancelling the reader or dropping the iterator aborts it."""
         label = uuid.uuid4().hex if request_id is None else request_id
         prepared = await self._driver.prepare(label, prompt, sampling_params, priority)
-        async with contextlib.aclosing(self._driver.follow(prepared)) as outputs:
-            async for output in outputs:
+        async with contextlib.aclosing(self._driver.follow([prepared])) as outputs:
+            async for _, output in outputs:
                 yield output
 
     async def abort(self, request_id: str | list[str]) -> None:

@@ -1,7 +1,8 @@
 """Drives a pipeline from an asyncio loop: the loop watches the socket, and no task is needed."""
 
 import asyncio
-from collections.abc import AsyncGenerator
+from collections import OrderedDict
+from collections.abc import AsyncGenerator, Sequence
 from functools import partial
 from typing import Any
 
@@ -33,26 +34,40 @@ class AsyncPipeline:
             return await asyncio.to_thread(prepare)
         return prepare()
 
-    async def follow(self, prepared: PreparedRequest) -> AsyncGenerator[RequestOutput, None]:
-        """Run one request. Leaving early, for whatever reason, aborts it."""
+    async def follow(
+        self, requests: Sequence[PreparedRequest]
+    ) -> AsyncGenerator[tuple[int, RequestOutput], None]:
+        """Run requests together, and yield each output with the position of its request. Leaving
+        early, for whatever reason, aborts them all."""
         self.watch()
+        news: OrderedDict[int, None] = OrderedDict()  # positions, the longest waiting first
         updated = asyncio.Event()
-        state = self._pipeline.submit(prepared, updated.set)
+
+        def announce(position: int) -> None:
+            news[position] = None
+            updated.set()
+
+        states: list[RequestState] = []
         try:
             self._schedule_pump()
-            finished = False
-            while not finished:
-                while not state.has_output:
+            for position, request in enumerate(requests):
+                states.append(self._pipeline.submit(request, partial(announce, position)))
+            unfinished = len(states)
+            while unfinished:
+                while not news:
                     self._pipeline.client.check_alive()
                     updated.clear()
                     await updated.wait()
-                output = state.take()
-                if output.error:
-                    raise output.error
-                finished = output.finished
-                yield output
+                position, _ = news.popitem(last=False)
+                if states[position].has_output:
+                    output = states[position].take()
+                    if output.error:
+                        raise output.error
+                    unfinished -= output.finished
+                    yield position, output
         finally:
-            self._abort(state)
+            for state in states:
+                self._abort(state)
 
     def abort(self, request_ids: set[str]) -> None:
         for state in list(self._pipeline.outputs.requests.values()):

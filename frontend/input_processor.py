@@ -87,7 +87,7 @@ class InputProcessor:
         if params.seed is None:
             params.seed = secrets.randbits(63)
         if params.stop:
-            self._require_tokenizer("stop")
+            self.require_tokenizer("stop")
         request.request_id = request_id
         request.sampling_params = params
         request.priority = checks.integer("priority", priority, -(2**63)) or request.priority
@@ -105,7 +105,13 @@ class InputProcessor:
         # An empty text must stay empty, and not become a lone BOS.
         if not checks.text("prompt", text):
             return []
-        return self._require_tokenizer("prompt").encode(text, add_special_tokens)
+        return self.require_tokenizer("prompt").encode(text, add_special_tokens)
+
+    def require_tokenizer(self, param: str) -> Tokenizer:
+        if self._tokenizer is None:
+            message = f"This model has no tokenizer, so {param} cannot be text. Give token ids."
+            raise InvalidRequestError(message, param)
+        return self._tokenizer
 
     def _read_prompt(self, prompt: Any) -> tuple[EngineCoreRequest, str | None]:
         if not isinstance(prompt, Mapping):
@@ -137,14 +143,8 @@ class InputProcessor:
     def _spell_bad_words(self, words: list[str]) -> list[list[int]]:
         """A word has other tokens after a space than at the start of a line."""
         spellings = [lead + word.lstrip(" ") for word in words for lead in ("", " ")]
-        encoded = (self._require_tokenizer("bad_words").encode(each, False) for each in spellings)
+        encoded = (self.require_tokenizer("bad_words").encode(each, False) for each in spellings)
         return [token_ids for token_ids in encoded if token_ids]
-
-    def _require_tokenizer(self, param: str) -> Tokenizer:
-        if self._tokenizer is None:
-            message = f"This model has no tokenizer, so {param} cannot be text. Give token ids."
-            raise InvalidRequestError(message, param)
-        return self._tokenizer
 
 
 def _sampling_defaults(generation_config: dict[str, Any]) -> dict[str, Any]:

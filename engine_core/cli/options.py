@@ -6,11 +6,13 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import inspect
 
+from engine_core.client.core_client import CoreClient
 from engine_core.frontend.base import Frontend
-from engine_core.proto.config import EngineConfig
+from engine_core.proto.config import EngineConfig, make_config
 from engine_core.proto.errors import ConfigError
 
 F = TypeVar("F", bound=Frontend)
+S = TypeVar("S", bound=msgspec.Struct)
 
 _PARSERS: dict[type, type] = {inspect.IntType: int, inspect.FloatType: float, inspect.StrType: str}
 
@@ -38,6 +40,17 @@ def given_flags(args: argparse.Namespace, struct: type[msgspec.Struct]) -> dict[
     return {name: getattr(args, name) for name in struct.__struct_fields__ if name in args}
 
 
+def read_flags(args: argparse.Namespace, struct: type[S]) -> S:
+    """The given flags as their struct, checked against its bounds."""
+    try:
+        return msgspec.convert(given_flags(args, struct), struct)
+    except msgspec.ValidationError as error:
+        problem, _, name = str(error).partition(" - at `$.")
+        raise ConfigError(f"Bad --{name.rstrip('`').replace('_', '-')}: {problem}.") from None
+    except UnicodeEncodeError as error:
+        raise ConfigError(f"Bad option: {error.object!r} is not valid Unicode.") from None
+
+
 def _parsing(kind: inspect.Type) -> dict[str, Any]:
     if isinstance(kind, inspect.BoolType):
         return {"action": argparse.BooleanOptionalAction}
@@ -61,12 +74,23 @@ def add_core_choice(parser: argparse.ArgumentParser) -> None:
 
 
 def open_frontend(kind: type[F], args: argparse.Namespace, **keywords: Any) -> F:
-    options = given_flags(args, EngineConfig)
-    if "model" in options and not args.connect:
+    if options := _launch_options(args):
         return kind(**options, **keywords)
-    if options:
+    return kind.connect(*args.connect or (), **keywords)
+
+
+def open_core(args: argparse.Namespace) -> CoreClient:
+    if options := _launch_options(args):
+        return CoreClient.launch(make_config(**options))
+    return CoreClient.connect(args.connect[0] if args.connect else None, None)
+
+
+def _launch_options(args: argparse.Namespace) -> dict[str, Any]:
+    """Empty if the flags ask for a running core."""
+    options = given_flags(args, EngineConfig)
+    if options and (args.connect or "model" not in options):
         flags = ", ".join("--" + name.replace("_", "-") for name in options)
         raise ConfigError(f"Only a launched core takes {flags}: use --model, and not --connect.")
     if args.connect and len(args.connect) > 1:
         raise ConfigError("A frontend uses one core, so give --connect once.")
-    return kind.connect(*args.connect or (), **keywords)
+    return options

@@ -1,0 +1,25 @@
+"""`engine-core serve`: the OpenAI API over HTTP."""
+
+import argparse
+import logging
+import os
+
+from engine_core.cli.options import add_core_choice, add_flags, open_core, read_flags
+from engine_core.frontend.http.options import API_KEY_VARIABLE, ServerOptions
+from engine_core.frontend.serving.options import ModelOptions
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_flags(parser, ServerOptions, "the server")
+    add_flags(parser, ModelOptions, "the model, as clients see it")
+    add_core_choice(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    from engine_core.frontend.http.server import serve  # slow, and --help does not need it
+
+    # An empty variable is refused like an empty flag: it may be a secret that failed to load.
+    if "api_key" not in args and API_KEY_VARIABLE in os.environ:
+        args.api_key = [os.environ[API_KEY_VARIABLE]]
+    logging.getLogger("engine_core").setLevel(logging.INFO)
+    serve(lambda: open_core(args), read_flags(args, ServerOptions), read_flags(args, ModelOptions))

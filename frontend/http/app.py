@@ -1,0 +1,134 @@
+"""The routes: each dialect's, and the probes and metrics beside them."""
+
+import contextlib
+from dataclasses import dataclass
+from functools import partial
+from importlib.metadata import version
+
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from engine_core.frontend.http import exchange
+from engine_core.frontend.http.admission import Admission
+from engine_core.frontend.http.api_key import RequireApiKey
+from engine_core.frontend.http.options import ServerOptions
+from engine_core.frontend.openai.routes import OPENAI
+from engine_core.frontend.serving.dialect import Dialect, Endpoint, Lookup
+from engine_core.frontend.serving.errors import StatusError
+from engine_core.frontend.serving.json_body import read_body
+from engine_core.frontend.serving.load_watch import LoadWatch
+from engine_core.frontend.serving.service import Service, interpret
+from engine_core.proto.errors import EngineError
+
+DIALECTS = (OPENAI,)
+
+
+@dataclass(frozen=True, slots=True)
+class Site:
+    """What the routes work with."""
+
+    service: Service
+    admission: Admission
+    load: LoadWatch
+    options: ServerOptions
+
+
+def build_app(site: Site) -> ASGIApp:
+    routes = [
+        Route("/health", partial(_health, site)),
+        Route("/ready", partial(_ready, site)),
+        Route("/metrics", partial(_metrics, site)),
+        Route("/version", partial(_version, version("engine-core"))),
+    ]
+    for dialect in DIALECTS:
+        for path, endpoint in dialect.endpoints.items():
+            routes.append(Route(path, _Generate(site, dialect, endpoint), methods=["POST"]))
+        for (method, path), lookup in dialect.lookups.items():
+            routes.append(Route(path, partial(_look_up, site, dialect, lookup), methods=[method]))
+    handlers = {HTTPException: _unrouted, EngineError: _refused}
+    app: ASGIApp = Starlette(routes=routes, exception_handlers=handlers)
+    if site.options.api_key:
+        app = RequireApiKey(app, site.options.api_key, OPENAI)
+    if origins := site.options.allowed_origins:  # outermost: a browser's preflight has no key
+        app = CORSMiddleware(app, origins, allow_methods=["GET", "POST"], allow_headers=["*"])
+    return app
+
+
+@dataclass(frozen=True, slots=True)
+class _Generate:
+    """A bare ASGI application, since it must listen to its client while it answers."""
+
+    site: Site
+    dialect: Dialect
+    endpoint: Endpoint
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            with contextlib.suppress(ClientDisconnect), self.site.admission.in_flight():
+                await self._answer(scope, receive, send)
+        except EngineError as error:
+            await exchange.error_response(self.dialect, error)(scope, receive, send)
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        service = self.site.service
+        raw = await exchange.receive_body(Request(scope, receive), self.site.options.max_body_bytes)
+        async with exchange.until_hangup(receive):
+            job = await interpret(len(raw), lambda: self.endpoint(service.model, read_body(raw)))
+            self.site.admission.check_fits(job)
+            if job.streamed:
+                await exchange.send_events(send, service.stream(job))
+            else:
+                response = Response(await service.answer(job), media_type=exchange.JSON)
+                await response(scope, receive, send)
+
+
+async def _look_up(site: Site, dialect: Dialect, lookup: Lookup, request: Request) -> Response:
+    model = site.service.model
+    try:
+        if request.method != "POST":
+            return exchange.json_response(lookup(model, request.path_params))
+        raw = await exchange.receive_body(request, site.options.max_body_bytes)
+        return exchange.json_response(
+            await interpret(len(raw), lambda: lookup(model, read_body(raw)))
+        )
+    except EngineError as error:
+        return exchange.error_response(dialect, error)
+    except ClientDisconnect:
+        return Response(status_code=400)  # which nobody will read
+
+
+async def _health(site: Site, _: Request) -> Response:
+    site.service.driver.check_health()
+    return Response()
+
+
+async def _ready(site: Site, request: Request) -> Response:
+    site.admission.check_open()
+    return await _health(site, request)
+
+
+async def _metrics(site: Site, _: Request) -> Response:
+    return Response(await site.load.scrape(), media_type=CONTENT_TYPE_LATEST)
+
+
+async def _version(number: str, _: Request) -> Response:
+    return exchange.json_response({"version": number})
+
+
+async def _refused(_: Request, error: Exception) -> Response:
+    assert isinstance(error, EngineError)
+    return exchange.error_response(OPENAI, error)
+
+
+async def _unrouted(request: Request, error: Exception) -> Response:
+    assert isinstance(error, HTTPException)
+    message = f"{error.detail}: {request.method} {request.scope['path'][:200]}"
+    response = exchange.error_response(OPENAI, StatusError(error.status_code, "no_route", message))
+    response.headers.update(error.headers or {})
+    return response

@@ -1,0 +1,82 @@
+"""One request on the wire: its body, its answer or its events, and its client hanging up."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator, AsyncIterator
+
+import msgspec
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Receive, Send
+
+from engine_core.frontend.serving.dialect import Dialect
+from engine_core.frontend.serving.errors import StatusError, with_status
+from engine_core.proto.errors import EngineError
+
+JSON = "application/json"
+
+_ERROR_HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    429: {"Retry-After": "1"},
+    503: {"Retry-After": "1"},
+}
+_EVENT_HEADERS = (
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # or nginx holds events back
+)
+
+
+def json_response(body: object) -> Response:
+    return Response(msgspec.json.encode(body), media_type=JSON)
+
+
+def error_response(dialect: Dialect, error: EngineError) -> Response:
+    error = with_status(error)
+    body = msgspec.json.encode(dialect.error_body(error))
+    return Response(body, error.status, _ERROR_HEADERS.get(error.status), JSON)
+
+
+async def receive_body(request: Request, limit: int) -> bytes:
+    """Stop reading as soon as the body is known to be too large."""
+    size = int(request.headers.get("content-length", 0))  # the HTTP parser has checked its form
+    pieces: list[bytes] = []
+    if size <= limit:
+        size = 0
+        async for piece in request.stream():
+            pieces.append(piece)
+            if (size := size + len(piece)) > limit:
+                break
+    if size > limit:
+        message = f"The request has at least {size} bytes; the limit is {limit} (--max-body-bytes)."
+        raise StatusError(413, "request_too_large", message)
+    return b"".join(pieces)
+
+
+async def send_events(send: Send, events: AsyncGenerator[bytes, None]) -> None:
+    """The status waits for the first event, so that a late refusal can still have its own."""
+    async with contextlib.aclosing(events):
+        first = await anext(events)
+        await send({"type": "http.response.start", "status": 200, "headers": [*_EVENT_HEADERS]})
+        await send({"type": "http.response.body", "body": first, "more_body": True})
+        async for event in events:
+            await send({"type": "http.response.body", "body": event, "more_body": True})
+    await send({"type": "http.response.body"})
+
+
+@contextlib.asynccontextmanager
+async def until_hangup(receive: Receive) -> AsyncIterator[None]:
+    """Cancel the block, quietly, if the client goes. The body must have been read."""
+
+    async def listen(scope: asyncio.Timeout) -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        scope.reschedule(0)
+
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(None) as scope:
+            listening = asyncio.create_task(listen(scope))
+            try:
+                yield
+            finally:
+                listening.cancel()

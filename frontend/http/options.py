@@ -1,0 +1,39 @@
+"""The server's options. Each is declared here once, and its flag comes from the field."""
+
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta
+
+from engine_core.frontend.serving.options import Text
+
+API_KEY_VARIABLE = "ENGINE_CORE_API_KEY"
+
+
+class ServerOptions(msgspec.Struct, frozen=True, kw_only=True):
+    host: Annotated[str, Meta(min_length=1, description="where to listen")] = "127.0.0.1"
+    port: Annotated[int, Meta(ge=0, le=65535, description="0 picks a free one")] = 8000
+    api_key: (
+        Annotated[
+            list[Text],
+            Meta(description=f"require this key; repeatable (default: ${API_KEY_VARIABLE})"),
+        ]
+        | None
+    ) = None
+    allowed_origins: (
+        Annotated[
+            list[Text],
+            Meta(description="let pages from this origin, or '*', call the API; repeatable"),
+        ]
+        | None
+    ) = None
+    max_body_bytes: Annotated[int, Meta(ge=1, description="a larger request gets 413")] = 16 * 2**20
+    max_num_queued_reqs: Annotated[
+        int, Meta(ge=1, description="the most sequences waiting or running; more get 429")
+    ] = 4096
+    shutdown_timeout: Annotated[
+        float, Meta(ge=0, le=1e6, description="seconds that requests get to finish after SIGTERM")
+    ] = 30.0
+    log_stats_interval: Annotated[
+        float, Meta(ge=0, le=1e6, description="seconds between log lines while busy; 0 for none")
+    ] = 10.0

@@ -1,0 +1,150 @@
+"""/v1/completions. Choices are numbered prompt by prompt, n to each."""
+
+from typing import Any
+
+from engine_core.frontend.detokenizer import Detokenizer
+from engine_core.frontend.input_processor import Prompt, TokensPrompt
+from engine_core.frontend.openai.envelope import Envelope
+from engine_core.frontend.openai.logprobs import Scores, by_token_id
+from engine_core.frontend.openai.requests import CompletionRequest, read_request, sampling_fields
+from engine_core.frontend.outputs import CompletionOutput, RequestOutput
+from engine_core.frontend.serving.json_body import Body
+from engine_core.frontend.serving.served_model import MAX_SEQUENCES, ServedModel
+from engine_core.frontend.tokenizer import Tokenizer
+from engine_core.proto import checks
+from engine_core.proto.errors import InvalidRequestError
+from engine_core.proto.validation import check_context
+
+DEFAULT_MAX_TOKENS = 16
+
+MAX_PROMPT_LOGPROBS = 2**22
+"""In one answer. Each choice repeats its prompt's, so a small request could ask for gigabytes."""
+
+
+class CompletionJob(Envelope):
+    ID_PREFIX = "cmpl-"
+    OBJECT = CHUNK_OBJECT = "text_completion"
+
+    def __init__(self, model: ServedModel, body: Body) -> None:
+        request = read_request(body, CompletionRequest)
+        super().__init__(model, request)
+        sampling = sampling_fields(body, request) | {"logprobs": request.logprobs}
+        self._wants_prompt_logprobs = "prompt_logprobs" in sampling
+        if request.echo and request.logprobs is not None:
+            top = checks.integer("logprobs", request.logprobs, 0, model.info.max_logprobs)
+            sampling.setdefault("prompt_logprobs", top)
+        prompts = [_read_prompt(model, request, each) for each in _split(request.prompt)]
+        self.requests = model.prepare(
+            self._id, prompts, sampling, DEFAULT_MAX_TOKENS, request.priority
+        )
+        self._params = self.requests[0].request.sampling_params
+        self._tokenizer = model.tokenizer
+        self._echo = request.echo
+        self._begun: set[int] = set()
+        self._offsets: dict[int, _Offsets] = {}
+        self._check_answer_size()
+
+    def _choice(self, position: int, prompt: RequestOutput, completion: CompletionOutput) -> Body:
+        index = position * self._params.n + completion.index
+        choice: Body = {
+            "index": index,
+            "text": completion.text,
+            "logprobs": None,
+            "finish_reason": completion.finish_reason,
+            "stop_reason": completion.stop_reason,
+        }
+        echoed = None
+        if index not in self._begun:
+            self._begun.add(index)
+            if self._echo:
+                echoed = self._prompt_text(prompt)
+                choice["text"] = echoed + completion.text
+            if self._wants_prompt_logprobs:
+                choice["prompt_logprobs"] = by_token_id(prompt.prompt_logprobs or ())
+            if self._return_token_ids:
+                choice["prompt_token_ids"] = prompt.prompt_token_ids
+        if self._return_token_ids:
+            choice["token_ids"] = completion.token_ids
+        if completion.logprobs is not None:
+            choice["logprobs"] = self._scores(index, prompt, completion, echoed)
+        return choice
+
+    def _scores(
+        self, index: int, prompt: RequestOutput, completion: CompletionOutput, echoed: str | None
+    ) -> Body:
+        token_ids, prompt_ids = completion.token_ids, prompt.prompt_token_ids
+        scores: Scores = completion.logprobs or []
+        if index not in self._offsets:
+            skip = self._params.skip_special_tokens
+            self._offsets[index] = _Offsets(self._tokenizer, prompt_ids, skip, len(echoed or ""))
+        offsets = self._offsets[index].of(token_ids)
+        if echoed is not None:
+            token_ids = prompt_ids + token_ids
+            scores = [*(prompt.prompt_logprobs or ()), *scores]
+            offsets = _prompt_offsets(self._tokenizer, prompt_ids, echoed) + offsets
+        return self._logprobs.for_completion(token_ids, scores, offsets)
+
+    def _prompt_text(self, prompt: RequestOutput) -> str:
+        if prompt.prompt is not None or self._tokenizer is None:
+            return prompt.prompt or ""
+        # As the output is decoded, so that a character which it completes appears once.
+        detokenizer = Detokenizer(self._tokenizer, [], self._params.skip_special_tokens)
+        return "".join(map(detokenizer.push, prompt.prompt_token_ids))
+
+    def _check_answer_size(self) -> None:
+        if self._params.prompt_logprobs is None:
+            return
+        tokens = sum(len(each.request.prompt_token_ids) for each in self.requests)
+        count = tokens * self._params.n * (self._params.prompt_logprobs + 1)
+        if count > MAX_PROMPT_LOGPROBS:
+            raise InvalidRequestError(
+                f"The answer would hold {count} prompt logprobs; the limit is "
+                f"{MAX_PROMPT_LOGPROBS}. Ask for fewer prompts, samples or logprobs at once.",
+                "prompt",
+            )
+
+
+class _Offsets:
+    """Where in a choice's text each token starts."""
+
+    def __init__(
+        self, tokenizer: Tokenizer | None, context: list[int], skip_special: bool, start: int
+    ) -> None:
+        self.end = start
+        self._detokenizer = tokenizer and Detokenizer(tokenizer, context, skip_special)
+
+    def of(self, token_ids: list[int]) -> list[int]:
+        offsets = []
+        for token_id in token_ids:
+            offsets.append(self.end)
+            self.end += len(self._detokenizer.push(token_id)) if self._detokenizer else 0
+        return offsets
+
+
+def _prompt_offsets(tokenizer: Tokenizer | None, token_ids: list[int], text: str) -> list[int]:
+    """Special tokens may or may not be in the text, and a BOS that was added is not."""
+    for skip_special in (True, False):
+        counter = _Offsets(tokenizer, [], skip_special, 0)
+        offsets = counter.of(token_ids)
+        if counter.end >= len(text):
+            break
+    unwritten = max(0, counter.end - len(text))
+    return [max(0, offset - unwritten) for offset in offsets]
+
+
+def _split(prompt: str | list[Any]) -> list[Any]:
+    """An empty list is one prompt with no tokens, and is refused as such."""
+    if isinstance(prompt, str) or not prompt or not isinstance(prompt[0], str | list):
+        return [prompt]
+    if len(prompt) > MAX_SEQUENCES:
+        checks.refuse("prompt", f"a list of at most {MAX_SEQUENCES} prompts", len(prompt))
+    return prompt
+
+
+def _read_prompt(model: ServedModel, request: CompletionRequest, given: Any) -> Prompt:
+    prompt: TokensPrompt = {"prompt_token_ids": given, "cache_salt": request.cache_salt}
+    if isinstance(given, str):
+        token_ids = model.inputs.encode(given, request.add_special_tokens)
+        check_context(len(token_ids), 0, model.info.max_model_len)  # before encoding the next
+        prompt["prompt"], prompt["prompt_token_ids"] = given, token_ids
+    return prompt

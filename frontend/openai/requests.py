@@ -1,0 +1,198 @@
+"""The fields of each request, and what becomes of those that we lack.
+
+A field that nobody has heard of is ignored, and logged once. One that OpenAI or vLLM defines and
+that would change the answer is refused, unless its value asks for nothing.
+"""
+
+import contextlib
+import logging
+import reprlib
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta
+
+from engine_core.frontend.serving.json_body import Body, convert
+from engine_core.proto import checks
+from engine_core.proto.errors import InvalidRequestError
+from engine_core.proto.sampling_params import RequestOutputKind, SamplingParams
+from engine_core.proto.structured_outputs import StructuredOutputsParams
+
+logger = logging.getLogger(__name__)
+
+MAX_LOGGED_FIELDS = 100
+
+
+class Fields(msgspec.Struct, kw_only=True):
+    """An object in a request. Nulls are dropped at the top level only."""
+
+
+class StreamOptions(Fields):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class JsonSchema(Fields):
+    schema: dict[str, Any] | None = None
+
+
+class ResponseFormat(Fields):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+
+class Request(Fields, kw_only=True):
+    model: str | None = None
+
+
+class GenerationRequest(Request, kw_only=True):
+    """Besides these it takes the fields of `SamplingParams`, which checks them itself."""
+
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    response_format: ResponseFormat | None = None
+    structured_outputs: dict[str, Any] | None = None
+    priority: int = 0
+    cache_salt: str | None = None
+    request_id: Annotated[str, Meta(max_length=256)] | None = None
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+
+
+class CompletionRequest(GenerationRequest, kw_only=True):
+    prompt: str | list[Any]
+    echo: bool = False
+    logprobs: int | None = None
+    add_special_tokens: bool = True
+
+
+class Function(Fields):
+    name: Annotated[str, Meta(min_length=1)]
+    parameters: dict[str, Any] | None = None
+
+
+class Tool(Fields):
+    function: Function
+    type: Literal["function"] = "function"
+
+
+class ChatPrompt(Request, kw_only=True):
+    messages: list[dict[str, Any]]
+    tools: list[Tool] = []
+    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    reasoning_effort: str | None = None
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    add_special_tokens: bool = False
+    chat_template_kwargs: dict[str, Any] = {}
+
+
+class ChatRequest(GenerationRequest, kw_only=True):
+    """Besides these it takes the fields of `ChatPrompt`."""
+
+    logprobs: bool = False
+    top_logprobs: int | None = None
+    max_completion_tokens: int | None = None
+    parallel_tool_calls: bool = True
+    include_reasoning: bool = True
+
+
+class TokenizeRequest(Request, kw_only=True):
+    prompt: str
+    add_special_tokens: bool = True
+
+
+class DetokenizeRequest(Request, kw_only=True):
+    tokens: Annotated[list[int], Meta(max_length=2**20)]
+
+
+_SAMPLING_FIELDS = frozenset(SamplingParams.__struct_fields__) - {
+    "detokenize",
+    "logprobs",
+    "output_kind",
+    "structured_outputs",
+}
+
+# They describe the caller, and no answer depends on them.
+_LABELS = {"metadata", "prompt_cache_key", "safety_identifier", "service_tier", "user"}
+
+_USE_STRUCTURED = "Use structured_outputs."
+_UNSUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
+    # field: (the values that ask for nothing, the remedy)
+    "audio": ((), "Answers are text."),
+    "best_of": ((1,), "Ask for n samples with logprobs, and choose among them."),
+    "chat_template": ((), "Only the operator can set one, with --chat-template."),
+    "documents": (([],), "Put them in a message."),
+    "echo": ((False,), "Use /v1/completions."),
+    "function_call": (("none",), "Use tool_choice."),
+    "functions": (([],), "Use tools."),
+    "guided_choice": ((), _USE_STRUCTURED),
+    "guided_grammar": ((), _USE_STRUCTURED),
+    "guided_json": ((), _USE_STRUCTURED),
+    "guided_regex": ((), _USE_STRUCTURED),
+    "length_penalty": ((1,), "It belongs to beam search."),
+    "logits_processors": (([],), "Use logit_bias, allowed_token_ids or bad_words."),
+    "mm_processor_kwargs": (({},), "Prompts are text."),
+    "modalities": ((["text"],), "Answers are text."),
+    "prediction": ((), "Leave it out."),
+    "prompt_embeds": ((), "Send text or token ids."),
+    "spaces_between_special_tokens": ((False,), "None are added."),
+    "store": ((False,), "Answers are not kept."),
+    "suffix": (("",), "Write the model's fill-in tokens into the prompt."),
+    "truncate_prompt_tokens": ((), "Shorten the prompt; /tokenize counts it."),
+    "use_beam_search": ((False,), "Ask for n samples."),
+    "verbosity": (("medium",), "Say it in a message."),
+    "web_search_options": ((), "Offer a search function in tools."),
+}
+
+_logged_fields: set[str] = set()
+
+R = TypeVar("R", bound=Request)
+
+
+def read_request(body: Body, struct: type[R], *also: type[Request]) -> R:
+    """The fields of `also` count as known."""
+    known = set(struct.__struct_fields__).union(*(each.__struct_fields__ for each in also))
+    for name in body.keys() - known - _SAMPLING_FIELDS - _LABELS:
+        if name not in _UNSUPPORTED:
+            _log_unknown(reprlib.repr(name))
+        elif body[name] not in _UNSUPPORTED[name][0]:
+            raise InvalidRequestError(f"{name} is not supported. {_UNSUPPORTED[name][1]}", name)
+    return convert(body, struct)
+
+
+def _log_unknown(shown: str) -> None:
+    if shown not in _logged_fields and len(_logged_fields) < MAX_LOGGED_FIELDS:
+        _logged_fields.add(shown)
+        logger.warning("Ignoring the unknown request field %s.", shown)
+
+
+def sampling_fields(body: Body, request: GenerationRequest) -> dict[str, Any]:
+    """Keywords for `SamplingParams`: only those that the request sets."""
+    fields = {name: body[name] for name in body.keys() & _SAMPLING_FIELDS}
+    if isinstance(bias := fields.get("logit_bias"), dict):
+        fields["logit_bias"] = {_token_id(key): value for key, value in bias.items()}
+    kind = RequestOutputKind.DELTA if request.stream else RequestOutputKind.FINAL_ONLY
+    return fields | {"output_kind": kind, "structured_outputs": _constraint(request)}
+
+
+def _token_id(key: str) -> int:
+    with contextlib.suppress(ValueError):
+        return int(key)
+    checks.refuse("logit_bias", "a map from token ids to numbers", key)
+
+
+def _constraint(request: GenerationRequest) -> StructuredOutputsParams | None:
+    given = {k: v for k, v in (request.structured_outputs or {}).items() if v is not None}
+    shape = request.response_format
+    if shape is None or shape.type == "text":
+        return convert(given, StructuredOutputsParams, "structured_outputs") if given else None
+    if given:
+        checks.refuse("response_format", "unset when structured_outputs is set", shape.type)
+    if shape.type == "json_object":
+        return StructuredOutputsParams(json_object=True)
+    if shape.json_schema is None or shape.json_schema.schema is None:
+        raise InvalidRequestError(
+            "A response_format of type json_schema needs json_schema.schema.", "response_format"
+        )
+    return StructuredOutputsParams(json=shape.json_schema.schema)

@@ -1,0 +1,18 @@
+"""The dialect's table of routes."""
+
+from engine_core.frontend.openai import lookups
+from engine_core.frontend.openai.completions import CompletionJob
+from engine_core.frontend.openai.envelope import error_body
+from engine_core.frontend.serving.dialect import Dialect
+
+OPENAI = Dialect(
+    endpoints={"/v1/completions": CompletionJob},
+    lookups={
+        ("GET", "/v1/models"): lookups.list_models,
+        ("GET", "/v1/models/{model:path}"): lookups.get_model,
+        ("POST", "/tokenize"): lookups.tokenize,
+        ("POST", "/detokenize"): lookups.detokenize,
+        ("GET", "/tokenizer_info"): lookups.tokenizer_info,
+    },
+    error_body=error_body,
+)

@@ -1,0 +1,1 @@
+"""Answering JSON requests, whatever their dialect and however they arrive."""

@@ -1,0 +1,38 @@
+"""What an API dialect provides. It turns bodies into requests and outputs into bodies, and never
+waits, so the server and batch files can both run it, on any thread."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+from engine_core.frontend.input_processor import PreparedRequest
+from engine_core.frontend.outputs import RequestOutput
+from engine_core.frontend.serving.errors import StatusError
+from engine_core.frontend.serving.json_body import Body
+from engine_core.frontend.serving.served_model import ServedModel
+
+
+class Job(Protocol):
+    """One call that needs the core: what to run, and how to word what comes back."""
+
+    requests: list[PreparedRequest]
+    streamed: bool
+
+    def answer(self, outputs: list[RequestOutput]) -> Body:
+        """Unstreamed: the whole answer, from each request's one output."""
+
+    def events(self, position: int, output: RequestOutput) -> bytes:
+        """Streamed: the server-sent events for one output of `requests[position]`."""
+
+    def last_events(self, error: StatusError | None) -> bytes: ...
+
+
+Endpoint = Callable[[ServedModel, Body], Job]
+Lookup = Callable[[ServedModel, Body], Body]
+
+
+@dataclass(frozen=True, slots=True)
+class Dialect:
+    endpoints: Mapping[str, Endpoint]  # by path; each is a POST
+    lookups: Mapping[tuple[str, str], Lookup]  # by method and path; they need no core
+    error_body: Callable[[StatusError], Body]

@@ -1,0 +1,30 @@
+"""Each error's HTTP status and code. A dialect only has to spell them."""
+
+from engine_core.proto.errors import (
+    ContextLengthError,
+    EngineDeadError,
+    EngineError,
+    InvalidRequestError,
+)
+
+
+class StatusError(EngineError):
+    def __init__(self, status: int, code: str, message: str, param: str | None = None) -> None:
+        # The message may quote the caller's text, and has to encode whatever that holds.
+        super().__init__(message.encode(errors="backslashreplace").decode())
+        self.status = status
+        self.code = code
+        self.param = param
+
+
+def with_status(error: EngineError) -> StatusError:
+    match error:
+        case StatusError():
+            return error
+        case ContextLengthError():
+            return StatusError(400, "context_length_exceeded", str(error), error.param)
+        case InvalidRequestError():
+            return StatusError(400, "invalid_value", str(error), error.param)
+        case EngineDeadError():
+            return StatusError(503, "engine_unavailable", str(error))
+    return StatusError(500, "generation_failed", str(error))

@@ -1,0 +1,53 @@
+"""How a model is presented to clients. The server and batch files share these."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta
+
+from engine_core.proto.errors import ConfigError
+
+Text = Annotated[str, Meta(min_length=1)]
+
+
+class ModelOptions(msgspec.Struct, frozen=True, kw_only=True):
+    served_model_name: (
+        Annotated[
+            list[Text],
+            Meta(description="what requests call the model; repeatable (default: its own name)"),
+        ]
+        | None
+    ) = None
+    chat_template: (
+        Annotated[str, Meta(description="a Jinja file that replaces the model's chat template")]
+        | None
+    ) = None
+    tool_call_parser: (
+        Annotated[
+            Literal["hermes", "llama3_json", "mistral"],
+            Meta(description="how the model writes tool calls (default: told from its template)"),
+        ]
+        | None
+    ) = None
+    reasoning_parser: (
+        Annotated[
+            Literal["deepseek_r1", "qwen3", "none"],
+            Meta(description="both names read <think> tags (default: told from the template)"),
+        ]
+        | None
+    ) = None
+
+    def names(self, own_name: str) -> list[str]:
+        return self.served_model_name or [own_name]
+
+    def read_chat_template(self) -> str | None:
+        if self.chat_template is None:
+            return None
+        try:
+            return Path(self.chat_template).read_text("utf-8-sig")
+        except OSError as error:
+            problem = f"cannot be read: {error.strerror}"
+        except UnicodeDecodeError as error:
+            problem = f"is not UTF-8 (see byte {error.start}). Save it as UTF-8"
+        raise ConfigError(f"--chat-template {self.chat_template} {problem}.")

@@ -1,0 +1,77 @@
+"""A model as its clients see it: its names, its template and the rules for preparing a request.
+
+Nothing here changes once it is made, so any thread may use it.
+"""
+
+import reprlib
+import time
+from typing import Any
+
+from engine_core.frontend.chat_template import ChatTemplate
+from engine_core.frontend.input_processor import PreparedRequest, Prompt
+from engine_core.frontend.pipeline import Pipeline
+from engine_core.frontend.serving.errors import StatusError
+from engine_core.frontend.serving.options import ModelOptions
+from engine_core.proto.errors import ConfigError, InvalidRequestError
+from engine_core.proto.sampling_params import SamplingParams
+from engine_core.proto.validation import check_context
+
+MAX_SEQUENCES = 4096
+"""In one call: its prompts times its n."""
+
+
+class ServedModel:
+    def __init__(self, pipeline: Pipeline, options: ModelOptions, template: str | None) -> None:
+        """`template` replaces the model's chat template."""
+        self.info = pipeline.client.info
+        self.names = options.names(self.info.model)
+        self.created = int(time.time())
+        self.inputs = pipeline.inputs
+        self.tokenizer = pipeline.tokenizer
+        self.chat_template = ChatTemplate(pipeline.files, template)
+        _try_template(self.chat_template, options.chat_template)
+
+    def name_for(self, asked: str | None) -> str:
+        """What to call the model in an answer."""
+        if asked and asked not in self.names:
+            message = f"There is no model {reprlib.repr(asked)} here. Use {self.names[0]!r}."
+            raise StatusError(404, "model_not_found", message, "model")
+        return asked or self.names[0]
+
+    def prepare(
+        self,
+        label: str,
+        prompts: list[Prompt],
+        sampling: dict[str, Any],
+        default_max_tokens: int | None,
+        priority: int,
+    ) -> list[PreparedRequest]:
+        """Where `sampling` is silent the model's own advice applies."""
+        defaults: dict[str, Any] = {"max_tokens": default_max_tokens} | self.inputs.model_defaults
+        if (most := defaults["max_tokens"]) and isinstance(sampling.get("min_tokens"), int):
+            defaults["max_tokens"] = max(most, sampling["min_tokens"])
+        params = SamplingParams(**defaults | sampling)
+        if (count := len(prompts) * params.n) > MAX_SEQUENCES:
+            raise InvalidRequestError(
+                f"{len(prompts)} prompts with n of {params.n} make {count} sequences; the limit "
+                f"for one request is {MAX_SEQUENCES}. Split it up.",
+                "prompt",
+            )
+        requests = [self.inputs.prepare(label, prompt, params, priority) for prompt in prompts]
+        if "max_tokens" in sampling:  # one who asks for a length is told that it cannot be had
+            longest = max(len(each.request.prompt_token_ids) for each in requests)
+            check_context(longest, sampling["max_tokens"], self.info.max_model_len)
+        return requests
+
+
+def _try_template(template: ChatTemplate, path: str | None) -> None:
+    """Find a broken --chat-template now. This also spares the first chat a slow import."""
+    question = "Is this a chat template?"
+    try:
+        if question in template.render([{"role": "user", "content": question}]):
+            return
+        problem = "It leaves out the user's message. Is it a Jinja file, in UTF-8?"
+    except InvalidRequestError as error:
+        problem = str(error)
+    if path is not None:
+        raise ConfigError(f"--chat-template {path} does not work. {problem}")

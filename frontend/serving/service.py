@@ -1,0 +1,84 @@
+"""Runs a dialect's jobs on the core. The server and batch files are shells over this."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator, Callable
+from typing import TypeVar
+
+import msgspec
+
+from engine_core.frontend.async_pipeline import AsyncPipeline
+from engine_core.frontend.outputs import RequestOutput
+from engine_core.frontend.pipeline import Pipeline
+from engine_core.frontend.serving.dialect import Job
+from engine_core.frontend.serving.errors import with_status
+from engine_core.frontend.serving.served_model import ServedModel
+from engine_core.proto.errors import EngineError, InvalidRequestError, RequestFailedError
+
+MAX_INLINE_BYTES = 8192
+MAX_INLINE_TOKENS = 2048
+"""Larger requests and answers are worked on by a thread, so that they hold up no stream."""
+
+T = TypeVar("T")
+
+
+async def interpret(size: int, work: Callable[[], T]) -> T:
+    """Do the work of reading a request of `size` bytes."""
+    return work() if size <= MAX_INLINE_BYTES else await asyncio.to_thread(work)
+
+
+class Service:
+    def __init__(self, pipeline: Pipeline, model: ServedModel) -> None:
+        self.model = model
+        self.driver = AsyncPipeline(pipeline)
+        self._pipeline = pipeline
+
+    @property
+    def num_sequences(self) -> int:
+        """How many of ours are waiting or running in the core."""
+        return len(self._pipeline.outputs.requests)
+
+    async def answer(self, job: Job) -> bytes:
+        """An unstreamed job's answer, as JSON."""
+        try:
+            async with contextlib.aclosing(self.driver.follow(job.requests)) as follow:
+                finished = {position: output async for position, output in follow}
+        except EngineError as error:
+            raise _blamed(error, job) from None
+        outputs = [finished[position] for position in range(len(finished))]
+        if sum(map(_num_tokens, outputs)) <= MAX_INLINE_TOKENS:
+            return msgspec.json.encode(job.answer(outputs))
+        return msgspec.json.encode(await asyncio.to_thread(job.answer, outputs))
+
+    async def stream(self, job: Job) -> AsyncGenerator[bytes, None]:
+        """A streamed job's events. An error is raised if it comes before any output, while it
+        can still have a status, and is an event after that."""
+        started, failure = False, None
+        try:
+            async with contextlib.aclosing(self.driver.follow(job.requests)) as follow:
+                async for position, output in follow:
+                    started = True
+                    yield job.events(position, output)
+        except EngineError as error:
+            failure = with_status(_blamed(error, job))
+            if not started:
+                raise failure from None
+        yield job.last_events(failure)
+
+    def close(self) -> None:
+        """Every job that is still running ends with an error."""
+        self.driver.stop()
+        self._pipeline.client.close()
+
+
+def _blamed(error: EngineError, job: Job) -> EngineError:
+    """A grammar that fails part of the way is the caller's fault, and a retry would not help."""
+    constrained = any(each.request.sampling_params.structured_outputs for each in job.requests)
+    if constrained and isinstance(error, RequestFailedError):
+        return InvalidRequestError(str(error), "structured_outputs")
+    return error
+
+
+def _num_tokens(output: RequestOutput) -> int:
+    scored = len(output.prompt_logprobs or ())
+    return sum(scored + len(completion.token_ids) for completion in output.outputs)
