@@ -1,6 +1,7 @@
 """Everything that crosses the socket. docs/protocol.md is the same for readers of other languages.
 
-Structs travel as arrays, so fields are only ever appended, and an appended field has a default.
+Most structs travel as arrays, so fields are only ever appended, each with a default. A request
+travels as a map, so that a core refuses a field that it does not know, and does not ignore it.
 """
 
 from typing import Annotated, Any, Literal
@@ -24,7 +25,7 @@ class Message(msgspec.Struct, array_like=True):
     """One frame: an array whose first element is the tag."""
 
 
-class EngineCoreRequest(Record):
+class EngineCoreRequest(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
     """One sequence to generate, in token ids. Adding it again, with what it has produced so far,
     continues it with the same bits."""
 

@@ -1,6 +1,9 @@
 """Structured output: llguidance compiles a grammar off the loop, and then masks each token."""
 
 import functools
+import subprocess
+import sys
+import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -12,8 +15,12 @@ from engine_core.backends.batch import Allow, LogitEdit
 from engine_core.proto.errors import ConfigError, InvalidRequestError, RequestFailedError
 from engine_core.proto.model_files import read_json
 from engine_core.proto.structured_outputs import StructuredOutputsParams
+from engine_core.runner import grammar_trial
 
 CACHED_GRAMMARS = 64
+
+MAX_MASK_CPU_SECONDS = 0.25
+"""Every stream waits while a mask is computed. An ordinary one takes about a millisecond."""
 
 # Left free, a model that is unsure what to write can write whitespace for ever. A schema's own
 # x-guidance options could also turn off checks, and a finished output must validate.
@@ -51,8 +58,10 @@ class GrammarCompiler:
                 grammar = LLMatcher.grammar_from_json_schema(text, overrides=_JSON_OPTIONS)
             else:
                 grammar = grammar_from(kind, text)
+            _try_elsewhere(grammar)
             limits = LLParserLimits(verbose_errors=False)
             matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
+            matcher.compute_bitmask()  # the first is the slowest, and copies inherit the work
             problem = matcher.get_error()
         except ValueError as error:
             problem = str(error)
@@ -71,6 +80,13 @@ class GrammarCompiler:
         return LLTokenizer(source, n_vocab=self._vocab_size, eos_token=self._eos_token_ids)
 
 
+def _try_elsewhere(grammar: str) -> None:
+    # By path: as a module it would import the whole package first.
+    command = [sys.executable, "-P", grammar_trial.__file__]
+    if subprocess.run(command, input=grammar.encode(), capture_output=True).returncode < 0:
+        raise ValueError("it is too costly or too deeply nested. Simplify it.")
+
+
 class GrammarMask:
     """Allows the tokens that keep an output within its grammar, and EOS once it is complete."""
 
@@ -82,7 +98,10 @@ class GrammarMask:
     def edits(self, token_ids: list[int]) -> list[LogitEdit]:
         self._matcher.consume_tokens(token_ids[self._num_read :])
         self._num_read = len(token_ids)
+        started = time.thread_time()
         bitmask = self._matcher.compute_bitmask()
+        if time.thread_time() - started > MAX_MASK_CPU_SECONDS:
+            raise RequestFailedError("The grammar is too costly to follow. Simplify it.")
         if self._matcher.is_error():
             problem = self._matcher.get_error().strip()[:500]
             raise RequestFailedError(f"The grammar cannot go on: {problem}")

@@ -1,0 +1,34 @@
+import pytest
+
+from engine_core import ConfigError
+from engine_core.core.sizing import DEFAULT_POOL_BYTES, size_pool, wanted_context
+from engine_core.proto.config import make_config
+
+MIB, GIB = 2**20, 2**30
+
+
+def size(context, free, **options):
+    return size_pool(make_config(model="m", **options), context, 16, MIB, free)
+
+
+def test_the_default_pool_fits_the_load_and_the_machine():
+    assert size(160, 100 * GIB, max_num_seqs=3) == (30, 160)
+    assert size(8192, 100 * GIB) == (DEFAULT_POOL_BYTES // MIB, 8192)
+    assert size(8192, 2 * GIB) == (1024, 8192)
+    assert size(131072, 100 * GIB) == (8192, 131072)
+
+
+def test_a_small_pool_caps_the_context_and_says_so(caplog):
+    assert size(8192, GIB, kv_cache_memory_bytes=10 * MIB + 5) == (10, 160)
+    assert "from 8192 to 160" in caplog.text
+
+
+@pytest.mark.parametrize(("pool", "cause"), [(5, "one block"), (2 * GIB, "are free")])
+def test_an_impossible_pool_is_refused(pool, cause):
+    with pytest.raises(ConfigError, match=cause):
+        size(8192, GIB, kv_cache_memory_bytes=pool)
+
+
+def test_a_context_beyond_the_models_is_refused():
+    with pytest.raises(ConfigError, match=r"9000.*8192"):
+        wanted_context(make_config(model="m", max_model_len=9000), 8192)

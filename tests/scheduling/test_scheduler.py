@@ -1,0 +1,252 @@
+"""The scheduler against a runner that reads back through the block tables, on a virtual clock."""
+
+import random
+from collections import defaultdict
+
+import pytest
+
+from engine_core import EngineCoreRequest, SamplingParams
+from engine_core.proto.config import make_config
+from tests.fake_core import FakeRunner, fake_scheduler
+from tests.tiny_tokenizers import EOS, FAIL, SAY
+
+
+class Bench:
+    def __init__(self, num_blocks=200, **options):
+        config = make_config(model="fake", **options)
+        self.scheduler = fake_scheduler(config, num_blocks, block_size=2)
+        self.runner = FakeRunner(block_size=2)
+        self.now = 0.0
+        self.outputs = defaultdict(list)
+
+    def add(self, name, prompt, priority=0, salt=None, resumed=(), **params):
+        params = SamplingParams(**{"temperature": 0, "max_tokens": 4} | params)
+        request = EngineCoreRequest("r", list(prompt), params, priority, salt, 0, list(resumed))
+        self.scheduler.add((b"", name), request, self.now)
+
+    def abort(self, name):
+        self.scheduler.abort((b"", name))
+
+    def step(self, seconds=0.001, during=lambda: None):
+        """Return how many tokens each request had computed."""
+        plan = self.scheduler.schedule(self.now)
+        self.runner.submit(plan)
+        results = self.runner.result()
+        during()
+        for _, output in self.scheduler.commit(plan, results, self.now):
+            self.outputs[output.handle].append(output)
+        self.now += seconds
+        return {chunk.key[1]: chunk.end - chunk.start for chunk in plan.chunks}
+
+    def run(self):
+        for _ in range(5000):
+            if not self.scheduler.has_work:
+                return self
+            self.step()
+        raise AssertionError("something starved")
+
+    def tokens(self, name):
+        return [token for output in self.outputs[name] for token in output.new_token_ids]
+
+    def cached(self, name):
+        return self.outputs[name][0].prefill.num_cached_tokens
+
+    def everything(self, name):
+        outputs = self.outputs[name]
+        logprobs = [each for output in outputs for each in output.new_logprobs or ()]
+        return self.tokens(name), logprobs, outputs[0].prefill.prompt_logprobs
+
+
+def prompt(first, length):
+    return range(first, first + length)
+
+
+@pytest.mark.parametrize("policy", ["fifo", "slai"])
+@pytest.mark.parametrize("seed", range(60))
+def test_every_output_equals_its_solo_run_under_pressure(policy, seed):
+    rng = random.Random(seed)
+    budget, seats = rng.choice([1, 3, 8, 64]), rng.choice([1, 4, 16])
+    bench = Bench(
+        num_blocks=rng.choice([14, 20, 60]),
+        scheduling_policy=policy,
+        max_num_batched_tokens=budget,
+        max_num_seqs=seats,
+        enable_prefix_caching=rng.random() < 0.8,
+    )
+    requests, aborted = {}, set()
+
+    def abort_one():
+        if rng.random() < 0.1 and bench.scheduler.sequences:
+            _, name = rng.choice(list(bench.scheduler.sequences))
+            bench.abort(name)
+            aborted.add(name)
+
+    for name in range(30):
+        requests[name] = {
+            "prompt": [rng.choice([10, 10, 10, 11]) for _ in range(rng.randint(1, 14))],
+            "priority": rng.choice([0, 0, -1, 1]),
+            "max_tokens": rng.randint(0, 14),
+            "logprobs": 1,
+            "prompt_logprobs": rng.choice([None, None, 1]),
+        }
+        bench.add(name, **requests[name])
+        for _ in range(rng.randrange(3)):
+            computed = bench.step(rng.choice([0.01, 0.09, 0.2]), during=abort_one)
+            assert sum(computed.values()) <= budget
+            assert len(computed) <= seats
+            held = {b for each in bench.scheduler.sequences.values() for b in each.table.block_ids}
+            pool = bench.scheduler.kv_cache.pool
+            assert len(held) + pool.num_free == pool.num_blocks
+            abort_one()
+            if rng.random() < 0.03:
+                bench.scheduler.kv_cache.reset_prefix_cache()
+    bench.run()
+
+    assert bench.scheduler.kv_cache.usage == 0
+    for name, request in requests.items():
+        solo = Bench()
+        solo.add(name, **request)
+        solo.run()
+        ends = [output.finish_reason for output in bench.outputs[name] if output.finish_reason]
+        if name in aborted:
+            assert ends == []
+            assert bench.tokens(name) == solo.tokens(name)[: len(bench.tokens(name))]
+        else:
+            assert ends == ["length"]
+            assert bench.everything(name) == solo.everything(name)
+
+
+def test_a_long_prompt_is_read_in_chunks_beside_a_stream():
+    bench = Bench(max_num_batched_tokens=8)
+    bench.add("stream", prompt(10, 2), max_tokens=9)
+    bench.step()
+    bench.add("long", prompt(20, 17))
+    assert [bench.step()["long"] for _ in range(4)] == [7, 7, 3, 1]
+    assert len(bench.tokens("stream")) == 5
+
+
+def test_requests_that_arrive_together_compute_their_prefix_once():
+    bench = Bench(max_num_batched_tokens=16)
+    for name in range(4):
+        bench.add(name, [*prompt(10, 40), 100 + name], max_tokens=1)
+    bench.run()
+    assert bench.runner.num_computed == 40 + 4
+    assert [bench.cached(name) for name in range(4)] == [0, 40, 40, 40]
+
+
+def test_the_next_turn_reuses_the_answer_too():
+    bench = Bench()
+    bench.add(0, prompt(10, 4), max_tokens=5)
+    bench.run().add(1, [*prompt(10, 4), *bench.tokens(0), 10])
+    assert bench.run().cached(1) == 8
+
+
+def test_a_salt_keeps_a_prefix_to_those_who_share_it():
+    bench = Bench()
+    for name, salt in enumerate([None, "a", "b", "a", None]):
+        bench.add(name, prompt(10, 9), salt=salt)
+    bench.run()
+    assert [bench.cached(name) for name in range(5)] == [0, 0, 0, 8, 8]
+
+
+def test_a_reset_also_hides_what_a_running_request_computes_later():
+    bench = Bench(max_num_batched_tokens=4)
+    bench.add(0, prompt(10, 9))
+    bench.step()
+    bench.scheduler.kv_cache.reset_prefix_cache()
+    bench.run().add(1, prompt(10, 9))
+    assert bench.run().cached(1) == 0
+
+
+def test_a_failed_request_leaves_nothing_in_the_cache():
+    bench = Bench()
+    bench.add(0, [*prompt(10, 8), FAIL])
+    bench.run().add(1, prompt(10, 9))
+    assert bench.outputs[0][0].finish_reason == "error"
+    assert bench.run().cached(1) == 0
+
+
+def test_priority_orders_the_queue():
+    bench = Bench(max_num_seqs=1)
+    for name, priority in enumerate([1, 0, -5, 0]):
+        bench.add(name, prompt(10, 2), priority)
+    assert list(bench.run().outputs) == [2, 1, 3, 0]
+
+
+@pytest.mark.parametrize(("priorities", "survivor"), [((0, 0), 0), ((1, 0), 1), ((0, 1), 0)])
+def test_the_least_important_is_preempted_and_then_the_newest(priorities, survivor):
+    bench = Bench(num_blocks=6)
+    for name, priority in enumerate(priorities):
+        bench.add(name, prompt(10 + 20 * name, 3), priority, max_tokens=9)
+        bench.step()
+    while not bench.scheduler.stats().num_preemptions:
+        computed = bench.step()
+    assert list(computed) == [survivor]
+    assert [len(bench.run().tokens(name)) for name in (0, 1)] == [9, 9]
+
+
+def test_a_request_too_large_for_now_is_not_overtaken():
+    bench = Bench(num_blocks=8)
+    bench.add("running", prompt(10, 6))
+    bench.add("large", prompt(30, 12))
+    bench.add("small", prompt(50, 1))
+    assert list(bench.step()) == ["running"]
+    assert list(bench.run().outputs) == ["running", "large", "small"]
+
+
+@pytest.mark.parametrize(
+    ("policy", "step_seconds", "expected"),
+    [
+        ("fifo", 0.5, {"stream": 1, "started": 3, "new": 2}),
+        ("slai", 0.07, {"stream": 1, "started": 3, "new": 2}),
+        ("slai", 0.09, {"stream": 1, "started": 3}),
+        ("slai", 0.11, {"stream": 1}),
+    ],
+)
+def test_a_slow_step_changes_the_next_plan_under_slai(policy, step_seconds, expected):
+    bench = Bench(scheduling_policy=policy, max_num_batched_tokens=8)
+    bench.add("stream", prompt(10, 2))
+    bench.add("started", prompt(20, 9))
+    bench.step(step_seconds)
+    bench.add("new", prompt(40, 2))
+    assert bench.step() == expected
+
+
+def test_deferred_requests_return_to_the_front_in_selection_order():
+    bench = Bench(scheduling_policy="slai", max_num_batched_tokens=8, max_num_seqs=3)
+    for name, length in {"front": 8, "long": 20, "middle": 8, "short": 7}.items():
+        bench.add(name, prompt(length * 10 + len(name), length), max_tokens=1)
+    assert bench.step() == {"front": 8}
+    assert bench.step() == {"short": 7, "middle": 1}
+
+
+@pytest.mark.parametrize(
+    ("params", "tokens", "finish", "stop"),
+    [
+        ({}, [10, 11, EOS], "stop", None),
+        ({"ignore_eos": True}, [10, 11, EOS, EOS], "length", None),
+        ({"stop_token_ids": [11]}, [10, 11], "stop", 11),
+        ({"max_tokens": 3}, [10, 11, EOS], "stop", None),
+        ({"max_tokens": 0}, [], "length", None),
+    ],
+)
+def test_how_a_request_ends(params, tokens, finish, stop):
+    bench = Bench()
+    bench.add(0, [SAY, 10, 11, SAY], **params)
+    last = bench.run().outputs[0][-1]
+    assert (bench.tokens(0), last.finish_reason, last.stop_reason) == (tokens, finish, stop)
+
+
+def test_a_request_may_fill_the_whole_pool():
+    bench = Bench(num_blocks=5)
+    bench.add(0, prompt(10, 3), max_tokens=None)
+    assert len(bench.run().tokens(0)) == 7
+    assert bench.scheduler.stats().num_preemptions == 0
+
+
+def test_adding_a_request_again_continues_it():
+    bench = Bench()
+    bench.add(0, prompt(10, 3), max_tokens=8)
+    bench.run().add(1, prompt(10, 3), resumed=bench.tokens(0)[:5], max_tokens=8)
+    assert bench.run().tokens(1) == bench.tokens(0)[5:]
+    assert [output.start for output in bench.outputs[1]] == [5, 6, 7]

@@ -1,0 +1,90 @@
+"""The promise: a request's tokens and logprobs depend on nothing but the request."""
+
+import random
+
+import pytest
+
+from engine_core import LLM, SamplingParams
+from tests.processes import REAL_MODEL, Core
+
+SETTINGS = {
+    "batched": [],
+    "one token a step": ["--max-num-batched-tokens", "1"],
+    "odd chunks": ["--max-num-batched-tokens", "7"],
+    "one thread": ["--threads", "1"],
+    "five threads": ["--threads", "5"],
+    "no prefix cache": ["--no-enable-prefix-caching"],
+    "slai": ["--scheduling-policy", "slai", "--max-num-seqs", "3"],
+    "slai, always late": ["--scheduling-policy", "slai", "--tbt-deadline-ms", "0.001"],
+}
+
+
+def workload(count, longest, max_tokens):
+    rng = random.Random(0)
+    shared = [rng.randrange(10, 500) for _ in range(longest)]
+    prompts = [[*shared[: rng.randrange(longest)], 10 + index] for index in range(count)]
+    variety = [
+        {"temperature": 0, "prompt_logprobs": 2},
+        {"n": 3, "top_p": 0.9},
+        {"top_k": 20, "repetition_penalty": 1.3, "frequency_penalty": 0.5},
+        {"temperature": 1.5, "min_p": 0.05, "prompt_logprobs": 0},
+    ]
+    common = {"max_tokens": max_tokens, "ignore_eos": True, "logprobs": 3}
+    return prompts, [SamplingParams(seed=i, **common, **variety[i % 4]) for i in range(count)]
+
+
+def bits(outputs):
+    return [(output.outputs, output.prompt_logprobs) for output in outputs]
+
+
+def alone_and_cold(address, prompts, params):
+    outputs = []
+    with LLM.connect(address) as llm:
+        for prompt, each in zip(prompts, params, strict=True):
+            llm.reset_prefix_cache()
+            outputs += llm.generate(prompt, each, use_tqdm=False)
+    return bits(outputs)
+
+
+TINY = workload(count=12, longest=90, max_tokens=30)
+
+
+@pytest.fixture(scope="module")
+def expected(tiny_core):
+    return alone_and_cold(tiny_core.address, *TINY)
+
+
+@pytest.mark.parametrize("flags", SETTINGS.values(), ids=SETTINGS)
+def test_cold_and_then_cached(tiny_model, new_address, expected, flags):
+    with Core.real(tiny_model, new_address(), *flags) as core, LLM.connect(core.address) as llm:
+        assert bits(llm.generate(*TINY)) == expected
+        again = llm.generate(*TINY)
+    assert bits(again) == expected
+    assert any(each.num_cached_tokens for each in again) != ("--no-enable-prefix-caching" in flags)
+
+
+@pytest.mark.parametrize("policy", ["fifo", "slai"])
+def test_preempted(tiny_model, new_address, expected, policy):
+    flags = ["--kv-cache-memory-bytes", "45000", "--scheduling-policy", policy]
+    with Core.real(tiny_model, new_address(), *flags) as core, LLM.connect(core.address) as llm:
+        assert llm.max_model_len < 512
+        assert bits(llm.generate(*TINY, priority=[i % 3 for i in range(12)])) == expected
+        assert core.stats()["num_preemptions"] > 0
+
+
+def test_beside_unseeded_requests(tiny_core, expected):
+    prompts, params = TINY
+    with LLM.connect(tiny_core.address) as llm:
+        outputs = llm.generate(prompts * 2, [SamplingParams()] * 12 + params)
+    assert bits(outputs[12:]) == expected
+
+
+def test_the_real_model_with_everything_changed_at_once(new_address):
+    real = workload(count=4, longest=70, max_tokens=20)
+    with Core.real(REAL_MODEL, new_address(), "--max-model-len", "112") as core:
+        expected = alone_and_cold(core.address, *real)
+    flags = ["--max-model-len", "112", "--kv-cache-memory-bytes", "3000000", "--threads", "1"]
+    flags += ["--max-num-batched-tokens", "13", "--scheduling-policy", "slai"]
+    with Core.real(REAL_MODEL, new_address(), *flags) as core, LLM.connect(core.address) as llm:
+        assert bits(llm.generate(*real)) == expected
+        assert core.stats()["num_preemptions"] > 0
