@@ -16,6 +16,8 @@ KERNELS = Path("engine_core/backends/cpu/kernels")
 # Contraction would let the compiler round one expression differently in two places.
 FLAGS = ["-std=c++17", "-O2", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden"]
 FLAGS += ["-pthread", "-Wall", "-Wextra"]
+# GCC 12 may rewrite an index as an offset from null, take that for a fault, and drop the stores.
+FLAGS += ["-fno-delete-null-pointer-checks"]
 if os.environ.get("ENGINE_CORE_WERROR") == "1":
     FLAGS.append("-Werror")
 

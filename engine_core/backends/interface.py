@@ -43,7 +43,7 @@ class Matrix(Protocol[Operand]):
     """The weights of a linear layer or an embedding, [outputs, inputs], in their packed form."""
 
     def write(self, first_output: int, weights: HostArray) -> None:
-        """Pack some rows, given in the matrix's dtype. They may be written again at any time."""
+        """Pack some rows, rounding them to the format. They may be written again at any time."""
 
     def embed(self, batch: Batch, out: Operand) -> None:
         """Copy out the row of each of the batch's tokens."""
@@ -85,7 +85,8 @@ class Backend(Protocol[Tensor]):
 
     def take_rows(self, x: Tensor, rows: Sequence[int], out: Tensor) -> None: ...
 
-    def new_matrix(self, shape: MatrixShape, dtype: str) -> Matrix[Tensor]: ...
+    def new_matrix(self, shape: MatrixShape, format: str) -> Matrix[Tensor]:
+        """`format` is one of DTYPES, or "int8" or "int4" to quantize the weights as they come."""
 
     def kv_block_bytes(self, kv_heads: int, head_dim: int) -> int:
         """The size of one block of one layer."""

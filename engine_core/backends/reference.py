@@ -15,6 +15,7 @@ from engine_core.backends import host
 from engine_core.backends.batch import NO_TOKEN, Add, Allow, Batch, Draw, Floats, Scores, Shrink
 from engine_core.backends.interface import DTYPES, Forward, HostArray, MatrixShape
 from engine_core.backends.noise import gumbel_noise, noise_key
+from engine_core.proto.errors import ConfigError
 
 BLOCK_SIZE = 16
 
@@ -117,8 +118,10 @@ class ReferenceBackend:
     def take_rows(self, x: Tensor, rows: Sequence[int], out: Tensor) -> None:
         out.copy_(x[list(rows)])
 
-    def new_matrix(self, shape: MatrixShape, dtype: str) -> ReferenceMatrix:
-        return ReferenceMatrix(shape, dtype)
+    def new_matrix(self, shape: MatrixShape, format: str) -> ReferenceMatrix:
+        if format not in DTYPES:
+            raise ConfigError("The reference backend does not quantize. Use --backend cpu.")
+        return ReferenceMatrix(shape, format)
 
     def kv_block_bytes(self, kv_heads: int, head_dim: int) -> int:
         return 2 * BLOCK_SIZE * kv_heads * head_dim * DTYPES[self.kv_cache_dtype].itemsize

@@ -33,7 +33,7 @@ class Decoder(Generic[Tensor]):
     def __init__(
         self, spec: ModelSpec, backend: Backend[Tensor], weights: Weights[Tensor], digest: str
     ) -> None:
-        self.dtype = weights.dtype
+        self.dtype, self.quantization = weights.dtype, weights.quantization
         self.weights_digest = digest
         layer_bytes = backend.kv_block_bytes(spec.num_kv_heads, spec.head_dim)
         self.kv_block_bytes = spec.num_layers * layer_bytes

@@ -19,7 +19,8 @@ def load_decoder(
     checkpoint: Checkpoint, spec: ModelSpec, backend: Backend[Tensor], config: EngineConfig
 ) -> Decoder[Tensor]:
     def empty_weights(spec: ModelSpec, own_dtype: str) -> Weights[Tensor]:
-        return Weights(spec, backend, own_dtype if config.dtype == "auto" else config.dtype)
+        dtype = own_dtype if config.dtype == "auto" else config.dtype
+        return Weights(spec, backend, dtype, config.quantization)
 
     if config.load_format == "dummy":
         dtype = spec.declared_dtype if spec.declared_dtype in DTYPES else "float32"

@@ -6,9 +6,12 @@ from typing import Generic, NamedTuple
 
 import numpy as np
 
-from engine_core.backends.interface import DTYPES, Backend, HostArray, Matrix, MatrixShape, Tensor
+from engine_core.backends.interface import Backend, HostArray, Matrix, MatrixShape, Tensor
 from engine_core.models.spec import ModelSpec
 from engine_core.proto.errors import ConfigError
+
+
+_LARGEST_WEIGHTS = {"float16": 65504.0, "int8": 1e30, "int4": 1800.0}
 
 
 class Slot(NamedTuple):
@@ -40,8 +43,10 @@ class Layer(Generic[Tensor]):
 class Weights(Generic[Tensor]):
     """Made empty, and filled through `slots`. Modules that read one input share one matrix."""
 
-    def __init__(self, spec: ModelSpec, backend: Backend[Tensor], dtype: str) -> None:
-        self.dtype = dtype
+    def __init__(
+        self, spec: ModelSpec, backend: Backend[Tensor], dtype: str, quantization: str | None
+    ) -> None:
+        self.dtype, self.quantization = dtype, quantization
         self.slots: dict[str, Slot] = {}
         self._spec, self._backend = spec, backend
         self.embedding = self._vocabulary(spec.names.embedding)
@@ -50,7 +55,9 @@ class Weights(Generic[Tensor]):
         self.head = self.embedding if spec.tied_embeddings else self._vocabulary(spec.names.head)
 
     def _vocabulary(self, module: str) -> Matrix[Tensor]:
-        return self._matrix({module: self._spec.vocab_size}, self._spec.hidden_size)
+        # An error in the head goes straight into a logit, so it keeps at least 8 bits.
+        format = "int8" if self.quantization else self.dtype
+        return self._matrix({module: self._spec.vocab_size}, self._spec.hidden_size, format)
 
     def _layer(self, index: int) -> Layer[Tensor]:
         spec = self._spec
@@ -62,7 +69,7 @@ class Weights(Generic[Tensor]):
         def linear(inputs: int, bias: bool, gated: bool = False, **outputs: int) -> Linear[Tensor]:
             modules = {name(module): size for module, size in outputs.items()}
             biases = {f"{module}.bias": size for module, size in modules.items()}
-            matrix = self._matrix(modules, inputs, gated)
+            matrix = self._matrix(modules, inputs, self.quantization or self.dtype, gated)
             return Linear(matrix, self._vector(biases) if bias else None)
 
         return Layer(
@@ -80,12 +87,14 @@ class Weights(Generic[Tensor]):
             down=linear(inner, spec.mlp_bias, down=hidden),
         )
 
-    def _matrix(self, modules: dict[str, int], inputs: int, gated: bool = False) -> Matrix[Tensor]:
+    def _matrix(
+        self, modules: dict[str, int], inputs: int, format: str, gated: bool = False
+    ) -> Matrix[Tensor]:
         shape = MatrixShape(sum(modules.values()), inputs, gated)
-        matrix, dtype = self._backend.new_matrix(shape, self.dtype), self.dtype
+        matrix = self._backend.new_matrix(shape, format)
         sizes = {f"{module}.weight": size for module, size in modules.items()}
         self._add_slots(
-            sizes, (inputs,), lambda first, rows: matrix.write(first, _convert(rows, dtype))
+            sizes, (inputs,), lambda first, rows: matrix.write(first, _convert(rows, format))
         )
         return matrix
 
@@ -116,11 +125,15 @@ class Weights(Generic[Tensor]):
             offset += size
 
 
-def _convert(weights: HostArray, dtype: str) -> HostArray:
-    if weights.dtype == DTYPES[dtype]:
+def _convert(weights: HostArray, format: str) -> HostArray:
+    if weights.dtype.name == format:
         return weights
-    try:
-        with np.errstate(over="raise"):
-            return weights.astype(np.float32, copy=False).astype(DTYPES[dtype], copy=False)
-    except FloatingPointError:
-        raise ConfigError(f"A weight is too large for {dtype}. Use --dtype auto.") from None
+    widened = weights.astype(np.float32, copy=False)
+    # The comparison also fails for NaN, which an integer format would hide.
+    limit = _LARGEST_WEIGHTS.get(format)
+    if limit and not (-limit <= widened.min() and widened.max() <= limit):
+        raise ConfigError(
+            f"A weight is NaN or beyond the {limit:g} that {format} can hold. "
+            "Run without --dtype and --quantization."
+        )
+    return widened

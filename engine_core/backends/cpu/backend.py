@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 KERNEL_REVISION = 1
 
 # `Format` and `Draw` in kernels.h.
-_FORMATS = {"float32": 0, "float16": 1, "bfloat16": 2}
+_FORMATS = {"float32": 0, "float16": 1, "bfloat16": 2, "int8": 3, "int4": 4}
 _DRAW = np.dtype(
     [("key", "u8"), ("temperature", "f4"), ("top_k", "i4"), ("top_p", "f4"), ("min_p", "f4")]
 )
@@ -60,10 +60,10 @@ class Launcher:
 
 
 class CpuMatrix:
-    def __init__(self, launcher: Launcher, shape: MatrixShape, dtype: str) -> None:
+    def __init__(self, launcher: Launcher, shape: MatrixShape, format: str) -> None:
         self._launch, self._kernels = launcher.launch, launcher.kernels
-        self._source_dtype = DTYPES[dtype]
-        layout = (_FORMATS[dtype], *shape)
+        self._source_dtype = DTYPES.get(format, DTYPES["float32"])
+        layout = (_FORMATS[format], *shape)
         self._packed = (reserve(self._kernels.matrix_bytes(*layout)), *layout)
 
     def write(self, first_output: int, weights: HostArray) -> None:
@@ -124,8 +124,8 @@ class CpuBackend:
     def take_rows(self, x: Floats, rows: Sequence[int], out: Floats) -> None:
         x.take(rows, axis=0, out=out)
 
-    def new_matrix(self, shape: MatrixShape, dtype: str) -> CpuMatrix:
-        return CpuMatrix(self._launcher, shape, dtype)
+    def new_matrix(self, shape: MatrixShape, format: str) -> CpuMatrix:
+        return CpuMatrix(self._launcher, shape, format)
 
     def kv_block_bytes(self, kv_heads: int, head_dim: int) -> int:
         return self._kernels.kv_block_bytes(_FORMATS[self.kv_cache_dtype], kv_heads, head_dim)

@@ -1,7 +1,8 @@
 // Weights held as floats, multiplied in float32.
 //
 // A format describes one group: kGroup consecutive inputs of the 16 outputs of a panel.
-//   pack, unpack   move one output's weights, a lane of the group, in and out
+//   pack           stores the weights of a range of the outputs, which are the group's lanes
+//   unpack         gives one lane's weights as floats
 //   prepare        turns one row's activations into an Input
 //   accumulate     adds the group's products to a tile, whose second panel is `stride` groups on
 #pragma once
@@ -24,7 +25,7 @@ struct FloatFormat {
   template <int Rows, int Vectors>
   static INLINE void accumulate(Floats (&sums)[Rows][Vectors], const Input* inputs,
                                 const Layout* group, size_t stride) {
-    UNROLL_TWICE for (int pair = 0; pair < kGroup / 2; ++pair) {
+    UNROLL for (int pair = 0; pair < kGroup / 2; ++pair) {
       UNROLL for (int odd = 0; odd < 2; ++odd) {
         add_outer_product(
             sums, [&](int r) INLINE_LAMBDA { return inputs[r].values[2 * pair + odd]; },
@@ -50,8 +51,10 @@ struct PlainFloats : FloatFormat<PlainFloats<Element>, Element> {
   INLINE Floats widen(int pair, int odd, int lane) const {
     return load(&weights[2 * pair + odd][lane]);
   }
-  void pack(int lane, const Element* from) {
-    for (int k = 0; k < 16; ++k) weights[k][lane] = from[k];
+  void pack(const Element (&block)[kLanes][16], int first, int end) {
+    for (int lane = first; lane < end; ++lane) {
+      for (int k = 0; k < 16; ++k) weights[k][lane] = block[lane][k];
+    }
   }
 };
 
@@ -63,9 +66,11 @@ struct Bfloat16 : FloatFormat<Bfloat16, uint16_t> {
     const Words words = read<Words>(&pairs[pair][lane]);
     return (Floats)(odd ? words & 0xffff0000 : words << 16);
   }
-  void pack(int lane, const uint16_t* from) {
-    for (int pair = 0; pair < kGroup / 2; ++pair) {
-      pairs[pair][lane] = read<uint32_t>(from + 2 * pair);
+  void pack(const uint16_t (&block)[kLanes][kGroup], int first, int end) {
+    for (int lane = first; lane < end; ++lane) {
+      UNROLL for (int pair = 0; pair < kGroup / 2; ++pair) {
+        pairs[pair][lane] = read<uint32_t>(&block[lane][2 * pair]);
+      }
     }
   }
 };

@@ -9,7 +9,7 @@
 constexpr int kBlockSize = 16;
 
 // The numbers are shared with backend.py.
-enum class Format { kFloat32, kFloat16, kBfloat16, kCount };
+enum class Format { kFloat32, kFloat16, kBfloat16, kInt8, kInt4, kCount };
 
 // A row-major array.
 template <class T>

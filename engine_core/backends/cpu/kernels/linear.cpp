@@ -4,6 +4,7 @@
 // whole groups and whole strips. A strip of a gated matrix is a panel of gates and the panel that
 // they gate. A task multiplies a block of rows by one strip; no sum is ever split between tasks.
 #include "float_formats.h"
+#include "integer_formats.h"
 #include "kernels.h"
 #include "vector_math.h"
 
@@ -12,12 +13,18 @@ namespace {
 // The tiles that pass over a strip while it is in the cache.
 constexpr int kBlockTiles = 16;
 
+// With fewer rows there is too little arithmetic to hide a prefetch behind, and the processor's own
+// prefetcher does better undisturbed.
+constexpr int kLeastPrefetchingRows = 3;
+
 template <class Body>
 auto with_format(Format format, Body body) {
   switch (format) {
     case Format::kFloat32: return body(static_cast<PlainFloats<float>*>(nullptr));
     case Format::kFloat16: return body(static_cast<PlainFloats<Half>*>(nullptr));
-    default: return body(static_cast<Bfloat16*>(nullptr));
+    case Format::kBfloat16: return body(static_cast<Bfloat16*>(nullptr));
+    case Format::kInt8: return body(static_cast<Int8*>(nullptr));
+    default: return body(static_cast<Int4*>(nullptr));
   }
 }
 
@@ -53,27 +60,25 @@ INLINE void for_each_group(const T* row, int count, Use use) {
   }
 }
 
-// Fetches the next strip at an even pace while this one is multiplied.
-struct Prefetcher {
+// Asks for some lines of both panels of a later strip.
+struct Lookahead {
   const std::byte* next;
-  int lines_per_group;
-
-  INLINE void advance() {
-    for (int line = 0; line < lines_per_group; ++line, next += kCacheLine) {
-      __builtin_prefetch(next, 0, 2);
-    }
-  }
+  int lines;
 };
 
+// Writes products[Rows][kStripWidth], and meanwhile prefetches at an even pace.
 template <int Rows, class Group>
 NOINLINE void multiply_tile(const typename Group::Input* inputs, const Group* strip, int groups,
-                            const std::byte* ahead, int ahead_lines, float* products) {
+                            Lookahead ahead, float* products) {
   constexpr int kVectors = Group::vectors(Rows), kPasses = kStripVectors / kVectors;
-  Prefetcher prefetcher{ahead, divide_up(ahead_lines, groups * kPasses)};
+  const int pace = divide_up(ahead.lines, groups * kPasses);
   for (int pass = 0; pass < kPasses; ++pass) {
     Floats sums[Rows][kVectors] = {};
-    for (int group = 0; group < groups; ++group) {
-      prefetcher.advance();
+    for (size_t group = 0; group < size_t(groups); ++group) {
+      for (int line = 0; line < pace; ++line, ahead.next += kCacheLine) {
+        __builtin_prefetch(ahead.next, 0, 2);
+        __builtin_prefetch(ahead.next + groups * sizeof(Group), 0, 2);
+      }
       Group::accumulate(sums, inputs + group * Rows, strip + pass * groups + group, groups);
     }
     store_tile(products + pass * kLanes, kStripWidth, sums);
@@ -117,20 +122,27 @@ void multiply(Pool& pool, const Packed<Group>& matrix, Rows x, const float* bias
     const int block = task / matrix.strips, strip = task % matrix.strips;
     const int column = strip * matrix.strip_width();
     const int columns = std::min(matrix.strip_width(), out.width - column);
-    const int ahead_lines = divide_up(int(matrix.strip_bytes() / kCacheLine), blocks.size(block));
-    const std::byte* ahead = matrix.data + (strip + 1) % matrix.strips * matrix.strip_bytes();
+    // The block's tiles take turns to fetch the next strip.
+    const int lines =
+        x.rows < kLeastPrefetchingRows ? 0 : int(matrix.strip_bytes() / 2 / kCacheLine);
+    Lookahead ahead{matrix.data + (strip + 1) % matrix.strips * matrix.strip_bytes(),
+                    divide_up(lines, blocks.size(block))};
     for (int tile = blocks.start(block); tile < blocks.start(block + 1); ++tile) {
       const int first = tiles.start(tile), rows = tiles.size(tile);
+      for (int r = 0; r < rows; ++r) {
+        __builtin_prefetch(out[first + r] + column, 1);
+        __builtin_prefetch(out[first + r] + column + columns - 1, 1);
+      }
       alignas(kCacheLine) float products[Group::kMostRows * kStripWidth];
       with_constant_rows<Group::kMostRows>(rows, [&](auto constant) {
         multiply_tile<constant()>(inputs + size_t(first) * matrix.groups, matrix.panel(2 * strip),
-                                  matrix.groups, ahead, ahead_lines, products);
+                                  matrix.groups, ahead, products);
       });
       for (int r = 0; r < rows; ++r) {
         finish(matrix, products + r * kStripWidth, column, columns, bias, accumulate,
                out[first + r]);
       }
-      ahead += ahead_lines * kCacheLine;
+      ahead.next += ahead.lines * kCacheLine;
     }
   });
 }
@@ -138,12 +150,28 @@ void multiply(Pool& pool, const Packed<Group>& matrix, Rows x, const float* bias
 template <class Group>
 void pack_rows(Pool& pool, const Packed<Group>& matrix, int first, Table<const std::byte> weights) {
   using Source = typename Group::Source;
-  pool.for_each(divide_up(weights.rows, kLanes), [&](int task, int) {
-    for (int row = task * kLanes; row < std::min(weights.rows, (task + 1) * kLanes); ++row) {
-      const auto place = matrix.locate(first + row);
-      for_each_group<Group::kGroup>(
-          reinterpret_cast<const Source*>(weights[row]), matrix.inputs,
-          [&](int group, const Source* values) { place.first[group].pack(place.second, values); });
+  std::vector<int> starts;  // of the runs of rows that share a panel
+  for (int row = 0; row < weights.rows; ++row) {
+    if (row == 0 || matrix.locate(first + row).second == 0) starts.push_back(row);
+  }
+  starts.push_back(weights.rows);
+  pool.for_each(int(starts.size()) - 1, [&](int task, int) {
+    const auto [panel, first_lane] = matrix.locate(first + starts[task]);
+    const int lanes = starts[task + 1] - starts[task];
+    for (int group = 0; group < matrix.groups; ++group) {
+      Source block[kLanes][Group::kGroup];
+      const int input = group * Group::kGroup,
+                count = std::min(+Group::kGroup, matrix.inputs - input);
+      if (lanes < kLanes || count < Group::kGroup) std::memset(block, 0, sizeof block);
+      for (int i = 0; i < lanes; ++i) {
+        const std::byte* const from = weights[starts[task] + i] + input * sizeof(Source);
+        if (count == Group::kGroup) {
+          std::memcpy(block[first_lane + i], from, sizeof block[0]);
+        } else {
+          std::memcpy(block[first_lane + i], from, count * sizeof(Source));
+        }
+      }
+      panel[group].pack(block, first_lane, first_lane + lanes);
     }
   });
 }

@@ -49,7 +49,14 @@ INLINE void write(void* to, T value) {
   std::memcpy(to, &value, sizeof value);
 }
 
-// Each defines fused(a, b, c) = a * b + c, any(mask), and load and store for Half.
+// Each of these headers defines:
+//   fused(a, b, c)           a * b + c
+//   add_product(sum, a, b)   the same, in place, for the innermost loops
+//   any(mask)
+//   load, store              for Half
+//   load_pairs(bytes)        two signed bytes for each lane, widened to 16 bits
+//   PairSums                 exact sums of products, two int16 by two int16 in each lane
+//   QuadSums                 the same for four values below 16 by four int8, at most 8 times
 #if defined(ISA_AVX512)
 #include "simd_avx512.h"
 #elif defined(ISA_AVX2)
@@ -64,6 +71,7 @@ INLINE Floats load(const float* from) { return read<Floats>(from); }
 INLINE void store(float* to, Floats x) { write(to, x); }
 INLINE Floats splat(float x) { return x - Floats{}; }
 INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
+INLINE Ints to_ints(Floats x) { return __builtin_convertvector(x, Ints); }
 
 // Both keep `a` where either is NaN.
 INLINE Floats larger(Floats a, Floats b) { return b > a ? b : a; }

@@ -7,3 +7,33 @@ INLINE Floats fused(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b,
 INLINE bool any(Ints mask) { return _mm256_movemask_ps((__m256)mask) != 0; }
 INLINE Floats load(const Half* from) { return _mm256_cvtph_ps(read<__m128i>(from)); }
 INLINE void store(Half* to, Floats x) { write(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
+
+INLINE Ints load_pairs(const int8_t* from) {
+  return (Ints)_mm256_cvtepi8_epi16(read<__m128i>(from));
+}
+
+// A tile needs all 16 registers. Left to choose the instructions, GCC moves sums between registers
+// and ends up keeping some in memory, at two thirds of the speed.
+INLINE void add_product(Floats& sum, Floats a, Floats b) {
+  asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+}
+
+struct PairSums {
+  Ints sums = {};
+  INLINE void add(Ints a, Ints b) {
+    const Ints products = (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+    asm volatile("vpaddd %1, %0, %0" : "+x"(sums) : "x"(products));
+  }
+  INLINE Ints total() const { return sums; }
+};
+
+struct QuadSums {
+  Ints halves = {};
+  INLINE void add(Words small, Ints bytes) {
+    const Ints products = (Ints)_mm256_maddubs_epi16((__m256i)small, (__m256i)bytes);
+    asm volatile("vpaddw %1, %0, %0" : "+x"(halves) : "x"(products));
+  }
+  INLINE Ints total() const {
+    return (Ints)_mm256_madd_epi16((__m256i)halves, _mm256_set1_epi16(1));
+  }
+};

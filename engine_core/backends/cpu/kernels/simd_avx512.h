@@ -7,6 +7,7 @@
 constexpr __mmask16 kAllLanes = 0xffff;
 
 INLINE Floats fused(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE void add_product(Floats& sum, Floats a, Floats b) { sum = fused(a, b, sum); }
 INLINE bool any(Ints mask) { return _mm512_movepi32_mask((__m512i)mask) != 0; }
 
 INLINE Floats load(const Half* from) {
@@ -16,3 +17,24 @@ INLINE Floats load(const Half* from) {
 INLINE void store(Half* to, Floats x) {
   write(to, _mm512_maskz_cvtps_ph(kAllLanes, x, _MM_FROUND_TO_NEAREST_INT));
 }
+
+INLINE Ints load_pairs(const int8_t* from) {
+  return (Ints)_mm512_cvtepi8_epi16(read<__m256i>(from));
+}
+
+struct PairSums {
+  Ints sums = {};
+  INLINE void add(Ints a, Ints b) { sums += (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b); }
+  INLINE Ints total() const { return sums; }
+};
+
+struct QuadSums {
+  Ints halves = {};
+  INLINE void add(Words small, Ints bytes) {
+    const __m512i products = _mm512_maddubs_epi16((__m512i)small, (__m512i)bytes);
+    halves = (Ints)_mm512_add_epi16((__m512i)halves, products);
+  }
+  INLINE Ints total() const {
+    return (Ints)_mm512_madd_epi16((__m512i)halves, _mm512_set1_epi16(1));
+  }
+};

@@ -4,6 +4,27 @@
 #include <arm_neon.h>
 
 INLINE Floats fused(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
+INLINE void add_product(Floats& sum, Floats a, Floats b) { sum = fused(a, b, sum); }
 INLINE bool any(Ints mask) { return vmaxvq_u32((uint32x4_t)mask) != 0; }
 INLINE Floats load(const Half* from) { return vcvt_f32_f16(read<float16x4_t>(from)); }
 INLINE void store(Half* to, Floats x) { write(to, vcvt_f16_f32(x)); }
+INLINE Ints load_pairs(const int8_t* from) { return (Ints)vmovl_s8(vld1_s8(from)); }
+
+// NEON's widening multiplies do not add neighbours, so these keep them apart until the end.
+struct PairSums {
+  int32x4_t low = {}, high = {};
+  INLINE void add(Ints a, Ints b) {
+    low = vmlal_s16(low, vget_low_s16((int16x8_t)a), vget_low_s16((int16x8_t)b));
+    high = vmlal_high_s16(high, (int16x8_t)a, (int16x8_t)b);
+  }
+  INLINE Ints total() const { return vpaddq_s32(low, high); }
+};
+
+struct QuadSums {
+  int16x8_t low = {}, high = {};
+  INLINE void add(Words small, Ints bytes) {
+    low = vmlal_s8(low, vget_low_s8((int8x16_t)small), vget_low_s8((int8x16_t)bytes));
+    high = vmlal_high_s8(high, (int8x16_t)small, (int8x16_t)bytes);
+  }
+  INLINE Ints total() const { return vpaddlq_s16(vpaddq_s16(low, high)); }
+};

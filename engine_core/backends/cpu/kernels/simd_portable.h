@@ -5,6 +5,7 @@ using Halves = uint16_t __attribute__((vector_size(2 * kWidth)));
 
 // Rounds twice, so this build's bits are its own: a true FMA in software is far too slow.
 INLINE Floats fused(Floats a, Floats b, Floats c) { return a * b + c; }
+INLINE void add_product(Floats& sum, Floats a, Floats b) { sum = fused(a, b, sum); }
 INLINE bool any(Ints mask) { return (mask[0] | mask[1] | mask[2] | mask[3]) != 0; }
 
 INLINE Floats load(const Half* from) {
@@ -26,3 +27,27 @@ INLINE void store(Half* to, Floats x) {
   const Words half = (x == x ? finite : Words{} + 0x7e00) | ((Words)x >> 16 & 0x8000);
   write(to, __builtin_convertvector(half, Halves));
 }
+
+using Bytes = int8_t __attribute__((vector_size(2 * kWidth)));
+using Shorts = int16_t __attribute__((vector_size(4 * kWidth)));
+
+INLINE Ints load_pairs(const int8_t* from) {
+  return (Ints) __builtin_convertvector(read<Bytes>(from), Shorts);
+}
+
+INLINE Ints low_shorts(Ints x) { return (Ints)((Words)x << 16) >> 16; }
+
+struct PairSums {
+  Ints sums = {};
+  INLINE void add(Ints a, Ints b) { sums += low_shorts(a) * low_shorts(b) + (a >> 16) * (b >> 16); }
+  INLINE Ints total() const { return sums; }
+};
+
+struct QuadSums {
+  Shorts halves = {};
+  INLINE void add(Words small, Ints bytes) {
+    const Shorts even = (Shorts)((Words)bytes << 8 & 0xff00ff00) >> 8, odd = (Shorts)bytes >> 8;
+    halves += ((Shorts)small & 0xff) * even + ((Shorts)small >> 8) * odd;
+  }
+  INLINE Ints total() const { return low_shorts((Ints)halves) + ((Ints)halves >> 16); }
+};

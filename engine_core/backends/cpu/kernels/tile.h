@@ -15,28 +15,36 @@ constexpr int kStripVectors = 2 * kParts;
 constexpr int kAccumulators = kRegisters * 3 / 4;
 constexpr int kTileRows = kAccumulators / std::max(kParts, 2);
 
-constexpr int tile_vectors(int rows) {
-  return rows * kStripVectors <= kAccumulators ? kStripVectors : kParts;
+constexpr int tile_vectors(int rows, int accumulators = kAccumulators) {
+  return rows * kStripVectors <= accumulators ? kStripVectors : kParts;
 }
 
-// sums[row][vector] += scalar(row) * column(vector). The shorter side is held in registers.
-template <int Rows, int Vectors, class Scalar, class Column>
-INLINE void add_outer_product(Floats (&sums)[Rows][Vectors], Scalar scalar, Column column) {
+// Calls add(sums[r][v], row(r), column(v)) all over a tile. The shorter side is held in registers.
+template <class Sum, int Rows, int Vectors, class Row, class Column, class Add>
+INLINE void for_each_pair(Sum (&sums)[Rows][Vectors], Row row, Column column, Add add) {
   if constexpr (Rows < Vectors) {
-    Floats held[Rows];
-    UNROLL for (int r = 0; r < Rows; ++r) held[r] = splat(scalar(r));
+    decltype(row(0)) held[Rows];
+    UNROLL for (int r = 0; r < Rows; ++r) held[r] = row(r);
     UNROLL for (int v = 0; v < Vectors; ++v) {
-      const Floats passing = column(v);
-      UNROLL for (int r = 0; r < Rows; ++r) sums[r][v] = fused(held[r], passing, sums[r][v]);
+      const auto passing = column(v);
+      UNROLL for (int r = 0; r < Rows; ++r) add(sums[r][v], held[r], passing);
     }
   } else {
-    Floats held[Vectors];
+    decltype(column(0)) held[Vectors];
     UNROLL for (int v = 0; v < Vectors; ++v) held[v] = column(v);
     UNROLL for (int r = 0; r < Rows; ++r) {
-      const Floats passing = splat(scalar(r));
-      UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = fused(passing, held[v], sums[r][v]);
+      const auto passing = row(r);
+      UNROLL for (int v = 0; v < Vectors; ++v) add(sums[r][v], passing, held[v]);
     }
   }
+}
+
+// sums[r][v] += scalar(r) * column(v)
+template <int Rows, int Vectors, class Scalar, class Column>
+INLINE void add_outer_product(Floats (&sums)[Rows][Vectors], Scalar scalar, Column column) {
+  for_each_pair(
+      sums, [&](int r) INLINE_LAMBDA { return splat(scalar(r)); }, column,
+      [](Floats& sum, Floats a, Floats b) INLINE_LAMBDA { add_product(sum, a, b); });
 }
 
 template <int Rows, int Vectors>

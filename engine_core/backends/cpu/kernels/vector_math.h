@@ -13,17 +13,21 @@ constexpr float kLn2High = 0x1.62e4p-1f, kLn2Low = 0x1.7f7d1cp-20f;
 // Adding this leaves the nearest integer in a float's low bits.
 constexpr float kRounder = 0x1.8p23f;
 
-// Combines 16 lanes pairwise, in one order on every machine.
-template <class Combine>
-INLINE float fold(const Floats (&parts)[kParts], Combine combine) {
-  float lanes[kLanes];
-  std::memcpy(lanes, parts, sizeof lanes);
-  UNROLL for (int half = kLanes / 2; half > 0; half /= 2) {
-    UNROLL for (int lane = 0; lane < half; ++lane) {
-      lanes[lane] = combine(lanes[lane], lanes[lane + half]);
+// Combines the upper half of the lanes with the lower until one is left: one order on any machine.
+template <int Count, class Combine>
+INLINE float fold(const void* lanes, Combine combine) {
+  if constexpr (Count == 2) {
+    return combine(read<float>(lanes), read<float>(static_cast<const float*>(lanes) + 1));
+  } else {
+    constexpr int kStep = std::min(Count / 2, kWidth), kSteps = Count / 2 / kStep;
+    typedef float Step __attribute__((vector_size(4 * kStep)));
+    Step steps[2 * kSteps];
+    UNROLL for (int i = 0; i < 2 * kSteps; ++i) {
+      std::memcpy(&steps[i], static_cast<const float*>(lanes) + i * kStep, sizeof(Step));
     }
+    UNROLL for (int i = 0; i < kSteps; ++i) steps[i] = combine(steps[i], steps[kSteps + i]);
+    return fold<Count / 2>(steps, combine);
   }
-  return lanes[0];
 }
 
 // The sum of term(i) for i = 0, kWidth, ... up to `count` rounded up to 16.
@@ -33,7 +37,7 @@ INLINE float sum_over(int count, Term term) {
   for (int i = 0; i < count; i += kLanes) {
     UNROLL for (int part = 0; part < kParts; ++part) sums[part] += term(i + part * kWidth);
   }
-  return fold(sums, [](float a, float b) { return a + b; });
+  return fold<kLanes>(sums, [](auto a, auto b) { return a + b; });
 }
 
 // The largest of the same terms, NaN left out.
@@ -46,9 +50,10 @@ INLINE float max_over(int count, Term term) {
       peaks[part] = larger(peaks[part], term(i + part * kWidth));
     }
   }
-  return fold(peaks, [](float a, float b) { return b > a ? b : a; });
+  return fold<kLanes>(peaks, [](auto a, auto b) { return b > a ? b : a; });
 }
 
+INLINE Floats nearest(Floats x) { return x + kRounder - kRounder; }  // for |x| < 2^22
 INLINE Floats magnitude(Floats x) { return (Floats)((Words)x & 0x7fffffff); }
 
 // e^x for x <= 0. Below -64 it gives 0, which keeps slow subnormals out of later products.
