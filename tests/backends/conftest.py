@@ -1,0 +1,43 @@
+"""The conformance suite runs on every backend, and on every instruction set that this machine has.
+
+Its expected values come from numpy in float64, so all but the reference backend run without torch.
+"""
+
+from functools import partial
+
+import numpy as np
+import pytest
+
+from engine_core.backends.cpu._portable import runnable_instruction_sets
+from engine_core.backends.cpu.backend import CpuBackend
+
+INSTRUCTION_SETS = runnable_instruction_sets()
+
+
+def _make(name: str, threads: int = 2, kv_cache_dtype: str = "float16"):
+    if name != "reference":
+        return CpuBackend(threads, kv_cache_dtype, name)
+    from engine_core.backends.reference import ReferenceBackend
+
+    return ReferenceBackend(threads, kv_cache_dtype)
+
+
+@pytest.fixture(params=["reference", *INSTRUCTION_SETS])
+def make_backend(request):
+    return partial(_make, request.param)
+
+
+@pytest.fixture(params=INSTRUCTION_SETS)
+def make_cpu_backend(request):
+    """The backends that promise equal bits."""
+    return partial(_make, request.param)
+
+
+@pytest.fixture
+def backend(make_backend):
+    return make_backend()
+
+
+@pytest.fixture
+def random():
+    return np.random.default_rng(0)

@@ -1,0 +1,133 @@
+"""What the C++ backend owes beyond its arithmetic: safety, threads and memory."""
+
+import dataclasses
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import psutil
+import pytest
+
+from engine_core.backends.cpu.backend import CpuBackend
+from engine_core.backends.interface import MatrixShape
+from tests.backends.batches import Chunk, make_batch
+from tests.backends.operations import assert_same_bits, linear, pack, upload
+
+
+@pytest.fixture
+def backend():
+    return CpuBackend(3, "float16")
+
+
+@pytest.mark.parametrize(
+    ("field", "values", "message"),
+    [
+        ("token_ids", [0, 10], "token id"),
+        ("token_ids", [-1, 0], "token id"),
+        ("positions", [-1, 0], "negative"),
+        ("positions", [0, 2], "consecutive"),
+        ("positions", [19, 20], "position is out of range"),
+        ("positions", [31, 32], "too short"),
+        ("positions", [0], "wrong length"),
+        ("row_starts", [0, 3], "span"),
+        ("block_ids", [0, 2], "block id"),
+        ("block_ids", [-1, 0], "block id"),
+        ("block_starts", [-1], "too short"),
+    ],
+)
+def test_a_bad_batch_raises_before_it_touches_memory(backend, field, values, message):
+    table = backend.new_matrix(MatrixShape(10, 12), "float32")
+    cache, qkv, rope = backend.new_kv_cache(2, 1, 4), backend.empty(2, 12), backend.empty(20, 4)
+
+    def forward(batch):
+        table.embed(batch, qkv)
+        cache.rope_and_store(batch, qkv, rope)
+
+    good, replay = make_batch(Chunk([0, 9], 15, [0, 1])), backend.record(forward)
+    replay(good)
+    with pytest.raises(ValueError, match=message):
+        replay(dataclasses.replace(good, **{field: np.array(values, np.int32)}))
+
+
+def test_arrays_that_do_not_fit_raise(backend):
+    matrix, empty = backend.new_matrix(MatrixShape(4, 8), "bfloat16"), backend.empty
+    for mistake in [
+        lambda: matrix.write(3, np.zeros((2, 8))),
+        lambda: matrix.write(0, np.zeros((2, 9))),
+        lambda: matrix.linear(empty(2, 7), empty(2, 4)),
+        lambda: matrix.linear(empty(2, 8), empty(1, 4)),
+        lambda: matrix.linear(empty(2, 16)[:, ::2], empty(2, 4)),
+        lambda: matrix.linear(np.zeros((2, 8)), empty(2, 4)),
+        lambda: matrix.linear(empty(2, 8), empty(2, 4), bias=empty(3)),
+        lambda: backend.score(empty(1, 5), [5], 0),
+        lambda: backend.score(empty(1, 5), [0], 6),
+    ]:
+        with pytest.raises(ValueError):
+            mistake()
+
+
+def test_a_recorded_pass_runs_its_python_once_and_follows_the_batch(backend):
+    table, out = pack(backend, np.eye(4, dtype=np.float32), "float32"), backend.empty(1, 4)
+    calls = []
+    replay = backend.record(lambda batch: calls.append(table.embed(batch, out)))
+    for token_id in (2, 0, 3):
+        replay(make_batch(Chunk([token_id], 0, [0])))
+        assert out.argmax() == token_id
+    assert len(calls) == 1
+
+
+def test_many_short_jobs_from_several_callers_lose_no_task(random):
+    backend = CpuBackend(7, "float16")
+    matrix = pack(backend, random.standard_normal((200, 16), np.float32), "float32")
+    x = random.standard_normal((8, 16))
+    expected = linear(backend, matrix, x, 200)
+    with ThreadPoolExecutor(3) as callers:
+        for result in callers.map(lambda _: linear(backend, matrix, x, 200), range(1500)):
+            assert_same_bits(result, expected)
+
+
+def test_idle_threads_sleep_and_end_with_the_backend():
+    def threads():
+        return {thread.id for thread in psutil.Process().threads()}
+
+    def eventually(condition):
+        deadline = time.monotonic() + 20
+        while not condition():
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+
+    before = threads()
+    backend = CpuBackend(4, "float16")
+    workers = threads() - before
+    assert len(workers) == 3
+    x = backend.empty(64, 8)
+    backend.rms_norm(x, backend.empty(8), 1.0, x)
+    eventually(lambda: all(psutil.Process(id).status() == "sleeping" for id in workers))
+    del backend
+    eventually(lambda: not workers & threads())
+
+
+def test_python_runs_while_a_kernel_does():
+    backend = CpuBackend(1, "float16")
+    matrix = pack(backend, np.ones((512, 512), np.float32), "float32")
+    x, out = upload(backend, np.ones((32, 512))), backend.empty(32, 512)
+
+    def forward(batch):
+        for _ in range(400):
+            matrix.linear(x, out, accumulate=True)
+
+    thread = threading.Thread(target=backend.record(forward), args=[make_batch(Chunk([0], 0, [0]))])
+    thread.start()
+    seen = set()
+    while thread.is_alive():
+        seen.add(float(out[0, 0]))
+    assert seen - {0, 400 * 512}
+
+
+def test_the_kv_pool_takes_memory_only_as_it_is_used(backend):
+    before = psutil.Process().memory_info().rss
+    cache = backend.new_kv_cache(2**30 // backend.kv_block_bytes(2, 64), 2, 64)
+    batch = make_batch(Chunk([0], 0, [0]))
+    cache.rope_and_store(batch, backend.empty(1, 6 * 64), backend.empty(1, 64))
+    assert psutil.Process().memory_info().rss - before < 2**24

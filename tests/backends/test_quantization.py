@@ -1,0 +1,60 @@
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal, assert_array_less
+
+from tests.backends.operations import embed, linear, pack
+
+
+@pytest.fixture
+def backend(make_cpu_backend):
+    return make_cpu_backend()
+
+
+def held(backend, weights, format):
+    """The values that the quantized weights stand for."""
+    matrix = pack(backend, weights.astype(np.float32), format)
+    return embed(backend, matrix, range(len(weights)), weights.shape[1]).astype(np.float64)
+
+
+def test_int8_is_within_half_a_step_of_each_weight(backend, random):
+    weights = random.standard_t(3, (40, 4, 64)) * 10.0 ** random.integers(-6, 4, (40, 4, 1))
+    step = np.abs(weights).max(axis=2, keepdims=True) / 127
+    misses = held(backend, weights.reshape(40, -1), "int8").reshape(weights.shape) - weights
+    assert_array_less(np.abs(misses) / step, 0.501)
+
+
+@pytest.mark.parametrize("size", [1e-5, 0.02, 30])
+@pytest.mark.parametrize("degrees", [4, 100])
+def test_int4_is_closer_than_levels_that_span_each_run(backend, random, size, degrees):
+    """Those levels would need a fifth bit for each weight, to store their two ends."""
+    runs = size * random.standard_t(degrees, (64, 8, 32))
+    low = runs.min(axis=2, keepdims=True)
+    step = np.ptp(runs, axis=2, keepdims=True) / 15
+    spanning = low + step * np.round((runs - low) / step)
+    ours = held(backend, runs.reshape(64, -1), "int4").reshape(runs.shape)
+    assert np.square(ours - runs).mean() < 0.95 * np.square(spanning - runs).mean()
+
+
+@pytest.mark.parametrize("format", ["int8", "int4"])
+def test_zeros_stay_zero(backend, format):
+    zeros = np.zeros((3, 70), np.float32)
+    assert_array_equal(held(backend, zeros, format), 0)
+    assert_array_equal(linear(backend, pack(backend, zeros + 1, format), zeros, 3), 0)
+
+
+@pytest.mark.parametrize(("format", "run", "levels"), [("int8", 64, 32767), ("int4", 32, 127)])
+@pytest.mark.parametrize(("rows", "outputs", "inputs"), [(1, 64, 128), (2, 5, 3), (29, 45, 200)])
+def test_the_product_is_that_of_the_rounded_operands(
+    backend, random, format, run, levels, rows, outputs, inputs
+):
+    weights = random.standard_normal((outputs, inputs), np.float32)
+    weights[0], weights[1] = 1, -1
+    # Whole numbers of a step that differs from run to run, which rounding leaves as they are.
+    steps = 2.0 ** random.integers(-3, 3, (rows, inputs)).repeat(run, axis=1)[:, :inputs] / levels
+    counts = random.integers(-levels, levels + 1, (rows, inputs))
+    counts[:, ::run] = levels
+    counts[0] = levels  # with the first two outputs, the largest sums there can be
+    nudges = random.uniform(-0.4, 0.4, counts.shape) * (np.abs(counts) < levels)
+    actual = linear(backend, pack(backend, weights, format), (counts + nudges) * steps, outputs)
+    expected = (counts * steps) @ held(backend, weights, format).T
+    np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=1e-4)

@@ -1,0 +1,179 @@
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from engine_core.backends.batch import NO_TOKEN, Add, Allow, Draw, Shrink
+from engine_core.backends.noise import gumbel_noise, noise_key
+from tests.backends.operations import assert_same_bits, upload
+
+PLAIN = Draw(seed=1, child=0, position=0, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0)
+GREEDY = PLAIN._replace(temperature=0.0)
+FILTERS = [
+    {},
+    {"temperature": 0.6},
+    {"top_k": 5},
+    {"top_p": 0.7},
+    {"min_p": 0.2},
+    {"temperature": 1.7, "top_k": 12, "top_p": 0.8, "min_p": 0.05},
+]
+
+
+def sample(backend, logits, draws):
+    """Every draw from one row of logits."""
+    return backend.sample(upload(backend, np.tile(logits, (len(draws), 1))), draws)
+
+
+def positions(draw, count):
+    return [draw._replace(position=position) for position in range(count)]
+
+
+def distribution(logits, draw):
+    ranking = np.argsort(-logits, kind="stable")
+    weights = np.exp((logits[ranking].astype(np.float64) - logits.max()) / draw.temperature)
+    weights[weights < draw.min_p] = 0
+    weights[draw.top_k or len(logits) :] = 0
+    if draw.top_p < 1:
+        weights[weights.cumsum() - weights >= draw.top_p * weights.sum()] = 0
+    return (weights / weights.sum())[np.argsort(ranking)]
+
+
+def ints(*values):
+    return np.array(values, np.int32)
+
+
+def add(token_id, amount):
+    return Add(ints(token_id), np.array([amount], np.float32))
+
+
+@pytest.mark.parametrize("filters", FILTERS)
+@pytest.mark.parametrize("vocab_size", [3, 1003])
+def test_a_sample_is_the_gumbel_max_of_the_kept_tokens(backend, random, filters, vocab_size):
+    logits = random.normal(0, 2, vocab_size).round(1).astype(np.float32)  # with many ties
+    draws = positions(PLAIN._replace(seed=2**64 - 1, child=3, **filters), 150)
+    with np.errstate(divide="ignore"):
+        logprobs = np.log(distribution(logits, draws[0]))
+    expected = [np.argmax(logprobs + gumbel_noise(noise_key(draw), vocab_size)) for draw in draws]
+    assert sample(backend, logits, draws) == expected
+
+
+@pytest.mark.parametrize("filters", FILTERS)
+def test_samples_follow_the_filtered_distribution(backend, random, filters):
+    logits = random.normal(0, 1, 21).astype(np.float32)
+    draws = positions(PLAIN._replace(**filters), 4000)
+    counts = np.bincount(sample(backend, logits, draws), minlength=len(logits))
+    expected = distribution(logits, draws[0]) * len(draws)
+    kept = expected > 0
+    assert not counts[~kept].any()
+    # Chi-squared with 20 degrees of freedom passes 52.4 once in 10,000 times.
+    assert (np.square(counts - expected)[kept] / expected[kept]).sum() < 52.4
+
+
+def test_unlikely_tokens_get_their_share_of_a_large_vocabulary(make_cpu_backend):
+    logits = np.zeros(20_001, np.float32)
+    logits[0] = np.log(20_000)
+    picked = np.array(sample(make_cpu_backend(), logits, positions(PLAIN, 1000)))
+    assert 440 < np.count_nonzero(picked) < 560
+    assert len(set(picked)) > 0.95 * np.count_nonzero(picked)
+
+
+def test_each_part_of_the_key_gives_independent_noise():
+    others = [PLAIN._replace(seed=2), PLAIN._replace(child=1), PLAIN._replace(position=1)]
+    noise = np.array([gumbel_noise(noise_key(draw), 50_000) for draw in [PLAIN, *others]])
+    neighbours = np.roll(noise[:1], 1)
+    assert_allclose(np.corrcoef(np.vstack([noise, neighbours])), np.eye(5), atol=0.02)
+    assert_allclose(noise.mean(axis=1), np.euler_gamma, atol=0.03)
+    assert_allclose(noise.var(axis=1), np.pi**2 / 6, atol=0.08)
+
+
+@pytest.mark.parametrize(
+    "filters", [{"temperature": 0}, {"top_k": 1}, {"top_p": 1e-9}, {"top_p": 1e-300}]
+)
+def test_the_narrowest_filters_take_the_lowest_id_among_the_best(backend, random, filters):
+    logits = random.normal(0, 1, 100).clip(max=2)
+    logits[[97, 37, 38]] = 2.5
+    assert set(sample(backend, logits, positions(PLAIN._replace(**filters), 40))) == {37}
+
+
+@pytest.mark.parametrize("filters", [{"temperature": 1e-40}, {"temperature": 1e-300}, {"min_p": 1}])
+def test_a_vanishing_temperature_is_greedy(backend, random, filters):
+    logits = random.normal(0, 5, 100)
+    assert set(sample(backend, logits, positions(PLAIN._replace(**filters), 9))) == {
+        logits.argmax()
+    }
+
+
+def test_huge_settings_mean_no_limit(backend):
+    draws = positions(PLAIN._replace(temperature=1e300, top_k=2**40), 60)
+    assert set(sample(backend, [50, -np.inf, 0, -50], draws)) == {0, 2, 3}
+
+
+@pytest.mark.parametrize("draw", [GREEDY, PLAIN, PLAIN._replace(top_k=30, top_p=0.9)])
+def test_a_broken_row_gets_no_token_and_spares_the_others(backend, draw):
+    logits = np.zeros((5, 37))
+    logits[0, 36], logits[1, 2], logits[2], logits[3] = np.nan, np.inf, -np.inf, -np.inf
+    logits[3, 35], logits[4, 7] = -1e30, 100
+    assert backend.sample(upload(backend, logits), [draw] * 5) == [NO_TOKEN] * 3 + [35, 7]
+
+
+@pytest.mark.parametrize(
+    ("edits", "expected"),
+    [
+        ((), 0),
+        ((add(2, 7),), 2),
+        ((add(0, -np.inf),), 1),
+        ((Shrink(ints(0), 2.0),), 1),
+        ((Shrink(ints(2), 2.0), add(2, 7)), 0),
+        ((add(2, 7), Shrink(ints(2), 1.1)), 2),
+        ((Allow(ints(0b100, 0b10)),), 2),
+        ((Allow(ints(-(2**31), 0)),), 31),
+        ((Allow(ints(0, 0b10)),), 33),
+        ((Allow(ints(0, 0)),), NO_TOKEN),
+    ],
+)
+def test_edits_apply_in_order_to_their_own_row_and_leave_the_logits(backend, edits, expected):
+    values = np.tile([4, 3, -2] + [-9] * 32, (2, 1))
+    logits = upload(backend, values)
+    assert backend.sample(logits, [GREEDY, GREEDY._replace(edits=edits)]) == [0, expected]
+    assert_array_equal(backend.read(logits), values)
+
+
+@pytest.mark.parametrize(
+    ("vocab_size", "top"), [(1, 1), (19, 19), (1003, 0), (1003, 1), (1003, 20)]
+)
+def test_scores_are_the_log_softmax_and_its_ranking(backend, random, vocab_size, top):
+    logits = random.normal(0, 4, (6, vocab_size)).round(1).astype(np.float32)
+    logits[0].sort()
+    logits[1, 1::2] = -np.inf
+    chosen = random.integers(vocab_size, size=(6, 1))
+    scores = backend.score(upload(backend, logits), chosen[:, 0].tolist(), top)
+
+    logprobs = logits - np.logaddexp.reduce(logits.astype(np.float64), axis=1, keepdims=True)
+    own = np.take_along_axis(logprobs, chosen, axis=1)
+    likeliest = np.argsort(-logits, axis=1, kind="stable")[:, :top]
+    assert_allclose(scores.logprobs, own[:, 0], atol=5e-6)
+    assert_array_equal(scores.ranks, 1 + (logprobs > own).sum(axis=1))
+    assert_array_equal(scores.top_token_ids, likeliest)
+    assert_allclose(scores.top_logprobs, np.take_along_axis(logprobs, likeliest, 1), atol=5e-6)
+
+
+def test_a_nan_row_scores_nan_with_valid_ids(backend):
+    logits = np.zeros((2, 40))
+    logits[0, 39] = np.nan
+    scores = backend.score(upload(backend, logits), [1, 1], 3)
+    assert np.isnan(scores.logprobs[0]) and np.isnan(scores.top_logprobs[0]).all()
+    assert set(scores.top_token_ids[0]) <= set(range(40))
+    assert_allclose(scores.logprobs[1], -np.log(40), rtol=1e-6)
+
+
+def test_samples_and_scores_depend_on_no_other_row_or_thread(make_cpu_backend, random):
+    logits = random.normal(0, 3, (24, 777))
+    draws = [PLAIN._replace(seed=row, **FILTERS[row % len(FILTERS)]) for row in range(24)]
+    many, one = make_cpu_backend(3), make_cpu_backend(1)
+    picked = many.sample(upload(many, logits), draws)
+    scores = many.score(upload(many, logits), picked, 9)
+    for row, draw in enumerate(draws):
+        alone = upload(one, logits[row : row + 1])
+        assert one.sample(alone, [draw]) == [picked[row]]
+        own = one.score(alone, [picked[row]], row % 9)
+        assert_same_bits(own.logprobs, scores.logprobs[row : row + 1])
+        assert_same_bits(own.top_logprobs[0], scores.top_logprobs[row, : row % 9])

@@ -1,0 +1,136 @@
+import hashlib
+import json
+import os
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from engine_core.models.checkpoint import Checkpoint
+from engine_core.proto.errors import ConfigError
+
+COMMIT = "c0" * 20
+DESCRIPTIONS = ["chat_template.jinja", "config.json", "generation_config.json", "tokenizer.json"]
+WEIGHTS = ["a.safetensors", "b.safetensors", "model.safetensors.index.json"]
+UNNEEDED = ["README.md", "consolidated.safetensors", "merges.txt", "onnx/config.json", "model.bin"]
+FILES = {name: json.dumps({"file": name}).encode() for name in DESCRIPTIONS + WEIGHTS + UNNEEDED}
+FILES[WEIGHTS[2]] = json.dumps({"weight_map": {"x": WEIGHTS[0], "y": WEIGHTS[1]}}).encode()
+
+OPEN = """
+import sys
+from engine_core.models.checkpoint import Checkpoint, ConfigError
+for argument in sys.argv[1:]:
+    model, revision, weights = argument.split(",")
+    try:
+        folder = Checkpoint.open(model, revision or None, with_weights=bool(weights)).folder
+        print(*sorted(path.name for path in folder.iterdir()))
+    except ConfigError as error:
+        print(error)
+"""
+
+
+class Hub(BaseHTTPRequestHandler):
+    """A hub on loopback that holds one model, org/tiny."""
+
+    def do_GET(self):
+        self.server.paths.append(path := self.path.partition("?")[0])
+        name = path.partition(f"/resolve/{COMMIT}/")[2]
+        if "org/gated" in path:
+            self.reply(403, b"{}", error="GatedRepo")
+        elif "org/tiny" not in path:
+            self.reply(404, b"{}", error="RepoNotFound")
+        elif path.endswith("/revision/main"):
+            self.reply(200, json.dumps({"id": "org/tiny", "sha": COMMIT}).encode())
+        elif "/tree/" in path:
+            tree = [
+                {"type": "file", "path": file, "size": len(data), "oid": digest(data)}
+                for file, data in FILES.items()
+            ]
+            self.reply(200, json.dumps(tree).encode())
+        elif name in FILES:
+            self.reply(200, FILES[name])
+        else:
+            self.reply(404, b"{}", error="RevisionNotFound")
+
+    do_HEAD = do_GET
+
+    def reply(self, status, body, error=""):
+        self.send_response(status)
+        self.send_header("Content-Length", str(len(body)))
+        self.send_header("ETag", digest(body))
+        self.send_header("X-Repo-Commit", COMMIT)
+        self.send_header("X-Error-Code", error)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *arguments):
+        pass
+
+
+def digest(data):
+    return hashlib.sha1(data).hexdigest()
+
+
+@pytest.fixture
+def hub(tmp_path):
+    def open_models(*arguments):
+        # The hub's client reads its settings once, on import, so it needs a process of its own.
+        environment = {
+            name: value
+            for name, value in os.environ.items()
+            if not name.startswith(("HF_", "HUGGING")) and "proxy" not in name.lower()
+        }
+        environment["HF_ENDPOINT"] = f"http://127.0.0.1:{server.server_port}"
+        environment |= {"HF_HOME": str(tmp_path), "HF_HUB_DISABLE_TELEMETRY": "1"}
+        command = [sys.executable, "-c", OPEN, *arguments]
+        return subprocess.check_output(command, env=environment, text=True).splitlines()
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.paths, server.open_models = [], open_models
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield server
+        server.shutdown()
+
+
+def test_only_needed_files_are_fetched_and_only_once(hub):
+    without_weights, with_weights = hub.open_models("org/tiny,,", "org/tiny,,weights")
+    assert without_weights.split() == DESCRIPTIONS
+    assert with_weights.split() == sorted(DESCRIPTIONS + WEIGHTS)
+    hub.paths.clear()
+    assert hub.open_models("org/tiny,,weights") == [with_weights]
+    assert hub.paths == []
+
+
+def test_the_hubs_refusals_are_explained(hub):
+    unknown, invalid, gated, revision = hub.open_models(
+        "org/none,,", "a/b/c,,", "org/gated,,", "org/tiny,v9,"
+    )
+    assert "'org/none': there is no such folder, and no such model" in unknown
+    assert "'a/b/c': there is no such folder" in invalid
+    assert "it is gated" in gated
+    assert "no revision 'v9'" in revision
+
+
+def test_a_folder_that_is_no_model_is_refused(tmp_path):
+    with pytest.raises(ConfigError, match="is not a folder"):
+        Checkpoint.open(str(tmp_path / "absent"), None, with_weights=False)
+    with pytest.raises(ConfigError, match=r"has no config\.json"):
+        Checkpoint.open(str(tmp_path), None, with_weights=False)
+    (tmp_path / "config.json").write_text("{}")
+    with pytest.raises(ConfigError, match=r"has no model\.safetensors"):
+        Checkpoint.open(str(tmp_path), None, with_weights=True)
+    (tmp_path / "model.safetensors.index.json").write_text('{"weight_map": {"x": "../elsewhere"}}')
+    with pytest.raises(ConfigError, match="names files beside it"):
+        Checkpoint.open(str(tmp_path), None, with_weights=True)
+
+
+@pytest.mark.parametrize("content", [b"", b"{", b"[]", b'{"a": "\xff"}', b"[" * 100_000], ids=len)
+def test_json_that_cannot_be_read_is_named(tmp_path, content):
+    (tmp_path / "config.json").write_bytes(content)
+    checkpoint = Checkpoint.open(str(tmp_path), None, with_weights=False)
+    assert checkpoint.read_json("absent.json") == {}
+    with pytest.raises(ConfigError, match=r"config\.json"):
+        checkpoint.read_json("config.json")
