@@ -66,6 +66,13 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
         ]
         | None
     ) = None
+    num_speculative_tokens: Annotated[
+        int, Meta(ge=0, le=64, description="the most tokens guessed ahead in a step; 0 for none")
+    ] = 11
+    draft_model: (
+        Annotated[str, Meta(min_length=1, description="guess with this model, and not by n-grams")]
+        | None
+    ) = None
     max_logprobs: Annotated[
         int, Meta(ge=0, le=1000, description="the most alternatives reported for one token")
     ] = 20
@@ -79,8 +86,7 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
 
 def make_config(**options: Any) -> EngineConfig:
     """Build a config from untrusted options. msgspec checks constraints only when converting."""
-    if isinstance(options.get("model"), os.PathLike):
-        options["model"] = os.fspath(options["model"])
+    options = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in options.items()}
     try:
         config = msgspec.convert(options, EngineConfig)
         msgspec.json.encode(config)

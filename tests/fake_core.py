@@ -70,7 +70,7 @@ class FakeRunner:
         return zlib.crc32(array("i", read))
 
     def _answer(self, chunk):
-        request, result = chunk.request, ChunkResult()
+        request, result = chunk.request, ChunkResult([])
         params = request.sampling_params
         if chunk.scored:
             digests = [self._digest(chunk, position + 1) for position in chunk.scored]
@@ -82,7 +82,20 @@ class FakeRunner:
             result.token_ids = [_next_token(request, chunk.end, digest)]
             if params.logprobs is not None:
                 result.logprobs = [_scores(digest, params.logprobs)]
+            self._run_ahead(chunk, result, right=digest % (chunk.lookahead + 1))
         return result
+
+    def _run_ahead(self, chunk, result, right):
+        """As if the first `right` guesses came true. The wrong ones soil their slots."""
+        top = chunk.request.sampling_params.logprobs
+        for position in range(chunk.end, chunk.end + chunk.lookahead):
+            self.slots[self._slot(chunk, position)] = -1
+        for position in range(chunk.end, chunk.end + right):
+            self.slots[self._slot(chunk, position)] = result.token_ids[-1]
+            digest = self._digest(chunk, position + 1)
+            result.token_ids.append(_next_token(chunk.request, position + 1, digest))
+            if top is not None:
+                result.logprobs.append(_scores(digest, top))
 
 
 def _next_token(request, position, digest):
@@ -100,7 +113,7 @@ def _scores(digest, top):
     return TokenLogprobs(-30 - digest % 1000 / 1000, 99, ids, [-1.0 - rank for rank in range(top)])
 
 
-def fake_scheduler(config, num_blocks, block_size):
+def fake_scheduler(config, num_blocks, block_size, max_lookahead=0):
     return Scheduler(
         create_policy(config),
         KVCacheManager(num_blocks, block_size, config.enable_prefix_caching),
@@ -108,6 +121,7 @@ def fake_scheduler(config, num_blocks, block_size):
         max_num_batched_tokens=config.max_num_batched_tokens,
         max_model_len=min(config.max_model_len or 4096, num_blocks * block_size),
         eos_token_ids=frozenset({EOS}),
+        max_lookahead=max_lookahead,
     )
 
 

@@ -13,6 +13,7 @@ SETTINGS = {
     "odd chunks": ["--max-num-batched-tokens", "7"],
     "one thread": ["--threads", "1"],
     "five threads": ["--threads", "5"],
+    "no speculation": ["--num-speculative-tokens", "0"],
     "no prefix cache": ["--no-enable-prefix-caching"],
     "slai": ["--scheduling-policy", "slai", "--max-num-seqs", "3"],
     "slai, always late": ["--scheduling-policy", "slai", "--tbt-deadline-ms", "0.001"],

@@ -3,21 +3,30 @@
 import logging
 import uuid
 from pathlib import Path
+from typing import Any, NamedTuple
 
+from engine_core.backends.interface import Backend
 from engine_core.backends.select import create_backend
 from engine_core.core.engine import EngineCore
-from engine_core.core.sizing import size_pool, wanted_context
+from engine_core.core.sizing import PoolSize, size_pool, wanted_context
 from engine_core.kv_cache.manager import KVCacheManager
 from engine_core.models.checkpoint import Checkpoint
+from engine_core.models.decoder import Decoder
 from engine_core.models.families import read_spec
 from engine_core.models.loader import load_decoder
+from engine_core.models.spec import ModelSpec
 from engine_core.proto.config import EngineConfig
+from engine_core.proto.errors import ConfigError
 from engine_core.proto.messages import CoreInfo
 from engine_core.proto.model_files import (
     MODEL_FILE_NAMES,
     SLOW_TOKENIZER_FILE_NAMES,
     eos_token_ids,
 )
+from engine_core.runner.drafting.draft_model import ModelDrafter
+from engine_core.runner.drafting.interface import Drafter
+from engine_core.runner.drafting.ngram import NgramDrafter
+from engine_core.runner.drafting.pricing import fixed_step_cost
 from engine_core.runner.model_runner import ModelRunner
 from engine_core.runner.sampler import Samplers
 from engine_core.scheduling.policies import create_policy
@@ -26,24 +35,95 @@ from engine_core.scheduling.scheduler import Scheduler
 logger = logging.getLogger(__name__)
 
 
+class _Source(NamedTuple):
+    checkpoint: Checkpoint
+    spec: ModelSpec
+
+
 def assemble_engine(config: EngineConfig) -> EngineCore:
     # Everything that can refuse the config cheaply comes before the weights.
     policy = create_policy(config)
-    with_weights = config.load_format != "dummy"
-    checkpoint = Checkpoint.open(config.model, config.revision, with_weights=with_weights)
-    spec = read_spec(checkpoint)
-    context = wanted_context(config, spec.max_model_len)
-    files = read_model_files(checkpoint.folder)
-    eos = frozenset(token for token in eos_token_ids(files) if 0 <= token < spec.vocab_size)
+    main = _open(config, config.model, config.revision)
+    sources = [main, *_open_draft(config, main.spec)]
+    context = wanted_context(config, main.spec.max_model_len)
+    files = read_model_files(main.checkpoint.folder)
+    vocab_size = main.spec.vocab_size
+    eos = frozenset(token for token in eos_token_ids(files) if 0 <= token < vocab_size)
 
     backend = create_backend(config)
-    decoder = load_decoder(checkpoint, spec, backend, config)
-    num_blocks, max_model_len = size_pool(
-        config, context, backend.block_size, decoder.kv_block_bytes, backend.free_memory()
-    )
-    decoder.reserve(num_blocks, max_model_len)
+    decoders = [load_decoder(*source, backend, config) for source in sources]
+    block_bytes = sum(decoder.kv_block_bytes for decoder in decoders)
+    pool = size_pool(config, context, backend.block_size, block_bytes, backend.free_memory())
+    for decoder in decoders:
+        decoder.reserve(pool.num_blocks, pool.max_model_len)
 
-    info = CoreInfo(
+    info = _describe(config, backend, decoders[0], pool, vocab_size, eos)
+    scheduler = Scheduler(
+        policy,
+        KVCacheManager(pool.num_blocks, backend.block_size, config.enable_prefix_caching),
+        max_num_seqs=info.max_num_seqs,
+        max_num_batched_tokens=config.max_num_batched_tokens,
+        max_model_len=pool.max_model_len,
+        eos_token_ids=eos,
+        max_lookahead=config.num_speculative_tokens,
+    )
+    samplers = Samplers(files, vocab_size, eos)
+    fixed_cost = fixed_step_cost(config.quantization or decoders[0].dtype)
+    drafter: Drafter = NgramDrafter(fixed_cost)
+    if config.draft_model:
+        relative_size = _num_weights(sources[1].spec) / _num_weights(main.spec)
+        drafter = ModelDrafter(decoders[1], backend, samplers, fixed_cost, relative_size)
+    return EngineCore(info, scheduler, ModelRunner(decoders[0], backend, samplers, drafter), files)
+
+
+def read_model_files(folder: Path) -> dict[str, bytes]:
+    slow = () if (folder / "tokenizer.json").is_file() else SLOW_TOKENIZER_FILE_NAMES
+    paths = (folder / name for name in (*MODEL_FILE_NAMES, *slow))
+    return {path.name: path.read_bytes() for path in paths if path.is_file()}
+
+
+def _open(config: EngineConfig, model: str, revision: str | None) -> _Source:
+    checkpoint = Checkpoint.open(model, revision, with_weights=config.load_format != "dummy")
+    return _Source(checkpoint, read_spec(checkpoint))
+
+
+def _open_draft(config: EngineConfig, main: ModelSpec) -> list[_Source]:
+    if config.draft_model is None:
+        return []
+    if not config.num_speculative_tokens:
+        raise ConfigError("draft_model would never be used, since num_speculative_tokens is 0.")
+    draft = _open(config, config.draft_model, None)
+    if draft.spec.vocab_size != main.vocab_size:
+        raise ConfigError(
+            f"draft_model has a vocabulary of {draft.spec.vocab_size} tokens and the model one of "
+            f"{main.vocab_size}. Choose a draft model with the same tokenizer."
+        )
+    return [draft]
+
+
+def _num_weights(spec: ModelSpec) -> int:
+    """Those that a token is multiplied by."""
+    layer = 2 * spec.query_width + 2 * spec.kv_width + 3 * spec.intermediate_size
+    return spec.hidden_size * (spec.num_layers * layer + spec.vocab_size)
+
+
+def _describe(
+    config: EngineConfig,
+    backend: Backend[Any],
+    decoder: Decoder[Any],
+    pool: PoolSize,
+    vocab_size: int,
+    eos: frozenset[int],
+) -> CoreInfo:
+    logger.info(
+        "Loaded %s (%s) on the %s backend with %d threads; the KV pool holds %d tokens.",
+        config.model,
+        config.quantization or decoder.dtype,
+        backend.name,
+        backend.threads,
+        pool.num_blocks * backend.block_size,
+    )
+    return CoreInfo(
         boot_id=uuid.uuid4().hex,
         model=config.model,
         fingerprint={
@@ -53,40 +133,16 @@ def assemble_engine(config: EngineConfig) -> EngineCore:
             "dtype": decoder.dtype,
             "quantization": config.quantization or "none",
             "kv_cache_dtype": backend.kv_cache_dtype,
-            "max_model_len": str(max_model_len),
+            "max_model_len": str(pool.max_model_len),
         },
         supported_tasks=("generate",),
-        vocab_size=spec.vocab_size,
+        vocab_size=vocab_size,
         eos_token_ids=tuple(sorted(eos)),
-        max_model_len=max_model_len,
-        max_logprobs=min(config.max_logprobs, spec.vocab_size),
+        max_model_len=pool.max_model_len,
+        max_logprobs=min(config.max_logprobs, vocab_size),
         max_num_seqs=min(config.max_num_seqs, config.max_num_batched_tokens),
         block_size=backend.block_size,
-        num_blocks=num_blocks,
+        num_blocks=pool.num_blocks,
         enable_prefix_caching=config.enable_prefix_caching,
         max_backlog_bytes=config.max_client_backlog_bytes,
     )
-    logger.info(
-        "Loaded %s (%s) on the %s backend with %d threads; the KV pool holds %d tokens.",
-        config.model,
-        config.quantization or decoder.dtype,
-        backend.name,
-        backend.threads,
-        num_blocks * backend.block_size,
-    )
-    scheduler = Scheduler(
-        policy,
-        KVCacheManager(num_blocks, backend.block_size, config.enable_prefix_caching),
-        max_num_seqs=info.max_num_seqs,
-        max_num_batched_tokens=config.max_num_batched_tokens,
-        max_model_len=max_model_len,
-        eos_token_ids=eos,
-    )
-    runner = ModelRunner(decoder, backend, Samplers(files, spec.vocab_size, eos))
-    return EngineCore(info, scheduler, runner, files)
-
-
-def read_model_files(folder: Path) -> dict[str, bytes]:
-    slow = () if (folder / "tokenizer.json").is_file() else SLOW_TOKENIZER_FILE_NAMES
-    paths = (folder / name for name in (*MODEL_FILE_NAMES, *slow))
-    return {path.name: path.read_bytes() for path in paths if path.is_file()}

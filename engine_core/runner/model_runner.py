@@ -2,6 +2,7 @@
 
 from collections import deque
 from concurrent.futures import Future
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from engine_core.models.decoder import Decoder
 from engine_core.proto.errors import RequestFailedError
 from engine_core.proto.messages import EngineCoreRequest, TokenLogprobs
 from engine_core.runner.batching import build_batch
+from engine_core.runner.drafting.interface import Drafter
 from engine_core.runner.sampler import Samplers
 from engine_core.scheduling.plan import Chunk, ChunkResult, Plan, SequenceKey
 
@@ -22,10 +24,13 @@ _DISCARDED = Draw(seed=0, child=0, position=0, temperature=0, top_k=0, top_p=1, 
 
 
 class ModelRunner:
-    def __init__(self, decoder: Decoder[Any], backend: Backend[Any], samplers: Samplers) -> None:
+    def __init__(
+        self, decoder: Decoder[Any], backend: Backend[Any], samplers: Samplers, drafter: Drafter
+    ) -> None:
         self._decoder = decoder
         self._backend = backend
         self._samplers = samplers
+        self._drafter = drafter
         self._results: deque[list[ChunkResult]] = deque()
 
     def prepare(self, key: SequenceKey, request: EngineCoreRequest) -> Future[Any] | None:
@@ -33,6 +38,7 @@ class ModelRunner:
 
     def forget(self, key: SequenceKey) -> None:
         self._samplers.forget(key)
+        self._drafter.forget(key)
 
     def submit(self, plan: Plan) -> None:
         self._results.append(self._run(plan.chunks) if plan.chunks else [])
@@ -41,23 +47,36 @@ class ModelRunner:
         return self._results.popleft()
 
     def _run(self, chunks: list[Chunk]) -> list[ChunkResult]:
-        batch = build_batch(chunks)
+        drafts = self._drafter.propose(chunks)
+        spans = [(c.token_ids[c.start : c.end], c.start, c.block_ids) for c in chunks]
+        for index, draft in drafts.items():
+            spans[index][0].extend(draft)
+        batch = build_batch(spans)
         hidden = self._decoder.forward(batch)
-        row_starts = batch.row_starts.tolist()
-        results = [ChunkResult() for _ in chunks]
+        starts = batch.row_starts.tolist()
+        results = [ChunkResult([]) for _ in chunks]
 
-        sampling = [index for index, chunk in enumerate(chunks) if chunk.samples]
-        if sampling:
-            logits = self._decoder.logits(hidden, [row_starts[index + 1] - 1 for index in sampling])
-            self._sample(logits, [chunks[i] for i in sampling], [results[i] for i in sampling])
+        if sampling := [index for index, chunk in enumerate(chunks) if chunk.samples]:
+            # The row of each last known token, and then the rows of each draft.
+            rows = [starts[i + 1] - len(drafts.get(i, ())) - 1 for i in sampling]
+            for index, draft in drafts.items():
+                rows += range(starts[index + 1] - len(draft), starts[index + 1])
+            logits = self._decoder.logits(hidden, rows)
+            row = len(sampling)
+            self._sample(
+                logits[:row], [chunks[i] for i in sampling], [results[i] for i in sampling]
+            )
+            for index, draft in drafts.items():
+                self._verify(logits[row : row + len(draft)], draft, chunks[index], results[index])
+                row += len(draft)
         for index, chunk in enumerate(chunks):
             if chunk.scored:
-                self._score_prompt(hidden, row_starts[index] - chunk.start, chunk, results[index])
+                self._score_prompt(hidden, starts[index] - chunk.start, chunk, results[index])
         return results
 
     def _sample(self, logits: Any, chunks: list[Chunk], results: list[ChunkResult]) -> None:
-        draws = list(map(self._draw, chunks, results))
-        token_ids = self._backend.sample(logits, draws)
+        """Pick each chunk's next token from its row of the logits."""
+        token_ids = self._backend.sample(logits, list(map(self._draw, chunks, results)))
         for token_id, result in zip(token_ids, results, strict=True):
             if token_id == NO_TOKEN:
                 _spoil(result)
@@ -70,6 +89,21 @@ class ModelRunner:
             scores = self._backend.score(logits, chosen, max(wanted.values()))
             for row, top in wanted.items():
                 results[row].logprobs = [_token_logprobs(scores, row, top)]
+
+    def _verify(self, logits: Any, draft: list[int], chunk: Chunk, result: ChunkResult) -> None:
+        """While the draft is what was sampled, the row after it is sound: sample from that too."""
+        ahead = replace(chunk, token_ids=chunk.token_ids.copy())
+        for row, guess in enumerate(draft):
+            if result.error or result.token_ids[-1] != guess:
+                return
+            ahead.token_ids.append(guess)
+            following = ChunkResult([])
+            self._sample(logits[row : row + 1], [ahead], [following])
+            if following.error:
+                return  # the tokens so far stand, and the next step meets the error if it is real
+            result.token_ids += following.token_ids
+            if result.logprobs and following.logprobs:
+                result.logprobs += following.logprobs
 
     def _score_prompt(self, hidden: Any, offset: int, chunk: Chunk, result: ChunkResult) -> None:
         top = chunk.request.sampling_params.prompt_logprobs or 0

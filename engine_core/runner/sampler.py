@@ -30,8 +30,14 @@ class Sampler:
         self._processors = processors
 
     def draw(self, token_ids: list[int]) -> Draw:
+        draw = self.unedited(len(token_ids))
+        if not self._processors:
+            return draw
         edits = [edit for processor in self._processors for edit in processor.edits(token_ids)]
-        return Draw(self._seed, self._child, len(token_ids), *self._shape, tuple(edits))
+        return draw._replace(edits=tuple(edits))
+
+    def unedited(self, position: int) -> Draw:
+        return Draw(self._seed, self._child, position, *self._shape)
 
 
 class Samplers:

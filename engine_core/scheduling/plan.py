@@ -1,6 +1,6 @@
 """What the scheduler asks of the runner for one step, and what the runner answers."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from engine_core.proto.messages import EngineCoreRequest, TokenLogprobs
 
@@ -20,6 +20,7 @@ class Chunk:
     end: int
     samples: bool  # whether to pick the token that follows
     scored: range  # the positions whose logits give the next prompt token's logprobs
+    lookahead: int = 0  # how many guessed tokens may follow; the blocks have room for them
 
 
 @dataclass(slots=True)
@@ -29,7 +30,7 @@ class Plan:
 
 @dataclass(slots=True)
 class ChunkResult:
-    token_ids: list[int] = field(default_factory=list)
+    token_ids: list[int]  # several, if guesses came true
     logprobs: list[TokenLogprobs] | None = None
     prompt_logprobs: list[TokenLogprobs] | None = None
     error: str | None = None  # this sequence cannot go on

@@ -1,7 +1,8 @@
 """One rule: spend a token budget bringing each sequence's computed count up to its known count.
 
 A decode is one token behind, a new prompt is all behind, and a preempted sequence is behind
-again. Chunked prefill, prefix hits and recomputation are all cases of that.
+again. Chunked prefill, prefix hits and recomputation are all cases of that. What is left of the
+budget lets decodes run ahead on guesses.
 
 Blocks are published when they are planned, not when they are computed, so that requests that
 arrive together share a prefix. That is sound because a planned chunk always runs: a sequence is
@@ -24,6 +25,9 @@ from engine_core.scheduling.policies import SchedulingPolicy
 from engine_core.scheduling.sequence import Sequence
 from engine_core.scheduling.waiting import WaitingQueue
 
+MAX_SPECULATING = 32
+"""In a step with more sequences, a guess would cost as much as the token that it might save."""
+
 
 class Scheduler:
     def __init__(
@@ -35,6 +39,7 @@ class Scheduler:
         max_num_batched_tokens: int,
         max_model_len: int,
         eos_token_ids: frozenset[int],
+        max_lookahead: int = 0,
     ) -> None:
         self.kv_cache = kv_cache
         self.sequences: dict[SequenceKey, Sequence] = {}
@@ -43,6 +48,7 @@ class Scheduler:
         self._token_budget = max_num_batched_tokens
         self._max_model_len = max_model_len
         self._eos_token_ids = eos_token_ids
+        self._max_lookahead = max_lookahead
         self._waiting = WaitingQueue()
         self._running: list[Sequence] = []  # by priority, then by admission; the last goes first
         self._num_preemptions = 0
@@ -83,6 +89,8 @@ class Scheduler:
         calm = self._num_preemptions == preemptions
         if budget and calm and self._waiting and self._policy.should_prefill(now, active):
             chunks += self._admit(budget, now)
+        if self._max_lookahead and 0 < len(chunks) <= MAX_SPECULATING:
+            self._grant_lookahead(chunks)
         return Plan(chunks)
 
     def commit(
@@ -146,6 +154,16 @@ class Scheduler:
             scored=range(unscored.start, min(unscored.stop, end)),
         )
 
+    def _grant_lookahead(self, chunks: list[Chunk]) -> None:
+        """Share out what is left of the budget and the pool. Nobody is preempted for a guess."""
+        spare = self._token_budget - sum(chunk.end - chunk.start for chunk in chunks)
+        share = min(self._max_lookahead, spare // len(chunks))
+        for chunk in chunks:
+            sequence = self.sequences[chunk.key]
+            wanted = min(share, sequence.max_len - chunk.end - 1)
+            if sequence.is_decoding and self.kv_cache.grow(sequence.table, chunk.end + wanted):
+                chunk.lookahead = wanted
+
     def _make_room(self, sequence: Sequence) -> bool:
         """Preempt the least important until the sequence fits. False if it had to go itself."""
         while not self.kv_cache.grow(sequence.table, sequence.num_tokens):
@@ -168,13 +186,18 @@ class Scheduler:
 
         if not sequence.reported:
             output.prefill, sequence.reported = sequence.report, True
-        if result.token_ids:
-            output.new_token_ids, output.new_logprobs = result.token_ids, result.logprobs
+        for token_id in result.token_ids:
+            sequence.num_computed = sequence.num_tokens  # a guess that came true was computed
+            output.new_token_ids.append(token_id)
             output.finish_reason, output.stop_reason = sequence.append(
-                result.token_ids[0], self._eos_token_ids
+                token_id, self._eos_token_ids
             )
-        else:
+            if output.finish_reason:
+                break
+        if not result.token_ids:
             output.finish_reason = "length"  # max_tokens is 0
+        elif result.logprobs:
+            output.new_logprobs = result.logprobs[: len(output.new_token_ids)]
         sequence.is_decoding, sequence.last_token_at = True, now
         if output.finish_reason:
             self._end(sequence)

@@ -12,9 +12,9 @@ from tests.tiny_tokenizers import EOS, FAIL, SAY
 
 
 class Bench:
-    def __init__(self, num_blocks=200, **options):
+    def __init__(self, num_blocks=200, lookahead=0, **options):
         config = make_config(model="fake", **options)
-        self.scheduler = fake_scheduler(config, num_blocks, block_size=2)
+        self.scheduler = fake_scheduler(config, num_blocks, 2, lookahead)
         self.runner = FakeRunner(block_size=2)
         self.now = 0.0
         self.outputs = defaultdict(list)
@@ -36,7 +36,7 @@ class Bench:
         for _, output in self.scheduler.commit(plan, results, self.now):
             self.outputs[output.handle].append(output)
         self.now += seconds
-        return {chunk.key[1]: chunk.end - chunk.start for chunk in plan.chunks}
+        return {chunk.key[1]: chunk.end + chunk.lookahead - chunk.start for chunk in plan.chunks}
 
     def run(self):
         for _ in range(5000):
@@ -68,6 +68,7 @@ def test_every_output_equals_its_solo_run_under_pressure(policy, seed):
     budget, seats = rng.choice([1, 3, 8, 64]), rng.choice([1, 4, 16])
     bench = Bench(
         num_blocks=rng.choice([14, 20, 60]),
+        lookahead=rng.choice([0, 5]),
         scheduling_policy=policy,
         max_num_batched_tokens=budget,
         max_num_seqs=seats,
@@ -230,8 +231,9 @@ def test_deferred_requests_return_to_the_front_in_selection_order():
         ({"max_tokens": 0}, [], "length", None),
     ],
 )
-def test_how_a_request_ends(params, tokens, finish, stop):
-    bench = Bench()
+@pytest.mark.parametrize("lookahead", range(4))
+def test_how_a_request_ends(params, tokens, finish, stop, lookahead):
+    bench = Bench(lookahead=lookahead)
     bench.add(0, [SAY, 10, 11, SAY], **params)
     last = bench.run().outputs[0][-1]
     assert (bench.tokens(0), last.finish_reason, last.stop_reason) == (tokens, finish, stop)

@@ -1,0 +1,102 @@
+"""Drafts from a smaller model with the same vocabulary, sampled with the same noise.
+
+It has a KV pool of its own with the same block ids, and reads every chunk that the main model
+does. So the prefix cache and preemption serve both models, and know of only one.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+from engine_core.backends.batch import NO_TOKEN
+from engine_core.backends.interface import Backend
+from engine_core.models.decoder import Decoder
+from engine_core.runner.batching import Span, build_batch
+from engine_core.runner.drafting.pricing import HitRate, worthwhile_lengths
+from engine_core.runner.sampler import Samplers
+from engine_core.scheduling.plan import Chunk, SequenceKey
+
+
+@dataclass(slots=True)
+class _Track:
+    rate: HitRate = field(default_factory=lambda: HitRate(0.6))
+    guess: list[int] = field(default_factory=list)
+    guessed_at: int = 0
+
+    def settle(self, token_ids: list[int]) -> bool:
+        """Mark the last guess, and return whether all of it came true."""
+        guess, self.guess = self.guess, []
+        actual = token_ids[self.guessed_at : self.guessed_at + len(guess)]
+        for guessed, token_id in zip(guess, actual, strict=False):
+            self.rate.record(guessed == token_id)
+            if guessed != token_id:
+                break
+        return bool(guess) and guess == actual
+
+
+class ModelDrafter:
+    def __init__(
+        self,
+        decoder: Decoder[Any],
+        backend: Backend[Any],
+        samplers: Samplers,
+        fixed_cost: float,
+        relative_size: float,
+    ) -> None:
+        self._decoder = decoder
+        self._backend = backend
+        self._samplers = samplers
+        self._fixed_cost = fixed_cost
+        self._relative_size = relative_size
+        self._tracks: defaultdict[SequenceKey, _Track] = defaultdict(_Track)
+
+    def propose(self, chunks: list[Chunk]) -> dict[int, list[int]]:
+        batch = build_batch(map(self._catch_up, chunks))
+        hidden = self._decoder.forward(batch)
+        lengths = self._lengths(chunks)
+        guesses = {i: self._tracks[c.key].guess for i, c in enumerate(chunks) if c.lookahead}
+        # Each gets one guess even if none is worth checking, or a poor rate could never recover.
+        live = list(guesses)
+        rows = [int(batch.row_starts[index + 1]) - 1 for index in live]
+        while live:
+            self._extend(self._decoder.logits(hidden, rows), [chunks[index] for index in live])
+            live = [index for index in live if len(guesses[index]) < lengths.get(index, 0)]
+            if live:
+                spans = (_last_of(guesses[index], chunks[index]) for index in live)
+                hidden, rows = self._decoder.forward(build_batch(spans)), list(range(len(live)))
+        return {index: guesses[index] for index in lengths}
+
+    def forget(self, key: SequenceKey) -> None:
+        self._tracks.pop(key, None)
+
+    def _catch_up(self, chunk: Chunk) -> Span:
+        # A guess's last token was never fed back to this model. If it came true, it is owed.
+        track = self._tracks[chunk.key]
+        start = chunk.start - (track.settle(chunk.token_ids) and chunk.start > 0)
+        track.guessed_at = chunk.end
+        return chunk.token_ids[start : chunk.end], start, chunk.block_ids
+
+    def _lengths(self, chunks: list[Chunk]) -> dict[int, int]:
+        chances = {
+            index: [
+                self._tracks[chunk.key].rate.chance ** depth
+                for depth in range(1, chunk.lookahead + 1)
+            ]
+            for index, chunk in enumerate(chunks)
+            if chunk.lookahead
+        }
+        own_cost = self._relative_size * (1 + self._fixed_cost / len(chunks))
+        return worthwhile_lengths(chances, chunks, self._fixed_cost, 1 + own_cost)
+
+    def _extend(self, logits: Any, chunks: list[Chunk]) -> None:
+        guesses = [self._tracks[chunk.key].guess for chunk in chunks]
+        draws = [
+            self._samplers.get(chunk.key, chunk.request).unedited(chunk.end + len(guess))
+            for chunk, guess in zip(chunks, guesses, strict=True)
+        ]
+        for guess, token_id in zip(guesses, self._backend.sample(logits, draws), strict=True):
+            guess.append(0 if token_id == NO_TOKEN else token_id)
+
+
+def _last_of(guess: list[int], chunk: Chunk) -> Span:
+    return guess[-1:], chunk.end + len(guess) - 1, chunk.block_ids

@@ -1,0 +1,50 @@
+"""How much of each draft is worth checking.
+
+A step costs a fixed amount, for reading the weights, plus an amount for each row. Alone, a stream
+can afford long shots. In a full batch a row costs almost what a token does, and few guesses pay.
+"""
+
+from collections.abc import Iterable
+
+from engine_core.scheduling.plan import Chunk
+
+ROWS_PER_WEIGHT_BYTE = 3.0
+"""A CPU multiplies a weight by about this many rows in the time that it reads one byte of it."""
+
+WEIGHT_BYTES = {"float32": 4.0, "bfloat16": 2.0, "float16": 2.0, "int8": 1.0, "int4": 0.6}
+
+
+def fixed_step_cost(weight_type: str) -> float:
+    """In rows."""
+    return ROWS_PER_WEIGHT_BYTE * WEIGHT_BYTES[weight_type]
+
+
+def worthwhile_lengths(
+    chances: dict[int, list[float]], chunks: Iterable[Chunk], fixed_cost: float, row_cost: float = 1
+) -> dict[int, int]:
+    """The draft lengths that give a step the most tokens for its cost, leaving out zeros.
+
+    `chances[i][j]` is the chance that chunk i's draft is right up to and including token j.
+    """
+    rows = sum(chunk.end - chunk.start for chunk in chunks)
+    tokens, cost = float(rows), fixed_cost + rows
+    lengths: dict[int, int] = {}
+    offers = [(chance, index) for index, draft in chances.items() for chance in draft]
+    for chance, index in sorted(offers, reverse=True):
+        if chance / row_cost <= tokens / cost:
+            break
+        lengths[index] = lengths.get(index, 0) + 1
+        tokens, cost = tokens + chance, cost + row_cost
+    return lengths
+
+
+class HitRate:
+    """How often a kind of guess has been right of late."""
+
+    __slots__ = ("chance",)
+
+    def __init__(self, chance: float) -> None:
+        self.chance = chance
+
+    def record(self, right: bool) -> None:
+        self.chance += (right - self.chance) / 12
