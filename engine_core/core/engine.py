@@ -3,7 +3,6 @@
 import contextlib
 import secrets
 import time
-from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import Future
 from queue import Empty, SimpleQueue
@@ -17,7 +16,7 @@ from engine_core.proto.messages import CoreInfo, EngineCoreOutput, EngineCoreReq
 from engine_core.proto.validation import check_request, check_single_sequence
 from engine_core.runner.interface import Runner
 from engine_core.scheduling.plan import SequenceKey
-from engine_core.scheduling.scheduler import Scheduler
+from engine_core.scheduling.scheduler import OutputsByClient, Scheduler
 
 PREPARING_WAIT_SECONDS = 0.005
 """With nothing else to do, a step waits this long for slow work, then lets the loop read again."""
@@ -65,20 +64,19 @@ class EngineCore:
         self.scheduler.abort(key)
         self._runner.forget(key)
 
-    def step(self) -> dict[bytes, list[EngineCoreOutput]]:
-        """Run one step, and return each client's outputs."""
-        outputs = self._queue_prepared() if self._preparing else []
+    def step(self) -> OutputsByClient:
+        refusals = self._queue_prepared() if self._preparing else []
         started = self.clock()
         plan = self.scheduler.schedule(started)
         self._runner.submit(plan)
-        outputs += self.scheduler.commit(plan, self._runner.result(), started)
-
-        by_client = defaultdict(list)
-        for client, output in outputs:
-            by_client[client].append(output)
-            if output.finish_reason:
-                self._runner.forget((client, output.handle))
-        return by_client
+        outputs = self.scheduler.commit(plan, self._runner.result(), started)
+        for client, refusal in refusals:
+            outputs[client].append(refusal)
+        for client, own in outputs.items():
+            for output in own:
+                if output.finish_reason:
+                    self._runner.forget((client, output.handle))
+        return outputs
 
     def _queue_prepared(self) -> list[tuple[bytes, EngineCoreOutput]]:
         """Hand the scheduler the requests whose slow work is done, and return the refusals."""

@@ -16,6 +16,11 @@ MAX_QUEUED_FRAMES = 1_000_000
 
 GOODBYE_LINGER_MS = 200
 
+# As plain ints: arithmetic on pyzmq's enums would show in every step.
+_DONTWAIT, _SNDMORE, _EVENTS, _POLLIN = map(
+    int, (zmq.DONTWAIT, zmq.SNDMORE, zmq.EVENTS, zmq.POLLIN)
+)
+
 
 class Listener:
     def __init__(self, address: str) -> None:
@@ -39,19 +44,16 @@ class Listener:
 
     def receive(self) -> list[bytes] | None:
         """The sender's id and then its frames, or None if nothing is waiting."""
-        try:
-            return self.socket.recv_multipart(zmq.DONTWAIT)
-        except zmq.Again:
-            return None
+        return self.socket.recv_multipart() if int(self.socket.get(_EVENTS)) & _POLLIN else None
 
     def send(self, client: bytes, frame: bytes) -> bool:
         try:
-            self.socket.send(client, zmq.DONTWAIT | zmq.SNDMORE)
+            self.socket.send(client, _DONTWAIT | _SNDMORE)
         except zmq.ZMQError as error:
             if error.errno in (zmq.EHOSTUNREACH, zmq.EAGAIN):
                 return False
             raise
-        self.socket.send(frame, zmq.DONTWAIT)
+        self.socket.send(frame, _DONTWAIT)
         return True
 
     def close(self) -> None:

@@ -1,6 +1,7 @@
 """The core's one thread: read what has arrived, run a step, and sleep when there is no work."""
 
 import contextlib
+import gc
 import signal
 import socket
 import time
@@ -29,6 +30,7 @@ def run_core(
     # Bind first: a taken address should be refused before the model is loaded, not after.
     with contextlib.suppress(KeyboardInterrupt), contextlib.closing(Listener(address)) as listener:
         sessions = Sessions(assemble(config), listener.send)
+        gc.freeze()  # or each full collection would stall the streams to walk every import
         on_ready(listener.address)
         try:
             _loop(listener, sessions, Watchdog(config.step_timeout))

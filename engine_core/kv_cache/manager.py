@@ -5,6 +5,7 @@ equal prefixes. Only full blocks are shared, and a shared block is never written
 """
 
 import hashlib
+from array import array
 from dataclasses import dataclass, field
 
 import msgspec
@@ -15,7 +16,7 @@ from engine_core.kv_cache.block_pool import BlockPool
 @dataclass(slots=True)
 class BlockTable:
     root_key: bytes
-    block_ids: list[int] = field(default_factory=list)
+    block_ids: "array[int]" = field(default_factory=lambda: array("i"))  # as a backend reads it
     keys: list[bytes] = field(default_factory=list)  # computed once; they outlive a preemption
     num_published: int = 0
     epoch: int = 0  # the cache's, when these blocks were claimed
@@ -51,7 +52,7 @@ class KVCacheManager:
             return None
         for block in hits:
             self.pool.share(block)
-        table.block_ids = hits + [self.pool.take() for _ in range(wanted)]
+        table.block_ids = array("i", hits + [self.pool.take() for _ in range(wanted)])
         table.num_published = len(hits)
         table.epoch = self._epoch
         return len(hits) * self.block_size
@@ -78,7 +79,7 @@ class KVCacheManager:
             if spoiled:
                 self.pool.unpublish(block)
             self.pool.release(block)
-        table.block_ids = []
+        table.block_ids = array("i")
 
     def reset_prefix_cache(self) -> None:
         """Forget every prefix. Running sequences keep their blocks, but publish no more."""

@@ -2,10 +2,10 @@
 
 from collections import deque
 from concurrent.futures import Future
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from engine_core.backends.batch import NO_TOKEN, Draw, Scores
 from engine_core.backends.interface import Backend
@@ -58,7 +58,7 @@ class ModelRunner:
 
         if sampling := [index for index, chunk in enumerate(chunks) if chunk.samples]:
             # The row of each last known token, and then the rows of each draft.
-            rows = [starts[i + 1] - len(drafts.get(i, ())) - 1 for i in sampling]
+            rows = [starts[i] + chunks[i].end - chunks[i].start - 1 for i in sampling]
             for index, draft in drafts.items():
                 rows += range(starts[index + 1] - len(draft), starts[index + 1])
             logits = self._decoder.logits(hidden, rows)
@@ -122,7 +122,7 @@ class ModelRunner:
 
     def _draw(self, chunk: Chunk, result: ChunkResult) -> Draw:
         try:
-            return self._samplers.get(chunk.key, chunk.request).draw(chunk.token_ids)
+            return self._samplers[chunk.key].draw(chunk.token_ids)
         except RequestFailedError as error:
             result.error = str(error)
             return _DISCARDED

@@ -4,7 +4,7 @@ from concurrent.futures import Future
 
 from llguidance import LLMatcher
 
-from engine_core.backends.batch import Draw
+from engine_core.backends.batch import Draw, LogitEdit
 from engine_core.proto.messages import EngineCoreRequest
 from engine_core.runner.grammars import GrammarCompiler, GrammarMask
 from engine_core.runner.logits_processors import LogitsProcessor, create_processors
@@ -21,27 +21,32 @@ class Sampler:
         params = request.sampling_params
         self._seed = (params.seed or 0) % 2**64
         self._child = request.child_index
-        self._shape = (
-            params.temperature if params.temperature >= GREEDY_BELOW else 0.0,
-            params.top_k if 0 < params.top_k < vocab_size else 0,
-            params.top_p,
-            params.min_p,
-        )
+        self._temperature = params.temperature if params.temperature >= GREEDY_BELOW else 0.0
+        self._top_k = params.top_k if 0 < params.top_k < vocab_size else 0
+        self._top_p, self._min_p = params.top_p, params.min_p
         self._processors = processors
 
     def draw(self, token_ids: list[int]) -> Draw:
-        draw = self.unedited(len(token_ids))
-        if not self._processors:
-            return draw
-        edits = [edit for processor in self._processors for edit in processor.edits(token_ids)]
-        return draw._replace(edits=tuple(edits))
+        edits: tuple[LogitEdit, ...] = ()
+        for processor in self._processors:
+            edits += tuple(processor.edits(token_ids))
+        return self.draw_at(len(token_ids), edits)
 
-    def unedited(self, position: int) -> Draw:
-        return Draw(self._seed, self._child, position, *self._shape)
+    def draw_at(self, position: int, edits: tuple[LogitEdit, ...] = ()) -> Draw:
+        return Draw(
+            self._seed,
+            self._child,
+            position,
+            self._temperature,
+            self._top_k,
+            self._top_p,
+            self._min_p,
+            edits,
+        )
 
 
-class Samplers:
-    """Each sequence's sampler, made at its first token so that a long queue costs nothing."""
+class Samplers(dict[SequenceKey, Sampler]):
+    """Each sequence's sampler, made at its first token so that a long queue costs little."""
 
     def __init__(
         self, model_files: dict[str, bytes], vocab_size: int, eos_token_ids: frozenset[int]
@@ -49,25 +54,23 @@ class Samplers:
         self._vocab_size = vocab_size
         self._eos_token_ids = eos_token_ids
         self._compiler = GrammarCompiler(model_files, vocab_size, eos_token_ids)
-        self._grammars: dict[SequenceKey, Future[LLMatcher]] = {}
-        self._samplers: dict[SequenceKey, Sampler] = {}
+        self._prepared: dict[SequenceKey, tuple[EngineCoreRequest, Future[LLMatcher] | None]] = {}
 
     def prepare(self, key: SequenceKey, request: EngineCoreRequest) -> Future[LLMatcher] | None:
-        if shape := request.sampling_params.structured_outputs:
-            self._grammars[key] = self._compiler.compile(shape)
-        return self._grammars.get(key)
-
-    def get(self, key: SequenceKey, request: EngineCoreRequest) -> Sampler:
-        if key not in self._samplers:
-            mask = None
-            if grammar := self._grammars.pop(key, None):
-                mask = GrammarMask(
-                    grammar.result(), len(request.prompt_token_ids), self._vocab_size
-                )
-            processors = create_processors(request, self._vocab_size, self._eos_token_ids, mask)
-            self._samplers[key] = Sampler(request, self._vocab_size, processors)
-        return self._samplers[key]
+        shape = request.sampling_params.structured_outputs
+        grammar = self._compiler.compile(shape) if shape else None
+        self._prepared[key] = request, grammar
+        return grammar
 
     def forget(self, key: SequenceKey) -> None:
-        self._grammars.pop(key, None)
-        self._samplers.pop(key, None)
+        self._prepared.pop(key, None)
+        self.pop(key, None)
+
+    def __missing__(self, key: SequenceKey) -> Sampler:
+        request, grammar = self._prepared.pop(key)
+        mask = None
+        if grammar:
+            mask = GrammarMask(grammar.result(), len(request.prompt_token_ids), self._vocab_size)
+        processors = create_processors(request, self._vocab_size, self._eos_token_ids, mask)
+        self[key] = Sampler(request, self._vocab_size, processors)
+        return self[key]

@@ -1,6 +1,8 @@
 """What the scheduler asks of the runner for one step, and what the runner answers."""
 
-from dataclasses import dataclass
+from array import array
+
+from msgspec import Struct
 
 from engine_core.proto.messages import EngineCoreRequest, TokenLogprobs
 
@@ -8,28 +10,25 @@ SequenceKey = tuple[bytes, int]
 """The client that added a request, and that client's handle for it."""
 
 
-@dataclass(slots=True)
-class Chunk:
+class Chunk(Struct, gc=False):
     """Compute tokens `start` to `end` of one sequence. The lists are lent: read them only."""
 
     key: SequenceKey
     request: EngineCoreRequest
     token_ids: list[int]  # the prompt and the output so far
-    block_ids: list[int]
+    block_ids: "array[int]"
     start: int
     end: int
     samples: bool  # whether to pick the token that follows
-    scored: range  # the positions whose logits give the next prompt token's logprobs
+    scored: range = range(0)  # the positions whose logits give the next prompt token's logprobs
     lookahead: int = 0  # how many guessed tokens may follow; the blocks have room for them
 
 
-@dataclass(slots=True)
-class Plan:
+class Plan(Struct):
     chunks: list[Chunk]
 
 
-@dataclass(slots=True)
-class ChunkResult:
+class ChunkResult(Struct, gc=False):
     token_ids: list[int]  # several, if guesses came true
     logprobs: list[TokenLogprobs] | None = None
     prompt_logprobs: list[TokenLogprobs] | None = None

@@ -10,6 +10,7 @@ preempted only before it is planned.
 """
 
 from bisect import insort
+from collections import defaultdict
 from operator import attrgetter
 
 from engine_core.kv_cache.manager import KVCacheManager
@@ -24,6 +25,8 @@ from engine_core.scheduling.plan import Chunk, ChunkResult, Plan, SequenceKey
 from engine_core.scheduling.policies import SchedulingPolicy
 from engine_core.scheduling.sequence import Sequence
 from engine_core.scheduling.waiting import WaitingQueue
+
+OutputsByClient = defaultdict[bytes, list[EngineCoreOutput]]
 
 MAX_SPECULATING = 32
 """In a step with more sequences, a guess would cost as much as the token that it might save."""
@@ -64,7 +67,9 @@ class Scheduler:
 
     def add(self, key: SequenceKey, request: EngineCoreRequest, now: float) -> None:
         table = self.kv_cache.new_table(request.cache_salt)
-        self.sequences[key] = Sequence(key, request, table, now, self._max_model_len)
+        self.sequences[key] = Sequence(
+            key, request, table, now, self._max_model_len, self._eos_token_ids
+        )
         self._waiting.push_back(self.sequences[key])
 
     def abort(self, key: SequenceKey) -> None:
@@ -74,12 +79,13 @@ class Scheduler:
     def schedule(self, now: float) -> Plan:
         active = [sequence for sequence in self._running if sequence.is_decoding]
         budget = self._policy.prefill_slice_budget(now, active, self._token_budget - len(active))
-        preemptions = self._num_preemptions
+        preemptions, block_size = self._num_preemptions, self.kv_cache.block_size
         chunks: list[Chunk] = []
 
         for sequence in self._running:  # preemption shortens the list from its end
             if sequence.is_decoding:
-                if self._make_room(sequence):
+                # Only a token that opens a block can lack room.
+                if sequence.num_computed % block_size or self._make_room(sequence):
                     chunks.append(self._plan(sequence, 1))
             elif budget:
                 chunks.append(self._plan(sequence, budget))
@@ -93,22 +99,29 @@ class Scheduler:
             self._grant_lookahead(chunks)
         return Plan(chunks)
 
-    def commit(
-        self, plan: Plan, results: list[ChunkResult], now: float
-    ) -> list[tuple[bytes, EngineCoreOutput]]:
-        """Apply a step's results, and return the outputs with their clients.
+    def commit(self, plan: Plan, results: list[ChunkResult], now: float) -> OutputsByClient:
+        """Apply a step's results.
 
         `now` is when the step started. Stamped with its end, a token would never seem to wait.
         """
-        outputs = []
+        outputs: OutputsByClient = defaultdict(list)
         for chunk, result in zip(plan.chunks, results, strict=True):
             sequence = self.sequences.get(chunk.key)
             if sequence is None or sequence.request is not chunk.request:
                 continue  # aborted while the step ran
             if result.prompt_logprobs and sequence.prompt_logprobs is not None:
                 sequence.prompt_logprobs += result.prompt_logprobs
-            if result.error or chunk.end == sequence.num_tokens:
-                outputs.append((chunk.key[0], self._advance(sequence, result, now)))
+            if result.error:
+                output = sequence.extend([], None)
+                output.finish_reason, output.failure = "error", Failure("failed", result.error)
+            elif chunk.end == len(sequence.token_ids):
+                output = sequence.extend(result.token_ids, result.logprobs)
+                sequence.is_decoding, sequence.last_token_at = True, now
+            else:
+                continue
+            outputs[chunk.key[0]].append(output)
+            if output.finish_reason:
+                self._end(sequence, spoiled=result.spoiled)
         return outputs
 
     def _admit(self, budget: int, now: float) -> list[Chunk]:
@@ -139,20 +152,18 @@ class Scheduler:
         return True
 
     def _plan(self, sequence: Sequence, budget: int) -> Chunk:
-        start, known = sequence.num_computed, sequence.num_tokens
-        end = sequence.num_computed = min(known, start + budget)
-        self.kv_cache.publish(sequence.table, sequence.token_ids, end)
-        unscored = sequence.unscored
-        return Chunk(
-            sequence.key,
-            sequence.request,
-            sequence.token_ids,
-            sequence.table.block_ids,
-            start,
-            end,
-            samples=end == known < sequence.max_len,
-            scored=range(unscored.start, min(unscored.stop, end)),
+        table, token_ids, start = sequence.table, sequence.token_ids, sequence.num_computed
+        known = len(token_ids)
+        end = sequence.num_computed = known if known - start <= budget else start + budget
+        if end // self.kv_cache.block_size > table.num_published:
+            self.kv_cache.publish(table, token_ids, end)
+        samples = end == known < sequence.max_len
+        chunk = Chunk(
+            sequence.key, sequence.request, token_ids, table.block_ids, start, end, samples
         )
+        if sequence.prompt_logprobs is not None:
+            chunk.scored = range(sequence.unscored.start, min(sequence.unscored.stop, end))
+        return chunk
 
     def _grant_lookahead(self, chunks: list[Chunk]) -> None:
         """Share out what is left of the budget and the pool. Nobody is preempted for a guess."""
@@ -175,33 +186,6 @@ class Scheduler:
             if victim is sequence:
                 return False
         return True
-
-    def _advance(self, sequence: Sequence, result: ChunkResult, now: float) -> EngineCoreOutput:
-        produced = sequence.num_tokens - sequence.num_prompt_tokens
-        output = EngineCoreOutput(sequence.key[1], produced, [])
-        if result.error:
-            output.finish_reason, output.failure = "error", Failure("failed", result.error)
-            self._end(sequence, spoiled=result.spoiled)
-            return output
-
-        if not sequence.reported:
-            output.prefill, sequence.reported = sequence.report, True
-        for token_id in result.token_ids:
-            sequence.num_computed = sequence.num_tokens  # a guess that came true was computed
-            output.new_token_ids.append(token_id)
-            output.finish_reason, output.stop_reason = sequence.append(
-                token_id, self._eos_token_ids
-            )
-            if output.finish_reason:
-                break
-        if not result.token_ids:
-            output.finish_reason = "length"  # max_tokens is 0
-        elif result.logprobs:
-            output.new_logprobs = result.logprobs[: len(output.new_token_ids)]
-        sequence.is_decoding, sequence.last_token_at = True, now
-        if output.finish_reason:
-            self._end(sequence)
-        return output
 
     def _end(self, sequence: Sequence, *, spoiled: bool = False) -> None:
         if sequence in self._waiting:

@@ -1,7 +1,12 @@
 """One request's progress inside the core, and the rules for when it ends."""
 
 from engine_core.kv_cache.manager import BlockTable
-from engine_core.proto.messages import EngineCoreRequest, FinishReason, PrefillReport, TokenLogprobs
+from engine_core.proto.messages import (
+    EngineCoreOutput,
+    EngineCoreRequest,
+    PrefillReport,
+    TokenLogprobs,
+)
 from engine_core.scheduling.plan import SequenceKey
 
 
@@ -13,6 +18,7 @@ class Sequence:
         table: BlockTable,
         now: float,
         max_model_len: int,
+        eos_token_ids: frozenset[int],
     ) -> None:
         params = request.sampling_params
         self.key = key
@@ -35,7 +41,9 @@ class Sequence:
         # A resumed request was given its prompt's logprobs with its first token.
         scoring = params.prompt_logprobs is not None and not request.output_token_ids
         self.prompt_logprobs: list[TokenLogprobs] | None = [] if scoring else None
-        self._stop_token_ids = frozenset(params.stop_token_ids or ())
+        self._stop_reasons: dict[int, int | None] = {i: i for i in params.stop_token_ids or ()}
+        if params.stops_at_eos:
+            self._stop_reasons |= dict.fromkeys(eos_token_ids)
 
     @property
     def num_tokens(self) -> int:
@@ -54,13 +62,23 @@ class Sequence:
         unscored = self.unscored
         return unscored.start if unscored else len(self.token_ids) - 1
 
-    def append(
-        self, token_id: int, eos_token_ids: frozenset[int]
-    ) -> tuple[FinishReason | None, int | None]:
-        """Take one more token. Return the finish reason and stop reason, if that ends it."""
-        self.token_ids.append(token_id)
-        if token_id in eos_token_ids and self.request.sampling_params.stops_at_eos:
-            return "stop", None
-        if token_id in self._stop_token_ids:
-            return "stop", token_id
-        return ("length" if len(self.token_ids) >= self.max_len else None), None
+    def extend(
+        self, token_ids: list[int], logprobs: list[TokenLogprobs] | None
+    ) -> EngineCoreOutput:
+        """Take a step's tokens, as far as the first that ends the sequence."""
+        known = self.token_ids
+        before = len(known)
+        output = EngineCoreOutput(self.key[1], before - self.num_prompt_tokens, token_ids, logprobs)
+        if not self.reported:
+            output.prefill, self.reported = self.report, True
+        for token_id in token_ids:
+            known.append(token_id)
+            if token_id in self._stop_reasons:
+                output.finish_reason, output.stop_reason = "stop", self._stop_reasons[token_id]
+                output.new_token_ids = known[before:]
+                output.new_logprobs = logprobs and logprobs[: len(known) - before]
+                return output
+        if len(known) >= self.max_len:  # a step is never allowed to run past it
+            output.finish_reason = "length"
+        self.num_computed = len(known) - 1  # guesses that came true were computed too
+        return output

@@ -33,7 +33,7 @@ class Bench:
         self.runner.submit(plan)
         results = self.runner.result()
         during()
-        for _, output in self.scheduler.commit(plan, results, self.now):
+        for output in self.scheduler.commit(plan, results, self.now)[b""]:
             self.outputs[output.handle].append(output)
         self.now += seconds
         return {chunk.key[1]: chunk.end + chunk.lookahead - chunk.start for chunk in plan.chunks}

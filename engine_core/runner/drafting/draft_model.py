@@ -91,7 +91,7 @@ class ModelDrafter:
     def _extend(self, logits: Any, chunks: list[Chunk]) -> None:
         guesses = [self._tracks[chunk.key].guess for chunk in chunks]
         draws = [
-            self._samplers.get(chunk.key, chunk.request).unedited(chunk.end + len(guess))
+            self._samplers[chunk.key].draw_at(chunk.end + len(guess))
             for chunk, guess in zip(chunks, guesses, strict=True)
         ]
         for guess, token_id in zip(guesses, self._backend.sample(logits, draws), strict=True):

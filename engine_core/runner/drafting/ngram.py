@@ -65,7 +65,9 @@ class NgramDrafter:
             if chunk.lookahead:
                 history = self._histories[chunk.key]
                 drafts[index], chances[index] = history.guess(chunk.token_ids, chunk.lookahead)
-        lengths = worthwhile_lengths(chances, chunks, self._fixed_cost) if chances else {}
+        if not any(chances.values()):
+            return {}
+        lengths = worthwhile_lengths(chances, chunks, self._fixed_cost)
         return {index: drafts[index][:length] for index, length in lengths.items()}
 
     def forget(self, key: SequenceKey) -> None:

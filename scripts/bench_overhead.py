@@ -1,0 +1,112 @@
+"""What a step costs outside the model: reading messages, scheduling, batching and sending.
+
+    python scripts/bench_overhead.py
+
+This process is the core, with the real socket and a client in another process. Time spent in the
+model's forward pass, logits and sampling is taken off each step.
+"""
+
+import contextlib
+import json
+import random
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from engine_core import LLM, SamplingParams
+from engine_core.backends.cpu.backend import CpuBackend
+from engine_core.core.assembly import assemble_engine
+from engine_core.core.listener import Listener
+from engine_core.core.sessions import Sessions
+from engine_core.models.decoder import Decoder
+from engine_core.proto.config import make_config
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TOKENS = 128  # in, and out
+SMALL_MODEL = {
+    "model_type": "llama",
+    "vocab_size": 512,
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 1,
+}
+
+model_seconds = 0.0
+
+
+def timed(method: Callable[..., Any]) -> Callable[..., Any]:
+    def wrapper(*arguments: Any) -> Any:
+        global model_seconds
+        started = time.perf_counter()
+        result = method(*arguments)
+        model_seconds += time.perf_counter() - started
+        return result
+
+    return wrapper
+
+
+def client(address: str, count: int) -> None:
+    prompts = [random.choices(range(10, 500), k=TOKENS) for _ in range(count)]
+    with LLM.connect(address) as llm:
+        params = SamplingParams(max_tokens=None, ignore_eos=True)
+        llm.generate(prompts, params, use_tqdm=False)
+
+
+def measure(folder: str, running: int, waiting: int, **options: Any) -> dict[str, float]:
+    """Medians over the steps in which `running` requests decode and `waiting` wait."""
+    engine = assemble_engine(make_config(max_num_seqs=running, **options))
+    steps: list[tuple[float, float]] = []
+    with contextlib.closing(Listener(f"ipc://{folder}/core.sock")) as listener:
+        sessions = Sessions(engine, listener.send)
+        peer = subprocess.Popen(
+            [sys.executable, __file__, listener.address, str(running + waiting)]
+        )
+        while len(engine.scheduler.sequences) < running + waiting:
+            listener.socket.poll()
+            while frames := listener.receive():
+                sessions.receive(frames[0], frames[1:])
+        while len(steps) < TOKENS:
+            decoding = sum(each.is_decoding for each in engine.scheduler.sequences.values())
+            started, before = time.perf_counter(), model_seconds
+            while frames := listener.receive():
+                sessions.receive(frames[0], frames[1:])
+            sessions.step()
+            whole = time.perf_counter() - started
+            if decoding == running:
+                steps.append((whole, whole - (model_seconds - before)))
+        peer.kill()
+        peer.wait()
+    return {
+        "running": running,
+        "waiting": waiting,
+        "step_ms": round(1e3 * statistics.median(whole for whole, _ in steps), 3),
+        "outside_model_ms": round(1e3 * statistics.median(rest for _, rest in steps), 3),
+        "share": round(statistics.median(rest / whole for whole, rest in steps), 4),
+    }
+
+
+def main() -> None:
+    for owner, name in ((Decoder, "forward"), (Decoder, "logits"), (CpuBackend, "sample")):
+        setattr(owner, name, timed(getattr(owner, name)))
+    with tempfile.TemporaryDirectory() as folder:
+        print(json.dumps({"model": MODEL} | measure(folder, 1, 0, model=MODEL)), flush=True)
+        # The work outside the model does not depend on the model, so a small one saves minutes.
+        Path(folder, "config.json").write_text(json.dumps(SMALL_MODEL))
+        small = {"model": folder, "load_format": "dummy", "threads": 1}
+        for waiting in (10, 10_000, 10, 10_000):
+            print(
+                json.dumps({"model": "small"} | measure(folder, 256, waiting, **small)), flush=True
+            )
+
+
+if __name__ == "__main__":
+    if len(sys.argv) == 3:
+        client(sys.argv[1], int(sys.argv[2]))
+    else:
+        main()
