@@ -1,12 +1,15 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Explain in two sentences why the sky is blue.
+LLAMA_SERVER ?= llama-server
+RESULTS ?= build/comparison.json
+CHART ?= docs/comparison.svg
 
 BIN := .venv/bin
 INSTALLED := .venv/installed
 KERNEL_SOURCES := $(shell find engine_core/backends -name '*.cpp' -o -name '*.h')
 
-.PHONY: install run test lint format clean
+.PHONY: install run test lint format bench clean
 
 install: $(INSTALLED)
 
@@ -32,6 +35,17 @@ lint: install
 format: install
 	$(BIN)/ruff check --fix
 	$(BIN)/ruff format
+
+# It needs llama.cpp and the model's GGUF files: see docs/bench.md.
+bench: MODEL = HuggingFaceTB/SmolLM2-360M-Instruct
+bench: .venv/installed-plot
+	$(BIN)/python scripts/compare_peers.py --model "$(MODEL)" --gguf "$(GGUF)" \
+		--llama-server "$(LLAMA_SERVER)" --output "$(RESULTS)" $(BENCH_FLAGS)
+	$(BIN)/python scripts/plot_comparison.py --model "$(MODEL)" "$(RESULTS)" "$(CHART)"
+
+.venv/installed-plot: $(INSTALLED)
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[plot]'
+	touch $@
 
 clean:
 	rm -rf .venv build dist *.egg-info

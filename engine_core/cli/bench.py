@@ -1,0 +1,133 @@
+"""`engine-core bench`: measure a core, or any server with OpenAI's completions API."""
+
+import argparse
+import os
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+import uvloop
+from msgspec import Meta
+
+from engine_core.cli.options import (
+    add_core_choice,
+    add_flags,
+    given_flags,
+    open_frontend,
+    read_flags,
+)
+from engine_core.frontend.bench.core_target import CoreTarget
+from engine_core.frontend.bench.driver import Report, measure
+from engine_core.frontend.bench.summary import LatencyLimits
+from engine_core.frontend.bench.workloads import WORKLOADS, PoissonOptions, Workload, poisson
+from engine_core.frontend.serving.options import Text
+from engine_core.proto.config import EngineConfig
+from engine_core.proto.errors import ConfigError
+
+# Not the server's own variable: that key would go to whichever URL is being measured.
+API_KEY_VARIABLE = "ENGINE_CORE_BENCH_API_KEY"
+
+NAMES = ", ".join([*WORKLOADS, "poisson"])
+
+
+class UrlFlags(msgspec.Struct):
+    url: Annotated[Text, Meta(description="measure this server; --model then names its model")]
+    api_key: Annotated[Text, Meta(description=f"(default: ${API_KEY_VARIABLE})")] | None = None
+    vocab_size: (
+        Annotated[int, Meta(ge=2, description="needed for a model of under 30,000 tokens")] | None
+    ) = None
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "workloads", nargs="*", metavar="WORKLOAD", help=f"{NAMES} (default: all but poisson)"
+    )
+    parser.add_argument("--json", metavar="FILE", help="also write the report here; - for stdout")
+    add_flags(parser, PoissonOptions, "the poisson workload, which any of these selects")
+    add_flags(parser, LatencyLimits, "goodput counts the requests that keep within these")
+    add_flags(parser, UrlFlags, "a server in place of a core")
+    add_core_choice(parser)
+    parser.epilog = (
+        "A core that this launches does not speculate unless --num-speculative-tokens or "
+        "--draft-model is given, because random prompts would flatter it."
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    from rich.console import Console  # slow, and --help does not need it
+
+    from engine_core.frontend.bench.tables import print_report
+
+    workloads, limits = _choose_workloads(args), read_flags(args, LatencyLimits)
+    if args.json not in (None, "-"):
+        _check_writable(Path(args.json))
+    report = (_measure_url if "url" in args else _measure_core)(args, workloads, limits)
+    console = Console(stderr=args.json == "-", markup=False, emoji=False, highlight=False)
+    print_report(report, console)
+    if args.json is not None:
+        _write_json(report, args.json)
+
+
+def _choose_workloads(args: argparse.Namespace) -> list[Workload]:
+    known = WORKLOADS | {"poisson": poisson(read_flags(args, PoissonOptions))}
+    names = list(args.workloads)
+    if given_flags(args, PoissonOptions) and "poisson" not in names:
+        if names:
+            raise ConfigError(f"Only the poisson workload takes {_given(args, PoissonOptions)}.")
+        names = ["poisson"]
+    for name in names:
+        if name not in known:
+            raise ConfigError(f"There is no workload {name!r}. Choose from {NAMES}.")
+    return [known[name] for name in names or WORKLOADS]
+
+
+def _measure_core(
+    args: argparse.Namespace, workloads: list[Workload], limits: LatencyLimits
+) -> Report:
+    if flags := _given(args, UrlFlags):
+        raise ConfigError(f"Only a server takes {flags}: give its --url.")
+    if "model" in args and "num_speculative_tokens" not in args and "draft_model" not in args:
+        args.num_speculative_tokens = 0
+    with open_frontend(CoreTarget, args) as target:
+        return uvloop.run(measure(target, workloads, limits))
+
+
+def _measure_url(
+    args: argparse.Namespace, workloads: list[Workload], limits: LatencyLimits
+) -> Report:
+    from engine_core.frontend.bench.http_target import HttpTarget  # slow, like rich
+
+    model = vars(args).pop("model", None)
+    if flags := "--connect" if args.connect else _given(args, EngineConfig):
+        raise ConfigError(f"--url measures a server as it runs, so it does not go with {flags}.")
+    server = read_flags(args, UrlFlags)
+    api_key = server.api_key or os.environ.get(API_KEY_VARIABLE)
+    target = HttpTarget(server.url, model=model, api_key=api_key, vocab_size=server.vocab_size)
+
+    async def connected() -> Report:
+        async with target:
+            return await measure(target, workloads, limits)
+
+    return uvloop.run(connected())
+
+
+def _given(args: argparse.Namespace, struct: type[msgspec.Struct]) -> str:
+    return ", ".join("--" + name.replace("_", "-") for name in given_flags(args, struct))
+
+
+def _check_writable(path: Path) -> None:
+    """A run takes minutes, so this is found out first."""
+    if os.path.isdir(path) or not os.access(path if os.path.exists(path) else path.parent, os.W_OK):
+        raise ConfigError(f"--json {path} cannot be written. Name a file in a folder that exists.")
+
+
+def _write_json(report: Report, destination: str) -> None:
+    text = msgspec.json.format(msgspec.json.encode(report)) + b"\n"
+    if destination == "-":
+        sys.stdout.buffer.write(text)
+        return
+    try:
+        Path(destination).write_bytes(text)
+    except OSError as error:
+        raise ConfigError(f"--json {destination} cannot be written: {error.strerror}.") from None

@@ -1,0 +1,1 @@
+"""Benchmarks: what is sent, how it is timed, and what the timings mean."""

@@ -1,0 +1,153 @@
+"""The record of a comparison with llama.cpp, which may be run in pieces, and its Markdown table.
+
+A machine's speed drifts, so a ratio is only ever taken between the two halves of one round.
+"""
+
+import statistics
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import msgspec
+
+from engine_core.frontend.bench.roofline import Bits, Machine, Shape, speed_limits
+from engine_core.frontend.bench.tables import number
+from engine_core.frontend.bench.workloads import WORKLOADS
+from engine_core.proto.errors import ConfigError
+
+
+class Weights(NamedTuple):
+    quantization: str | None
+    gguf_type: str  # llama.cpp's format of the same size
+    bits: Bits
+
+
+WEIGHTS = {
+    "16-bit": Weights(None, "F16", Bits(layers=16, head=16)),
+    "int8": Weights("int8", "Q8_0", Bits(layers=8.5, head=8.5)),
+    "int4": Weights("int4", "Q4_0", Bits(layers=4.5, head=8.5)),
+}
+
+
+class Case(msgspec.Struct, frozen=True):
+    model: str
+    weights: str
+    workload: str
+
+
+class Round(msgspec.Struct, frozen=True, kw_only=True):
+    """Both engines on one case, back to back."""
+
+    case: Case
+    ours: dict[str, float]
+    peer: dict[str, float]
+    peer_setup: str  # its version and flags
+
+
+class Row(msgspec.Struct, frozen=True, kw_only=True):
+    """One figure of a case: the median over its rounds."""
+
+    case: Case
+    figure: str
+    ours: float
+    peer: float
+    ratio: float  # above 1 where we are better, for times as for rates
+    ratios: list[float]  # of each round
+    limit: float | None
+    our_share: float | None
+    peer_share: float | None
+
+
+class Comparison(msgspec.Struct, kw_only=True):
+    machine: Machine
+    shapes: dict[str, Shape] = {}  # by model
+    rounds: list[Round] = []
+
+    def note_machine(self, measured: Machine) -> None:
+        """Keep the best reading of each limit: a low one would flatter every share."""
+        known = self.machine
+        if (known.instruction_set, known.threads) != (measured.instruction_set, measured.threads):
+            raise ConfigError(
+                f"The earlier results are from {known.threads} threads of {known.instruction_set}, "
+                f"and these would be from {measured.threads} of {measured.instruction_set}. "
+                "Write them to another file."
+            )
+        self.machine = msgspec.structs.replace(
+            known,
+            read_gb_per_s=max(known.read_gb_per_s, measured.read_gb_per_s),
+            fma_gflop_per_s=max(known.fma_gflop_per_s, measured.fma_gflop_per_s),
+        )
+
+    def rounds_of(self, case: Case) -> list[Round]:
+        return [each for each in self.rounds if each.case == case]
+
+    def forget(self, case: Case) -> None:
+        self.rounds = [each for each in self.rounds if each.case != case]
+
+    def rows(self) -> list[Row]:
+        return [
+            row
+            for model in self.shapes
+            for weights in WEIGHTS
+            for workload in WORKLOADS
+            for row in self._rows_of(Case(model, weights, workload))
+        ]
+
+    def to_json(self) -> bytes:
+        """With the rows too, for other readers. Loading ignores them, and works them out again."""
+        content = msgspec.structs.asdict(self) | {"rows": self.rows()}
+        return msgspec.json.format(msgspec.json.encode(content)) + b"\n"
+
+    def to_markdown(self) -> str:
+        machine, rows = self.machine, self.rows()
+        lines = [
+            f"{machine.threads} threads of {machine.instruction_set}, which read "
+            f"{machine.read_gb_per_s} GB/s and reach {machine.fma_gflop_per_s} GFLOP/s."
+        ]
+        for model in dict.fromkeys(row.case.model for row in rows):
+            lines += ["", f"**{model}**", "", _HEADINGS, "|---|---|---|" + "--:|" * 7]
+            lines += [_markdown_line(row) for row in rows if row.case.model == model]
+        return "\n".join(lines)
+
+    def _rows_of(self, case: Case) -> Iterator[Row]:
+        rounds = self.rounds_of(case)
+        shape, bits = self.shapes[case.model], WEIGHTS[case.weights].bits
+        limits = speed_limits(WORKLOADS[case.workload], shape, bits, self.machine)
+        for figure in rounds[0].ours if rounds else ():
+            ours = statistics.median(each.ours[figure] for each in rounds)
+            peer = statistics.median(each.peer[figure] for each in rounds)
+            ratios = [each.ours[figure] / each.peer[figure] for each in rounds]
+            if figure.endswith("_ms"):
+                ratios = [1 / ratio for ratio in ratios]
+            limit = limits.get(figure)
+            yield Row(
+                case=case,
+                figure=figure,
+                ours=ours,
+                peer=peer,
+                ratio=statistics.median(ratios),
+                ratios=ratios,
+                limit=limit,
+                our_share=limit and ours / limit,
+                peer_share=limit and peer / limit,
+            )
+
+
+_HEADINGS = (
+    "| weights | workload | figure | engine-core | llama.cpp | ratio | in each round | limit "
+    "| engine-core's share | llama.cpp's share |"
+)
+
+
+def _markdown_line(row: Row) -> str:
+    cells = [
+        f"{row.case.weights}, {WEIGHTS[row.case.weights].gguf_type}",
+        row.case.workload,
+        row.figure,
+        number(row.ours),
+        number(row.peer),
+        f"**{row.ratio:.2f}**",
+        ", ".join(f"{ratio:.2f}" for ratio in row.ratios),
+        number(row.limit),
+        *("-" if share is None else f"{share:.0%}" for share in (row.our_share, row.peer_share)),
+    ]
+    return f"| {' | '.join(cells)} |"

@@ -1,0 +1,96 @@
+"""Sends workloads to a target. One failed request ends the run: a figure without it would lie.
+
+It is one thread that sleeps between chunks, since it usually shares its cores with the target.
+"""
+
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+
+import msgspec
+from tqdm import tqdm
+
+from engine_core.frontend.bench.prompts import draw_prompts
+from engine_core.frontend.bench.summary import LatencyLimits, Summary, summarize
+from engine_core.frontend.bench.target import BenchError, Description, Target
+from engine_core.frontend.bench.timing import Timing, count_deliveries
+from engine_core.frontend.bench.workloads import WARM_UP, Figures, Workload
+from engine_core.proto.errors import ConfigError
+
+
+class Result(msgspec.Struct, frozen=True):
+    workload: str
+    figures: Figures
+    summary: Summary
+
+
+class Report(msgspec.Struct, frozen=True):
+    model: str
+    limits: LatencyLimits
+    results: list[Result]
+
+
+async def measure(target: Target, workloads: Sequence[Workload], limits: LatencyLimits) -> Report:
+    """Warm the target up, then run each workload in turn."""
+    described = await target.describe()
+    _check_fit(workloads, described)
+    await drive(target, WARM_UP, described.token_ids)
+    results = []
+    for workload in workloads:
+        count = len(workload.requests)
+        with tqdm(desc=workload.name, total=count, unit="req", leave=False, disable=None) as bar:
+            timings = await drive(target, workload, described.token_ids, bar.update)
+        results.append(Result(workload.name, workload.figures(timings), summarize(timings, limits)))
+    return Report(described.model, limits, results)
+
+
+async def drive(
+    target: Target,
+    workload: Workload,
+    token_ids: Sequence[int],
+    on_finish: Callable[[], object] = lambda: None,
+) -> list[Timing]:
+    """The timing of each of a workload's requests, in their order."""
+    seats = asyncio.Semaphore(workload.streams or len(workload.requests))
+
+    def release(_: object) -> None:
+        seats.release()
+        on_finish()
+
+    tasks = []
+    start = time.perf_counter()
+    prompts = draw_prompts(workload, token_ids)
+    try:
+        async with asyncio.TaskGroup() as group:
+            for request, prompt in zip(workload.requests, prompts, strict=True):
+                if (early := start + request.delay - time.perf_counter()) > 0:
+                    await asyncio.sleep(early)
+                await seats.acquire()
+                tasks.append(group.create_task(_time(target, prompt, request.output_len)))
+                tasks[-1].add_done_callback(release)
+    except ExceptionGroup as failures:
+        raise failures.exceptions[0] from None
+    return [task.result() for task in tasks]
+
+
+async def _time(target: Target, prompt: list[int], output_len: int) -> Timing:
+    sent = time.perf_counter()
+    answer = await target.complete(prompt, output_len)
+    if answer.output_len != output_len:
+        raise BenchError(
+            f"A request asked for {output_len} tokens and got {answer.output_len}. The server must "
+            f"honour `ignore_eos`, and have a context of {len(prompt) + output_len} tokens."
+        )
+    return Timing(len(prompt), sent, count_deliveries(answer.chunks, output_len))
+
+
+def _check_fit(workloads: Sequence[Workload], described: Description) -> None:
+    if not described.token_ids:
+        raise ConfigError("The model's vocabulary has no ordinary tokens to make prompts from.")
+    for workload in (*workloads, WARM_UP):
+        if described.max_model_len and workload.context_len > described.max_model_len:
+            raise ConfigError(
+                f"The {workload.name} workload needs a context of {workload.context_len} tokens, "
+                f"and the model has {described.max_model_len}. Name only workloads that fit, or "
+                "start it with a longer context."
+            )

@@ -1,0 +1,23 @@
+"""Random prompts. They are never seeded, so no cache can remember one from an earlier run."""
+
+import random
+from collections.abc import Container, Iterator, Sequence
+
+from engine_core.frontend.bench.workloads import Workload
+
+USUAL_VOCAB_SIZE = 32_000
+"""Few models have fewer tokens, so it is safe to assume of a server that does not say."""
+
+
+def ordinary_ids(vocab_size: int, special_ids: Container[int] = ()) -> list[int]:
+    """Special tokens gather at a vocabulary's two ends. At the usual size or above, this keeps
+    1,000 to 29,999."""
+    size = min(vocab_size, USUAL_VOCAB_SIZE)
+    return [token for token in range(size // 32, size * 15 // 16) if token not in special_ids]
+
+
+def draw_prompts(workload: Workload, token_ids: Sequence[int]) -> Iterator[list[int]]:
+    chance = random.Random()
+    shared = chance.choices(token_ids, k=workload.shared_len)
+    for request in workload.requests:
+        yield shared + chance.choices(token_ids, k=request.prompt_len - len(shared))

@@ -1,0 +1,72 @@
+"""A report as tables for a terminal."""
+
+from collections.abc import Iterable
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from engine_core.frontend.bench.driver import Report, Result
+from engine_core.frontend.bench.summary import Percentiles
+from engine_core.frontend.bench.target import printable
+
+CLUMPED = 1.1
+"""Above this many tokens a delivery, it is more than a reader that was now and then late."""
+
+
+def print_report(report: Report, console: Console) -> None:
+    console.print(printable(report.model), style="bold")
+    console.print(_throughput_table(report.results))
+    console.print(_latency_table(report.results))
+    for result in report.results:
+        if (clump := result.summary.tokens_per_delivery) > CLUMPED:
+            console.print(
+                f"In {result.workload}, tokens came {clump:.1f} at a time. If that is speculation, "
+                "random prompts flatter it."
+            )
+        if None in result.figures.values():
+            console.print(f"In {result.workload}, answers came whole, so no gap could be timed.")
+
+
+def number(value: float | None) -> str:
+    """About three significant digits, and never an exponent."""
+    if value is None:
+        return "-"
+    return f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2}f}"
+
+
+def _throughput_table(results: list[Result]) -> Table:
+    table = _table(["figures", "output\ntok/s", "requests\na second"])
+    if limited := results[0].summary.good_requests is not None:
+        table.add_column("goodput\na second", justify="right")
+        table.add_column("within\nlimits", justify="right")
+    for result in results:
+        summary = result.summary
+        cells = [
+            "\n".join(f"{name} {number(value)}" for name, value in result.figures.items()),
+            number(summary.output_tok_s),
+            number(summary.requests_per_s),
+        ]
+        if limited:
+            cells += [number(summary.goodput_per_s), f"{summary.good_requests}/{summary.requests}"]
+        table.add_row(result.workload, *cells)
+    return table
+
+
+def _latency_table(results: list[Result]) -> Table:
+    ranks = Percentiles.__struct_fields__
+    headings = [f"{kind}\n{rank}" for kind in ("TTFT ms", "gap ms") for rank in ranks]
+    table = _table([*headings, "gap ms\nworst"])
+    for result in results:
+        summary = result.summary
+        both = (summary.ttft_ms, summary.token_gap_ms)
+        values = [getattr(percentiles, rank, None) for percentiles in both for rank in ranks]
+        table.add_row(result.workload, *map(number, [*values, summary.worst_gap_ms]))
+    return table
+
+
+def _table(headings: Iterable[str]) -> Table:
+    table = Table("workload", box=box.SIMPLE_HEAD, collapse_padding=True)
+    for heading in headings:
+        table.add_column(heading, justify="right", overflow="fold")  # never cut a number short
+    return table

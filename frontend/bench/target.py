@@ -1,0 +1,35 @@
+"""What a benchmark needs of the thing that it measures."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from engine_core.frontend.bench.timing import Chunk
+from engine_core.proto.errors import EngineError
+
+
+class BenchError(EngineError):
+    """The target did not do the work that was asked of it, so there is no figure to give."""
+
+
+class Description(NamedTuple):
+    model: str
+    max_model_len: int | None
+    token_ids: Sequence[int]  # those that a prompt may hold
+
+
+class Answer(NamedTuple):
+    chunks: list[Chunk]  # stamped with time.perf_counter
+    output_len: int  # by the target's own count
+
+
+class Target(Protocol):
+    async def describe(self) -> Description:
+        """It is called once, before any request."""
+
+    async def complete(self, prompt: list[int], output_len: int) -> Answer:
+        """Stream a greedy answer that does not stop at an end-of-text token."""
+
+
+def printable(text: str, limit: int = 300) -> str:
+    """A server's words, made safe for a terminal, which would obey escape codes."""
+    return "".join(char if char.isprintable() else " " for char in text[:limit]).strip()
