@@ -136,5 +136,6 @@ def test_nan_fails_one_request_and_poisons_no_other(tiny_model, tmp_path, backen
             bad, beside = llm.generate([poisoned, good], [bad_params, params])
             assert isinstance(bad.error, RequestFailedError)
             assert beside.outputs[0].token_ids == expected
+        assert llm.generate(poisoned, params)[0].error
         [after] = llm.generate(good, params)
         assert (after.outputs[0].token_ids, after.num_cached_tokens) == (expected, 0)
