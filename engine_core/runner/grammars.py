@@ -14,24 +14,13 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
 from engine_core.backends.batch import Allow, LogitEdit
 from engine_core.proto.errors import ConfigError, InvalidRequestError, RequestFailedError
 from engine_core.proto.model_files import read_json
-from engine_core.proto.structured_outputs import StructuredOutputsParams
+from engine_core.proto.structured_outputs import JSON_OPTIONS, StructuredOutputsParams
 from engine_core.runner import grammar_trial
 
 CACHED_GRAMMARS = 64
 
 MAX_MASK_CPU_SECONDS = 0.25
 """Every stream waits while a mask is computed. An ordinary one takes about a millisecond."""
-
-# Left free, a model that is unsure what to write can write whitespace for ever. A schema's own
-# x-guidance options could also turn off checks, and a finished output must validate.
-_JSON_OPTIONS: Any = {
-    "whitespace_flexible": False,
-    "whitespace_pattern": None,
-    "item_separator": ", ?",
-    "key_separator": ": ?",
-    "lenient": False,
-    "coerce_one_of": False,
-}
 
 
 class GrammarCompiler:
@@ -55,7 +44,7 @@ class GrammarCompiler:
     def _compile(self, kind: Any, text: str) -> LLMatcher:
         try:
             if kind == "json":
-                grammar = LLMatcher.grammar_from_json_schema(text, overrides=_JSON_OPTIONS)
+                grammar = LLMatcher.grammar_from_json_schema(text, overrides=JSON_OPTIONS)
             else:
                 grammar = grammar_from(kind, text)
             _try_elsewhere(grammar)
