@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import OrderedDict
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -18,7 +18,11 @@ MAX_INLINE_CHARS = 2000
 
 
 class AsyncPipeline:
-    def __init__(self, pipeline: Pipeline) -> None:
+    def __init__(
+        self, pipeline: Pipeline, on_loss: Callable[[EngineDeadError], object] | None = None
+    ) -> None:
+        """`on_loss` is told once if the core is lost while the loop is watching."""
+        self._on_loss = on_loss
         self._pipeline = pipeline
         self._filenos = pipeline.client.filenos()
         self._loop: asyncio.AbstractEventLoop | None = None
@@ -125,5 +129,7 @@ class AsyncPipeline:
         try:
             if self._pipeline.pump(0):
                 self._schedule_pump()  # for whatever remains, once readers have had a turn
-        except EngineDeadError:
+        except EngineDeadError as error:
+            if self._loop and self._on_loss:
+                self._on_loss(error)
             self.stop()

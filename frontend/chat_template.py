@@ -51,9 +51,7 @@ class ChatTemplate:
             )
         if reserved := _RESERVED.intersection(variables or ()):
             checks.refuse("chat_template_kwargs", "free of reserved names", sorted(reserved))
-        if not isinstance(messages, list | tuple) or not messages:
-            checks.refuse("messages", "a list of at least one message", messages)
-        conversation = [_plain_message(message) for message in messages]
+        conversation = plain_messages(messages)
         try:
             rendered = render_jinja_template(
                 [conversation],
@@ -78,8 +76,14 @@ def _model_templates(files: dict[str, bytes]) -> dict[str, str]:
     return {"default": declared} if declared else {}
 
 
+def plain_messages(messages: Conversation) -> list[dict[str, Any]]:
+    """Copies, each with its content as one string, which is all that most templates can handle."""
+    if not isinstance(messages, list | tuple) or not messages:
+        checks.refuse("messages", "a list of at least one message", messages)
+    return [_plain_message(message) for message in messages]
+
+
 def _plain_message(message: Any) -> dict[str, Any]:
-    """With its content as one string, which is all that most templates can handle."""
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         checks.refuse("messages", "objects that each have a role", message)
     content = message.get("content") or ""

@@ -36,7 +36,7 @@ KEEP_ALIVE_SECONDS = 75
 BACKLOG = 4096
 
 FLUSH_SECONDS = 1
-"""After the drain, for last bytes to reach clients that are still reading."""
+"""For the error that ends a request at shutdown to reach its client."""
 
 
 def serve(
@@ -75,12 +75,11 @@ class _Server(uvicorn.Server):
             date_header=False,
             backlog=BACKLOG,
             timeout_keep_alive=KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=FLUSH_SECONDS,
         )
         super().__init__(config)
         self._site = site
         self._url = url
-        self._signalled = asyncio.Event()
+        self._signalled = False
 
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
@@ -89,26 +88,30 @@ class _Server(uvicorn.Server):
         yield
 
     async def main_loop(self) -> None:
-        site, loop = self._site, asyncio.get_running_loop()
+        site = self._site
         site.service.driver.watch()
         print(f"Serving {site.service.model.names[0]} on {self._url}", flush=True)
-        await self._signalled.wait()
-
-        timeout = site.options.shutdown_timeout
-        deadline = loop.time() + timeout
-        logger.info("Stopping: requests have %g s to finish. Signal again to end them.", timeout)
-        site.admission.drain()
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(site.admission.drained.wait(), timeout)
+        await site.admission.drained.wait()
         site.service.close()
-        if not self.force_exit:  # an answer may be complete and still on its way to a slow reader
-            self.config.timeout_graceful_shutdown = max(FLUSH_SECONDS, int(deadline - loop.time()))
 
     def _on_signal(self) -> None:
-        if self._signalled.is_set():
-            self.force_exit = True
-            self._site.admission.drained.set()
-        self._signalled.set()
+        if self._signalled:
+            self._cut_off()
+            return
+        self._signalled = True
+        timeout = self._site.options.shutdown_timeout
+        logger.info("Stopping: requests have %g s to finish. Signal again to end them.", timeout)
+        self._site.admission.drain()
+        asyncio.get_running_loop().call_later(timeout, self._cut_off)
+
+    def _cut_off(self) -> None:
+        self._site.admission.drained.set()
+        asyncio.get_running_loop().call_later(FLUSH_SECONDS, self._hang_up)
+
+    def _hang_up(self) -> None:
+        """uvicorn waits for every connection, and a client may never finish sending or reading."""
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
 
 
 def _bind(options: ServerOptions) -> socket.socket:

@@ -60,16 +60,12 @@ class Envelope(ABC):
             for position, output in enumerate(outputs)
             for completion in self._take(position, output)
         ]
-        return self._head | {"choices": choices, "usage": self._usage()} | self._about_prompt()
+        return self._head | {"choices": choices, "usage": self._usage()}
 
     def events(self, position: int, output: RequestOutput) -> bytes:
         events = b""
         for completion in self._take(position, output):
-            choice = self._choice(position, self._prompts[position], completion)
-            chunk = self._head | {"choices": [choice]} | self._about_prompt()
-            if self._stream_options.continuous_usage_stats:
-                chunk["usage"] = self._usage()
-            events += _event(chunk)
+            events += self._chunk(self._choice(position, self._prompts[position], completion))
         return events
 
     def last_events(self, error: StatusError | None) -> bytes:
@@ -84,9 +80,11 @@ class Envelope(ABC):
     def _choice(self, position: int, prompt: RequestOutput, completion: CompletionOutput) -> Body:
         """A whole choice, or when streamed its next piece."""
 
-    def _about_prompt(self) -> Body:
-        """Fields that stand beside the choices."""
-        return {}
+    def _chunk(self, choice: Body, **more: object) -> bytes:
+        chunk = {**self._head, "choices": [choice], **more}
+        if self._stream_options.continuous_usage_stats:
+            chunk["usage"] = self._usage()
+        return _event(chunk)
 
     def _take(self, position: int, output: RequestOutput) -> list[CompletionOutput]:
         """Count an output, and return the completions that can be worded now."""

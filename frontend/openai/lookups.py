@@ -1,6 +1,12 @@
 """The routes that answer from the model's files: /v1/models and the tokenizer's."""
 
-from engine_core.frontend.openai.requests import DetokenizeRequest, TokenizeRequest, read_request
+from engine_core.frontend.openai.conversation import read_chat
+from engine_core.frontend.openai.requests import (
+    ChatPrompt,
+    DetokenizeRequest,
+    TokenizeRequest,
+    read_request,
+)
 from engine_core.frontend.serving.json_body import Body
 from engine_core.frontend.serving.served_model import ServedModel
 from engine_core.proto import checks
@@ -15,9 +21,18 @@ def get_model(model: ServedModel, body: Body) -> Body:
 
 
 def tokenize(model: ServedModel, body: Body) -> Body:
-    request = read_request(body, TokenizeRequest)
+    """A text, or a conversation as /v1/chat/completions would see it."""
+    request = (
+        read_request(body, ChatPrompt)
+        if "messages" in body
+        else read_request(body, TokenizeRequest)
+    )
     model.name_for(request.model)
-    tokens = model.inputs.encode(request.prompt, request.add_special_tokens)
+    if isinstance(request, ChatPrompt):
+        text = model.chat_style.render(read_chat(request, body))
+    else:
+        text = request.prompt
+    tokens = model.inputs.encode(text, request.add_special_tokens)
     return {"tokens": tokens, "count": len(tokens), "max_model_len": model.info.max_model_len}
 
 

@@ -76,10 +76,29 @@ class Tool(Fields):
     type: Literal["function"] = "function"
 
 
+class PastFunction(Fields):
+    name: str
+    arguments: str | dict[str, Any] | None = None
+
+
+class PastCall(Fields):
+    function: PastFunction
+    id: str | None = None
+
+
+class Message(Fields):
+    """What is checked of one. A template sees all of its fields."""
+
+    role: Annotated[str, Meta(min_length=1)]
+    content: str | list[dict[str, Any]] | None = None
+    tool_calls: list[PastCall] | None = None
+
+
 class ChatPrompt(Request, kw_only=True):
-    messages: list[dict[str, Any]]
+    messages: list[Message]
     tools: list[Tool] = []
     tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
@@ -93,7 +112,6 @@ class ChatRequest(GenerationRequest, kw_only=True):
     logprobs: bool = False
     top_logprobs: int | None = None
     max_completion_tokens: int | None = None
-    parallel_tool_calls: bool = True
     include_reasoning: bool = True
 
 

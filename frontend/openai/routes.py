@@ -1,12 +1,13 @@
 """The dialect's table of routes."""
 
 from engine_core.frontend.openai import lookups
+from engine_core.frontend.openai.chat import ChatJob
 from engine_core.frontend.openai.completions import CompletionJob
 from engine_core.frontend.openai.envelope import error_body
 from engine_core.frontend.serving.dialect import Dialect
 
 OPENAI = Dialect(
-    endpoints={"/v1/completions": CompletionJob},
+    endpoints={"/v1/chat/completions": ChatJob, "/v1/completions": CompletionJob},
     lookups={
         ("GET", "/v1/models"): lookups.list_models,
         ("GET", "/v1/models/{model:path}"): lookups.get_model,

@@ -7,6 +7,7 @@ import reprlib
 import time
 from typing import Any
 
+from engine_core.frontend.chat.style import ChatStyle
 from engine_core.frontend.chat_template import ChatTemplate
 from engine_core.frontend.input_processor import PreparedRequest, Prompt
 from engine_core.frontend.pipeline import Pipeline
@@ -30,6 +31,13 @@ class ServedModel:
         self.tokenizer = pipeline.tokenizer
         self.chat_template = ChatTemplate(pipeline.files, template)
         _try_template(self.chat_template, options.chat_template)
+        self.chat_style = ChatStyle(
+            self.chat_template,
+            pipeline.files,
+            self.tokenizer,
+            options.tool_call_parser,
+            options.reasoning_parser != "none" if options.reasoning_parser else None,
+        )
 
     def name_for(self, asked: str | None) -> str:
         """What to call the model in an answer."""

@@ -1,0 +1,42 @@
+"""`engine-core batch`: answer a file of requests, and go on where an earlier run stopped."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from engine_core.cli.options import add_core_choice, add_flags, open_core, read_flags
+from engine_core.frontend.serving.options import ModelOptions
+from engine_core.proto.errors import ConfigError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    for short, name, meaning in (
+        ("-i", "--input-file", "the requests, as JSON, one a line"),
+        ("-o", "--output-file", "where rows are appended; ids that it has are not run again"),
+    ):
+        parser.add_argument(short, name, type=Path, required=True, metavar="FILE", help=meaning)
+    add_flags(parser, ModelOptions, "the model, as requests see it")
+    add_core_choice(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    from engine_core.frontend.batch.runner import run_batch  # slow, and --help does not need it
+
+    options = read_flags(args, ModelOptions)
+    tally = run_batch(lambda: open_core(args), args.input_file, args.output_file, options)
+    earlier = f" ({tally.earlier} of these in an earlier run)" if tally.earlier else ""
+    print(f"{tally.answered} answered, {tally.failed} failed{earlier}.", file=sys.stderr)
+    if tally.first_failure:
+        print(f"The first failure: {_printable(tally.first_failure)}", file=sys.stderr)
+    if tally.changed:
+        raise ConfigError(
+            f"{tally.changed} of the lines have changed since their ids were answered. Remove "
+            f"their rows from {args.output_file}, or choose another output file."
+        )
+    if not tally.answered:
+        raise ConfigError(f"No request in {args.input_file} could be answered.")
+
+
+def _printable(text: str) -> str:
+    """An error may quote the file, and a terminal would obey escape codes."""
+    return "".join(char if char.isprintable() else " " for char in text)

@@ -1,0 +1,40 @@
+"""Tools for a model whose chat template ignores them: they are written into the messages, in the
+Hermes format, which is the one that such a model has most likely seen."""
+
+import json
+from typing import Any
+
+from engine_core.frontend.chat.parts import Tool
+
+Message = dict[str, Any]
+
+_INSTRUCTIONS = """You can call these functions:
+<tools>
+{tools}
+</tools>
+To call one, reply with:
+<tool_call>
+{{"name": "the function's name", "arguments": {{"a parameter": "its value"}}}}
+</tool_call>"""
+
+
+def spell_out(messages: list[Message], tools: list[Tool]) -> list[Message]:
+    """Each message's content must be one string."""
+    spelled = [_spell_message(message) for message in messages]
+    if tools:
+        listing = "\n".join(json.dumps(tool.definition, ensure_ascii=False) for tool in tools)
+        # Not a message of its own: some templates have no system role, or need roles to alternate.
+        instructions, first = _INSTRUCTIONS.format(tools=listing), spelled[0]
+        spelled[0] = first | {"content": f"{instructions}\n\n{first['content']}"}
+    return spelled
+
+
+def _spell_message(message: Message) -> Message:
+    content = message["content"]
+    if message["role"] == "tool":
+        return {"role": "user", "content": f"<tool_response>\n{content}\n</tool_response>"}
+    calls = [
+        f"<tool_call>\n{json.dumps(call['function'], ensure_ascii=False)}\n</tool_call>"
+        for call in message.get("tool_calls", ())
+    ]
+    return message | {"content": "\n".join(filter(None, [content, *calls]))}

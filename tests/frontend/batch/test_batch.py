@@ -1,0 +1,160 @@
+import contextlib
+import json
+import subprocess
+
+import pytest
+
+from engine_core.frontend.batch.input_file import MAX_LINE_CHARS
+from tests.frontend.http.servers import ask, say
+from tests.processes import COMMAND, Core, wait_until
+
+
+def line(custom_id, url="/v1/completions", **body):
+    entry = {"custom_id": custom_id, "method": "POST", "url": url, "body": body}
+    return json.dumps(entry, ensure_ascii=False)
+
+
+class Batch:
+    def __init__(self, folder, core):
+        self.source, self.target, self.core = folder / "in.jsonl", folder / "out.jsonl", core
+
+    def write(self, lines):
+        self.source.write_bytes("\n".join(lines).encode(errors="surrogateescape"))
+
+    def command(self):
+        files = ["-i", self.source, "-o", self.target]
+        return [COMMAND, "batch", *files, "--connect", self.core.address]
+
+    def run(self, status=0, **options):
+        result = subprocess.run(self.command(), capture_output=True, text=True, **options)
+        assert result.returncode == status and "Traceback" not in result.stderr, result.stderr
+        return result
+
+    @contextlib.contextmanager
+    def started(self):
+        """It is killed on leaving."""
+        with subprocess.Popen(self.command(), stderr=subprocess.PIPE, text=True) as process:
+            try:
+                yield process
+            finally:
+                process.kill()
+
+    def count(self):
+        return self.target.read_bytes().count(b"\n") if self.target.exists() else 0
+
+    def rows(self):
+        return [json.loads(row) for row in self.target.read_bytes().splitlines()]
+
+    def texts(self):
+        return sorted(
+            (row["custom_id"], row["response"]["body"]["choices"][0]["text"])
+            for row in self.rows()
+            if not row["error"]
+        )
+
+
+@pytest.fixture
+def batch(tmp_path, fake_core):
+    return Batch(tmp_path, fake_core)
+
+
+def test_rows_have_openais_shape_for_both_routes(batch):
+    chat = line("chat", "/v1/chat/completions", model="fake", messages=ask(say("hi")))
+    batch.write([chat, line("text", prompt=[say("a"), say("b")])])
+    stderr = batch.run().stderr
+    assert "2/2" in stderr and "2 answered, 0 failed." in stderr
+    chat, text = sorted(batch.rows(), key=lambda row: row["custom_id"])
+    assert chat.keys() == {"id", "custom_id", "response", "error"} and chat["error"] is None
+    assert chat["response"].keys() == {"status_code", "request_id", "body"}
+    assert chat["response"]["status_code"] == 200 and chat["id"] != text["id"]
+    assert chat["response"]["body"]["choices"][0]["message"]["content"] == "hi"
+    assert [choice["text"] for choice in text["response"]["body"]["choices"]] == ["a", "b"]
+
+
+def test_crlf_a_byte_order_mark_and_blank_lines_change_nothing(batch):
+    lines = [line("é", prompt=say("a\u2028b")), line("2", prompt=say("c"))]
+    batch.source.write_bytes("\r\n \r\n\r\n".join([*lines, ""]).encode("utf-8-sig"))
+    batch.run()
+    assert batch.texts() == [("2", "c"), ("é", "a\u2028b")]
+    batch.write(lines)
+    assert "2 answered, 0 failed (2 of these in an earlier run)" in batch.run().stderr
+    assert batch.count() == 2
+
+
+def test_each_bad_line_gets_one_row_with_its_number_however_often_it_is_run(batch):
+    bad = [
+        ("{oops", None, "not valid JSON"),
+        ("[]", None, "JSON object"),
+        ("[" * 5000, None, "nested"),
+        (line(7, prompt="a"), None, "custom_id"),
+        (line("good", prompt="b"), None, "taken by line 1"),
+        (line("latin", prompt="caf\udce9"), None, "not UTF-8"),
+        (line("long", prompt="a" * MAX_LINE_CHARS), None, "characters"),
+        ('{"custom_id": "bare"}', "bare", "url"),
+        (line("route", "/v1/images", prompt="a"), "route", "/v1/completions"),
+        (line("hot", prompt="a", temperature=-1), "hot", "temperature"),
+        (line("stream", prompt="a", stream=True), "stream", "stream"),
+        (line("model", prompt="a", model="other"), "model", "no model"),
+        (line("fails", prompt="<|fail|>"), "fails", "told to fail"),
+    ]
+    batch.write([line("good", prompt=say("a")), "", *(text for text, _, _ in bad)])
+    for _ in range(2):
+        assert f"1 answered, {len(bad)} failed" in batch.run().stderr
+        errors = sorted((r for r in batch.rows() if r["error"]), key=lambda r: r["error"]["line"])
+        for number, (row, (_, custom_id, cause)) in enumerate(zip(errors, bad, strict=True), 3):
+            assert row["custom_id"] == custom_id and cause in row["error"]["message"]
+            assert row["error"]["message"].startswith(f"Line {number}: ")
+        assert [row["response"]["status_code"] for row in errors[-3:]] == [400, 404, 500]
+        assert batch.texts() == [("good", "a")]
+
+
+def test_after_kills_of_either_process_every_id_is_answered_once(tmp_path, new_address):
+    ids = [f"{number:03}" for number in range(200)]
+    with Core.fake(new_address(), max_num_seqs=2) as core:
+        batch = Batch(tmp_path, core)
+        batch.write([line(each, prompt="<|pause|>" + say(each)) for each in ids])
+        with batch.started():
+            wait_until(lambda: batch.count() >= 10)
+            assert core.stats()["num_waiting_reqs"] <= 4  # it does not read far ahead
+            assert "Another run is writing" in batch.run(status=1).stderr
+        batch.target.write_bytes(batch.target.read_bytes()[:-20])  # as if killed in mid-write
+        done = batch.count()
+        with batch.started() as process:
+            wait_until(lambda: batch.count() > done + 1)
+            core.kill()
+            assert "same command" in process.stderr.read() and process.wait() == 1
+    assert batch.count() < len(ids)
+    with Core.fake(new_address()) as batch.core:
+        batch.run()
+    assert batch.texts() == [(each, each) for each in ids] and batch.count() == len(ids)
+
+
+def test_new_lines_are_answered_and_changed_ones_are_pointed_out(batch):
+    batch.write([line("a", prompt=say("1"))])
+    batch.run()
+    batch.write([line("b", prompt=say("2")), line("a", prompt=say("3"))])
+    assert "1 of the lines have changed" in batch.run(status=1).stderr
+    assert batch.texts() == [("a", "1"), ("b", "2")]
+
+
+@pytest.mark.parametrize("content", [b"precious", b'{"id": 1}\n'])
+def test_a_file_that_it_did_not_write_is_left_alone(batch, content):
+    batch.write([line("a", prompt="a")])
+    batch.target.write_bytes(content)
+    assert "left alone" in batch.run(status=1).stderr
+    assert batch.target.read_bytes() == content
+
+
+def test_mistakes_with_files_are_explained(batch):
+    assert "Cannot read" in batch.run(status=1).stderr
+    batch.write([])
+    assert "No request" in batch.run(status=1).stderr
+    batch.target = batch.source
+    assert "is the input file" in batch.run(status=1).stderr
+    batch.target = batch.source.parent / "missing" / "out.jsonl"
+    assert "Cannot write" in batch.run(status=1).stderr
+
+
+def test_pipes_work_at_both_ends(batch):
+    batch.source, batch.target = "/dev/stdin", "/dev/stdout"
+    assert json.loads(batch.run(input=line("a", prompt="a")).stdout)["custom_id"] == "a"
