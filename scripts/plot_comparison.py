@@ -26,18 +26,19 @@ CAPTIONS = {
 }
 
 
-def draw_panel(axes: Axes, rows: list[Row], workloads: list[str], longest: float) -> None:
-    """Workloads differ tenfold in speed, so each pair is scaled to give the peer one length."""
+def draw_panel(axes: Axes, rows: list[Row], workloads: list[str]) -> None:
+    """Workloads differ tenfold in speed, so each pair of bars has a scale of its own."""
     for row in rows:
         y = workloads.index(row.case.workload)
-        ours = axes.barh(y - BAR / 2, row.ratio, BAR * 0.94, color=OURS)
-        peer = axes.barh(y + BAR / 2, 1, BAR * 0.94, color=PEER)
+        longer = max(row.ours, row.peer)
+        ours = axes.barh(y - BAR / 2, row.ours / longer, BAR * 0.94, color=OURS)
+        peer = axes.barh(y + BAR / 2, row.peer / longer, BAR * 0.94, color=PEER)
         label = f"{number(row.ours)}  ({row.ratio:.1f}\N{MULTIPLICATION SIGN})"
         axes.bar_label(ours, [label], padding=4, color=INK, fontweight="bold")
         axes.bar_label(peer, [number(row.peer)], padding=4, color=FAINT_INK)
     weights = rows[0].case.weights
     axes.set_title(f"{weights} against {WEIGHTS[weights].gguf_type}", loc="left", color=INK)
-    axes.set_xlim(0, longest * 1.6)  # room for the labels
+    axes.set_xlim(0, 1.65)  # room for the labels
     axes.set_ylim(len(workloads) - 0.5, -0.5)
     axes.set_xticks([])
     axes.set_yticks(range(len(workloads)), [CAPTIONS.get(name, name) for name in workloads])
@@ -49,14 +50,16 @@ def draw_panel(axes: Axes, rows: list[Row], workloads: list[str], longest: float
 def draw(rows: list[Row], title: str) -> Figure:
     workloads = [name for name in WORKLOADS if any(row.case.workload == name for row in rows)]
     kinds = list(dict.fromkeys(row.case.weights for row in rows))
-    longest = max(1, *(row.ratio for row in rows))
-    figure = Figure(figsize=(10, 1.1 + 0.62 * len(workloads)), layout="constrained")
+    figure = Figure(figsize=(10, 1.4 + 0.6 * len(workloads)))
+    figure.set_layout_engine("constrained", w_pad=0.1, h_pad=0.1)
     [panels] = figure.subplots(1, len(kinds), sharey=True, squeeze=False)
     for axes, weights in zip(panels, kinds, strict=True):
-        draw_panel(axes, [row for row in rows if row.case.weights == weights], workloads, longest)
+        draw_panel(axes, [row for row in rows if row.case.weights == weights], workloads)
     figure.suptitle(title, x=0.01, ha="left", color=INK, fontweight="bold")
     engines = [Patch(color=OURS, label="engine-core"), Patch(color=PEER, label="llama.cpp")]
-    figure.legend(handles=engines, loc="outside lower center", ncols=2, frameon=False)
+    figure.legend(handles=engines, loc="outside lower left", ncols=2, frameon=False)
+    note = "Each pair of bars has its own scale."
+    figure.text(0.99, 0.025, note, ha="right", va="bottom", color=FAINT_INK)
     return figure
 
 

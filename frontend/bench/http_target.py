@@ -1,6 +1,7 @@
 """Any server with OpenAI's /v1/completions as the target."""
 
 import contextlib
+import re
 import time
 from collections.abc import AsyncIterator
 from typing import Any, Self
@@ -140,7 +141,7 @@ def _refusal(url: str, status: int, said: str) -> str:
     remedy = ""
     if status in (401, 403):
         remedy = " (Check --api-key.)"
-    elif status == 400 and ("vocab" in said.lower() or "invalid token" in said.lower()):
+    elif status == 400 and re.search("vocab|token id|invalid token", said, re.IGNORECASE):
         remedy = " (Give the model's --vocab-size.)"
     return f"{url} answered HTTP {status}: {said}{remedy}"
 

@@ -1,0 +1,143 @@
+"""The limits, the record of a comparison, and the script that makes one."""
+
+import importlib
+import sys
+
+import msgspec
+import psutil
+import pytest
+from pytest import approx
+
+from engine_core.frontend.bench.comparison import WEIGHTS, Case, Comparison, Round
+from engine_core.frontend.bench.roofline import Machine, Shape, speed_limits
+from engine_core.frontend.bench.target import BenchError
+from engine_core.frontend.bench.workloads import WORKLOADS
+from engine_core.proto.errors import ConfigError
+from tests.processes import COMMAND, ROOT
+
+MACHINE = Machine(instruction_set="avx2", threads=2, read_gb_per_s=26.7, fma_gflop_per_s=189)
+SMOLLM2_360M = Shape(
+    vocab_size=49152,
+    hidden_size=960,
+    intermediate_size=2560,
+    num_layers=32,
+    query_width=960,
+    kv_width=320,
+)
+
+
+def limit(workload, weights="16-bit"):
+    limits = speed_limits(WORKLOADS[workload], SMOLLM2_360M, WEIGHTS[weights].bits, MACHINE)
+    return limits.get("tok_s")
+
+
+def test_limits_agree_with_those_worked_out_apart():
+    expected = {"decode": 37, "prefill": 286, "deep": 33, "batch": 136, "prefix": 64}
+    assert {name: limit(name) for name in expected} == approx(expected, rel=0.01)
+
+
+def test_smaller_weights_raise_only_the_limits_that_memory_sets():
+    # The sizes of this model's Q8_0 and Q4_0 files.
+    assert limit("decode", "int8") == approx(26.7e9 / 386.4e6, rel=0.01)
+    assert limit("decode", "int4") == approx(26.7e9 / 229.1e6, rel=0.01)
+    assert limit("prefill", "int4") == limit("prefill")
+
+
+def comparison_of(*rounds):
+    return Comparison(
+        machine=MACHINE,
+        shapes={"m": SMOLLM2_360M},
+        rounds=[
+            Round(case=Case("m", "16-bit", name), ours={key: ours}, peer={key: peer}, peer_setup="")
+            for name, key, ours, peer in rounds
+        ],
+    )
+
+
+def test_a_ratio_is_taken_within_each_round_and_above_one_is_better():
+    comparison = comparison_of(
+        ("burst", "worst_gap_ms", 100, 400),
+        *(("decode", "tok_s", *pair) for pair in [(30, 10), (20, 20), (33, 30)]),
+    )
+    decode, burst = msgspec.json.decode(comparison.to_json(), type=Comparison).rows()
+    assert (decode.ours, decode.peer, decode.ratio) == approx((30, 20, 1.1))
+    assert (burst.ratio, burst.limit) == (4, None)
+    line = "| decode | tok_s | 30.0 | 20.0 | **1.10** | 3.00, 1.00, 1.10 | 36.7 | 82% | 54% |"
+    assert line in comparison.to_markdown()
+
+
+def test_pieces_share_the_best_reading_of_one_machine():
+    comparison, replace = comparison_of(), msgspec.structs.replace
+    comparison.note_machine(replace(MACHINE, read_gb_per_s=30, fma_gflop_per_s=100))
+    assert comparison.machine == replace(MACHINE, read_gb_per_s=30)
+    with pytest.raises(ConfigError, match="another file"):
+        comparison.note_machine(replace(MACHINE, threads=8))
+
+
+@pytest.fixture
+def script(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "scripts")
+    return importlib.import_module("compare_peers")
+
+
+@pytest.fixture
+def race(script, monkeypatch):
+    def race(*words):
+        monkeypatch.setattr(sys, "argv", ["compare_peers.py", *map(str, words)])
+        return script.race(script.parse_arguments())
+
+    return race
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (("--llama-server", "/no/llama-server"), "LLAMA_SERVER"),
+        (("--llama-server", sys.executable), "GGUF to make"),
+        (("--llama-server", sys.executable, "--gguf", "/no/m-{}.gguf"), "/no/m-F16.gguf"),
+    ],
+)
+def test_a_missing_peer_says_what_to_do(race, words, message):
+    with pytest.raises(ConfigError, match=f"{message}.*docs/bench.md"):
+        race(*words)
+
+
+def test_engines_take_turns_and_pieces_add_up(script, race, tiny_model, tmp_path, monkeypatch):
+    commands = []
+
+    def run_case(command, case, shape):
+        commands.append(" ".join(command))
+        return {"tok_s": len(commands)}
+
+    def piece(*words):
+        peer = ("--llama-server", sys.executable, "--gguf", tmp_path / "{}")
+        race("--model", tiny_model, "--output", output, "--weights", "int4", *peer, *words)
+        rounds = script.load(output).rounds
+        return [(each.case.workload, each.ours["tok_s"], each.peer["tok_s"]) for each in rounds]
+
+    monkeypatch.setattr(script, "run_case", run_case)
+    monkeypatch.setattr(script, "measure_machine", lambda threads: MACHINE)
+    (tmp_path / "Q4_0").touch()
+    output = tmp_path / "new" / "results.json"
+
+    assert piece("--workloads", "decode", "--rounds", 2) == [("decode", 1, 2), ("decode", 4, 3)]
+    assert "--num-speculative-tokens 0 --quantization int4" in commands[0]
+    assert "Q4_0" in commands[1]
+    piece("--workloads", "batch", "--rounds", 1)
+    piece("--workloads", "batch", "--rounds", 1, "--add-rounds")
+    after = piece("--workloads", "decode", "--rounds", 1)
+    assert after == [("batch", 5, 6), ("batch", 8, 7), ("decode", 9, 10)]
+
+
+def test_a_server_lives_only_for_its_case(script, fake_core):
+    command = [COMMAND, "serve", "--connect", fake_core.address]
+    shape = msgspec.structs.replace(SMOLLM2_360M, vocab_size=512)
+    before = set(psutil.Process().children())
+    assert script.run_case(command, Case("fake", "16-bit", "prefill"), shape).keys() == {"tok_s"}
+    assert set(psutil.Process().children()) <= before
+
+
+def test_a_server_that_does_not_start_shows_its_log(script):
+    command = [sys.executable, "-c", "raise SystemExit('no such'.upper())"]
+    with pytest.raises(BenchError, match=r"(?s)status 1.*NO SUCH"), script.serving(command):
+        pass
