@@ -3,6 +3,7 @@
 It changes no state and shares no list with the caller, so it may run on any thread.
 """
 
+import functools
 import secrets
 import time
 from collections.abc import Mapping, Sized
@@ -62,6 +63,7 @@ class InputProcessor:
         self._info = info
         self._tokenizer = tokenizer
         self._max_chars = max(MIN_CHARS_LIMIT, MAX_CHARS_PER_TOKEN * info.max_model_len)
+        self._spelled = functools.lru_cache(8)(self._spell_bad_words)  # prompts often share them
         self.model_defaults = _sampling_defaults(generation_config)
 
     def prepare(
@@ -91,7 +93,7 @@ class InputProcessor:
         request.request_id = request_id
         request.sampling_params = params
         request.priority = checks.integer("priority", priority, -(2**63)) or request.priority
-        request.bad_words_token_ids += self._spell_bad_words(params.bad_words or [])
+        request.bad_words_token_ids += self._spelled(tuple(params.bad_words or ()))
         check_request(request, self._info)
         return PreparedRequest(request, text, arrival_time)
 
@@ -140,7 +142,7 @@ class InputProcessor:
             check_context(len(token_ids), 0, self._info.max_model_len)
         return checks.token_ids("prompt", token_ids)
 
-    def _spell_bad_words(self, words: list[str]) -> list[list[int]]:
+    def _spell_bad_words(self, words: tuple[str, ...]) -> list[list[int]]:
         """A word has other tokens after a space than at the start of a line."""
         spellings = [lead + word.lstrip(" ") for word in words for lead in ("", " ")]
         encoded = (self.require_tokenizer("bad_words").encode(each, False) for each in spellings)

@@ -17,9 +17,8 @@ MAX_QUEUED_FRAMES = 1_000_000
 GOODBYE_LINGER_MS = 200
 
 # As plain ints: arithmetic on pyzmq's enums would show in every step.
-_DONTWAIT, _SNDMORE, _EVENTS, _POLLIN = map(
-    int, (zmq.DONTWAIT, zmq.SNDMORE, zmq.EVENTS, zmq.POLLIN)
-)
+_DONTWAIT, _SNDMORE = int(zmq.DONTWAIT), int(zmq.SNDMORE)
+_EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)
 
 
 class Listener:
