@@ -1,162 +1,287 @@
-"""The client's half of the protocol. It waits only where it is told to, so the blocking and the
-asyncio frontends share it."""
+"""Any number of cores, offered as one that does not die. It joins the pool to the dispatcher.
+
+It waits only where it is told to, so the blocking and the asyncio frontends share it.
+"""
 
 import os
+import time
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from itertools import count
-from typing import Any, Self
+from functools import partial
+from typing import Any, NoReturn, Self
+
+import zmq
 
 from engine_core.client.connection import Connection
-from engine_core.client.core_process import CoreProcess
+from engine_core.client.dispatcher import Dispatcher, Sends
+from engine_core.client.member import CoreStatus
+from engine_core.client.pool import Joined, Left, Pool
+from engine_core.client.supervisor import Supervisor
 from engine_core.client.transport import Transport
-from engine_core.proto import wire
-from engine_core.proto.address import resolve_address
-from engine_core.proto.config import EngineConfig
-from engine_core.proto.errors import EngineDeadError, InvalidRequestError
+from engine_core.proto import checks, wire
+from engine_core.proto.address import is_tcp, resolve_address
+from engine_core.proto.config import EngineConfig, PoolConfig
+from engine_core.proto.errors import ConfigError, EngineDeadError, InvalidRequestError
 from engine_core.proto.limits import MAX_MESSAGE_BYTES
 from engine_core.proto.messages import (
-    Abort,
-    Ack,
     Add,
-    Call,
     CoreInfo,
     EngineCoreOutputs,
     EngineCoreRequest,
-    Goodbye,
-    Message,
+    Ping,
     Reply,
-    ToClient,
-    Welcome,
+    SchedulerStats,
 )
+from engine_core.proto.secret import read_keys
 
-MAX_UNACKED_BYTES = 2**20
+RECOVERY_SECONDS = 10.0
+RECOVERY_LAUNCHES = 3
+"""By default, requests wait for a core that long, plus this many times what a launch took."""
+
+STALE_REPORT_SECONDS = 0.5
 
 
 class CoreClient:
-    info: CoreInfo
-
-    def __init__(self, transport: Transport) -> None:
-        self._transport = transport
+    def __init__(self, options: PoolConfig, config: EngineConfig | None = None) -> None:
+        """With a `config`, it can launch cores of its own."""
+        self._options = options
+        self._config = config
         self._owner_pid = os.getpid()
-        self._calls: dict[int, Future[Any]] = {}
-        self._call_ids = count()
-        self._outputs: list[EngineCoreOutputs] = []
-        self._received_bytes = self._acked_bytes = 0
+        self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
+        self._pool = Pool()
+        self._dispatcher = Dispatcher()
+        self._outputs: list[tuple[int, EngineCoreOutputs]] = []
+        self._deserted_at: float | None = None  # since when requests have had no core
         self._closed = False
-        self._death: str | None = None
-        while not hasattr(self, "info"):
-            self._read(None)
-            if self._death:
-                self.close()
-                self.check_alive()
 
     @classmethod
-    def launch(cls, config: EngineConfig) -> Self:
-        process = CoreProcess(config)
-        return cls(Connection(process.address, process=process))
+    def launch(cls, config: EngineConfig, options: PoolConfig) -> Self:
+        client = cls(options, config)
+        return client._open([client.add_core] * options.data_parallel_size)
 
     @classmethod
-    def connect(cls, address: str | None, timeout: float | None) -> Self:
-        return cls(Connection(resolve_address(address), timeout))
+    def connect(cls, addresses: Sequence[str], timeout: float | None, options: PoolConfig) -> Self:
+        client = cls(options)
+        chosen = addresses or [resolve_address(None)]
+        return client._open([partial(client.add_core, address, timeout) for address in chosen])
+
+    @classmethod
+    def over(cls, dial: Callable[[], Transport]) -> Self:
+        client = cls(PoolConfig())
+        return client._open([lambda: client._pool.add("this process", dial).joined])
+
+    @property
+    def info(self) -> CoreInfo:
+        """The first core's. Every other has its fingerprint."""
+        assert self._pool.info
+        return self._pool.info
+
+    def cores(self) -> list[CoreStatus]:
+        return [member.status() for member in self._pool.members.values()]
+
+    def add_core(self, address: str | None = None, timeout: float | None = None) -> Future[int]:
+        """Attach to a core, or with no address launch one. The future gives its rank."""
+        self.check_open()
+        supervisor = keys = None
+        if address is not None:
+            keys = read_keys(self._options.secret_file) if is_tcp(address) else None
+            address = resolve_address(address, has_secret=keys is not None)
+        elif self._config:
+            launched = sum(bool(member.supervisor) for member in self._pool.members.values())
+            shares = max(self._options.data_parallel_size, launched + 1)
+            supervisor = Supervisor(self._config, shares)
+            address = supervisor.address
+        else:
+            raise ConfigError("This frontend launched no core, so add_core needs an address.")
+        dial = partial(Connection, self._context, address, keys)
+        return self._pool.add(address, dial, timeout, supervisor).joined
+
+    def remove_core(self, rank: int) -> None:
+        """Move a core's requests elsewhere, and stop the core if we launched it."""
+        self.check_open()
+        if rank not in self._pool.members:
+            raise ConfigError(
+                f"There is no core {rank!r}; the ranks are {list(self._pool.members)}."
+            )
+        member = self._pool.members[rank]
+        if all(each is member or not each.joined.done() for each in self._pool.members.values()):
+            raise ConfigError(f"Core {rank} is the last one. Add another first.")
+        self._pool.remove(member)
+        if member.state == "ready":
+            self._leave(rank, died=False)
+            self._place()
 
     def add(self, handle: int, request: EngineCoreRequest) -> None:
-        self.check_alive()
-        self._send(Add(handle, request))
+        """Handles count up, and the request's seed is resolved, so that it can be resumed."""
+        self.check_open()
+        if self._deserted_at is not None and not self._dispatcher.entries:
+            self._deserted_at = time.monotonic()  # a core may have come back while nobody looked
+        pinned = request.data_parallel_rank
+        if pinned is not None and pinned not in self._pool.members:
+            checks.refuse("data_parallel_rank", f"one of {list(self._pool.members)}", pinned)
+        if (size := len(wire.encode(Add(handle, request)))) > MAX_MESSAGE_BYTES // 2:
+            # A core hangs up on a frame past its limit, and a resumed request is longer.
+            message = f"The request encodes to {size} bytes; the limit is {MAX_MESSAGE_BYTES // 2}."
+            raise InvalidRequestError(message)
+        self._dispatcher.add(handle, request)
+        self._place()
+        if len(self._pool.members) > 1:
+            self.ask_for_stats(STALE_REPORT_SECONDS)
 
     def abort(self, handles: list[int]) -> None:
-        """Never raises: a dead core's requests have ended anyway."""
-        if handles and not self._death:
-            self._send(Abort(handles))
+        """Never raises."""
+        if handles and not self._closed:
+            self._send(self._dispatcher.abort(handles))
+            self._place()
 
-    def call(self, method: str) -> Future[Any]:
-        """Start a utility call. `poll` or `wait` completes it."""
-        self.check_alive()
-        call_id = next(self._call_ids)
-        future = self._calls[call_id] = Future()
+    def ask_for_stats(self, older_than: float = 0) -> None:
+        """A core reports only with a client's outputs. This asks those with none for us."""
+        now = time.monotonic()
+        for member in self._pool.ready():
+            if now - member.heard_at >= older_than:
+                member.heard_at = now
+                self._send([(member.rank, Ping())])
+
+    def call(self, method: str, on_one: bool = False) -> Future[dict[int, Any]]:
+        """Start a utility call on every ready core. It gives each result by rank, leaving out a
+        core that is lost meanwhile, and fails if that is all of them."""
+        self.check_health()
+        if method == "reset_prefix_cache":
+            self._dispatcher.router.forget_prefixes()
+        members = self._pool.ready()[: 1 if on_one else None]
+        future: Future[dict[int, Any]] = Future()
         future.set_running_or_notify_cancel()  # once sent, it cannot be cancelled
-        self._send(Call(call_id, method))
+        replies: dict[int, Reply | None] = {}
+
+        def on_reply(rank: int, reply: Reply | None) -> None:
+            replies[rank] = reply
+            if len(replies) == len(members):
+                _settle(future, method, replies)
+
+        for member in members:
+            assert member.link
+            member.link.call(method, partial(on_reply, member.rank))
         return future
 
-    def wait(self, call: Future[Any]) -> Any:
-        """Block for a call's result. Outputs that arrive meanwhile are kept for `poll`."""
-        while not call.done():
-            self._read(None)
-        return call.result()
+    def wait(self, future: Future[Any]) -> Any:
+        """Block for a result. Outputs that arrive meanwhile are kept for `poll`."""
+        while not future.done():
+            if not self.advance() and not future.done():
+                self._pool.selector.select(self.next_timer())
+        return future.result()
 
-    def poll(self, timeout: float | None) -> list[EngineCoreOutputs]:
-        """The outputs that arrive within `timeout` seconds. With a timeout of 0, an empty list
-        means that nothing more is waiting. Raise `EngineDeadError` after the last of them."""
-        if not self._outputs:
-            heard = self._read(timeout)
-            while heard and not self._outputs:
-                heard = self._read(0)
+    def poll(self, block: bool) -> list[tuple[int, EngineCoreOutputs]]:
+        """The outputs that have arrived, each with its core's rank. An empty list means that
+        nothing more is waiting. It raises as `check_alive` does."""
+        while not self._outputs:
+            if not self.advance():
+                self.check_alive()
+                if not block:
+                    break
+                self._pool.selector.select(self.next_timer())
         outputs, self._outputs = self._outputs, []
-        if not outputs:
-            self.check_alive()
         return outputs
 
-    def check_alive(self) -> None:
-        if self._death:
-            raise EngineDeadError(self._death)
+    def advance(self) -> bool:
+        """Read and act without waiting. Return whether anything happened, and so more may have."""
+        self.check_open()
+        now, stirred = time.monotonic(), False
+        for rank, event in self._pool.advance(now):
+            stirred = True
+            match event:
+                case EngineCoreOutputs():
+                    self._dispatcher.received(rank, event, now)
+                    self._outputs.append((rank, event))
+                case Joined():
+                    self._dispatcher.core_joined(rank, event.info)
+                    self._deserted_at = None
+                case Left():
+                    self._leave(rank, event.died)
+        if stirred:
+            self._place()
+        return stirred
 
-    def filenos(self) -> tuple[int, ...]:
-        return self._transport.filenos()
+    def fileno(self) -> int:
+        """For an event loop. Poll when it is readable, when `next_timer` is up, and after any
+        other call, which may have swallowed the edge that would have made it readable."""
+        return self._pool.selector.fileno()  # type: ignore[attr-defined,no-any-return,unused-ignore]
+
+    def next_timer(self) -> float | None:
+        now = time.monotonic()
+        timers = [self._pool.next_timer(now)]
+        if self._deserted_at is not None and self._dispatcher.entries:
+            timers.append(max(self._deserted_at + self._patience - now, 0.001))
+        return min((timer for timer in timers if timer is not None), default=None)
+
+    def check_open(self) -> None:
+        if self._closed:
+            raise EngineDeadError("The engine has been closed.")
+
+    def check_health(self) -> None:
+        """Raise `EngineDeadError` unless some core is ready."""
+        self.check_open()
+        if self._deserted_at is not None:
+            self._raise_deserted("No core is ready.")
+
+    def check_alive(self) -> None:
+        """Raise `EngineDeadError` if requests should no longer wait for a core."""
+        self.check_open()
+        if self._deserted_at is not None and time.monotonic() >= self._deserted_at + self._patience:
+            self._raise_deserted(
+                f"No core came back within {self._patience:.0f} s (recovery_timeout)."
+            )
 
     def close(self) -> None:
-        # A forked child runs our exit handlers too, and must leave its parent's core alone.
+        # A forked child runs our exit handlers too, and must leave its parent's cores alone.
         if not self._closed and os.getpid() == self._owner_pid:
             self._closed = True
-            self._die("The engine has been closed.")
-            self._transport.close()
+            self._pool.close()
+            self._context.destroy(linger=0)
 
-    def _send(self, message: Message) -> None:
-        frame = wire.encode(message)
-        if len(frame) > MAX_MESSAGE_BYTES:  # the core would hang up without a word
-            raise InvalidRequestError(
-                f"The request encodes to {len(frame)} bytes; the limit is {MAX_MESSAGE_BYTES}."
-            )
-        self._transport.send(frame)
+    @property
+    def _patience(self) -> float:
+        if self._options.recovery_timeout is not None:
+            return self._options.recovery_timeout
+        launches = [
+            member.supervisor.started.result()
+            for member in self._pool.members.values()
+            if member.supervisor and member.joined.done()
+        ]
+        return RECOVERY_SECONDS + RECOVERY_LAUNCHES * max(launches, default=0)
 
-    def _read(self, timeout: float | None) -> bool:
-        """Take in what arrives, and return whether anything did."""
-        if self._death:
-            return False
+    def _open(self, starts: list[Callable[[], Future[int]]]) -> Self:
         try:
-            frames = self._transport.receive(timeout)
-        except EngineDeadError as error:
-            self._die(str(error))
-            return False
-        for frame in frames:
-            self._received_bytes += len(frame)
-            try:
-                self._handle(wire.decode_to_client(frame))
-            except wire.DECODE_ERRORS as error:
-                self._die(f"The peer sent something that a core would not: {error}.")
-        if frames and not self._death:
-            self._acknowledge()
-        return bool(frames)
+            for joined in [start() for start in starts]:
+                self.wait(joined)
+        except BaseException:
+            self.close()
+            raise
+        return self
 
-    def _handle(self, message: ToClient) -> None:
-        match message:
-            case EngineCoreOutputs():
-                self._outputs.append(message)
-            case Welcome():
-                self.info = message.info
-            case Reply() if future := self._calls.pop(message.call_id, None):
-                if message.failure:
-                    future.set_exception(wire.to_error(message.failure))
-                else:
-                    future.set_result(message.result)
-            case Goodbye():
-                self._die(f"The core dropped this client: {message.reason}.")
+    def _raise_deserted(self, opening: str) -> NoReturn:
+        reasons = (f"Core {c.rank} on {c.address}: {c.reason or c.state}." for c in self.cores())
+        raise EngineDeadError(" ".join([opening, *reasons]))
 
-    def _acknowledge(self) -> None:
-        threshold = min(MAX_UNACKED_BYTES, self.info.max_backlog_bytes // 4)
-        if self._received_bytes - self._acked_bytes >= threshold:
-            self._acked_bytes = self._received_bytes
-            self._send(Ack(self._received_bytes))
+    def _leave(self, rank: int, died: bool) -> None:
+        failed = self._dispatcher.core_left(rank, died)
+        self._outputs.append((rank, EngineCoreOutputs(failed, SchedulerStats())))
+        if not self._pool.ready():
+            self._deserted_at = time.monotonic()
 
-    def _die(self, cause: str) -> None:
-        self._death = self._death or cause
-        while self._calls:
-            self._calls.popitem()[1].set_exception(EngineDeadError(self._death))
+    def _place(self) -> None:
+        self._send(self._dispatcher.place(time.monotonic()))
+
+    def _send(self, sends: Sends) -> None:
+        for rank, message in sends:
+            if link := self._pool.members[rank].link:
+                link.send(message)
+
+
+def _settle(future: Future[dict[int, Any]], method: str, replies: dict[int, Reply | None]) -> None:
+    answered = {rank: reply for rank, reply in replies.items() if reply}
+    if failures := [reply.failure for reply in answered.values() if reply.failure]:
+        future.set_exception(wire.to_error(failures[0]))
+    elif answered:
+        future.set_result({rank: reply.result for rank, reply in answered.items()})
+    else:
+        future.set_exception(EngineDeadError(f"The core was lost before it answered {method}."))

@@ -4,19 +4,18 @@ from typing import Protocol
 
 
 class Transport(Protocol):
-    """Carries frames. It has already said hello, so a welcome or a goodbye arrives first."""
+    """Carries frames, and never waits."""
 
-    def send(self, frame: bytes) -> None:
-        """Never waits."""
+    reached: bool  # something that speaks ZMQ, and knows our secret, has answered
+    lost: bool  # for good; frames that came before may still be waiting
 
-    def receive(self, timeout: float | None) -> list[bytes]:
-        """Wait up to `timeout` seconds for frames; the list may be empty.
+    def send(self, frame: bytes) -> None: ...
 
-        Raise `EngineDeadError` once the core is lost and its last frame has been returned.
-        """
+    def receive(self) -> list[bytes]:
+        """Some of the frames that have arrived."""
 
     def filenos(self) -> tuple[int, ...]:
-        """For an event loop. They signal edges: when one is readable, and after every send,
-        call `receive(0)` until it returns nothing."""
+        """They signal edges: when one is readable, and after every send, call `receive` until it
+        returns nothing."""
 
     def close(self) -> None: ...

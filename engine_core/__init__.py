@@ -5,6 +5,7 @@ import os as _os
 import typing as _typing
 
 from engine_core.client.core_client import CoreClient as _CoreClient
+from engine_core.client.member import CoreStatus
 from engine_core.frontend.async_llm import AsyncLLM
 from engine_core.frontend.llm import LLM
 from engine_core.frontend.llm_engine import LLMEngine as _LLMEngine
@@ -29,6 +30,7 @@ __all__ = [
     "CompletionOutput",
     "ConfigError",
     "ContextLengthError",
+    "CoreStatus",
     "EngineCoreRequest",
     "EngineDeadError",
     "EngineError",
@@ -60,9 +62,9 @@ class LLMEngine(_LLMEngine):
         stat_logger: StatLogger | None = None,
         **options: _typing.Any,
     ) -> _typing.Self:
-        """Run the core in this process, for debugging. Each `step` runs one step of the model."""
+        """Run the core in this process, for debugging. The model runs only within `step`."""
         from engine_core.core.assembly import assemble_engine
         from engine_core.core.in_process import InProcessCore
 
-        core = InProcessCore(assemble_engine(_make_config(model=model, **options)))
-        return cls._over(_CoreClient(core), stat_logger)
+        engine = assemble_engine(_make_config(model=model, **options))
+        return cls._over(_CoreClient.over(lambda: InProcessCore(engine)), stat_logger)

@@ -1,5 +1,6 @@
 """Generation for asyncio programs: any number of streams at once, on one event loop."""
 
+import asyncio
 import contextlib
 import uuid
 import weakref
@@ -7,6 +8,7 @@ from collections.abc import AsyncGenerator
 from typing import Self
 
 from engine_core.client.core_client import CoreClient
+from engine_core.client.member import CoreStatus
 from engine_core.frontend.async_pipeline import AsyncPipeline
 from engine_core.frontend.base import Frontend
 from engine_core.frontend.input_processor import Prompt
@@ -25,10 +27,13 @@ class AsyncLLM(Frontend):
         request_id: str | None = None,
         *,
         priority: int = 0,
+        data_parallel_rank: int | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yield a request's outputs. Cancelling the reader or dropping the iterator aborts it."""
         label = uuid.uuid4().hex if request_id is None else request_id
-        prepared = await self._driver.prepare(label, prompt, sampling_params, priority)
+        prepared = await self._driver.prepare(
+            label, prompt, sampling_params, priority, data_parallel_rank
+        )
         async with contextlib.aclosing(self._driver.follow([prepared])) as outputs:
             async for _, output in outputs:
                 yield output
@@ -38,7 +43,7 @@ class AsyncLLM(Frontend):
         self._driver.abort({request_id} if isinstance(request_id, str) else set(request_id))
 
     async def check_health(self) -> None:
-        """Raise `EngineDeadError` if the core is lost. It never waits for a step."""
+        """Raise `EngineDeadError` unless some core is ready. It never waits for a step."""
         self._driver.check_health()
 
     async def get_supported_tasks(self) -> tuple[str, ...]:
@@ -46,8 +51,26 @@ class AsyncLLM(Frontend):
 
     async def reset_prefix_cache(self) -> bool:
         """Forget every cached prefix, for all of the core's clients. Running requests go on."""
-        await self._driver.call("reset_prefix_cache")
+        with self._driver.client() as client:
+            reset = client.call("reset_prefix_cache")
+        await asyncio.wrap_future(reset)
         return True
+
+    async def get_cores(self) -> list[CoreStatus]:
+        """Each core's state and last report."""
+        with self._driver.client() as client:
+            return client.cores()
+
+    async def add_core(self, address: str | None = None, *, timeout: float | None = None) -> int:
+        """Attach to a core, or with no address launch one, and return its rank once it is ready."""
+        with self._driver.client() as client:
+            joined = client.add_core(address, timeout)
+        return await asyncio.wrap_future(joined)
+
+    async def remove_core(self, rank: int) -> None:
+        """Move a core's requests elsewhere, and stop the core if this launched it."""
+        with self._driver.client() as client:
+            client.remove_core(rank)
 
     def close(self) -> None:
         self._driver.stop()

@@ -1,11 +1,12 @@
 """Drives a pipeline from an asyncio loop: the loop watches the socket, and no task is needed."""
 
 import asyncio
+import contextlib
 from collections import OrderedDict
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Iterator, Sequence
 from functools import partial
-from typing import Any
 
+from engine_core.client.core_client import CoreClient
 from engine_core.frontend.input_processor import PreparedRequest, Prompt
 from engine_core.frontend.outputs import RequestOutput
 from engine_core.frontend.pipeline import Pipeline
@@ -18,20 +19,22 @@ MAX_INLINE_CHARS = 2000
 
 
 class AsyncPipeline:
-    def __init__(
-        self, pipeline: Pipeline, on_loss: Callable[[EngineDeadError], object] | None = None
-    ) -> None:
-        """`on_loss` is told once if the core is lost while the loop is watching."""
-        self._on_loss = on_loss
+    def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline = pipeline
-        self._filenos = pipeline.client.filenos()
+        self._fileno = pipeline.client.fileno()
         self._loop: asyncio.AbstractEventLoop | None = None
+        self._timer: asyncio.TimerHandle | None = None
         self._pump_scheduled = False
 
     async def prepare(
-        self, request_id: str, prompt: Prompt, params: SamplingParams | None, priority: int
+        self,
+        request_id: str,
+        prompt: Prompt,
+        params: SamplingParams | None,
+        priority: int,
+        rank: int | None,
     ) -> PreparedRequest:
-        prepare = partial(self._pipeline.inputs.prepare, request_id, prompt, params, priority)
+        prepare = partial(self._pipeline.inputs.prepare, request_id, prompt, params, priority, rank)
         untokenized = isinstance(prompt, dict) and "prompt_token_ids" not in prompt
         text = prompt.get("prompt") if untokenized else prompt  # type: ignore[union-attr]
         if isinstance(text, str) and len(text) > MAX_INLINE_CHARS:
@@ -78,21 +81,24 @@ class AsyncPipeline:
             if state.request_id in request_ids:
                 self._abort(state)
 
-    async def call(self, method: str) -> Any:
+    @contextlib.contextmanager
+    def client(self) -> Iterator[CoreClient]:
+        """The client, brought up to date. The loop follows up on whatever is done with it."""
         self.watch()
-        call = self._pipeline.client.call(method)
-        self._schedule_pump()
-        return await asyncio.wrap_future(call)
+        try:
+            self._pipeline.client.advance()
+            yield self._pipeline.client
+        finally:
+            self._schedule_pump()
 
     def check_health(self) -> None:
-        """Raise `EngineDeadError` if the core is lost. It never waits for a step."""
-        self.watch()
-        self._pump()
-        self._pipeline.client.check_alive()
+        """Raise `EngineDeadError` unless some core is ready. It never waits for a step."""
+        with self.client() as client:
+            client.check_health()
 
     def watch(self) -> None:
         """Have the running loop read outputs. It may be a new one, as after `asyncio.run`."""
-        self._pipeline.client.check_alive()
+        self._pipeline.client.check_open()
         loop = asyncio.get_running_loop()
         if loop is self._loop:
             return
@@ -100,18 +106,15 @@ class AsyncPipeline:
             raise RuntimeError("An AsyncLLM serves one event loop at a time.")
         self.stop()
         self._loop = loop
-        for fileno in self._filenos:
-            loop.add_reader(fileno, self._pump)
+        loop.add_reader(self._fileno, self._pump)
         self._schedule_pump()
 
     def stop(self) -> None:
-        """Stop watching, and wake every reader so that it looks at the core's state."""
+        """Stop watching, and wake every reader so that it sees why."""
         loop, self._loop, self._pump_scheduled = self._loop, None, False
         if loop and not loop.is_closed():
-            for fileno in self._filenos:
-                loop.remove_reader(fileno)
-            for state in list(self._pipeline.outputs.requests.values()):
-                state.on_output()
+            loop.remove_reader(self._fileno)
+            self._wake_readers()
 
     def _abort(self, state: RequestState) -> None:
         if not state.finished:
@@ -126,10 +129,18 @@ class AsyncPipeline:
 
     def _pump(self) -> None:
         self._pump_scheduled = False
+        if self._timer:
+            self._timer.cancel()
+        if not self._loop:
+            return
         try:
-            if self._pipeline.pump(0):
+            if self._pipeline.pump(block=False):
                 self._schedule_pump()  # for whatever remains, once readers have had a turn
-        except EngineDeadError as error:
-            if self._loop and self._on_loss:
-                self._on_loss(error)
-            self.stop()
+        except EngineDeadError:
+            self._wake_readers()
+        delay = self._pipeline.client.next_timer()
+        self._timer = None if delay is None else self._loop.call_later(delay, self._pump)
+
+    def _wake_readers(self) -> None:
+        for state in list(self._pipeline.outputs.requests.values()):
+            state.on_output()

@@ -4,16 +4,18 @@ import os
 import threading
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent import futures
 from typing import Any, Self
 
 from engine_core.client.core_client import CoreClient
+from engine_core.client.member import CoreStatus
 from engine_core.frontend.chat_template import ChatTemplate, Conversation
 from engine_core.frontend.input_processor import PreparedRequest, TokensPrompt
 from engine_core.frontend.outputs import RequestOutput
 from engine_core.frontend.pipeline import Pipeline
 from engine_core.frontend.stats import PrefixCacheMetrics, StatLogger
 from engine_core.frontend.tokenizer import Tokenizer
-from engine_core.proto.config import make_config
+from engine_core.proto.config import make_pool_config, split_options
 from engine_core.proto.sampling_params import SamplingParams
 
 
@@ -25,19 +27,21 @@ class Frontend:
         stat_logger: StatLogger | None = None,
         **options: Any,
     ) -> None:
-        """Launch a core and own it. `options` are the flags of `engine-core`, as keywords."""
-        self._attach(CoreClient.launch(make_config(model=model, **options)), stat_logger)
+        """Launch cores and own them. `options` are the flags of `engine-core`, as keywords."""
+        self._attach(CoreClient.launch(*split_options(model=model, **options)), stat_logger)
 
     @classmethod
     def connect(
         cls,
-        address: str | None = None,
-        *,
+        *addresses: str,
         timeout: float | None = None,
+        recovery_timeout: float | None = None,
+        secret_file: str | os.PathLike[str] | None = None,
         stat_logger: StatLogger | None = None,
     ) -> Self:
-        """Attach to a running core, by default the one that `engine-core --model X` started."""
-        return cls._over(CoreClient.connect(address, timeout), stat_logger)
+        """Attach to running cores, by default the one that `engine-core --model X` started."""
+        options = make_pool_config(recovery_timeout=recovery_timeout, secret_file=secret_file)
+        return cls._over(CoreClient.connect(addresses, timeout, options), stat_logger)
 
     @property
     def max_model_len(self) -> int:
@@ -79,7 +83,7 @@ class Frontend:
         return self._pipeline.outputs.prefix_cache.metrics()
 
     def close(self) -> None:
-        """Abort what is unfinished, and stop the core if this launched it."""
+        """Abort what is unfinished, and stop the cores that this launched."""
         self._finalizer()
 
     def __enter__(self) -> Self:
@@ -113,8 +117,29 @@ class BlockingFrontend(Frontend):
         """Forget every cached prefix, for all of the core's clients. Running requests go on."""
         client = self._pipeline.client
         with self._lock:
+            self._catch_up()
             client.wait(client.call("reset_prefix_cache"))
         return True
+
+    def get_cores(self) -> list[CoreStatus]:
+        """Each core's state and last report."""
+        with self._lock:
+            self._catch_up()
+            return self._pipeline.client.cores()
+
+    def add_core(self, address: str | None = None, *, timeout: float | None = None) -> int:
+        """Attach to a core, or with no address launch one, and return its rank once it is ready."""
+        with self._lock:
+            joined = self._pipeline.client.add_core(address, timeout)
+        while not futures.wait([joined], 0.01).done:  # unlocked, so that other threads stream on
+            with self._lock:
+                self._pipeline.client.advance()
+        return joined.result()
+
+    def remove_core(self, rank: int) -> None:
+        """Move a core's requests elsewhere, and stop the core if this launched it."""
+        with self._lock:
+            self._pipeline.client.remove_core(rank)
 
     def close(self) -> None:
         with self._lock:
@@ -123,6 +148,10 @@ class BlockingFrontend(Frontend):
     def _attach(self, client: CoreClient, stat_logger: StatLogger | None) -> None:
         self._lock = threading.RLock()
         super()._attach(client, stat_logger)
+
+    def _catch_up(self) -> None:
+        """Learn what has happened to the cores since we last looked."""
+        self._pipeline.client.advance()
 
     def _follow(self, prepared: PreparedRequest) -> Iterator[RequestOutput]:
         """Run one request. Leaving early, for whatever reason, aborts it."""
@@ -133,7 +162,7 @@ class BlockingFrontend(Frontend):
             while not finished:
                 with self._lock:
                     if not state.has_output:
-                        self._pipeline.pump(None)
+                        self._pipeline.pump(block=True)
                         continue
                     output = state.take()
                 if output.error:

@@ -72,6 +72,7 @@ class InputProcessor:
         prompt: Prompt,
         params: SamplingParams | None,
         priority: int = 0,
+        data_parallel_rank: int | None = None,
         **overrides: Any,
     ) -> PreparedRequest:
         """Raise `InvalidRequestError` unless the core will accept it. `overrides` change params."""
@@ -93,6 +94,8 @@ class InputProcessor:
         request.request_id = request_id
         request.sampling_params = params
         request.priority = checks.integer("priority", priority, -(2**63)) or request.priority
+        if data_parallel_rank is not None:
+            request.data_parallel_rank = checks.integer("data_parallel_rank", data_parallel_rank, 0)
         request.bad_words_token_ids += self._spelled(tuple(params.bad_words or ()))
         check_request(request, self._info)
         return PreparedRequest(request, text, arrival_time)

@@ -30,6 +30,7 @@ class LLM(BlockingFrontend):
         *,
         use_tqdm: bool = True,
         priority: int | Sequence[int] = 0,
+        data_parallel_rank: int | None = None,
     ) -> list[RequestOutput]:
         """One output for each prompt, in order. Give params and priority once, or for each.
 
@@ -42,7 +43,9 @@ class LLM(BlockingFrontend):
         prepared = []
         for index, arguments in enumerate(zip(batch, params, priorities, strict=True)):
             try:
-                prepared.append(self._prepare(*arguments, RequestOutputKind.FINAL_ONLY))
+                prepared.append(
+                    self._prepare(*arguments, data_parallel_rank, RequestOutputKind.FINAL_ONLY)
+                )
             except InvalidRequestError as error:
                 if len(batch) == 1:
                     raise
@@ -64,11 +67,18 @@ class LLM(BlockingFrontend):
         return self.generate(prompts, sampling_params, use_tqdm=use_tqdm)
 
     def stream(
-        self, prompt: Prompt, sampling_params: SamplingParams | None = None, *, priority: int = 0
+        self,
+        prompt: Prompt,
+        sampling_params: SamplingParams | None = None,
+        *,
+        priority: int = 0,
+        data_parallel_rank: int | None = None,
     ) -> Iterator[RequestOutput]:
         """Yield what is new, as it is made. Dropping the iterator aborts the request."""
         return self._follow(
-            self._prepare(prompt, sampling_params, priority, RequestOutputKind.DELTA)
+            self._prepare(
+                prompt, sampling_params, priority, data_parallel_rank, RequestOutputKind.DELTA
+            )
         )
 
     def _attach(self, client: CoreClient, stat_logger: StatLogger | None) -> None:
@@ -76,10 +86,17 @@ class LLM(BlockingFrontend):
         super()._attach(client, stat_logger)
 
     def _prepare(
-        self, prompt: Prompt, params: SamplingParams | None, priority: int, kind: RequestOutputKind
+        self,
+        prompt: Prompt,
+        params: SamplingParams | None,
+        priority: int,
+        rank: int | None,
+        kind: RequestOutputKind,
     ) -> PreparedRequest:
         request_id = str(next(self._request_ids))
-        return self._pipeline.inputs.prepare(request_id, prompt, params, priority, output_kind=kind)
+        return self._pipeline.inputs.prepare(
+            request_id, prompt, params, priority, rank, output_kind=kind
+        )
 
     def _run_all(self, prepared: list[PreparedRequest], use_tqdm: bool) -> list[RequestOutput]:
         from tqdm import tqdm  # a slow import
@@ -96,7 +113,7 @@ class LLM(BlockingFrontend):
                     while not state.finished:
                         with self._lock:
                             if not state.finished:  # another thread may have pumped for us
-                                self._pipeline.pump(None)
+                                self._pipeline.pump(block=True)
             finally:
                 bar.close()  # so that it does not count what is aborted
                 with self._lock:

@@ -19,12 +19,16 @@ class LLMEngine(BlockingFrontend):
         prompt: Prompt,
         params: SamplingParams | None = None,
         priority: int = 0,
+        *,
+        data_parallel_rank: int | None = None,
     ) -> str:
         """Queue text, token ids or an `EngineCoreRequest`, and return `request_id`.
 
         A lower priority goes first. A bad request raises `InvalidRequestError` and changes nothing.
         """
-        prepared = self._pipeline.inputs.prepare(request_id, prompt, params, priority)
+        prepared = self._pipeline.inputs.prepare(
+            request_id, prompt, params, priority, data_parallel_rank
+        )
         with self._lock:
             if request_id in self._unfinished:  # `step` could not tell the two apart
                 checks.refuse("request_id", "unlike that of any unfinished request", request_id)
@@ -37,11 +41,11 @@ class LLMEngine(BlockingFrontend):
     def step(self) -> list[RequestOutput]:
         """Wait for the core's next outputs and process them. The list may be empty.
 
-        Raise `EngineDeadError` if the core is lost.
+        Raise `EngineDeadError` once no core has been ready for `recovery_timeout`.
         """
         with self._lock:
             if self._unfinished and not self._updated:
-                self._pipeline.pump(None)
+                self._pipeline.pump(block=True)
             states = [self._unfinished[each] for each in self._updated if each in self._unfinished]
             self._updated.clear()
             for state in states:
@@ -69,11 +73,18 @@ class LLMEngine(BlockingFrontend):
         params: SamplingParams | None = None,
         request_id: str | None = None,
         priority: int = 0,
+        *,
+        data_parallel_rank: int | None = None,
     ) -> RequestOutput:
         """Run one request to its end. The outputs of others are kept for `step`."""
         label = uuid.uuid4().hex if request_id is None else request_id
         prepared = self._pipeline.inputs.prepare(
-            label, prompt, params, priority, output_kind=RequestOutputKind.FINAL_ONLY
+            label,
+            prompt,
+            params,
+            priority,
+            data_parallel_rank,
+            output_kind=RequestOutputKind.FINAL_ONLY,
         )
         [output] = self._follow(prepared)
         return output

@@ -42,7 +42,7 @@ class OutputProcessor:
     def abort(self, state: RequestState) -> list[int]:
         return self._end(state, "abort")
 
-    def process(self, message: EngineCoreOutputs) -> list[int]:
+    def process(self, rank: int, message: EngineCoreOutputs) -> list[int]:
         """Return the handles of completions that ended here and still run in the core."""
         now = time.time()
         unwanted: list[int] = []
@@ -51,6 +51,7 @@ class OutputProcessor:
                 unwanted += self._apply(state, output, now)
         if self._stat_logger is not None and self._stats:
             stats, self._stats = self._stats, IterationStats()
+            stats.engine_index = rank
             try:
                 self._stat_logger.record(message.stats, stats)
             except Exception:

@@ -18,7 +18,8 @@ from engine_core.proto.model_files import read_json
 class Pipeline:
     def __init__(self, client: CoreClient, stat_logger: StatLogger | None) -> None:
         self.client = client
-        self.files: dict[str, bytes] = client.wait(client.call("get_model_files"))
+        [files] = client.wait(client.call("get_model_files", on_one=True)).values()
+        self.files: dict[str, bytes] = files
         self.tokenizer = load_tokenizer(self.files)
         self.chat_template = ChatTemplate(self.files)
         generation_config = read_json(self.files, "generation_config.json")
@@ -42,9 +43,9 @@ class Pipeline:
         """Does nothing to a request that has finished, and never raises."""
         self.client.abort(self.outputs.abort(state))
 
-    def pump(self, timeout: float | None) -> bool:
-        """Process the outputs that arrive within `timeout`, and return whether there were any."""
-        messages = self.client.poll(timeout)
-        for message in messages:
-            self.client.abort(self.outputs.process(message))
+    def pump(self, block: bool) -> bool:
+        """Process the outputs that have arrived, and return whether there were any."""
+        messages = self.client.poll(block)
+        for rank, message in messages:
+            self.client.abort(self.outputs.process(rank, message))
         return bool(messages)

@@ -47,6 +47,7 @@ class FinishedRequestStats:
 class IterationStats:
     """What happened to this frontend's requests since the last record. Times are in seconds."""
 
+    engine_index: int = 0  # the rank of the core that reported
     num_prompt_tokens: int = 0
     num_cached_tokens: int = 0
     num_generation_tokens: int = 0

@@ -1,13 +1,16 @@
-"""Where cores listen: an ipc socket, or tcp on loopback."""
+"""Where cores listen: an ipc socket, tcp on loopback, or with a shared secret tcp anywhere."""
 
 import ipaddress
 import os
+import re
 import stat
 from pathlib import Path
 
 from engine_core.proto.errors import ConfigError
 
 MAX_IPC_PATH_BYTES = 103  # sun_path holds 107 on Linux and 103 on macOS
+
+_HOST_AND_PORT = re.compile(r"(\*|[A-Za-z0-9][A-Za-z0-9_.-]*):[0-9]{1,5}")
 
 
 def socket_folder() -> Path:
@@ -48,7 +51,11 @@ def remove_socket_files(address: str) -> None:
         lock_path(path).unlink(missing_ok=True)
 
 
-def resolve_address(address: str | None) -> str:
+def is_tcp(address: object) -> bool:
+    return isinstance(address, str) and address.startswith("tcp://")
+
+
+def resolve_address(address: str | None, has_secret: bool = False) -> str:
     """The address as ZMQ should be given it, or a `ConfigError`."""
     if address is None:
         return default_address()
@@ -63,13 +70,13 @@ def resolve_address(address: str | None) -> str:
             )
         return f"ipc://{path}"
     host, _, port = place.rpartition(":")
-    if scheme != "tcp" or not (port.isdecimal() and len(port) <= 5 and int(port) < 2**16):
-        raise ConfigError(f"{address!r} is not an address. Use ipc://PATH or tcp://127.0.0.1:PORT.")
-    host = "127.0.0.1" if host == "localhost" else host
-    if not _is_loopback(host):
+    if scheme != "tcp" or not _HOST_AND_PORT.fullmatch(place) or int(port) >= 2**16:
+        raise ConfigError(f"{address!r} is not an address. Use ipc://PATH or tcp://HOST:PORT.")
+    host = {"localhost": "127.0.0.1", "*": "0.0.0.0"}.get(host, host)
+    if not has_secret and not _is_loopback(host):
         raise ConfigError(
-            f"{address} is not on loopback. A core has no authentication, so it uses only "
-            "ipc://PATH or tcp://127.0.0.1:PORT."
+            f"{address} is not on loopback, so it needs a shared secret. Give the core and its "
+            "frontends the same one, in ENGINE_CORE_SECRET or with --secret-file."
         )
     return f"tcp://{host}:{int(port)}"
 

@@ -1,12 +1,16 @@
 """The core's options. Each is declared here once; its flag and its keyword come from the field."""
 
 import os
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta
 
 from engine_core.proto.errors import ConfigError
+
+S = TypeVar("S", bound=msgspec.Struct)
+
+SECRET_FILE_HELP = "a file with the shared secret for tcp (default: $ENGINE_CORE_SECRET)"
 
 
 def _count(description: str) -> Meta:
@@ -84,11 +88,46 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     ] = 600.0
 
 
+class PoolConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """A frontend's options for the cores that it uses."""
+
+    data_parallel_size: Annotated[
+        int, Meta(ge=1, le=1024, description="how many cores to launch")
+    ] = 1
+    recovery_timeout: (
+        Annotated[
+            float,
+            Meta(
+                ge=0,
+                le=1e6,
+                description="for how many seconds requests wait when no core is left "
+                "(default: 10, plus three times what a launch took)",
+            ),
+        ]
+        | None
+    ) = None
+    secret_file: Annotated[str, Meta(min_length=1, description=SECRET_FILE_HELP)] | None = None
+
+
 def make_config(**options: Any) -> EngineConfig:
-    """Build a config from untrusted options. msgspec checks constraints only when converting."""
+    return _checked(EngineConfig, options)
+
+
+def make_pool_config(**options: Any) -> PoolConfig:
+    return _checked(PoolConfig, options)
+
+
+def split_options(**options: Any) -> tuple[EngineConfig, PoolConfig]:
+    """A launching frontend's options, as those for its cores and its own."""
+    own = {name: options.pop(name) for name in PoolConfig.__struct_fields__ if name in options}
+    return make_config(**options), make_pool_config(**own)
+
+
+def _checked(kind: type[S], options: dict[str, Any]) -> S:
+    """msgspec checks constraints only when converting."""
     options = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in options.items()}
     try:
-        config = msgspec.convert(options, EngineConfig)
+        config = msgspec.convert(options, kind)
         msgspec.json.encode(config)
         return config
     except UnicodeEncodeError as error:

@@ -15,6 +15,7 @@ class Launch(msgspec.Struct):
     config: EngineConfig
     address: str
     log_level: int
+    machine_shares: int  # by default the core takes one in this many of the CPUs and the memory
 
 
 class Launched(msgspec.Struct):

@@ -37,6 +37,7 @@ class EngineCoreRequest(msgspec.Struct, omit_defaults=True, forbid_unknown_field
     child_index: int = 0  # which of a prompt's n samples this is
     output_token_ids: list[int] = []
     bad_words_token_ids: list[list[int]] = []
+    data_parallel_rank: int | None = None  # the core that the client should prefer
 
 
 class TokenLogprobs(Record, gc=False):
@@ -76,10 +77,14 @@ class EngineCoreOutput(Record, gc=False):
 class SchedulerStats(Record):
     """The whole core's load, over all of its clients."""
 
-    num_running_reqs: int
-    num_waiting_reqs: int
-    kv_cache_usage: float  # the share of blocks that running requests hold
-    num_preemptions: int  # since the core started
+    num_running_reqs: int = 0
+    num_waiting_reqs: int = 0
+    kv_cache_usage: float = 0.0  # the share of blocks that running requests hold
+    num_preemptions: int = 0  # since the core started, as are the last three
+    num_pending_tokens: int = 0  # of prompts, still to be read
+    prefix_cache_queries: int = 0
+    prefix_cache_hits: int = 0
+    num_generation_tokens: int = 0
 
 
 class CoreInfo(msgspec.Struct, frozen=True, kw_only=True):
@@ -118,6 +123,10 @@ class Ack(Message, tag="ack"):
     received_bytes: Counter  # the sizes of all frames read on this connection, added up
 
 
+class Ping(Message, tag="ping"):
+    """The answer is a message with stats and no outputs."""
+
+
 class Call(Message, tag="call"):
     call_id: Counter
     method: str
@@ -144,5 +153,5 @@ class Goodbye(Message, tag="goodbye"):
     reason: str
 
 
-ToCore = Hello | Add | Abort | Ack | Call
+ToCore = Hello | Add | Abort | Ack | Ping | Call
 ToClient = Welcome | EngineCoreOutputs | Reply | Goodbye

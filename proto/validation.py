@@ -12,6 +12,8 @@ def check_request(request: EngineCoreRequest, info: CoreInfo) -> None:
     checks.phrase("request_id", request.request_id)
     checks.integer("priority", request.priority, -(2**63))
     checks.integer("child_index", request.child_index, 0, limits.MAX_N - request.sampling_params.n)
+    if request.data_parallel_rank is not None:
+        checks.integer("data_parallel_rank", request.data_parallel_rank, 0)
     if request.cache_salt is not None:
         checks.phrase("cache_salt", request.cache_salt)
     _check_lengths(request, info.max_model_len)

@@ -18,6 +18,7 @@ def runtime_folder():
     """Keeps the tests' sockets away from a core that the user is running."""
     with tempfile.TemporaryDirectory(dir="/tmp") as folder, pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_RUNTIME_DIR", folder)
+        patch.delenv("ENGINE_CORE_SECRET", raising=False)
         yield Path(folder)
 
 

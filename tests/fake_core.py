@@ -8,12 +8,15 @@ Special tokens in a prompt direct it:
     <|pause|>            every step of this request takes `pause_seconds`
     <|hang|>             its step never returns
     <|fail|>             it fails, as with NaN logits
+    <|hang|><|fail|>     its step kills the core
 """
 
 import json
+import os
 import sys
 import threading
 import time
+import uuid
 import zlib
 from array import array
 from pathlib import Path
@@ -52,6 +55,8 @@ class FakeRunner:
     def result(self):
         chunks = self.plans.pop(0).chunks
         prompts = [chunk.request.prompt_token_ids for chunk in chunks]
+        if any(HANG in prompt and FAIL in prompt for prompt in prompts):
+            os._exit(70)
         if any(HANG in prompt for prompt in prompts):
             threading.Event().wait()
         if any(PAUSE in prompt for prompt in prompts):
@@ -129,7 +134,7 @@ def fake_engine(config, pause_seconds=0.01, num_blocks=8192, block_size=16):
     """If `config.model` is a folder, its tokenizer files replace the usual ones."""
     folder = Path(config.model)
     info = CoreInfo(
-        boot_id="fake",
+        boot_id=uuid.uuid4().hex,
         model=config.model,
         fingerprint={"backend": "fake"},
         supported_tasks=("generate",),

@@ -4,16 +4,18 @@ import argparse
 import logging
 
 from engine_core.cli.options import add_flags, given_flags
-from engine_core.proto.address import resolve_address
-from engine_core.proto.config import EngineConfig, make_config
+from engine_core.proto.address import is_tcp, resolve_address
+from engine_core.proto.config import SECRET_FILE_HELP, EngineConfig, make_config
 from engine_core.proto.errors import ConfigError
+from engine_core.proto.secret import read_keys
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--address",
-        help="ipc://PATH or tcp://127.0.0.1:PORT (default: a socket that is private to you)",
+        help="ipc://PATH or tcp://HOST:PORT (default: a socket that is private to you)",
     )
+    parser.add_argument("--secret-file", metavar="TEXT", help=SECRET_FILE_HELP)
     add_flags(parser, EngineConfig, "the core")
 
 
@@ -24,9 +26,11 @@ def run(args: argparse.Namespace) -> None:
     if "model" not in args:
         raise ConfigError("Give --model to start a core, or see `engine-core --help`.")
     logging.getLogger("engine_core").setLevel(logging.INFO)
+    keys = read_keys(args.secret_file) if is_tcp(args.address) else None
     run_core(
         make_config(**given_flags(args, EngineConfig)),
-        resolve_address(args.address),
+        resolve_address(args.address, has_secret=keys is not None),
         assemble_engine,
         lambda address: print(f"Listening on {address}", flush=True),
+        keys,
     )

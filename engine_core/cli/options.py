@@ -8,7 +8,7 @@ from msgspec import inspect
 
 from engine_core.client.core_client import CoreClient
 from engine_core.frontend.base import Frontend
-from engine_core.proto.config import EngineConfig, make_config
+from engine_core.proto.config import EngineConfig, PoolConfig, make_config
 from engine_core.proto.errors import ConfigError
 
 F = TypeVar("F", bound=Frontend)
@@ -68,29 +68,31 @@ def add_core_choice(parser: argparse.ArgumentParser) -> None:
         "--connect",
         metavar="ADDRESS",
         action="append",
-        help="use a running core (without this or --model: the one on the default address)",
+        help="use a running core; repeatable (without this or --model: the default address)",
     )
+    add_flags(parser, PoolConfig, "the cores")
     add_flags(parser, EngineConfig, "launching a core")
 
 
 def open_frontend(kind: type[F], args: argparse.Namespace, **keywords: Any) -> F:
+    keywords |= given_flags(args, PoolConfig)
     if options := _launch_options(args):
-        return kind(**options, **keywords)
+        return kind(**options | keywords)
     return kind.connect(*args.connect or (), **keywords)
 
 
 def open_core(args: argparse.Namespace) -> CoreClient:
+    pool = read_flags(args, PoolConfig)
     if options := _launch_options(args):
-        return CoreClient.launch(make_config(**options))
-    return CoreClient.connect(args.connect[0] if args.connect else None, None)
+        return CoreClient.launch(make_config(**options), pool)
+    return CoreClient.connect(args.connect or (), None, pool)
 
 
 def _launch_options(args: argparse.Namespace) -> dict[str, Any]:
-    """Empty if the flags ask for a running core."""
+    """Empty if the flags ask for running cores."""
     options = given_flags(args, EngineConfig)
-    if options and (args.connect or "model" not in options):
-        flags = ", ".join("--" + name.replace("_", "-") for name in options)
+    launching = [*options, *({"data_parallel_size"} & vars(args).keys())]
+    if launching and (args.connect or "model" not in options):
+        flags = ", ".join("--" + name.replace("_", "-") for name in launching)
         raise ConfigError(f"Only a launched core takes {flags}: use --model, and not --connect.")
-    if args.connect and len(args.connect) > 1:
-        raise ConfigError("A frontend uses one core, so give --connect once.")
     return options

@@ -4,6 +4,7 @@ import logging
 import os
 import sys
 import threading
+from functools import partial
 
 import msgspec
 
@@ -30,7 +31,8 @@ def main() -> None:
         os.write(reports, msgspec.json.encode(Launched(error)) + b"\n")
 
     try:
-        run_core(launch.config, launch.address, assemble_engine, lambda _: report(None))
+        assemble = partial(assemble_engine, machine_shares=launch.machine_shares)
+        run_core(launch.config, launch.address, assemble, lambda _: report(None))
     except EngineError as error:
         report(str(error))
         sys.exit(1)

@@ -5,6 +5,10 @@ import uuid
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import xxhash
+from msgspec.structs import replace
+
+from engine_core.backends.host import usable_cores
 from engine_core.backends.interface import Backend
 from engine_core.backends.select import create_backend
 from engine_core.core.engine import EngineCore
@@ -40,7 +44,8 @@ class _Source(NamedTuple):
     spec: ModelSpec
 
 
-def assemble_engine(config: EngineConfig) -> EngineCore:
+def assemble_engine(config: EngineConfig, machine_shares: int = 1) -> EngineCore:
+    """By default the engine takes one in `machine_shares` of the CPUs and the free memory."""
     # Everything that can refuse the config cheaply comes before the weights.
     policy = create_policy(config)
     main = _open(config, config.model, config.revision)
@@ -50,14 +55,16 @@ def assemble_engine(config: EngineConfig) -> EngineCore:
     vocab_size = main.spec.vocab_size
     eos = frozenset(token for token in eos_token_ids(files) if 0 <= token < vocab_size)
 
-    backend = create_backend(config)
+    threads = config.threads or max(1, usable_cores() // machine_shares)
+    backend = create_backend(replace(config, threads=threads))
     decoders = [load_decoder(*source, backend, config) for source in sources]
     block_bytes = sum(decoder.kv_block_bytes for decoder in decoders)
-    pool = size_pool(config, context, backend.block_size, block_bytes, backend.free_memory())
+    free_bytes = backend.free_memory() // machine_shares
+    pool = size_pool(config, context, backend.block_size, block_bytes, free_bytes)
     for decoder in decoders:
         decoder.reserve(pool.num_blocks, pool.max_model_len)
 
-    info = _describe(config, backend, decoders[0], pool, vocab_size, eos)
+    info = _describe(config, backend, decoders[0], pool, vocab_size, eos, files)
     scheduler = Scheduler(
         policy,
         KVCacheManager(pool.num_blocks, backend.block_size, config.enable_prefix_caching),
@@ -114,6 +121,7 @@ def _describe(
     pool: PoolSize,
     vocab_size: int,
     eos: frozenset[int],
+    files: dict[str, bytes],
 ) -> CoreInfo:
     logger.info(
         "Loaded %s (%s) on the %s backend with %d threads; the KV pool holds %d tokens.",
@@ -128,6 +136,8 @@ def _describe(
         model=config.model,
         fingerprint={
             "weights": decoder.weights_digest,
+            "tokenizer": xxhash.xxh3_64_hexdigest(files.get("tokenizer.json", b"")),
+            "eos_token_ids": str(sorted(eos)),
             "backend": backend.name,
             "kernels": backend.kernel_version,
             "dtype": decoder.dtype,

@@ -14,6 +14,7 @@ from engine_core.core.listener import Listener
 from engine_core.core.sessions import Sessions
 from engine_core.core.watchdog import Watchdog
 from engine_core.proto.config import EngineConfig
+from engine_core.proto.secret import Keys
 
 MAX_READING_SECONDS = 0.02
 """Between two steps, so that a flood of messages cannot stop the streams."""
@@ -24,18 +25,22 @@ def run_core(
     address: str,
     assemble: Callable[[EngineConfig], EngineCore],
     on_ready: Callable[[str], None],
+    keys: Keys | None = None,
 ) -> None:
     """Serve until SIGTERM or SIGINT."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     # Bind first: a taken address should be refused before the model is loaded, not after.
-    with contextlib.suppress(KeyboardInterrupt), contextlib.closing(Listener(address)) as listener:
+    with (
+        contextlib.suppress(KeyboardInterrupt),
+        contextlib.closing(Listener(address, keys)) as listener,
+    ):
         sessions = Sessions(assemble(config), listener.send)
         gc.freeze()  # or each full collection would stall the streams to walk every import
         on_ready(listener.address)
         try:
             _loop(listener, sessions, Watchdog(config.step_timeout))
         except KeyboardInterrupt:
-            sessions.dismiss_all("the core was told to stop")
+            sessions.dismiss_all("it was told to stop")
 
 
 def _loop(listener: Listener, sessions: Sessions, watchdog: Watchdog) -> None:

@@ -25,6 +25,7 @@ from engine_core.proto.messages import (
     Goodbye,
     Hello,
     Message,
+    Ping,
     Reply,
     Welcome,
 )
@@ -79,6 +80,8 @@ class Sessions:
                 for handle in message.handles:
                     session.handles.discard(handle)
                     self._engine.abort((client, handle))
+                self._send(session, EngineCoreOutputs([], self._engine.scheduler.stats()))
+            case Ping():
                 self._send(session, EngineCoreOutputs([], self._engine.scheduler.stats()))
             case Ack():
                 session.acked_bytes = message.received_bytes

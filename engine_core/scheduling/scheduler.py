@@ -13,6 +13,8 @@ from bisect import insort
 from collections import defaultdict
 from operator import attrgetter
 
+from msgspec.structs import replace
+
 from engine_core.kv_cache.manager import KVCacheManager
 from engine_core.proto.messages import (
     EngineCoreOutput,
@@ -54,15 +56,20 @@ class Scheduler:
         self._max_lookahead = max_lookahead
         self._waiting = WaitingQueue()
         self._running: list[Sequence] = []  # by priority, then by admission; the last goes first
-        self._num_preemptions = 0
+        self._totals = SchedulerStats()
 
     @property
     def has_work(self) -> bool:
         return bool(self.sequences)
 
     def stats(self) -> SchedulerStats:
-        return SchedulerStats(
-            len(self._running), len(self._waiting), self.kv_cache.usage, self._num_preemptions
+        unread = sum(s.num_tokens - s.num_computed for s in self._running if not s.is_decoding)
+        return replace(
+            self._totals,
+            num_running_reqs=len(self._running),
+            num_waiting_reqs=len(self._waiting),
+            kv_cache_usage=self.kv_cache.usage,
+            num_pending_tokens=self._waiting.num_tokens + unread,
         )
 
     def add(self, key: SequenceKey, request: EngineCoreRequest, now: float) -> None:
@@ -79,7 +86,7 @@ class Scheduler:
     def schedule(self, now: float) -> Plan:
         active = [sequence for sequence in self._running if sequence.is_decoding]
         budget = self._policy.prefill_slice_budget(now, active, self._token_budget - len(active))
-        preemptions, block_size = self._num_preemptions, self.kv_cache.block_size
+        preemptions, block_size = self._totals.num_preemptions, self.kv_cache.block_size
         chunks: list[Chunk] = []
 
         for sequence in self._running:  # preemption shortens the list from its end
@@ -92,7 +99,7 @@ class Scheduler:
                 budget -= chunks[-1].end - chunks[-1].start
 
         # After a preemption, a newcomer would take the blocks that were just freed.
-        calm = self._num_preemptions == preemptions
+        calm = self._totals.num_preemptions == preemptions
         if budget and calm and self._waiting and self._policy.should_prefill(now, active):
             chunks += self._admit(budget, now)
         if self._max_lookahead and 0 < len(chunks) <= MAX_SPECULATING:
@@ -117,6 +124,7 @@ class Scheduler:
             elif chunk.end == len(sequence.token_ids):
                 output = sequence.extend(result.token_ids, result.logprobs)
                 sequence.is_decoding, sequence.last_token_at = True, now
+                self._totals.num_generation_tokens += len(output.new_token_ids)
             else:
                 continue
             outputs[chunk.key[0]].append(output)
@@ -147,6 +155,8 @@ class Scheduler:
                 now - sequence.arrived_at,
                 sequence.prompt_logprobs,
             )
+            self._totals.prefix_cache_queries += sequence.num_tokens
+            self._totals.prefix_cache_hits += cached
         self._waiting.remove(sequence)
         insort(self._running, sequence, key=attrgetter("priority"))
         return True
@@ -182,7 +192,7 @@ class Scheduler:
             self.kv_cache.release(victim.table)
             victim.is_decoding = False
             self._waiting.move_to_front([victim])
-            self._num_preemptions += 1
+            self._totals.num_preemptions += 1
             if victim is sequence:
                 return False
         return True

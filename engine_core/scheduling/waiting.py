@@ -17,6 +17,7 @@ class WaitingQueue:
         self._in_line: SortedList[tuple[int, int, Sequence]] = SortedList()
         self._by_length: SortedList[tuple[int, int, int, Sequence]] = SortedList()
         self._place_of: dict[Sequence, int] = {}
+        self.num_tokens = 0
         self._back_places = count(0)
         self._front_places = count(-1, -1)
 
@@ -47,10 +48,12 @@ class WaitingQueue:
     def remove(self, sequence: Sequence) -> None:
         entry = (sequence.priority, self._place_of.pop(sequence), sequence)
         self._in_line.remove(entry)
+        self.num_tokens -= sequence.num_tokens
         self._by_length.remove((sequence.num_tokens, *entry))
 
     def _insert(self, sequence: Sequence, place: int) -> None:
         entry = (sequence.priority, place, sequence)
         self._place_of[sequence] = place
         self._in_line.add(entry)
+        self.num_tokens += sequence.num_tokens
         self._by_length.add((sequence.num_tokens, *entry))

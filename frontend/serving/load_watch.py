@@ -11,7 +11,6 @@ import time
 from engine_core.frontend.async_pipeline import AsyncPipeline
 from engine_core.frontend.serving.metrics import Metrics
 from engine_core.proto.errors import EngineDeadError
-from engine_core.proto.messages import SchedulerStats
 
 POLL_SECONDS = 0.25
 WATCH_SECONDS = 120.0
@@ -31,20 +30,13 @@ class LoadWatch:
     async def scrape(self) -> bytes:
         self._until = time.monotonic() + WATCH_SECONDS
         if self._polling is None or self._polling.done():
-            answered = asyncio.Event()
-            self._polling = asyncio.create_task(self._poll(answered))
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(answered.wait(), FIRST_ANSWER_SECONDS)
+            self._polling = asyncio.create_task(self._poll())
+            await asyncio.sleep(FIRST_ANSWER_SECONDS)
         return self._metrics.render()
 
-    async def _poll(self, answered: asyncio.Event) -> None:
-        try:
+    async def _poll(self) -> None:
+        with contextlib.suppress(EngineDeadError):  # closed
             while time.monotonic() < self._until:
-                stats = await self._driver.call("get_stats")
-                load = SchedulerStats(*(stats[name] for name in SchedulerStats.__struct_fields__))
-                self._metrics.record_load(load)
-                answered.set()
+                with self._driver.client() as client:
+                    client.ask_for_stats()
                 await asyncio.sleep(POLL_SECONDS)
-        except EngineDeadError:
-            self._metrics.record_load(SchedulerStats(0, 0, 0.0, 0))
-            answered.set()

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 from collections.abc import AsyncGenerator, Callable
 from typing import TypeVar
 
@@ -15,8 +14,6 @@ from engine_core.frontend.serving.dialect import Job
 from engine_core.frontend.serving.errors import with_status
 from engine_core.frontend.serving.served_model import ServedModel
 from engine_core.proto.errors import EngineError, InvalidRequestError, RequestFailedError
-
-logger = logging.getLogger(__name__)
 
 MAX_INLINE_BYTES = 8192
 MAX_INLINE_TOKENS = 2048
@@ -33,7 +30,7 @@ async def interpret(size: int, work: Callable[[], T]) -> T:
 class Service:
     def __init__(self, pipeline: Pipeline, model: ServedModel) -> None:
         self.model = model
-        self.driver = AsyncPipeline(pipeline, lambda loss: logger.error("%s", loss))
+        self.driver = AsyncPipeline(pipeline)
         self._pipeline = pipeline
 
     @property

@@ -52,7 +52,7 @@ def test_a_killed_cores_address_can_be_used_again(new_address):
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_stops_a_core_cleanly_and_its_clients_learn_why(runtime_folder, number):
     path = runtime_folder / f"signal{number}.sock"
-    with Core.fake(f"ipc://{path}") as core, LLM.connect(core.address) as llm:
+    with Core.fake(f"ipc://{path}") as core, LLM.connect(core.address, recovery_timeout=0) as llm:
         stream = llm.stream([PAUSE], SamplingParams(max_tokens=None))
         next(stream)
         core.send_signal(number)
@@ -64,7 +64,7 @@ def test_a_signal_stops_a_core_cleanly_and_its_clients_learn_why(runtime_folder,
 
 def test_a_step_that_never_ends_kills_the_core_and_shows_where(new_address):
     with Core.fake(new_address(), stderr=subprocess.PIPE, step_timeout=0.5) as core:
-        with LLM.connect(core.address) as llm, pytest.raises(EngineDeadError):
+        with LLM.connect(core.address, recovery_timeout=0) as llm, pytest.raises(EngineDeadError):
             llm.generate([HANG], use_tqdm=False)
         assert "fake_core.py" in core.stderr.read()
 

@@ -6,7 +6,7 @@ from itertools import islice
 
 import pytest
 
-from engine_core import LLM, EngineCoreRequest, EngineDeadError, LLMEngine, SamplingParams
+from engine_core import LLM, EngineCoreRequest, LLMEngine, SamplingParams
 from engine_core.proto.limits import MAX_MESSAGE_BYTES
 from engine_core.proto.messages import Abort, Add, Call, Goodbye, Hello
 from tests.bad_input import BAD_PARAMS, BAD_PROMPT_IDS
@@ -149,7 +149,7 @@ def test_clients_that_came_and_went_are_forgotten(new_address):
             wait_until(lambda: client.call("get_stats")["num_clients"] == 1)
 
 
-def test_a_client_that_stops_reading_is_dropped_and_one_that_reads_is_not(new_address):
+def test_a_client_that_stops_reading_is_dropped_and_one_that_reads_is_not(new_address, caplog):
     wordy = SamplingParams(temperature=0, max_tokens=None, logprobs=20)
     with (
         Core.fake(new_address(), max_client_backlog_bytes=100_000, pause_seconds=0.002) as core,
@@ -160,6 +160,16 @@ def test_a_client_that_stops_reading_is_dropped_and_one_that_reads_is_not(new_ad
         [output] = reading.generate([PAUSE, 9], wordy.clone(max_tokens=800), use_tqdm=False)
         assert len(output.outputs[0].token_ids) == 800  # twice the limit in bytes
         assert core.stats()["num_running_reqs"] == 0
-        with pytest.raises(EngineDeadError, match="unread"):
-            while True:
-                stalled.step()
+        # Once it reads again, it learns why, and takes its request up where that stood.
+        while "unread" not in caplog.text:
+            stalled.step()
+        while not (outputs := stalled.step()):
+            pass
+        assert (
+            outputs[0].outputs[0].token_ids
+            == reading.generate(
+                [PAUSE], wordy.clone(max_tokens=len(outputs[0].outputs[0].token_ids))
+            )[0]
+            .outputs[0]
+            .token_ids
+        )

@@ -97,7 +97,7 @@ def test_bad_requests_raise_beside_a_live_stream(llm):
 @pytest.mark.parametrize("how", ["killed", "frozen", "closed"])
 def test_every_waiter_learns_that_the_core_is_gone(new_address, run, how):
     async def main(core):
-        async with AsyncLLM.connect(core.address) as llm:
+        async with AsyncLLM.connect(core.address, recovery_timeout=0.2) as llm:
             streams = [llm.generate([PAUSE], ENDLESS) for _ in range(2)]
             await anext(streams[0])
             waiters = asyncio.gather(*map(tokens, streams), return_exceptions=True)

@@ -25,16 +25,17 @@ GOLDEN = [
             b"\xabchild_index\x02\xb0output_token_ids\x91\x05\xb3bad_words_token_ids\x91\x91\x06"
         ).hex(),
     ),
+    (m.Ping(), "91a470696e67"),
     (m.Abort([3, 4]), "92a561626f7274920304"),
     (m.Ack(70000), "92a361636bce00011170"),
     (m.Call(1, "get_stats"), "93a463616c6c01a96765745f7374617473"),
     (m.Reply(1, True), "94a57265706c7901c3c0"),
     (m.Goodbye("x"), "92a7676f6f64627965a178"),
     (
-        m.EngineCoreOutputs([OUTPUT], m.SchedulerStats(1, 2, 0.5, 3)),
+        m.EngineCoreOutputs([OUTPUT], m.SchedulerStats(1, 2, 0.5, 3, 4, 5, 6, 7)),
         "93a76f757470757473 9198 0301 9109 9194cbbfe0000000000000019109 91cbbfe0000000000000"
         "a473746f70 09 9310cb3fd0000000000000c0 93a66661696c6564a178a170"
-        "940102cb3fe000000000000003",
+        "980102cb3fe000000000000003 04050607",
     ),
 ]
 

@@ -141,13 +141,19 @@ def test_a_frontend_that_is_dropped_takes_its_core_along(tiny_model):
     assert not alive(core)
 
 
-def test_a_killed_core_is_reported_with_its_signal(tiny_model, own_sockets):
-    with LLM(tiny_model) as llm:
+def test_a_core_that_cannot_restart_backs_off_and_its_waiters_learn_why(
+    tiny_model, tmp_path, own_sockets, caplog
+):
+    folder = shutil.copytree(tiny_model, tmp_path / "model")
+    with LLM(folder, recovery_timeout=6) as llm:
         stream = llm.stream("hello", SamplingParams(n=500, max_tokens=None, ignore_eos=True))
         next(stream)
+        (folder / "config.json").unlink()
         cores_of()[0].send_signal(signal.SIGKILL)
-        with pytest.raises(EngineDeadError, match="SIGKILL"):
+        with pytest.raises(EngineDeadError, match=r"within 6 s.*did not start again.*config\.json"):
             list(stream)
+    assert "Restarting a core in 0.1 s: it was killed by SIGKILL" in caplog.text
+    assert "Restarting a core in 0.2 s" in caplog.text
     assert list(own_sockets.iterdir()) == []
 
 

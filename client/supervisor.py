@@ -1,0 +1,141 @@
+"""Keeps one core running on one address: a thread launches it, and again whenever it dies or
+freezes. The core exits when we do, however we do, because its pipe closes.
+
+It starts as `python -m`: fork is unsafe beside threads, and multiprocessing's spawn would run
+the user's script a second time.
+"""
+
+import contextlib
+import logging
+import secrets
+import selectors
+import signal
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import Future
+
+import msgspec
+import zmq
+
+from engine_core.client.connection import Connection
+from engine_core.proto.address import remove_socket_files, socket_folder
+from engine_core.proto.config import EngineConfig
+from engine_core.proto.errors import ConfigError, EngineDeadError, EngineError
+from engine_core.proto.launch import Launch, Launched
+
+logger = logging.getLogger(__name__)
+
+FIRST_DELAY_SECONDS = 0.1
+MAX_DELAY_SECONDS = 5.0
+"""The delay before a restart doubles each time, until a core has served for twice this long."""
+
+EXIT_SECONDS = 0.5
+
+
+class Supervisor:
+    def __init__(self, config: EngineConfig, machine_shares: int) -> None:
+        self.address = f"ipc://{socket_folder() / secrets.token_hex(6)}.sock"
+        self.started: Future[float] = Future()  # how many seconds the first launch took
+        self.fate: str | None = None  # why the last core ended
+        self.pid: int | None = None
+        level = logging.getLogger("engine_core").getEffectiveLevel()
+        self._launch = Launch(config, self.address, level, machine_shares)
+        self._process: subprocess.Popen[bytes] | None = None
+        self._stopping = threading.Event()
+        self._spawning = threading.Lock()
+        self._thread = threading.Thread(target=self._supervise, name="supervisor", daemon=True)
+        self._thread.start()
+
+    def stop(self) -> None:
+        # A core holds nothing that needs saving, and a kill also ends one that is frozen.
+        with self._spawning:
+            self._stopping.set()
+            if self._process:
+                self._process.kill()
+        if threading.current_thread() is not self._thread:  # a collection may run on any thread
+            self._thread.join()
+
+    def _supervise(self) -> None:
+        delay = FIRST_DELAY_SECONDS
+        while True:
+            try:
+                if self._run_once() > 2 * MAX_DELAY_SECONDS:
+                    delay = FIRST_DELAY_SECONDS
+            except (EngineError, OSError) as error:
+                if not self.started.done():
+                    self.started.set_exception(error)
+                    return
+                self.fate = f"it did not start again: {error}"
+            if not self._stopping.is_set():
+                logger.warning("Restarting a core in %g s: %s.", delay, self.fate)
+            if self._stopping.wait(delay):
+                return
+            delay = min(2 * delay, MAX_DELAY_SECONDS)
+
+    def _run_once(self) -> float:
+        """Run a core until it is lost, and return for how many seconds it served."""
+        launched_at = time.monotonic()
+        with self._spawning:
+            if self._stopping.is_set():
+                raise EngineDeadError("The engine has been closed.")
+            process = self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "engine_core.core"],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                bufsize=0,
+                start_new_session=True,  # so that Ctrl-C ends a request and not the engine
+            )
+        self.pid = process.pid
+        try:
+            _await_launch(process, self._launch)
+            ready_at = time.monotonic()
+            if not self.started.done():
+                self.started.set_result(ready_at - launched_at)
+            _await_loss(process, self.address)
+            self.fate = _fate(process)
+            return time.monotonic() - ready_at
+        finally:
+            with process:
+                process.kill()
+            self.pid = None
+            remove_socket_files(self.address)
+
+
+def _await_launch(process: "subprocess.Popen[bytes]", launch: Launch) -> None:
+    """There is no deadline, since a download may take any time."""
+    assert process.stdin and process.stdout
+    with contextlib.suppress(BrokenPipeError):
+        process.stdin.write(msgspec.json.encode(launch) + b"\n")
+    if not (line := process.stdout.readline()):
+        raise EngineDeadError(f"The core did not start: {_fate(process)}.")
+    if error := msgspec.json.decode(line, type=Launched).error:
+        raise ConfigError(error)
+
+
+def _await_loss(process: "subprocess.Popen[bytes]", address: str) -> None:
+    """Until its pipe closes or its heartbeats stop."""
+    assert process.stdout
+    with (
+        zmq.Context() as context,
+        contextlib.closing(Connection(context, address, None)) as connection,
+        selectors.DefaultSelector() as selector,
+    ):
+        for source in (process.stdout.fileno(), *connection.filenos()):
+            selector.register(source, selectors.EVENT_READ)
+        while connection.receive() or not connection.lost:
+            if any(key.fd == process.stdout.fileno() for key, _ in selector.select()):
+                return
+
+
+def _fate(process: "subprocess.Popen[bytes]") -> str:
+    try:
+        status = process.wait(EXIT_SECONDS)
+    except subprocess.TimeoutExpired:
+        return "it stopped answering heartbeats"
+    if status == -signal.SIGKILL:
+        return "it was killed by SIGKILL, which may mean that the machine ran out of memory"
+    if status < 0:
+        return f"it was killed by signal {-status} ({signal.strsignal(-status)})"
+    return f"it exited with status {status}; see its standard error" if status else "it was stopped"

@@ -1,0 +1,217 @@
+"""Routing and resuming against real engines on a virtual clock, with no process or socket."""
+
+import random
+from collections import Counter, defaultdict
+
+import pytest
+
+from engine_core import EngineCoreRequest, SamplingParams
+from engine_core.client.dispatcher import Dispatcher
+from engine_core.core.sessions import Sessions
+from engine_core.proto import wire
+from engine_core.proto.config import make_config
+from engine_core.proto.messages import Add, EngineCoreOutputs, Hello
+from tests.fake_core import fake_engine
+
+POISON = 499
+
+
+class Cluster:
+    def __init__(self, size, **options):
+        self.config = make_config(model="fake", **options)
+        self.dispatcher = Dispatcher()
+        self.cores, self.engines, self.inboxes = {}, {}, {}
+        self.outputs = defaultdict(list)
+        self.placed = defaultdict(list)
+        self.deaths = 0
+        for rank in range(size):
+            self.start(rank)
+
+    def start(self, rank):
+        inbox = self.inboxes[rank] = []
+        self.engines[rank] = fake_engine(self.config)
+        self.cores[rank] = Sessions(self.engines[rank], lambda _, frame: not inbox.append(frame))
+        self.cores[rank].receive(b"us", [wire.encode(Hello())])
+        self.dispatcher.core_joined(rank, self.engines[rank].info)
+
+    def lose(self, rank, died=True):
+        """What it had sent and we had not read is lost with it."""
+        del self.cores[rank]
+        self.deaths += died
+        for output in self.dispatcher.core_left(rank, died):
+            self.outputs[output.handle].append(output)
+
+    def add(self, handle, prompt, rank=None, **params):
+        params = SamplingParams(**{"seed": handle, "max_tokens": 20} | params)
+        self.dispatcher.add(handle, EngineCoreRequest("r", prompt, params, data_parallel_rank=rank))
+        self.send(self.dispatcher.place(0))
+
+    def send(self, sends):
+        for rank, message in sends:
+            if isinstance(message, Add):
+                self.placed[message.handle].append(rank)
+            self.cores[rank].receive(b"us", [wire.encode(message)])
+
+    def step(self):
+        for rank, core in list(self.cores.items()):
+            frames, self.inboxes[rank][:] = self.inboxes[rank][:], []
+            for message in map(wire.decode_to_client, frames):
+                if isinstance(message, EngineCoreOutputs):
+                    self.dispatcher.received(rank, message, 0)
+                    for output in message.outputs:
+                        self.outputs[output.handle].append(output)
+            held = self.engines[rank].scheduler.sequences.values()
+            if any(each.token_ids[0] == POISON for each in held):
+                self.lose(rank)
+                self.start(rank)
+            elif core.has_work:
+                core.step()
+        self.send(self.dispatcher.place(0))
+
+    def run(self):
+        for _ in range(20_000):
+            if not self.dispatcher.entries:
+                return self
+            self.step()
+        raise AssertionError("a request never ended")
+
+    def tokens(self, handle):
+        return [token for output in self.outputs[handle] for token in output.new_token_ids]
+
+    def spread(self):
+        return Counter(ranks[0] for ranks in self.placed.values())
+
+
+def text(rng, length):
+    return [rng.randrange(10, 400) for _ in range(length)]
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_no_token_is_lost_or_repeated_whatever_happens_to_the_cores(seed):
+    rng = random.Random(seed)
+    size = rng.randint(1, 3)
+    shaken, calm = Cluster(size, max_num_seqs=4), Cluster(1)
+    aborted = set()
+    for handle in range(25):
+        request = {"prompt": text(rng, rng.randint(1, 40)), "prompt_logprobs": 0}
+        shaken.add(handle, **request, rank=rng.choice([None, 0]))
+        calm.add(handle, **request)
+        for _ in range(rng.randrange(6)):
+            shaken.step()
+            rank = rng.randrange(size)
+            if rank not in shaken.cores:
+                shaken.start(rank)
+            elif rng.random() < 0.2:
+                # A death before a suspect's first token would rightly convict it.
+                entries = shaken.dispatcher.entries.values()
+                risky = any(e.deaths >= 3 and e.rank == rank and not e.answered for e in entries)
+                shaken.lose(rank, died=not risky and rng.random() < 0.8)
+            elif rng.random() < 0.05:
+                aborted.add(victim := rng.randint(0, handle))
+                shaken.send(shaken.dispatcher.abort([victim]))
+    for rank in set(range(size)) - set(shaken.cores):
+        shaken.start(rank)
+    shaken.run()
+    calm.run()
+
+    for handle in set(range(25)) - aborted:
+        assert shaken.tokens(handle) == calm.tokens(handle)
+        [report] = [output.prefill for output in shaken.outputs[handle] if output.prefill]
+        assert report.prompt_logprobs == calm.outputs[handle][0].prefill.prompt_logprobs
+    assert [shaken.dispatcher.router.num_requests(rank) for rank in range(size)] == [0] * size
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_request_that_kills_cores_fails_at_the_fourth_and_takes_nobody_along(size):
+    cluster = Cluster(size)
+    for handle in range(6):
+        cluster.add(handle, [POISON if handle == 2 else 10 + handle])
+    cluster.run()
+    assert cluster.deaths == 4
+    assert "kill cores" in cluster.outputs[2][0].failure.message
+    assert [len(cluster.tokens(handle)) for handle in range(6)] == [20, 20, 0, 20, 20, 20]
+
+
+def test_a_core_that_was_already_silent_does_not_convict_a_suspect():
+    cluster = Cluster(1)
+    cluster.add(0, [10])
+    for _ in range(6):  # each is lost before it has answered anything
+        cluster.lose(0)
+        cluster.start(0)
+        cluster.send(cluster.dispatcher.place(0))
+    assert len(cluster.run().tokens(0)) == 20
+
+
+def test_cores_that_leave_in_good_order_make_no_suspect():
+    cluster = Cluster(1)
+    cluster.add(0, [10])
+    for _ in range(6):
+        cluster.lose(0, died=False)
+        cluster.start(0)
+        cluster.send(cluster.dispatcher.place(0))
+    assert len(cluster.placed[0]) == 7
+
+
+def test_a_burst_is_spread_before_any_core_has_reported():
+    cluster, rng = Cluster(4), random.Random(0)
+    for handle in range(32):
+        cluster.add(handle, text(rng, 50))
+    assert cluster.spread() == dict.fromkeys(range(4), 8)
+
+
+def test_short_prompts_avoid_the_core_that_is_reading_a_long_one():
+    cluster, rng = Cluster(2), random.Random(0)
+    for handle, length in enumerate([3000, 20, 20, 20]):
+        cluster.add(handle, text(rng, length))
+    assert [cluster.placed[handle] for handle in range(4)] == [[0], [1], [1], [1]]
+
+
+def test_another_frontends_load_counts_once_it_is_reported():
+    cluster = Cluster(2)
+    for handle in range(10):
+        cluster.engines[0].add((b"them", handle), EngineCoreRequest("r", [10] * 200))
+    cluster.dispatcher.received(0, EngineCoreOutputs([], cluster.engines[0].scheduler.stats()), 0)
+    for handle in range(5):
+        cluster.add(handle, [10])
+    assert cluster.spread() == {1: 5}
+
+
+@pytest.mark.parametrize("steps_between", [0, 3, 30])
+def test_one_system_prompt_does_not_pile_everything_on_one_core(steps_between):
+    cluster, rng = Cluster(2), random.Random(0)
+    system = text(rng, 1000)
+    for handle in range(60):
+        cluster.add(handle, system + text(rng, 20), max_tokens=40)
+        for _ in range(steps_between):
+            cluster.step()
+    assert min(cluster.spread()[rank] for rank in range(2)) >= 20
+
+
+@pytest.mark.parametrize("size", [2, 4])
+def test_conversations_stay_with_their_history(size):
+    cluster, rng = Cluster(size), random.Random(0)
+    system, users = text(rng, 100), 8 * size
+    talks = {user: (system + text(rng, 40), 1) for user in range(users)}
+    for user, (prompt, _) in talks.items():
+        cluster.add(user, prompt, max_tokens=rng.randint(20, 60))
+    history, handles = {}, iter(range(users, 10_000))
+    while talks:
+        cluster.step()
+        for handle in [each for each in talks if each not in cluster.dispatcher.entries]:
+            prompt, turn = talks.pop(handle)
+            if turn < 8:
+                said, following = prompt + cluster.tokens(handle), next(handles)
+                history[following] = len(said)
+                talks[following] = said + text(rng, 30), turn + 1
+                cluster.add(following, talks[following][0], max_tokens=rng.randint(20, 60))
+    hits = sum(cluster.outputs[handle][0].prefill.num_cached_tokens for handle in history)
+    assert hits / sum(history.values()) >= 0.85
+    assert max(cluster.spread().values()) <= 1.2 * min(cluster.spread().values())
+
+
+def test_a_pinned_request_goes_to_its_core_while_that_is_ready():
+    cluster = Cluster(2)
+    for handle in range(5):
+        cluster.add(handle, [10], rank=1)
+    cluster.lose(1)
+    assert set(map(tuple, cluster.run().placed.values())) == {(1, 0)}
