@@ -9,7 +9,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 KERNEL_SOURCES := $(shell find engine_core/backends -name '*.cpp' -o -name '*.h')
 
-.PHONY: install run test lint format bench clean
+.PHONY: install run test soak lint format bench clean
 
 install: $(INSTALLED)
 
@@ -23,6 +23,9 @@ run: install
 
 test: install
 	$(BIN)/pytest
+
+soak: install
+	$(BIN)/python -m tests.chaos --requests 5000 --faults 102
 
 lint: install
 	$(BIN)/ruff check

@@ -5,7 +5,6 @@ It starts as `python -m`: fork is unsafe beside threads, and multiprocessing's s
 the user's script a second time.
 """
 
-import contextlib
 import logging
 import secrets
 import selectors
@@ -15,6 +14,7 @@ import sys
 import threading
 import time
 from concurrent.futures import Future
+from contextlib import closing, suppress
 
 import msgspec
 import zmq
@@ -31,7 +31,9 @@ FIRST_DELAY_SECONDS = 0.1
 MAX_DELAY_SECONDS = 5.0
 """The delay before a restart doubles each time, until a core has served for twice this long."""
 
-EXIT_SECONDS = 0.5
+EXIT_SECONDS = 1.0
+
+_FROZEN = "it stopped answering heartbeats"
 
 
 class Supervisor:
@@ -89,12 +91,15 @@ class Supervisor:
             )
         self.pid = process.pid
         try:
-            _await_launch(process, self._launch)
-            ready_at = time.monotonic()
-            if not self.started.done():
-                self.started.set_result(ready_at - launched_at)
-            _await_loss(process, self.address)
-            self.fate = _fate(process)
+            with (
+                zmq.Context() as context,
+                closing(Connection(context, self.address, None)) as pulse,
+            ):
+                _await_launch(process, pulse, self._launch)
+                ready_at = time.monotonic()
+                if not self.started.done():
+                    self.started.set_result(ready_at - launched_at)
+                self.fate = _fate(process) if _await_pipe(process, pulse) else _FROZEN
             return time.monotonic() - ready_at
         finally:
             with process:
@@ -103,37 +108,39 @@ class Supervisor:
             remove_socket_files(self.address)
 
 
-def _await_launch(process: "subprocess.Popen[bytes]", launch: Launch) -> None:
-    """There is no deadline, since a download may take any time."""
+def _await_launch(process: "subprocess.Popen[bytes]", pulse: Connection, launch: Launch) -> None:
+    """There is no deadline, since a download may take any time. A core listens while it loads."""
     assert process.stdin and process.stdout
-    with contextlib.suppress(BrokenPipeError):
+    with suppress(BrokenPipeError):
         process.stdin.write(msgspec.json.encode(launch) + b"\n")
+    if not _await_pipe(process, pulse):
+        raise EngineDeadError(f"The core did not start: {_FROZEN}.")
     if not (line := process.stdout.readline()):
         raise EngineDeadError(f"The core did not start: {_fate(process)}.")
     if error := msgspec.json.decode(line, type=Launched).error:
         raise ConfigError(error)
 
 
-def _await_loss(process: "subprocess.Popen[bytes]", address: str) -> None:
-    """Until its pipe closes or its heartbeats stop."""
+def _await_pipe(process: "subprocess.Popen[bytes]", pulse: Connection) -> bool:
+    """Wait for a core's standard output to have a line or close. False if the core froze first."""
     assert process.stdout
-    with (
-        zmq.Context() as context,
-        contextlib.closing(Connection(context, address, None)) as connection,
-        selectors.DefaultSelector() as selector,
-    ):
-        for source in (process.stdout.fileno(), *connection.filenos()):
-            selector.register(source, selectors.EVENT_READ)
-        while connection.receive() or not connection.lost:
-            if any(key.fd == process.stdout.fileno() for key, _ in selector.select()):
-                return
+    with selectors.DefaultSelector() as selector:
+        pipe = selector.register(process.stdout, selectors.EVENT_READ)
+        for fileno in pulse.filenos():
+            selector.register(fileno, selectors.EVENT_READ)
+        while pulse.receive() or not pulse.lost:
+            if pipe in dict(selector.select()):
+                return True
+        for fileno in pulse.filenos():
+            selector.unregister(fileno)
+        return bool(selector.select(EXIT_SECONDS))  # one that is leaving closes its socket first
 
 
 def _fate(process: "subprocess.Popen[bytes]") -> str:
     try:
         status = process.wait(EXIT_SECONDS)
     except subprocess.TimeoutExpired:
-        return "it stopped answering heartbeats"
+        return _FROZEN
     if status == -signal.SIGKILL:
         return "it was killed by SIGKILL, which may mean that the machine ran out of memory"
     if status < 0:

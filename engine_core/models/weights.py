@@ -10,7 +10,6 @@ from engine_core.backends.interface import Backend, HostArray, Matrix, MatrixSha
 from engine_core.models.spec import ModelSpec
 from engine_core.proto.errors import ConfigError
 
-
 _LARGEST_WEIGHTS = {"float16": 65504.0, "int8": 1e30, "int4": 1800.0}
 
 
