@@ -9,10 +9,10 @@ import pytest
 
 from engine_core import SamplingParams
 from engine_core.proto import messages
-from engine_core.proto.config import EngineConfig
+from engine_core.proto.config import EngineConfig, PoolConfig
 from tests.processes import COMMAND, REAL_MODEL, ROOT, Core
 
-PAGES = ["README.md", "docs/python.md", "docs/sampling.md", "docs/protocol.md"]
+PAGES = ["README.md", "docs/python.md", "docs/sampling.md", "docs/protocol.md", "docs/deployment.md"]
 
 
 def read(page):
@@ -31,6 +31,8 @@ def test_a_pages_examples_run_in_order(page, tmp_path, own_sockets):
 def test_every_option_and_parameter_is_described():
     for name in EngineConfig.__struct_fields__:
         assert re.search(f"`--(\\[no-])?{name.replace('_', '-')}`", read("docs/running.md")), name
+    for name in PoolConfig.__struct_fields__:
+        assert f"`--{name.replace('_', '-')}`" in read("docs/deployment.md")
     for name in SamplingParams.__struct_fields__:
         assert f"`{name}`" in read("docs/sampling.md")
 
