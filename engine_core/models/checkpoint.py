@@ -1,6 +1,7 @@
 """Finds a model's files, in a folder or on the Hugging Face hub, and reads its JSON."""
 
 import json
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,10 +30,10 @@ class Checkpoint:
     @classmethod
     def open(cls, model: str, revision: str | None, *, with_weights: bool) -> "Checkpoint":
         """A hub model that is complete in the local cache is opened without the network."""
-        folder = Path(model).expanduser()
-        if folder.is_dir():
-            checkpoint = cls(model, folder.resolve())
-        elif folder.exists() or model.startswith((".", "/", "~")):
+        folder = os.path.expanduser(model)  # Path would raise on a malformed name
+        if os.path.isdir(folder):
+            checkpoint = cls(model, Path(folder).resolve())
+        elif os.path.exists(folder) or model.startswith((".", "/", "~")):
             raise ConfigError(f"The model {model!r} is not a folder.")
         else:
             checkpoint = cls._from_hub(model, revision, with_weights)

@@ -20,7 +20,14 @@ def load_decoder(
 ) -> Decoder[Tensor]:
     def empty_weights(spec: ModelSpec, own_dtype: str) -> Weights[Tensor]:
         dtype = own_dtype if config.dtype == "auto" else config.dtype
-        return Weights(spec, backend, dtype, config.quantization)
+        free = backend.free_memory()
+        weights = Weights(spec, backend, dtype, config.quantization)
+        if weights.matrix_bytes > free:
+            raise ConfigError(
+                f"The weights of {checkpoint.name!r} need {weights.matrix_bytes / 1e6:,.0f} MB, "
+                f"and {free / 1e6:,.0f} MB are free. Try --quantization or a smaller model."
+            )
+        return weights
 
     if config.load_format == "dummy":
         dtype = spec.declared_dtype if spec.declared_dtype in DTYPES else "float32"

@@ -10,7 +10,7 @@ from engine_core.backends.interface import Backend, HostArray, Matrix, MatrixSha
 from engine_core.models.spec import ModelSpec
 from engine_core.proto.errors import ConfigError
 
-
+_BITS = {"float32": 32, "float16": 16, "bfloat16": 16, "int8": 8.5, "int4": 4.5}
 _LARGEST_WEIGHTS = {"float16": 65504.0, "int8": 1e30, "int4": 1800.0}
 
 
@@ -48,6 +48,7 @@ class Weights(Generic[Tensor]):
     ) -> None:
         self.dtype, self.quantization = dtype, quantization
         self.slots: dict[str, Slot] = {}
+        self.matrix_bytes = 0
         self._spec, self._backend = spec, backend
         self.embedding = self._vocabulary(spec.names.embedding)
         self.layers = [self._layer(index) for index in range(spec.num_layers)]
@@ -92,6 +93,7 @@ class Weights(Generic[Tensor]):
     ) -> Matrix[Tensor]:
         shape = MatrixShape(sum(modules.values()), inputs, gated)
         matrix = self._backend.new_matrix(shape, format)
+        self.matrix_bytes += int(shape.outputs * shape.inputs * _BITS[format] / 8)
         sizes = {f"{module}.weight": size for module, size in modules.items()}
         self._add_slots(
             sizes, (inputs,), lambda first, rows: matrix.write(first, _convert(rows, format))

@@ -115,8 +115,9 @@ def test_the_hubs_refusals_are_explained(hub):
 
 
 def test_a_folder_that_is_no_model_is_refused(tmp_path):
-    with pytest.raises(ConfigError, match="is not a folder"):
-        Checkpoint.open(str(tmp_path / "absent"), None, with_weights=False)
+    for name in (str(tmp_path / "absent"), str(tmp_path / ("x" * 300)), "~nobody-at-all/x"):
+        with pytest.raises(ConfigError, match="is not a folder"):
+            Checkpoint.open(name, None, with_weights=False)
     with pytest.raises(ConfigError, match=r"has no config\.json"):
         Checkpoint.open(str(tmp_path), None, with_weights=False)
     (tmp_path / "config.json").write_text("{}")

@@ -114,6 +114,14 @@ def test_weights_that_do_not_fit_are_refused(tmp_path, changes, options, message
         Model(rewrite(write_tiny_llama(tmp_path), changes), **options)
 
 
+def test_weights_that_memory_cannot_hold_are_refused_before_they_load(tmp_path, monkeypatch):
+    write_tiny_llama(tmp_path, vocab_size=8000)
+    monkeypatch.setattr("engine_core.backends.host.free_memory", lambda: 2_000_000)
+    with pytest.raises(ConfigError, match="need 4 MB, and 2 MB are free"):
+        Model(tmp_path)
+    Model(tmp_path, quantization="int8")
+
+
 @pytest.mark.parametrize("kept", [0, 5, 100, -1])
 def test_a_truncated_file_is_named(tmp_path, kept):
     path = write_tiny_llama(tmp_path) / "model.safetensors"

@@ -12,7 +12,7 @@ import numpy as np
 from engine_core.backends import host
 from engine_core.backends.batch import Add, Allow, Batch, Draw, Floats, LogitEdit, Scores, Shrink
 from engine_core.backends.cpu._portable import BLOCK_SIZE, Kernels, runnable_instruction_sets
-from engine_core.backends.cpu.memory import reserve
+from engine_core.backends.cpu.memory import Arena, reserve
 from engine_core.backends.interface import DTYPES, Forward, HostArray, MatrixShape
 from engine_core.backends.noise import noise_key
 
@@ -60,11 +60,11 @@ class Launcher:
 
 
 class CpuMatrix:
-    def __init__(self, launcher: Launcher, shape: MatrixShape, format: str) -> None:
+    def __init__(self, launcher: Launcher, arena: Arena, shape: MatrixShape, format: str) -> None:
         self._launch, self._kernels = launcher.launch, launcher.kernels
         self._source_dtype = DTYPES.get(format, DTYPES["float32"])
         layout = (_FORMATS[format], *shape)
-        self._packed = (reserve(self._kernels.matrix_bytes(*layout)), *layout)
+        self._packed = (arena.take(self._kernels.matrix_bytes(*layout)), *layout)
 
     def write(self, first_output: int, weights: HostArray) -> None:
         source = np.ascontiguousarray(weights, self._source_dtype).view(np.uint8)
@@ -108,6 +108,7 @@ class CpuBackend:
         module = importlib.import_module(f"engine_core.backends.cpu._{instruction_set}")
         self._kernels: Kernels = module.Kernels(threads)
         self._launcher = Launcher(self._kernels)
+        self._arena = Arena()
 
     def free_memory(self) -> int:
         return host.free_memory()
@@ -125,7 +126,7 @@ class CpuBackend:
         x.take(rows, axis=0, out=out)
 
     def new_matrix(self, shape: MatrixShape, format: str) -> CpuMatrix:
-        return CpuMatrix(self._launcher, shape, format)
+        return CpuMatrix(self._launcher, self._arena, shape, format)
 
     def kv_block_bytes(self, kv_heads: int, head_dim: int) -> int:
         return self._kernels.kv_block_bytes(_FORMATS[self.kv_cache_dtype], kv_heads, head_dim)

@@ -81,7 +81,7 @@ NOINLINE void score_keys(const Pages<Element>& cache, const Segment<Element>& se
   for (int block = 0; block * kBlockSize < count; block += kPages) {
     const Element* const* const pages = segment.pages + block;
     Floats sums[Rows][kVectors] = {};
-    UNROLL_TWICE for (size_t d = 0; d < size_t(cache.head_dim); ++d) {
+    for (size_t d = 0; d < size_t(cache.head_dim); ++d) {
       UNROLL for (int page = 0; page < kPages; ++page) {
         __builtin_prefetch(pages[page] + cache.values_offset + d * kBlockSize, 0, 2);
       }

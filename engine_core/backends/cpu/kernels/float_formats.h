@@ -14,6 +14,9 @@ struct FloatFormat {
   static constexpr int kGroup = 16;
   static constexpr int kMostRows = kTileRows;
   static constexpr int vectors(int rows) { return tile_vectors(rows); }
+  // With fewer rows there is too little arithmetic to hide a prefetch behind, and the processor's
+  // own prefetcher does better undisturbed.
+  static constexpr int kLeastPrefetchingRows = 3;
   using Source = Element;
 
   struct Input {

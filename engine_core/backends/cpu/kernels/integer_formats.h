@@ -33,6 +33,7 @@ struct IntegerFormat {
   static constexpr int kGroup = 64;
   static constexpr int kSums = kAccumulators * int(sizeof(Ints)) / int(sizeof(Sums));
   static constexpr int kMostRows = kSums / std::max(kParts, 2);
+  // A wide tile gets fewer sums, since unpacking its weights takes registers too.
   static constexpr int vectors(int rows) { return tile_vectors(rows, kSums * 2 / 3); }
   using Source = float;
 
@@ -47,6 +48,8 @@ struct IntegerFormat {
 
 // A weight is a signed byte times its group's scale. Activations are 16-bit.
 struct Int8 : IntegerFormat<PairSums> {
+  static constexpr int kLeastPrefetchingRows = 3;
+
   int8_t pairs[kGroup / 2][kLanes][2];
   float scales[kLanes];
 
@@ -96,6 +99,7 @@ struct Int8 : IntegerFormat<PairSums> {
 // A weight is one of the 16 levels of its run's Grid. Activations are 8-bit.
 struct Int4 : IntegerFormat<QuadSums> {
   static constexpr int kRuns = kGroup / kInt4Run;
+  static constexpr int kLeastPrefetchingRows = 1;
 
   // Byte b of a word holds weight b of its eight in the low nibble and weight b + 4 in the high.
   uint32_t eights[kGroup / 8][kLanes];

@@ -13,10 +13,6 @@ namespace {
 // The tiles that pass over a strip while it is in the cache.
 constexpr int kBlockTiles = 16;
 
-// With fewer rows there is too little arithmetic to hide a prefetch behind, and the processor's own
-// prefetcher does better undisturbed.
-constexpr int kLeastPrefetchingRows = 3;
-
 template <class Body>
 auto with_format(Format format, Body body) {
   switch (format) {
@@ -124,7 +120,7 @@ void multiply(Pool& pool, const Packed<Group>& matrix, Rows x, const float* bias
     const int columns = std::min(matrix.strip_width(), out.width - column);
     // The block's tiles take turns to fetch the next strip.
     const int lines =
-        x.rows < kLeastPrefetchingRows ? 0 : int(matrix.strip_bytes() / 2 / kCacheLine);
+        x.rows < Group::kLeastPrefetchingRows ? 0 : int(matrix.strip_bytes() / 2 / kCacheLine);
     Lookahead ahead{matrix.data + (strip + 1) % matrix.strips * matrix.strip_bytes(),
                     divide_up(lines, blocks.size(block))};
     for (int tile = blocks.start(block); tile < blocks.start(block + 1); ++tile) {

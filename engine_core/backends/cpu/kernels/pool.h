@@ -8,6 +8,7 @@
 #include <atomic>
 #include <condition_variable>
 #include <cstddef>
+#include <memory>
 #include <mutex>
 #include <thread>
 #include <vector>
@@ -31,8 +32,11 @@ class Pool {
   template <class T>
   T* scratch(size_t count) {
     const size_t lines = count * sizeof(T) / sizeof(Line) + 1;
-    if (scratch_.size() < lines) scratch_ = std::vector<Line>(lines);
-    return reinterpret_cast<T*>(scratch_.data());
+    if (scratch_lines_ < lines) {
+      scratch_.reset(new Line[lines]);  // not zeroed, so pages that no kernel uses cost nothing
+      scratch_lines_ = lines;
+    }
+    return reinterpret_cast<T*>(scratch_.get());
   }
 
  private:
@@ -53,7 +57,8 @@ class Pool {
 
   std::vector<Run> runs_;
   std::vector<std::thread> workers_;
-  std::vector<Line> scratch_;
+  std::unique_ptr<Line[]> scratch_;
+  size_t scratch_lines_ = 0;
   std::mutex sleep_mutex_;
   std::condition_variable wake_;
 

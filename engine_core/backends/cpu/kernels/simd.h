@@ -15,7 +15,6 @@
 #define INLINE_LAMBDA __attribute__((always_inline))
 #define NOINLINE __attribute__((noinline))
 #define UNROLL _Pragma("GCC unroll 16")
-#define UNROLL_TWICE _Pragma("GCC unroll 2")
 
 #if defined(ISA_AVX512)
 constexpr int kWidth = 16, kRegisters = 32;

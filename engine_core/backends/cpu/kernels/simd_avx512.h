@@ -6,8 +6,14 @@
 // GCC 12 warns of an uninitialized value inside the conversions that take no mask.
 constexpr __mmask16 kAllLanes = 0xffff;
 
+// Makes a sum exist in a register here. Otherwise GCC regroups a tile's additions and spills.
+#define PIN(sum) asm volatile("" : "+v"(sum))
+
 INLINE Floats fused(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
-INLINE void add_product(Floats& sum, Floats a, Floats b) { sum = fused(a, b, sum); }
+INLINE void add_product(Floats& sum, Floats a, Floats b) {
+  sum = fused(a, b, sum);
+  PIN(sum);
+}
 INLINE bool any(Ints mask) { return _mm512_movepi32_mask((__m512i)mask) != 0; }
 
 INLINE Floats load(const Half* from) {
@@ -24,7 +30,10 @@ INLINE Ints load_pairs(const int8_t* from) {
 
 struct PairSums {
   Ints sums = {};
-  INLINE void add(Ints a, Ints b) { sums += (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b); }
+  INLINE void add(Ints a, Ints b) {
+    sums += (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b);
+    PIN(sums);
+  }
   INLINE Ints total() const { return sums; }
 };
 
@@ -33,6 +42,7 @@ struct QuadSums {
   INLINE void add(Words small, Ints bytes) {
     const __m512i products = _mm512_maddubs_epi16((__m512i)small, (__m512i)bytes);
     halves = (Ints)_mm512_add_epi16((__m512i)halves, products);
+    PIN(halves);
   }
   INLINE Ints total() const {
     return (Ints)_mm512_madd_epi16((__m512i)halves, _mm512_set1_epi16(1));

@@ -3,8 +3,14 @@
 
 #include <arm_neon.h>
 
+// Makes a sum exist in a register here. Otherwise GCC hoists a tile's loads and spills.
+#define PIN(sum) asm volatile("" : "+w"(sum))
+
 INLINE Floats fused(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
-INLINE void add_product(Floats& sum, Floats a, Floats b) { sum = fused(a, b, sum); }
+INLINE void add_product(Floats& sum, Floats a, Floats b) {
+  sum = fused(a, b, sum);
+  PIN(sum);
+}
 INLINE bool any(Ints mask) { return vmaxvq_u32((uint32x4_t)mask) != 0; }
 INLINE Floats load(const Half* from) { return vcvt_f32_f16(read<float16x4_t>(from)); }
 INLINE void store(Half* to, Floats x) { write(to, vcvt_f16_f32(x)); }
@@ -16,6 +22,8 @@ struct PairSums {
   INLINE void add(Ints a, Ints b) {
     low = vmlal_s16(low, vget_low_s16((int16x8_t)a), vget_low_s16((int16x8_t)b));
     high = vmlal_high_s16(high, (int16x8_t)a, (int16x8_t)b);
+    PIN(low);
+    PIN(high);
   }
   INLINE Ints total() const { return vpaddq_s32(low, high); }
 };
@@ -25,6 +33,8 @@ struct QuadSums {
   INLINE void add(Words small, Ints bytes) {
     low = vmlal_s8(low, vget_low_s8((int8x16_t)small), vget_low_s8((int8x16_t)bytes));
     high = vmlal_high_s8(high, (int8x16_t)small, (int8x16_t)bytes);
+    PIN(low);
+    PIN(high);
   }
   INLINE Ints total() const { return vpaddlq_s16(vpaddq_s16(low, high)); }
 };
