@@ -1,0 +1,90 @@
+"""Measures this machine's read bandwidth and float32 multiply-add peak, and prints them as JSON.
+
+The first bounds decoding one stream, and the second bounds prefill. It needs a C++ compiler.
+"""
+
+import argparse
+import ctypes
+import json
+import os
+import platform
+import shlex
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from engine_core.backends.cpu._portable import runnable_instruction_sets
+from engine_core.backends.cpu.memory import reserve
+from engine_core.backends.host import usable_cores
+
+SCRIPTS = Path(__file__).resolve().parent
+KERNELS = SCRIPTS.parent / "engine_core/backends/cpu/kernels"
+
+
+def build_loops(instruction_set: str) -> ctypes.CDLL:
+    compiler = shlex.split(os.environ.get("CXX", "c++"))
+    flags = ["-std=c++17", "-O2", "-shared", "-fPIC", f"-DISA_{instruction_set.upper()}"]
+    if platform.machine() == "x86_64":
+        flags.append("-march=native")  # this build never leaves the machine
+    with tempfile.TemporaryDirectory() as folder:
+        library = f"{folder}/loops.so"
+        source = SCRIPTS / "machine_limits.cpp"
+        subprocess.run([*compiler, *flags, "-I", KERNELS, source, "-o", library], check=True)
+        loops = ctypes.CDLL(library)
+    loops.read_memory.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+    loops.multiply_add.argtypes = [ctypes.c_long, ctypes.c_void_p]
+    loops.multiply_add.restype = ctypes.c_double
+    return loops
+
+
+def best_rate(threads: int, work: Callable[[int], float]) -> float:
+    """The most work a second in several tries. ctypes releases the GIL, so the threads overlap."""
+    rates = []
+    with ThreadPoolExecutor(threads) as pool:
+        for _ in range(8):
+            start = time.perf_counter()
+            done = sum(pool.map(work, range(threads)))
+            rates.append(done / (time.perf_counter() - start))
+    return max(rates)
+
+
+def measure(threads: int, megabytes: int) -> dict[str, str | float]:
+    instruction_set = runnable_instruction_sets()[0]
+    loops = build_loops(instruction_set)
+    share = megabytes * 2**20 // threads // 4096 * 4096
+    memory = reserve(share * threads)
+    memory[:] = 1  # pages that were never written all map to one page of zeros
+
+    def read(streams: int, thread: int) -> float:
+        loops.read_memory(memory.ctypes.data + thread * share, share, streams)
+        return share
+
+    def multiply_add(thread: int) -> float:
+        values = np.full(16, 0.5, np.float32)
+        return float(loops.multiply_add(30_000_000, values.ctypes.data))
+
+    bandwidth = max(best_rate(threads, partial(read, streams)) for streams in (1, 2, 4, 8))
+    return {
+        "instruction_set": instruction_set,
+        "threads": threads,
+        "read_gb_per_s": round(bandwidth / 1e9, 1),
+        "fma_gflop_per_s": round(best_rate(threads, multiply_add) / 1e9, 1),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--threads", type=int, default=usable_cores())
+    parser.add_argument("--megabytes", type=int, default=1024, help="far more than the caches hold")
+    arguments = parser.parse_args()
+    print(json.dumps(measure(arguments.threads, arguments.megabytes)))
+
+
+if __name__ == "__main__":
+    main()
