@@ -53,8 +53,10 @@ class AsyncPipeline:
 
         states: list[RequestState] = []
         try:
-            self._schedule_pump()
             for position, request in enumerate(requests):
+                if position:
+                    await asyncio.sleep(0)  # a long list must not hold up other streams
+                self._schedule_pump()
                 states.append(self._pipeline.submit(request, partial(announce, position)))
             unfinished = len(states)
             while unfinished:

@@ -6,16 +6,14 @@ from collections.abc import Iterator
 
 from engine_core.frontend.serving.dialect import Job
 from engine_core.frontend.serving.errors import StatusError
-from engine_core.frontend.serving.service import Service
 from engine_core.proto.errors import InvalidRequestError
 
 
 class Admission:
-    def __init__(self, service: Service, max_sequences: int) -> None:
-        self._service = service
+    def __init__(self, max_sequences: int) -> None:
         self._max_sequences = max_sequences
         self._draining = False
-        self._num_in_flight = 0
+        self._num_in_flight = self._num_sequences = 0
         self.drained = asyncio.Event()
 
     def drain(self) -> None:
@@ -39,8 +37,9 @@ class Admission:
             self._num_in_flight -= 1
             self._check_drained()
 
-    def check_fits(self, job: Job) -> None:
-        """Call it with no await before the job starts, so that nothing else takes the room."""
+    @contextlib.contextmanager
+    def room_for(self, job: Job) -> Iterator[None]:
+        """A job keeps its room until it is answered, since its outputs are held that long."""
         count = sum(each.request.sampling_params.n for each in job.requests)
         if count > self._max_sequences:  # a retry would never succeed
             raise InvalidRequestError(
@@ -49,13 +48,18 @@ class Admission:
                 "n",
             )
         self._check_room(count)
+        self._num_sequences += count
+        try:
+            yield
+        finally:
+            self._num_sequences -= count
 
     def _check_room(self, count: int) -> None:
-        if (held := self._service.num_sequences) + count > self._max_sequences:
+        if self._num_sequences + count > self._max_sequences:
             raise StatusError(
                 429,
                 "queue_full",
-                f"{held} sequences are waiting or running, and the limit is "
+                f"{self._num_sequences} sequences are in flight, and the limit is "
                 f"{self._max_sequences} (--max-num-queued-reqs). Try again shortly.",
             )
 

@@ -52,7 +52,9 @@ def build_app(site: Site) -> ASGIApp:
         for (method, path), lookup in dialect.lookups.items():
             routes.append(Route(path, partial(_look_up, site, dialect, lookup), methods=[method]))
     handlers = {HTTPException: _unrouted, EngineError: _refused}
-    app: ASGIApp = Starlette(routes=routes, exception_handlers=handlers)
+    routed = Starlette(routes=routes, exception_handlers=handlers)
+    routed.router.redirect_slashes = False  # it would build a URL from the client's Host header
+    app: ASGIApp = routed
     if site.options.api_key:
         app = RequireApiKey(app, site.options.api_key, OPENAI)
     if origins := site.options.allowed_origins:  # outermost: a browser's preflight has no key
@@ -80,12 +82,12 @@ class _Generate:
         raw = await exchange.receive_body(Request(scope, receive), self.site.options.max_body_bytes)
         async with exchange.until_hangup(receive):
             job = await interpret(len(raw), lambda: self.endpoint(service.model, read_body(raw)))
-            self.site.admission.check_fits(job)
-            if job.streamed:
-                await exchange.send_events(send, service.stream(job))
-            else:
-                response = Response(await service.answer(job), media_type=exchange.JSON)
-                await response(scope, receive, send)
+            with self.site.admission.room_for(job):
+                if job.streamed:
+                    await exchange.send_events(send, service.stream(job))
+                else:
+                    response = Response(await service.answer(job), media_type=exchange.JSON)
+                    await response(scope, receive, send)
 
 
 async def _look_up(site: Site, dialect: Dialect, lookup: Lookup, request: Request) -> Response:

@@ -39,7 +39,8 @@ def error_response(dialect: Dialect, error: EngineError) -> Response:
 
 async def receive_body(request: Request, limit: int) -> bytes:
     """Stop reading as soon as the body is known to be too large."""
-    size = int(request.headers.get("content-length", 0))  # the HTTP parser has checked its form
+    # The HTTP parser admits only digits, and any number of leading zeros, which int() does not.
+    size = int(request.headers.get("content-length", "").lstrip("0") or 0)
     pieces: list[bytes] = []
     if size <= limit:
         size = 0

@@ -29,7 +29,7 @@ class ServerOptions(msgspec.Struct, frozen=True, kw_only=True):
     ) = None
     max_body_bytes: Annotated[int, Meta(ge=1, description="a larger request gets 413")] = 16 * 2**20
     max_num_queued_reqs: Annotated[
-        int, Meta(ge=1, description="the most sequences waiting or running; more get 429")
+        int, Meta(ge=1, description="the most sequences in flight; more get 429")
     ] = 4096
     shutdown_timeout: Annotated[
         float, Meta(ge=0, le=1e6, description="seconds that requests get to finish after SIGTERM")

@@ -49,7 +49,7 @@ def serve(
         metrics = Metrics(client.info, name, options.log_stats_interval)
         pipeline = Pipeline(client, metrics)
         service = Service(pipeline, ServedModel(pipeline, model_options, template))
-        admission = Admission(service, options.max_num_queued_reqs)
+        admission = Admission(options.max_num_queued_reqs)
         site = Site(service, admission, LoadWatch(service.driver, metrics), options)
         _allow_many_connections()
         with _explaining(options):

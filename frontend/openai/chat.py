@@ -44,6 +44,8 @@ class ChatJob(Envelope):
         self.requests = model.prepare(
             self._id, [prompt], sampling | changes, None, request.priority
         )
+        if chat.forced:
+            self.grammar_field = "tools"
         self._top_logprobs = request.top_logprobs or 0
         self._replies = defaultdict[int, _Reply](
             lambda: _Reply(new_reader(), chat.several_calls, request.include_reasoning)

@@ -47,6 +47,10 @@ def _forced(request: ChatPrompt, tools: list[Tool]) -> list[Tool]:
 
 
 def _message(message: Message, given: Body) -> Body:
+    if message.content is None and message.role in ("system", "developer", "user"):
+        raise InvalidRequestError(
+            f"In messages, a {message.role} message has no content.", "messages"
+        )
     # Templates ask whether a message has tool_calls, not whether it has any.
     return given | {"tool_calls": [_past_call(call) for call in message.tool_calls or ()] or None}
 

@@ -39,6 +39,7 @@ class Envelope(ABC):
 
     def __init__(self, model: ServedModel, request: GenerationRequest) -> None:
         self.streamed = request.stream
+        self.grammar_field = request.grammar_field
         self._id = self.ID_PREFIX + (request.request_id or secrets.token_hex(16))
         self._head: Body = {
             "id": self._id,

@@ -58,6 +58,12 @@ class GenerationRequest(Request, kw_only=True):
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
 
+    @property
+    def grammar_field(self) -> str | None:
+        if self.response_format and self.response_format.type != "text":
+            return "response_format"
+        return "structured_outputs" if self.structured_outputs else None
+
 
 class CompletionRequest(GenerationRequest, kw_only=True):
     prompt: str | list[Any]

@@ -17,6 +17,7 @@ class Job(Protocol):
 
     requests: list[PreparedRequest]
     streamed: bool
+    grammar_field: str | None  # the caller's field that became the structured output, if any
 
     def answer(self, outputs: list[RequestOutput]) -> Body:
         """Unstreamed: the whole answer, from each request's one output."""

@@ -13,11 +13,17 @@ from engine_core.proto.errors import InvalidRequestError
 
 MAX_DEPTH = 64
 
+MAX_BRACKETS = 2**20
+"""The parser holds the GIL, and would take seconds over millions of empty lists."""
+
 Body = dict[str, Any]
 S = TypeVar("S", bound=msgspec.Struct)
 
 
 def read_body(raw: bytes) -> Body:
+    if (count := raw.count(b"[") + raw.count(b"{")) > MAX_BRACKETS:
+        message = f"The request has {count} opening brackets; the limit is {MAX_BRACKETS}."
+        raise InvalidRequestError(message)
     return checked_body(parse_object(raw, "The request"))
 
 

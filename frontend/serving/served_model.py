@@ -7,6 +7,8 @@ import reprlib
 import time
 from typing import Any
 
+import msgspec
+
 from engine_core.frontend.chat.style import ChatStyle
 from engine_core.frontend.chat_template import ChatTemplate
 from engine_core.frontend.input_processor import PreparedRequest, Prompt
@@ -19,6 +21,9 @@ from engine_core.proto.validation import check_context
 
 MAX_SEQUENCES = 4096
 """In one call: its prompts times its n."""
+
+MAX_PARAMS_BYTES = 16 * 2**20
+"""Each sequence carries its own copy of the token lists and the grammar."""
 
 
 class ServedModel:
@@ -59,17 +64,23 @@ class ServedModel:
         if (most := defaults["max_tokens"]) and isinstance(sampling.get("min_tokens"), int):
             defaults["max_tokens"] = max(most, sampling["min_tokens"])
         params = SamplingParams(**defaults | sampling)
-        if (count := len(prompts) * params.n) > MAX_SEQUENCES:
-            raise InvalidRequestError(
-                f"{len(prompts)} prompts with n of {params.n} make {count} sequences; the limit "
-                f"for one request is {MAX_SEQUENCES}. Split it up.",
-                "prompt",
-            )
+        _check_size(len(prompts) * params.n, params)
         requests = [self.inputs.prepare(label, prompt, params, priority) for prompt in prompts]
         if "max_tokens" in sampling:  # one who asks for a length is told that it cannot be had
             longest = max(len(each.request.prompt_token_ids) for each in requests)
             check_context(longest, sampling["max_tokens"], self.info.max_model_len)
         return requests
+
+
+def _check_size(num_sequences: int, params: SamplingParams) -> None:
+    size = num_sequences * len(msgspec.json.encode(params))
+    if num_sequences > MAX_SEQUENCES or size > MAX_PARAMS_BYTES:
+        raise InvalidRequestError(
+            f"The prompts times n make {num_sequences} sequences, with {size} bytes of sampling "
+            f"parameters in all. The limits are {MAX_SEQUENCES} and {MAX_PARAMS_BYTES}, so split "
+            "the request up.",
+            "prompt",
+        )
 
 
 def _try_template(template: ChatTemplate, path: str | None) -> None:

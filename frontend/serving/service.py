@@ -36,11 +36,6 @@ class Service:
         self.driver = AsyncPipeline(pipeline, lambda loss: logger.error("%s", loss))
         self._pipeline = pipeline
 
-    @property
-    def num_sequences(self) -> int:
-        """How many of ours are waiting or running in the core."""
-        return len(self._pipeline.outputs.requests)
-
     async def answer(self, job: Job) -> bytes:
         """An unstreamed job's answer, as JSON."""
         try:
@@ -57,11 +52,16 @@ class Service:
         """A streamed job's events. An error is raised if it comes before any output, while it
         can still have a status, and is an event after that."""
         started, failure = False, None
+        # One event may then hold the scores of a whole prompt.
+        heavy = job.requests[0].request.sampling_params.prompt_logprobs is not None
         try:
             async with contextlib.aclosing(self.driver.follow(job.requests)) as follow:
                 async for position, output in follow:
                     started = True
-                    yield job.events(position, output)
+                    if heavy:
+                        yield await asyncio.to_thread(job.events, position, output)
+                    else:
+                        yield job.events(position, output)
         except EngineError as error:
             failure = with_status(_blamed(error, job))
             if not started:
@@ -75,10 +75,11 @@ class Service:
 
 
 def _blamed(error: EngineError, job: Job) -> EngineError:
-    """A grammar that fails part of the way is the caller's fault, and a retry would not help."""
-    constrained = any(each.request.sampling_params.structured_outputs for each in job.requests)
-    if constrained and isinstance(error, RequestFailedError):
-        return InvalidRequestError(str(error), "structured_outputs")
+    """A grammar that does not compile, or fails part of the way, is the fault of its field."""
+    refused = isinstance(error, InvalidRequestError) and error.param == "structured_outputs"
+    if job.grammar_field and (refused or isinstance(error, RequestFailedError)):
+        message = str(error).replace("structured_outputs", job.grammar_field, 1)
+        return InvalidRequestError(message, job.grammar_field)
     return error
 
 

@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from importlib.metadata import version
 
 import openai
@@ -65,6 +66,15 @@ def test_only_listed_origins_may_call_from_a_page(guarded, server):
     assert not allowed(guarded, "https://other.example") and not allowed(server, ORIGIN)
     refusal = guarded.get("/v1/models", {"Origin": ORIGIN})
     assert refusal.headers["access-control-allow-origin"] == ORIGIN
+
+
+def test_an_idle_server_never_wakes(guarded):
+    def slept_through():
+        before = psutil.Process(guarded.pid).num_ctx_switches()
+        time.sleep(0.6)  # the window is the test: it spans a heartbeat and any polling loop
+        return psutil.Process(guarded.pid).num_ctx_switches() == before
+
+    wait_until(slept_through)
 
 
 def test_it_listens_on_loopback_only_and_keeps_connections(server):

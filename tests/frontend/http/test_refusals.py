@@ -47,6 +47,7 @@ def test_a_bad_prompt_is_named(server, prompt):
         ({"stream_options": {"include_usage": 1}}, "stream_options.include_usage"),
         ({"logit_bias": {"cat": 1}}, "logit_bias"),
         ({"priority": 2**70}, "priority"),
+        ({"stop_token_ids": [9] * 10_000, "n": 1000}, "prompt"),
         ({"prompt": ["a"] * 5, "n": 1000}, "prompt"),
         ({"prompt": [9] * 4000, "n": 100, "echo": True, "logprobs": 20}, "prompt"),
         ({"response_format": {"type": "json_schema"}}, "response_format"),
@@ -65,6 +66,7 @@ def test_a_bad_or_unsupported_completion_field_is_named(server, body, param):
     [
         ({"messages": []}, "messages"),
         ({"messages": [{"content": "a"}]}, "messages[0]"),
+        ({"messages": [{"role": "user", "text": "a"}]}, "messages"),
         ({"messages": ask(SURROGATE)}, "messages"),
         ({"messages": ask([{"type": "image_url", "image_url": {"url": "data:,"}}])}, "messages"),
         ({"top_logprobs": 2}, "top_logprobs"),
@@ -139,6 +141,23 @@ def test_a_request_that_fails_takes_only_its_own_siblings_with_it(server, fake_c
     assert (reply.status, reply.error["type"]) == (500, "server_error")
     assert "".join(event["choices"][0]["text"] for event in events) == "x" * 30
     fake_core.wait_until_idle()
+
+
+def test_a_constrained_request_that_fails_blames_its_grammar(server):
+    reply = server.complete(prompt="<|fail|>", response_format={"type": "json_object"})
+    assert (reply.status, reply.error["param"]) == (400, "response_format")
+
+
+def test_millions_of_lists_are_refused_unparsed(server):
+    raw = b'{"prompt": [' + b"[]," * 2**21
+    assert "opening brackets" in server.post("/v1/completions", raw).error["message"]
+
+
+def test_odd_headers_and_paths_give_no_500(server):
+    padded = {"Content-Length": "0" * 5000 + "15"}
+    assert server.post("/tokenize", {"prompt": "a"}, padded).status in (200, 400)
+    for path in ("/health/", "/%ff%00", "/v1/models/%ed%a0%80"):
+        assert server.get(path, {"Host": "[", "Origin": "ÿ"}).status == 404
 
 
 def test_a_body_over_the_limit_is_refused_unread(server):

@@ -219,7 +219,11 @@ def test_a_grammar_that_does_not_compile_is_a_400_even_when_streamed(tiny_server
     reply = tiny_server.chat(
         messages=ask("a"), tools=[broken], tool_choice="required", stream=stream
     )
-    assert reply.status == 400 and "nowhere" in reply.error["message"]
+    assert (reply.status, reply.error["param"]) == (400, "tools")
+    assert "nowhere" in reply.error["message"]
+    shape = {"type": "json_schema", "json_schema": {"schema": {"type": "colour"}}}
+    reply = tiny_server.chat(messages=ask("a"), response_format=shape, stream=stream)
+    assert (reply.status, reply.error["param"]) == (400, "response_format")
 
 
 def test_a_real_model_chats_and_keeps_to_a_shape(real_server):
