@@ -60,10 +60,12 @@ def decode_to_core(frame: bytes) -> ToCore | InvalidAdd | None:
 
 def refusal(handle: int, error: InvalidRequestError) -> EngineCoreOutput:
     """The only output of a request that was refused."""
-    failure = Failure("invalid_request", str(error), error.param)
-    if isinstance(error, ContextLengthError):
-        failure.kind = "context_length"
-    return EngineCoreOutput(handle, 0, [], finish_reason="error", failure=failure)
+    return EngineCoreOutput(handle, 0, [], finish_reason="error", failure=to_failure(error))
+
+
+def to_failure(error: InvalidRequestError) -> Failure:
+    too_long = isinstance(error, ContextLengthError)
+    return Failure("context_length" if too_long else "invalid_request", str(error), error.param)
 
 
 def to_error(failure: Failure) -> EngineError:

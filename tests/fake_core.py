@@ -26,7 +26,7 @@ from engine_core.core.engine import EngineCore
 from engine_core.core.loop import run_core
 from engine_core.kv_cache.manager import KVCacheManager
 from engine_core.proto.config import make_config
-from engine_core.proto.messages import CoreInfo, TokenLogprobs
+from engine_core.proto.messages import CoreInfo, Failure, TokenLogprobs
 from engine_core.scheduling.plan import ChunkResult
 from engine_core.scheduling.policies import create_policy
 from engine_core.scheduling.scheduler import Scheduler
@@ -81,7 +81,7 @@ class FakeRunner:
             digests = [self._digest(chunk, position + 1) for position in chunk.scored]
             result.prompt_logprobs = [_scores(each, params.prompt_logprobs) for each in digests]
         if chunk.samples and FAIL in request.prompt_token_ids:
-            result.error, result.spoiled = "It was told to fail.", True
+            result.failure = Failure("failed", "It was told to fail.")
         elif chunk.samples:
             digest = self._digest(chunk, chunk.end)
             result.token_ids = [_next_token(request, chunk.end, digest)]

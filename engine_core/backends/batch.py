@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from msgspec import Struct
 from numpy.typing import NDArray
 
 Ints = NDArray[np.int32]
@@ -48,7 +49,7 @@ class Allow(NamedTuple):
 LogitEdit = Add | Shrink | Allow
 
 
-class Draw(NamedTuple):
+class Draw(Struct, frozen=True, gc=False):
     """How to pick one token from one row of logits.
 
     The edits apply in order, then temperature, min_p, top_k and top_p. The token is the argmax of

@@ -69,15 +69,20 @@ class ReferenceKvCache:
     def attend(self, batch: Batch, qkv: Tensor, scale: float, out: Tensor) -> None:
         queries = self._heads(qkv)[0]
         for rows, positions, slots in _sequences(batch):
+            keys, values = self._keys[slots].float(), self._values[slots].float()
+            visible = torch.arange(len(slots)) <= positions[:, None]
+            # A mask does not hide NaN, so a broken token would spoil the rows before it too.
+            broken = (keys + values).isnan().flatten(1).any(1)
             attended = functional.scaled_dot_product_attention(
                 queries[None, rows].transpose(1, 2),
-                self._keys[None, slots].float().transpose(1, 2),
-                self._values[None, slots].float().transpose(1, 2),
-                attn_mask=torch.arange(len(slots)) <= positions[:, None],
+                keys[None].nan_to_num().transpose(1, 2),
+                values[None].nan_to_num().transpose(1, 2),
+                attn_mask=visible,
                 scale=scale,
                 enable_gqa=True,
             )
             out[rows] = attended[0].transpose(0, 1).flatten(1)
+            out[rows][(visible & broken).any(1)] = torch.nan
 
     def _heads(self, qkv: Tensor) -> tuple[Tensor, ...]:
         heads = qkv.unflatten(1, (-1, self._head_dim))  # type: ignore[no-untyped-call]

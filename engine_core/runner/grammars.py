@@ -12,7 +12,7 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
 
 from engine_core.backends.batch import Allow, LogitEdit
-from engine_core.proto.errors import ConfigError, InvalidRequestError, RequestFailedError
+from engine_core.proto.errors import ConfigError, InvalidRequestError
 from engine_core.proto.model_files import read_json
 from engine_core.proto.structured_outputs import JSON_OPTIONS, StructuredOutputsParams
 from engine_core.runner import grammar_trial
@@ -55,8 +55,7 @@ class GrammarCompiler:
         except ValueError as error:
             problem = str(error)
         if problem:
-            message = f"structured_outputs does not compile: {problem.strip()[:500]}"
-            raise InvalidRequestError(message, "structured_outputs")
+            raise _refusal(f"does not compile: {problem}")
         return matcher
 
     @functools.cached_property
@@ -67,6 +66,10 @@ class GrammarCompiler:
             raise ConfigError("the model needs a tokenizer.json and an EOS token")
         source = msgspec.json.encode(described | {"padding": None, "truncation": None}).decode()
         return LLTokenizer(source, n_vocab=self._vocab_size, eos_token=self._eos_token_ids)
+
+
+def _refusal(problem: str) -> InvalidRequestError:
+    return InvalidRequestError(f"structured_outputs {problem.strip()[:500]}", "structured_outputs")
 
 
 def _try_elsewhere(grammar: str) -> None:
@@ -90,8 +93,7 @@ class GrammarMask:
         started = time.thread_time()
         bitmask = self._matcher.compute_bitmask()
         if time.thread_time() - started > MAX_MASK_CPU_SECONDS:
-            raise RequestFailedError("The grammar is too costly to follow. Simplify it.")
+            raise _refusal("is too costly to follow. Simplify it.")
         if self._matcher.is_error():
-            problem = self._matcher.get_error().strip()[:500]
-            raise RequestFailedError(f"The grammar cannot go on: {problem}")
+            raise _refusal(f"cannot go on: {self._matcher.get_error()}")
         return [Allow(np.frombuffer(bitmask, np.int32, self._num_words))]

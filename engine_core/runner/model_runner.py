@@ -10,8 +10,9 @@ from msgspec.structs import replace
 from engine_core.backends.batch import NO_TOKEN, Draw, Scores
 from engine_core.backends.interface import Backend
 from engine_core.models.decoder import Decoder
-from engine_core.proto.errors import RequestFailedError
-from engine_core.proto.messages import EngineCoreRequest, TokenLogprobs
+from engine_core.proto import wire
+from engine_core.proto.errors import InvalidRequestError
+from engine_core.proto.messages import EngineCoreRequest, Failure, TokenLogprobs
 from engine_core.runner.batching import build_batch
 from engine_core.runner.drafting.interface import Drafter
 from engine_core.runner.sampler import Samplers
@@ -20,6 +21,7 @@ from engine_core.scheduling.plan import Chunk, ChunkResult, Plan, SequenceKey
 MAX_SCORED_ROWS = 64
 """A prompt is scored in pieces, since every row of logits is as wide as the vocabulary."""
 
+_NOT_FINITE = Failure("failed", "The model's logits are not finite. Its weights may be damaged.")
 _DISCARDED = Draw(seed=0, child=0, position=0, temperature=0, top_k=0, top_p=1, min_p=0)
 
 
@@ -79,7 +81,7 @@ class ModelRunner:
         token_ids = self._backend.sample(logits, list(map(self._draw, chunks, results)))
         for token_id, result in zip(token_ids, results, strict=True):
             if token_id == NO_TOKEN:
-                _spoil(result)
+                result.failure = _NOT_FINITE
             else:
                 result.token_ids.append(token_id)
 
@@ -94,12 +96,12 @@ class ModelRunner:
         """While the draft is what was sampled, the row after it is sound: sample from that too."""
         ahead = replace(chunk, token_ids=chunk.token_ids.copy())
         for row, guess in enumerate(draft):
-            if result.error or result.token_ids[-1] != guess:
+            if result.failure or result.token_ids[-1] != guess:
                 return
             ahead.token_ids.append(guess)
             following = ChunkResult([])
             self._sample(logits[row : row + 1], [ahead], [following])
-            if following.error:
+            if following.failure:
                 return  # the tokens so far stand, and the next step meets the error if it is real
             result.token_ids += following.token_ids
             if result.logprobs and following.logprobs:
@@ -114,7 +116,7 @@ class ModelRunner:
             following = chunk.token_ids[piece.start + 1 : piece.stop + 1]
             scores = self._backend.score(logits, following, top)
             if np.isnan(scores.logprobs).any():
-                _spoil(result)
+                result.failure = _NOT_FINITE
                 return
             result.prompt_logprobs += [
                 _token_logprobs(scores, row, top) for row in range(len(piece))
@@ -123,14 +125,9 @@ class ModelRunner:
     def _draw(self, chunk: Chunk, result: ChunkResult) -> Draw:
         try:
             return self._samplers[chunk.key].draw(chunk.token_ids)
-        except RequestFailedError as error:
-            result.error = str(error)
+        except InvalidRequestError as error:
+            result.failure = wire.to_failure(error)
             return _DISCARDED
-
-
-def _spoil(result: ChunkResult) -> None:
-    result.error = "The model's logits are not finite numbers. Its weights may be damaged."
-    result.spoiled = True
 
 
 def _token_logprobs(scores: Scores, row: int, top: int) -> TokenLogprobs:

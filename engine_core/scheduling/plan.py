@@ -4,7 +4,7 @@ from array import array
 
 from msgspec import Struct
 
-from engine_core.proto.messages import EngineCoreRequest, TokenLogprobs
+from engine_core.proto.messages import EngineCoreRequest, Failure, TokenLogprobs
 
 SequenceKey = tuple[bytes, int]
 """The client that added a request, and that client's handle for it."""
@@ -32,5 +32,4 @@ class ChunkResult(Struct, gc=False):
     token_ids: list[int]  # several, if guesses came true
     logprobs: list[TokenLogprobs] | None = None
     prompt_logprobs: list[TokenLogprobs] | None = None
-    error: str | None = None  # this sequence cannot go on
-    spoiled: bool = False  # and its keys and values must not be reused
+    failure: Failure | None = None  # this sequence cannot go on

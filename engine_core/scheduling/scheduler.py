@@ -19,7 +19,6 @@ from engine_core.kv_cache.manager import KVCacheManager
 from engine_core.proto.messages import (
     EngineCoreOutput,
     EngineCoreRequest,
-    Failure,
     PrefillReport,
     SchedulerStats,
 )
@@ -118,9 +117,9 @@ class Scheduler:
                 continue  # aborted while the step ran
             if result.prompt_logprobs and sequence.prompt_logprobs is not None:
                 sequence.prompt_logprobs += result.prompt_logprobs
-            if result.error:
+            if result.failure:
                 output = sequence.extend([], None)
-                output.finish_reason, output.failure = "error", Failure("failed", result.error)
+                output.finish_reason, output.failure = "error", result.failure
             elif chunk.end == len(sequence.token_ids):
                 output = sequence.extend(result.token_ids, result.logprobs)
                 sequence.is_decoding, sequence.last_token_at = True, now
@@ -129,7 +128,8 @@ class Scheduler:
                 continue
             outputs[chunk.key[0]].append(output)
             if output.finish_reason:
-                self._end(sequence, spoiled=result.spoiled)
+                broken = result.failure is not None and result.failure.kind == "failed"
+                self._end(sequence, spoiled=broken)
         return outputs
 
     def _admit(self, budget: int, now: float) -> list[Chunk]:

@@ -13,7 +13,7 @@ from engine_core.frontend.pipeline import Pipeline
 from engine_core.frontend.serving.dialect import Job
 from engine_core.frontend.serving.errors import with_status
 from engine_core.frontend.serving.served_model import ServedModel
-from engine_core.proto.errors import EngineError, InvalidRequestError, RequestFailedError
+from engine_core.proto.errors import EngineError, InvalidRequestError
 
 MAX_INLINE_BYTES = 8192
 MAX_INLINE_TOKENS = 2048
@@ -74,7 +74,7 @@ class Service:
 def _blamed(error: EngineError, job: Job) -> EngineError:
     """A grammar that does not compile, or fails part of the way, is the fault of its field."""
     refused = isinstance(error, InvalidRequestError) and error.param == "structured_outputs"
-    if job.grammar_field and (refused or isinstance(error, RequestFailedError)):
+    if job.grammar_field and refused:
         message = str(error).replace("structured_outputs", job.grammar_field, 1)
         return InvalidRequestError(message, job.grammar_field)
     return error

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from msgspec.structs import replace
 from numpy.testing import assert_allclose, assert_array_equal
 
 from engine_core.backends.batch import NO_TOKEN, Add, Allow, Draw, Shrink
@@ -7,7 +8,7 @@ from engine_core.backends.noise import gumbel_noise, noise_key
 from tests.backends.operations import assert_same_bits, upload
 
 PLAIN = Draw(seed=1, child=0, position=0, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0)
-GREEDY = PLAIN._replace(temperature=0.0)
+GREEDY = replace(PLAIN, temperature=0.0)
 FILTERS = [
     {},
     {"temperature": 0.6},
@@ -24,7 +25,7 @@ def sample(backend, logits, draws):
 
 
 def positions(draw, count):
-    return [draw._replace(position=position) for position in range(count)]
+    return [replace(draw, position=position) for position in range(count)]
 
 
 def distribution(logits, draw):
@@ -49,7 +50,7 @@ def add(token_id, amount):
 @pytest.mark.parametrize("vocab_size", [3, 1003])
 def test_a_sample_is_the_gumbel_max_of_the_kept_tokens(backend, random, filters, vocab_size):
     logits = random.normal(0, 2, vocab_size).round(1).astype(np.float32)  # with many ties
-    draws = positions(PLAIN._replace(seed=2**64 - 1, child=3, **filters), 150)
+    draws = positions(replace(PLAIN, seed=2**64 - 1, child=3, **filters), 150)
     with np.errstate(divide="ignore"):
         logprobs = np.log(distribution(logits, draws[0]))
     expected = [np.argmax(logprobs + gumbel_noise(noise_key(draw), vocab_size)) for draw in draws]
@@ -59,7 +60,7 @@ def test_a_sample_is_the_gumbel_max_of_the_kept_tokens(backend, random, filters,
 @pytest.mark.parametrize("filters", FILTERS)
 def test_samples_follow_the_filtered_distribution(backend, random, filters):
     logits = random.normal(0, 1, 21).astype(np.float32)
-    draws = positions(PLAIN._replace(**filters), 4000)
+    draws = positions(replace(PLAIN, **filters), 4000)
     counts = np.bincount(sample(backend, logits, draws), minlength=len(logits))
     expected = distribution(logits, draws[0]) * len(draws)
     kept = expected > 0
@@ -77,7 +78,7 @@ def test_unlikely_tokens_get_their_share_of_a_large_vocabulary(make_cpu_backend)
 
 
 def test_each_part_of_the_key_gives_independent_noise():
-    others = [PLAIN._replace(seed=2), PLAIN._replace(child=1), PLAIN._replace(position=1)]
+    others = [replace(PLAIN, seed=2), replace(PLAIN, child=1), replace(PLAIN, position=1)]
     noise = np.array([gumbel_noise(noise_key(draw), 50_000) for draw in [PLAIN, *others]])
     neighbours = np.roll(noise[:1], 1)
     assert_allclose(np.corrcoef(np.vstack([noise, neighbours])), np.eye(5), atol=0.02)
@@ -91,23 +92,23 @@ def test_each_part_of_the_key_gives_independent_noise():
 def test_the_narrowest_filters_take_the_lowest_id_among_the_best(backend, random, filters):
     logits = random.normal(0, 1, 100).clip(max=2)
     logits[[97, 37, 38]] = 2.5
-    assert set(sample(backend, logits, positions(PLAIN._replace(**filters), 40))) == {37}
+    assert set(sample(backend, logits, positions(replace(PLAIN, **filters), 40))) == {37}
 
 
 @pytest.mark.parametrize("filters", [{"temperature": 1e-40}, {"temperature": 1e-300}, {"min_p": 1}])
 def test_a_vanishing_temperature_is_greedy(backend, random, filters):
     logits = random.normal(0, 5, 100)
-    assert set(sample(backend, logits, positions(PLAIN._replace(**filters), 9))) == {
+    assert set(sample(backend, logits, positions(replace(PLAIN, **filters), 9))) == {
         logits.argmax()
     }
 
 
 def test_huge_settings_mean_no_limit(backend):
-    draws = positions(PLAIN._replace(temperature=1e300, top_k=2**40), 60)
+    draws = positions(replace(PLAIN, temperature=1e300, top_k=2**40), 60)
     assert set(sample(backend, [50, -np.inf, 0, -50], draws)) == {0, 2, 3}
 
 
-@pytest.mark.parametrize("draw", [GREEDY, PLAIN, PLAIN._replace(top_k=30, top_p=0.9)])
+@pytest.mark.parametrize("draw", [GREEDY, PLAIN, replace(PLAIN, top_k=30, top_p=0.9)])
 def test_a_broken_row_gets_no_token_and_spares_the_others(backend, draw):
     logits = np.zeros((5, 37))
     logits[0, 36], logits[1, 2], logits[2], logits[3] = np.nan, np.inf, -np.inf, -np.inf
@@ -133,7 +134,7 @@ def test_a_broken_row_gets_no_token_and_spares_the_others(backend, draw):
 def test_edits_apply_in_order_to_their_own_row_and_leave_the_logits(backend, edits, expected):
     values = np.tile([4, 3, -2] + [-9] * 32, (2, 1))
     logits = upload(backend, values)
-    assert backend.sample(logits, [GREEDY, GREEDY._replace(edits=edits)]) == [0, expected]
+    assert backend.sample(logits, [GREEDY, replace(GREEDY, edits=edits)]) == [0, expected]
     assert_array_equal(backend.read(logits), values)
 
 
@@ -167,7 +168,7 @@ def test_a_nan_row_scores_nan_with_valid_ids(backend):
 
 def test_samples_and_scores_depend_on_no_other_row_or_thread(make_cpu_backend, random):
     logits = random.normal(0, 3, (24, 777))
-    draws = [PLAIN._replace(seed=row, **FILTERS[row % len(FILTERS)]) for row in range(24)]
+    draws = [replace(PLAIN, seed=row, **FILTERS[row % len(FILTERS)]) for row in range(24)]
     many, one = make_cpu_backend(3), make_cpu_backend(1)
     picked = many.sample(upload(many, logits), draws)
     scores = many.score(upload(many, logits), picked, 9)

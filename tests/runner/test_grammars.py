@@ -11,7 +11,6 @@ from engine_core import (
     EngineCoreRequest,
     InvalidRequestError,
     LLMEngine,
-    RequestFailedError,
     SamplingParams,
 )
 from engine_core import StructuredOutputsParams as Shape
@@ -104,7 +103,7 @@ def test_a_resumed_request_picks_up_its_grammar_where_it_was(llm):
     [rest] = llm.generate(EngineCoreRequest("r", [9], params, output_token_ids=whole[:7]))
     assert rest.outputs[0].token_ids == whole[7:]
     [astray] = llm.generate(EngineCoreRequest("r", [9], params, output_token_ids=[EOS, 9]))
-    assert isinstance(astray.error, RequestFailedError)
+    assert isinstance(astray.error, InvalidRequestError)
 
 
 CHAIN = {str(index): {"$ref": f"#/$defs/{index + 1}"} for index in range(6000)} | {"6000": {}}
@@ -132,7 +131,7 @@ def test_a_grammar_that_does_not_compile_fails_alone(llm, shape):
 def test_a_grammar_that_turns_costly_fails_alone(tiny_model, monkeypatch):
     monkeypatch.setattr("engine_core.runner.grammars.MAX_MASK_CPU_SECONDS", -1)
     with LLMEngine.in_process(tiny_model) as engine:
-        with pytest.raises(RequestFailedError, match="too costly"):
+        with pytest.raises(InvalidRequestError, match="too costly"):
             engine.generate("hello", shaped(Shape(regex="a+")))
         assert engine.generate("hello").finished
 
