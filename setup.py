@@ -62,7 +62,11 @@ class BuildKernels(build_ext):
 setup(
     packages=find_packages(include=["engine_core", "engine_core.*"]),
     package_dir={"engine_core": "engine_core"} | {f"engine_core.{name}": name for name in MOUNTED},
-    package_data={"engine_core": ["py.typed"], "engine_core.backends.cpu": ["*.pyi"]},
+    package_data={
+        "engine_core": ["py.typed"],
+        "engine_core.backends.cpu": ["*.pyi"],
+        "engine_core.frontend.http": ["static/*"],
+    },
     include_package_data=False,
     ext_modules=[kernels(*each) for each in ({"portable": []} | INSTRUCTION_SETS).items()],
     cmdclass={"build_ext": BuildKernels},

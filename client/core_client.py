@@ -66,6 +66,22 @@ class CoreClient:
         return client._open([partial(client.add_core, address, timeout) for address in chosen])
 
     @classmethod
+    def expect(
+        cls, addresses: Sequence[str], options: PoolConfig, like: CoreInfo | None = None
+    ) -> Self:
+        """Like `connect`, but it waits for none of the cores: each is down until it answers.
+        They must have the fingerprint of `like`, or else of the first to answer."""
+        client = cls(options)
+        client._pool.info, client._deserted_at = like, time.monotonic()
+
+        def start(address: str) -> Future[int]:
+            joined = client.add_core(address)
+            client._pool.members[max(client._pool.members)].expect()
+            return joined
+
+        return client._open([partial(start, each) for each in addresses or [resolve_address(None)]])
+
+    @classmethod
     def over(cls, dial: Callable[[], Transport]) -> Self:
         client = cls(PoolConfig())
         return client._open([lambda: client._pool.add("this process", dial).joined])
@@ -210,7 +226,7 @@ class CoreClient:
         now = time.monotonic()
         timers = [self._pool.next_timer(now)]
         if self._deserted_at is not None and self._dispatcher.entries:
-            timers.append(max(self._deserted_at + self._patience - now, 0.001))
+            timers.append(max(self._deserted_at + self.patience - now, 0.001))
         return min((timer for timer in timers if timer is not None), default=None)
 
     def check_open(self) -> None:
@@ -226,9 +242,9 @@ class CoreClient:
     def check_alive(self) -> None:
         """Raise `EngineDeadError` if requests should no longer wait for a core."""
         self.check_open()
-        if self._deserted_at is not None and time.monotonic() >= self._deserted_at + self._patience:
+        if self._deserted_at is not None and time.monotonic() >= self._deserted_at + self.patience:
             self._raise_deserted(
-                f"No core came back within {self._patience:.0f} s (recovery_timeout)."
+                f"No core came back within {self.patience:.0f} s (recovery_timeout)."
             )
 
     def close(self) -> None:
@@ -239,7 +255,8 @@ class CoreClient:
             self._context.destroy(linger=0)
 
     @property
-    def _patience(self) -> float:
+    def patience(self) -> float:
+        """For how many seconds requests wait when no core is left."""
         if self._options.recovery_timeout is not None:
             return self._options.recovery_timeout
         launches = [

@@ -9,7 +9,7 @@ from engine_core.client.link import Link
 from engine_core.client.supervisor import Supervisor
 from engine_core.client.transport import Transport
 from engine_core.proto.errors import EngineDeadError
-from engine_core.proto.messages import SchedulerStats
+from engine_core.proto.messages import CoreInfo, SchedulerStats
 
 REACH_SECONDS = 5.0
 """By default, how long a new address may have nobody listening."""
@@ -28,6 +28,8 @@ class CoreStatus:
     reason: str | None  # why it is down or refused
     stats: SchedulerStats | None  # its last report, while it is ready
     pid: int | None  # of a core that this frontend launched
+    info: CoreInfo | None  # while it is ready
+    reported_at: float  # when `stats` came, by time.monotonic
 
 
 class Member:
@@ -50,6 +52,7 @@ class Member:
         self.link: Link | None = None
         self.dial_at = 0.0  # when the link was made, or without one, when the next may be
         self.stats: SchedulerStats | None = None
+        self.reported_at = 0.0
         self.heard_at = 0.0  # when it last reported, or was asked to
         self._timeout = timeout
 
@@ -58,7 +61,17 @@ class Member:
         if self.supervisor:
             pid = self.supervisor.pid
             reason = self.supervisor.fate or reason if self.state == "down" else reason
-        return CoreStatus(self.rank, self.address, self.state, reason, self.stats, pid)
+        elif self.state == "down" and self.link and self.link.transport.reached:
+            reason = "it is listening, but is still loading or in a long step"
+        info = self.link.info if self.link else None
+        return CoreStatus(
+            self.rank, self.address, self.state, reason, self.stats, pid, info, self.reported_at
+        )
+
+    def expect(self) -> None:
+        """Treat it as a core that was lost and may return, so that it cannot fail to join."""
+        self.state, self.reason = "down", "nothing has answered there"
+        self.joined.set_result(self.rank)
 
     def may_dial(self, now: float) -> bool:
         launching = self.supervisor and not self.supervisor.started.done()

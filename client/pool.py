@@ -108,7 +108,7 @@ class Pool:
             yield Joined(link.info)
         if member.state == "ready":
             for message in messages or ():
-                member.stats, member.heard_at = message.stats, now
+                member.stats, member.heard_at, member.reported_at = message.stats, now, now
                 yield message
         if link.loss:
             was_ready = member.state == "ready"

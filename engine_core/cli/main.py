@@ -16,6 +16,7 @@ COMMANDS = {
     "chat": "talk with a model",
     "serve": "serve the OpenAI API over HTTP",
     "batch": "answer a file of requests in OpenAI's batch format",
+    "status": "show each core's state, load and speed",
     "bench": "measure the speed of a core or of any OpenAI-compatible server",
 }
 

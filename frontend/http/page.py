@@ -1,0 +1,43 @@
+"""The page at `/`: the files in `static/`, joined into one document that holds no data.
+
+Its policy lets only its own script and style run, and lets them talk only to this server.
+"""
+
+import base64
+import hashlib
+from importlib.resources import files
+from string import Template
+
+from starlette.responses import HTMLResponse
+
+SCRIPTS = ("api.js", "cores.js", "chat.js")
+
+
+def build_page() -> HTMLResponse:
+    style, script = _read("style.css"), "\n".join(map(_read, SCRIPTS))
+    policy = (
+        "default-src 'none'",
+        f"script-src {_hash_source(script)}",
+        f"style-src {_hash_source(style)}",
+        "connect-src 'self'",
+        "img-src data:",  # the icon
+        "base-uri 'none'",
+        "form-action 'none'",
+        "frame-ancestors 'none'",
+        "require-trusted-types-for 'script'",  # the browser then refuses to parse text as markup
+    )
+    headers = {
+        "Content-Security-Policy": "; ".join(policy),
+        "X-Content-Type-Options": "nosniff",
+        "Cache-Control": "no-cache",
+    }
+    document = Template(_read("index.html")).substitute(style=style, script=script)
+    return HTMLResponse(document, headers=headers)
+
+
+def _read(name: str) -> str:
+    return (files("engine_core.frontend.http") / "static" / name).read_text("utf-8")
+
+
+def _hash_source(text: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"

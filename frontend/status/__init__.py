@@ -1,0 +1,1 @@
+"""Each core's state, load and speed, for people and for scripts."""

@@ -1,0 +1,101 @@
+"""The figures that `engine-core status`, `GET /status` and the page share. No I/O and no clock.
+
+A core reports running totals. Its speed comes from two of its reports, and never from two that
+have a restart between them.
+"""
+
+from collections import deque
+from typing import NamedTuple
+
+import msgspec
+
+from engine_core.client.member import CoreState, CoreStatus
+
+SPEED_WINDOW_SECONDS = 2.0
+MIN_SPEED_SECONDS = 0.4
+"""Over less time than this, one step more or less would be most of the figure."""
+
+MAX_GAP_SECONDS = 30.0
+"""Reports further apart than this say nothing of the present speed."""
+
+
+class Load(msgspec.Struct):
+    """A whole core's, over all of its clients."""
+
+    running: int
+    waiting: int
+    kv_cache_usage: float
+    prefix_cache_hit_rate: float | None  # since it started; None before its first prompt
+    tokens_per_second: float | None  # generated; None until there are two reports
+    age_seconds: float  # a core reports between steps, so this grows during a long one
+
+
+class CoreReport(msgspec.Struct):
+    rank: int
+    address: str
+    state: CoreState
+    reason: str | None
+    load: Load | None  # None unless it is ready and has reported
+
+
+class Report(msgspec.Struct):
+    model: str | None
+    cores: list[CoreReport]
+
+
+class _Reading(NamedTuple):
+    time: float
+    tokens: int
+
+
+class Reporter:
+    def __init__(self) -> None:
+        self._readings: dict[str, deque[_Reading]] = {}  # by boot id
+
+    def observe(self, cores: list[CoreStatus]) -> None:
+        """Call it a few times a second."""
+        earlier, self._readings = self._readings, {}
+        for core in cores:
+            if core.info and core.stats:
+                readings = earlier.get(core.info.boot_id, deque())
+                _append(readings, _Reading(core.reported_at, core.stats.num_generation_tokens))
+                self._readings[core.info.boot_id] = readings
+
+    def report(self, model: str | None, cores: list[CoreStatus], now: float) -> Report:
+        self.observe(cores)
+        rows = [
+            CoreReport(core.rank, core.address, core.state, core.reason, self._load(core, now))
+            for core in cores
+        ]
+        return Report(model, rows)
+
+    def _load(self, core: CoreStatus, now: float) -> Load | None:
+        if not (core.info and (stats := core.stats)):
+            return None
+        queries = stats.prefix_cache_queries
+        return Load(
+            stats.num_running_reqs,
+            stats.num_waiting_reqs,
+            stats.kv_cache_usage,
+            stats.prefix_cache_hits / queries if queries else None,
+            _speed(self._readings[core.info.boot_id], now),
+            round(now - core.reported_at, 3),
+        )
+
+
+def _append(readings: deque[_Reading], new: _Reading) -> None:
+    if readings and new.time - readings[-1].time > MAX_GAP_SECONDS:
+        readings.clear()
+    if not readings or new.time > readings[-1].time:
+        readings.append(new)
+    while len(readings) > 2 and new.time - readings[0].time > SPEED_WINDOW_SECONDS:
+        readings.popleft()
+
+
+def _speed(readings: deque[_Reading], now: float) -> float | None:
+    first, last = readings[0], readings[-1]
+    if last.time - first.time < MIN_SPEED_SECONDS:
+        return None
+    if now - last.time > max(SPEED_WINDOW_SECONDS, last.time - first.time):
+        return 0.0  # it is stuck in a step, and its last speed would hide that
+    return (last.tokens - first.tokens) / (last.time - first.time)

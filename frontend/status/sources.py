@@ -1,0 +1,95 @@
+"""Where reports come from: the cores themselves, or a server that uses them."""
+
+import contextlib
+import http.client
+import select
+import time
+from collections.abc import Sequence
+from typing import Protocol
+from urllib.parse import quote, urlsplit
+
+import msgspec
+
+from engine_core.client.core_client import CoreClient
+from engine_core.frontend.http.options import API_KEY_VARIABLE
+from engine_core.frontend.status.report import Report, Reporter
+from engine_core.proto import wire
+from engine_core.proto.config import PoolConfig
+from engine_core.proto.errors import ConfigError, EngineDeadError
+
+LOOK_SECONDS = 0.25
+MAX_REPORT_BYTES = 2**22
+
+
+class Source(Protocol):
+    def look(self) -> Report:
+        """It takes about `LOOK_SECONDS`. `EngineDeadError` means that a later look may work."""
+
+    def close(self) -> None: ...
+
+
+class CoreSource:
+    def __init__(self, addresses: Sequence[str], options: PoolConfig) -> None:
+        self._client = CoreClient.expect(addresses, options)
+        self._reporter = Reporter()
+
+    def look(self) -> Report:
+        self._client.ask_for_stats()
+        deadline = time.monotonic() + LOOK_SECONDS
+        while (left := deadline - time.monotonic()) > 0:
+            with contextlib.suppress(EngineDeadError):  # the rows will say why
+                while self._client.poll(block=False):
+                    pass
+            timer = self._client.next_timer()
+            select.select([self._client], [], [], left if timer is None else min(left, timer))
+        cores = self._client.cores()
+        model = next((core.info.model for core in cores if core.info), None)
+        return self._reporter.report(model, cores, time.monotonic())
+
+    def close(self) -> None:
+        self._client.close()
+
+
+class ServerSource:
+    """It follows no redirect and uses no proxy, so the key goes only where it was meant to."""
+
+    def __init__(self, url: str, api_key: bytes | None, timeout: float) -> None:
+        kinds = {"http": http.client.HTTPConnection, "https": http.client.HTTPSConnection}
+        try:
+            parts = urlsplit(url)
+            kind = kinds[parts.scheme]
+            self._connection = kind(parts.hostname or "", parts.port or kind.default_port)
+            self._path = quote(parts.path.rstrip("/").removesuffix("/v1"), "/%") + "/status"
+        except (KeyError, ValueError, http.client.InvalidURL):
+            raise ConfigError(f"--url {url!r} is not like http://127.0.0.1:8000.") from None
+        if api_key and (b"\n" in api_key.strip() or b"\r" in api_key.strip()):
+            raise ConfigError("The API key has a line break in it, which HTTP cannot carry.")
+        self._connection.timeout = timeout
+        self._url = url
+        self._headers = {"Authorization": b"Bearer " + api_key.strip()} if api_key else {}
+
+    def look(self) -> Report:
+        time.sleep(LOOK_SECONDS)
+        try:
+            self._connection.request("GET", self._path, headers=self._headers)
+            response = self._connection.getresponse()
+            body = response.read(MAX_REPORT_BYTES)
+        except (OSError, UnicodeError, http.client.HTTPException) as error:
+            self.close()
+            raise EngineDeadError(f"No server answered on {self._url}: {error!r}.") from None
+        if response.status == 401:
+            raise ConfigError(
+                f"{self._url} needs its API key, and we have none or a wrong one. Give it with "
+                f"--api-key or in {API_KEY_VARIABLE}."
+            )
+        try:
+            return msgspec.json.decode(body, type=Report)
+        except wire.DECODE_ERRORS:
+            self.close()
+            raise EngineDeadError(
+                f"{self._url} answered {self._path} with status {response.status} and no report. "
+                "Is it `engine-core serve`?"
+            ) from None
+
+    def close(self) -> None:
+        self._connection.close()

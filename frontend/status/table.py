@@ -1,0 +1,58 @@
+"""A report for a terminal. What a core or a server wrote stays text."""
+
+from rich import box
+from rich.console import Group
+from rich.table import Table
+from rich.text import Text
+
+from engine_core.frontend.bench.target import printable
+from engine_core.frontend.status.report import CoreReport, Load, Report
+
+SILENT_SECONDS = 2.0
+"""Figures older than this are pointed out."""
+
+_COLOURS = {"ready": "green", "starting": "yellow", "down": "red", "refused": "red"}
+_FIGURES = ("running", "waiting", "KV use", "hit rate", "tok/s")
+
+
+def render(report: Report) -> Group:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
+    table.add_column("core", justify="right", no_wrap=True)
+    table.add_column("state", no_wrap=True)
+    for name in _FIGURES:
+        table.add_column(name, justify="right", no_wrap=True)
+    table.add_column("address", overflow="fold")
+    for core in report.cores:
+        state = Text(core.state, _COLOURS[core.state])
+        table.add_row(str(core.rank), state, *_figures(core.load), plain(core.address))
+    title = [plain(report.model, "bold")] if report.model else []
+    notes = [plain(f"Core {core.rank}: {note}.") for core in report.cores if (note := _note(core))]
+    return Group(*title, table, *notes)
+
+
+def plain(text: str, style: str = "") -> Text:
+    """rich would read markup in a `str`, and a terminal would obey escape codes."""
+    return Text(printable(text), style)
+
+
+def _figures(load: Load | None) -> list[str]:
+    if load is None:
+        return ["-"] * len(_FIGURES)
+    hits, speed = load.prefix_cache_hit_rate, load.tokens_per_second
+    return [
+        str(load.running),
+        str(load.waiting),
+        f"{load.kv_cache_usage:.1%}",
+        "-" if hits is None else f"{hits:.1%}",
+        "-" if speed is None else f"{speed:,.0f}",
+    ]
+
+
+def _note(core: CoreReport) -> str | None:
+    if core.state != "ready":
+        return core.reason
+    if core.load is None:
+        return "it is in a step, and has not reported yet"
+    if core.load.age_seconds > SILENT_SECONDS:
+        return f"it is in a step, so its figures are {core.load.age_seconds:.0f} s old"
+    return None
