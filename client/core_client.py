@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any, NoReturn, Self
 
 import zmq
+from msgspec.structs import replace
 
 from engine_core.client.connection import Connection
 from engine_core.client.dispatcher import Dispatcher, Sends
@@ -91,6 +92,11 @@ class CoreClient:
         """The first core's. Every other has its fingerprint."""
         assert self._pool.info
         return self._pool.info
+
+    @property
+    def options(self) -> PoolConfig:
+        """What another client of the same cores needs, to wait for them as long as this does."""
+        return replace(self._options, recovery_timeout=self._patience)
 
     def cores(self) -> list[CoreStatus]:
         return [member.status() for member in self._pool.members.values()]
@@ -226,7 +232,7 @@ class CoreClient:
         now = time.monotonic()
         timers = [self._pool.next_timer(now)]
         if self._deserted_at is not None and self._dispatcher.entries:
-            timers.append(max(self._deserted_at + self.patience - now, 0.001))
+            timers.append(max(self._deserted_at + self._patience - now, 0.001))
         return min((timer for timer in timers if timer is not None), default=None)
 
     def check_open(self) -> None:
@@ -242,9 +248,9 @@ class CoreClient:
     def check_alive(self) -> None:
         """Raise `EngineDeadError` if requests should no longer wait for a core."""
         self.check_open()
-        if self._deserted_at is not None and time.monotonic() >= self._deserted_at + self.patience:
+        if self._deserted_at is not None and time.monotonic() >= self._deserted_at + self._patience:
             self._raise_deserted(
-                f"No core came back within {self.patience:.0f} s (recovery_timeout)."
+                f"No core came back within {self._patience:.0f} s (recovery_timeout)."
             )
 
     def close(self) -> None:
@@ -255,8 +261,7 @@ class CoreClient:
             self._context.destroy(linger=0)
 
     @property
-    def patience(self) -> float:
-        """For how many seconds requests wait when no core is left."""
+    def _patience(self) -> float:
         if self._options.recovery_timeout is not None:
             return self._options.recovery_timeout
         launches = [

@@ -16,10 +16,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from engine_core.frontend.http.server import serve  # slow, and --help does not need it
+    # These are slow, and --help does not need them.
+    from engine_core.frontend.http.fleet import serve_with_workers
+    from engine_core.frontend.http.server import serve
 
     # An empty variable is refused like an empty flag: it may be a secret that failed to load.
     if "api_key" not in args and API_KEY_VARIABLE in os.environ:
         args.api_key = [os.environ[API_KEY_VARIABLE]]
     logging.getLogger("engine_core").setLevel(logging.INFO)
-    serve(lambda: open_core(args), read_flags(args, ServerOptions), read_flags(args, ModelOptions))
+    options = read_flags(args, ServerOptions)
+    start = serve if options.api_server_count == 1 else serve_with_workers
+    start(lambda: open_core(args), options, read_flags(args, ModelOptions))

@@ -1,4 +1,5 @@
-"""Requires an API key on every path but the health probes, including paths that do not exist."""
+"""Requires an API key on every path, including those that do not exist, but for the health probes
+and the page. A browser cannot send a key before it has the page, which holds no data."""
 
 import hashlib
 import hmac
@@ -10,7 +11,7 @@ from engine_core.frontend.http.exchange import error_response
 from engine_core.frontend.serving.dialect import Dialect
 from engine_core.frontend.serving.errors import StatusError
 
-OPEN_PATHS = frozenset({"/health", "/ready"})
+OPEN_PATHS = frozenset({"/", "/health", "/ready"})
 
 
 class RequireApiKey:

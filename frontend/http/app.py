@@ -1,4 +1,4 @@
-"""The routes: each dialect's, and the probes and metrics beside them."""
+"""The routes: each dialect's, and the probes, the figures and the page beside them."""
 
 import contextlib
 from dataclasses import dataclass
@@ -7,10 +7,11 @@ from importlib.metadata import version
 
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.applications import Starlette
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import Response
+from starlette.responses import HTMLResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -18,15 +19,19 @@ from engine_core.frontend.http import exchange
 from engine_core.frontend.http.admission import Admission
 from engine_core.frontend.http.api_key import RequireApiKey
 from engine_core.frontend.http.options import ServerOptions
+from engine_core.frontend.http.page import Page, build_page
 from engine_core.frontend.openai.routes import OPENAI
-from engine_core.frontend.serving.dialect import Dialect, Endpoint, Lookup
+from engine_core.frontend.serving.dialect import Dialect, Endpoint, Job, Lookup
 from engine_core.frontend.serving.errors import StatusError
 from engine_core.frontend.serving.json_body import read_body
 from engine_core.frontend.serving.load_watch import LoadWatch
 from engine_core.frontend.serving.service import Service, interpret
+from engine_core.proto import checks
 from engine_core.proto.errors import EngineError
 
 DIALECTS = (OPENAI,)
+
+RANK_HEADER = "X-data-parallel-rank"
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +46,8 @@ class Site:
 
 def build_app(site: Site) -> ASGIApp:
     routes = [
+        Route("/", partial(_page, build_page())),
+        Route("/status", partial(_status, site)),
         Route("/health", partial(_health, site)),
         Route("/ready", partial(_ready, site)),
         Route("/metrics", partial(_metrics, site)),
@@ -80,12 +87,24 @@ class _Generate:
         raw = await exchange.receive_body(Request(scope, receive), self.site.options.max_body_bytes)
         async with exchange.until_hangup(receive):
             job = await interpret(len(raw), lambda: self.endpoint(service.model, read_body(raw)))
+            _pin(job, Headers(scope=scope), service)
             self.site.admission.check_fits(job)
             if job.streamed:
                 await exchange.send_events(send, service.stream(job))
             else:
                 response = Response(await service.answer(job), media_type=exchange.JSON)
                 await response(scope, receive, send)
+
+
+def _pin(job: Job, headers: Headers, service: Service) -> None:
+    if not (values := headers.getlist(RANK_HEADER)):
+        return
+    asked = ",".join(values).strip()
+    ranks = {str(core.rank): core.rank for core in service.cores()}
+    if asked not in ranks:
+        checks.refuse(RANK_HEADER, f"one of {list(ranks.values())}", asked)
+    for prepared in job.requests:
+        prepared.request.data_parallel_rank = ranks[asked]
 
 
 async def _look_up(site: Site, dialect: Dialect, lookup: Lookup, request: Request) -> Response:
@@ -115,6 +134,14 @@ async def _ready(site: Site, request: Request) -> Response:
 
 async def _metrics(site: Site, _: Request) -> Response:
     return Response(await site.load.scrape(), media_type=CONTENT_TYPE_LATEST)
+
+
+async def _status(site: Site, _: Request) -> Response:
+    return exchange.json_response(await site.load.report())
+
+
+async def _page(page: Page, _: Request) -> Response:
+    return HTMLResponse(page.document, headers=page.headers)
 
 
 async def _version(number: str, _: Request) -> Response:

@@ -13,6 +13,9 @@ API_KEY_VARIABLE = "ENGINE_CORE_API_KEY"
 class ServerOptions(msgspec.Struct, frozen=True, kw_only=True):
     host: Annotated[str, Meta(min_length=1, description="where to listen")] = "127.0.0.1"
     port: Annotated[int, Meta(ge=0, le=65535, description="0 picks a free one")] = 8000
+    api_server_count: Annotated[
+        int, Meta(ge=1, le=256, description="how many server processes share the port")
+    ] = 1
     api_key: (
         Annotated[
             list[Text],

@@ -7,13 +7,17 @@ import base64
 import hashlib
 from importlib.resources import files
 from string import Template
-
-from starlette.responses import HTMLResponse
+from typing import NamedTuple
 
 SCRIPTS = ("api.js", "cores.js", "chat.js")
 
 
-def build_page() -> HTMLResponse:
+class Page(NamedTuple):
+    document: str
+    headers: dict[str, str]
+
+
+def build_page() -> Page:
     style, script = _read("style.css"), "\n".join(map(_read, SCRIPTS))
     policy = (
         "default-src 'none'",
@@ -32,7 +36,7 @@ def build_page() -> HTMLResponse:
         "Cache-Control": "no-cache",
     }
     document = Template(_read("index.html")).substitute(style=style, script=script)
-    return HTMLResponse(document, headers=headers)
+    return Page(document, headers)
 
 
 def _read(name: str) -> str:

@@ -5,18 +5,20 @@ While it drains it still listens, so probes and scrapes are answered and new wor
 
 import asyncio
 import contextlib
-import errno
 import gc
 import logging
 import resource
 import signal
 import socket
 from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
 
 import uvicorn
 import uvloop
 
 from engine_core.client.core_client import CoreClient
+from engine_core.frontend.http import port
 from engine_core.frontend.http.admission import Admission
 from engine_core.frontend.http.app import Site, build_app
 from engine_core.frontend.http.options import ServerOptions
@@ -26,14 +28,11 @@ from engine_core.frontend.serving.metrics import Metrics
 from engine_core.frontend.serving.options import ModelOptions
 from engine_core.frontend.serving.served_model import ServedModel
 from engine_core.frontend.serving.service import Service
-from engine_core.proto.errors import ConfigError
 
 logger = logging.getLogger(__name__)
 
 KEEP_ALIVE_SECONDS = 75
 """Longer than the 60 s for which proxies and clients commonly keep an idle connection."""
-
-BACKLOG = 4096
 
 FLUSH_SECONDS = 1
 """For the error that ends a request at shutdown to reach its client."""
@@ -44,24 +43,35 @@ def serve(
 ) -> None:
     """Serve until SIGTERM or SIGINT. Mistakes that need no model are found before it loads."""
     template = model_options.read_chat_template()
-    with _bind(options) as listener, contextlib.closing(open_core()) as client:
-        name = model_options.names(client.info.model)[0]
-        metrics = Metrics(client.info, name, options.log_stats_interval)
-        pipeline = Pipeline(client, metrics)
-        service = Service(pipeline, ServedModel(pipeline, model_options, template))
-        admission = Admission(service, options.max_num_queued_reqs)
-        site = Site(service, admission, LoadWatch(service.driver, metrics), options)
-        _allow_many_connections()
-        with _explaining(options):
-            listener.listen(BACKLOG)
-        gc.freeze()  # a full collection would otherwise walk every imported module in mid-stream
-        uvloop.run(_Server(site, _url(listener)).serve([listener]))
+    with port.bind(options) as listener, contextlib.closing(open_core()) as client:
+        site = open_site(client, options, model_options, template)
+        Server(site, partial(port.announce, listener, site.service.model.names[0])).run_on(listener)
 
 
-class _Server(uvicorn.Server):
+def open_site(
+    client: CoreClient,
+    options: ServerOptions,
+    model_options: ModelOptions,
+    template: str | None,
+    metrics_folder: Path | None = None,
+) -> Site:
+    name = model_options.names(client.info.model)[0]
+    metrics = Metrics(name, options.log_stats_interval, metrics_folder)
+    pipeline = Pipeline(client, metrics)
+    service = Service(pipeline, ServedModel(pipeline, model_options, template))
+    admission = Admission(service, options.max_num_queued_reqs)
+    return Site(service, admission, LoadWatch(service, metrics), options)
+
+
+def log_stopping(options: ServerOptions) -> None:
+    timeout = options.shutdown_timeout
+    logger.info("Stopping: requests have %g s to finish. Signal again to end them.", timeout)
+
+
+class Server(uvicorn.Server):
     """uvicorn's own main loop wakes ten times a second, and stops listening before it drains."""
 
-    def __init__(self, site: Site, url: str) -> None:
+    def __init__(self, site: Site, on_ready: Callable[[], object]) -> None:
         config = uvicorn.Config(
             build_app(site),
             http="httptools",
@@ -73,36 +83,47 @@ class _Server(uvicorn.Server):
             proxy_headers=False,
             server_header=False,
             date_header=False,
-            backlog=BACKLOG,
+            backlog=port.BACKLOG,
             timeout_keep_alive=KEEP_ALIVE_SECONDS,
         )
         super().__init__(config)
         self._site = site
-        self._url = url
+        self._on_ready = on_ready
         self._signalled = False
+
+    def run_on(self, listener: socket.socket) -> None:
+        _allow_many_connections()
+        port.listen(listener, self._site.options)
+        gc.freeze()  # a full collection would otherwise walk every imported module in mid-stream
+        uvloop.run(self.serve([listener]))
+
+    def signal_handlers(self) -> dict[int, Callable[[], None]]:
+        return dict.fromkeys((signal.SIGTERM, signal.SIGINT), self._on_signal)
 
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
-        for number in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(number, self._on_signal)
+        for number, handler in self.signal_handlers().items():
+            asyncio.get_running_loop().add_signal_handler(number, handler)
         yield
 
     async def main_loop(self) -> None:
         site = self._site
         site.service.driver.watch()
-        print(f"Serving {site.service.model.names[0]} on {self._url}", flush=True)
+        self._on_ready()
         await site.admission.drained.wait()
         site.service.close()
 
     def _on_signal(self) -> None:
         if self._signalled:
             self._cut_off()
-            return
-        self._signalled = True
-        timeout = self._site.options.shutdown_timeout
-        logger.info("Stopping: requests have %g s to finish. Signal again to end them.", timeout)
+        else:
+            self._signalled = True
+            log_stopping(self._site.options)
+            self._drain()
+
+    def _drain(self) -> None:
         self._site.admission.drain()
-        asyncio.get_running_loop().call_later(timeout, self._cut_off)
+        asyncio.get_running_loop().call_later(self._site.options.shutdown_timeout, self._cut_off)
 
     def _cut_off(self) -> None:
         self._site.admission.drained.set()
@@ -112,32 +133,6 @@ class _Server(uvicorn.Server):
         """uvicorn waits for every connection, and a client may never finish sending or reading."""
         for connection in list(self.server_state.connections):
             connection.transport.abort()
-
-
-def _bind(options: ServerOptions) -> socket.socket:
-    """It does not listen yet, so a connection is refused until the model is ready."""
-    listener = socket.socket(socket.AF_INET6 if ":" in options.host else socket.AF_INET)
-    with _explaining(options):
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        listener.bind((options.host, options.port))
-    return listener
-
-
-@contextlib.contextmanager
-def _explaining(options: ServerOptions) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, TypeError) as error:  # the latter for a name that IDNA cannot encode
-        taken = getattr(error, "errno", None) == errno.EADDRINUSE
-        raise ConfigError(
-            f"Cannot listen on {options.host}:{options.port}: {error}. "
-            + ("Choose another --port." if taken else "Check --host and --port.")
-        ) from None
-
-
-def _url(listener: socket.socket) -> str:
-    host, port, *_ = listener.getsockname()
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
 def _allow_many_connections() -> None:

@@ -1,26 +1,33 @@
-"""Prometheus metrics under vLLM's names, and a line for the log while there is work.
+"""Prometheus metrics under vLLM's names, for each core.
 
-Gauges describe the whole core. Counters and histograms describe this frontend's requests, so that
-they add up over several frontends.
+Counters and histograms describe this frontend's requests, so that they add up over several
+frontends. Processes that share a port keep theirs in files, and each scrape reads all of those.
 """
 
-import asyncio
-import logging
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
 
 from prometheus_client import (
     CollectorRegistry,
     Counter,
     Gauge,
     Histogram,
+    Metric,
     ProcessCollector,
     disable_created_metrics,
     generate_latest,
 )
+from prometheus_client.multiprocess import MultiProcessCollector
 
+from engine_core.client.member import CoreStatus
+from engine_core.frontend.serving.core_metrics import LABELS, core_gauges, preemptions
+from engine_core.frontend.serving.throughput_log import ThroughputLog
 from engine_core.frontend.stats import FinishedRequestStats, IterationStats
-from engine_core.proto.messages import CoreInfo, SchedulerStats
+from engine_core.proto.messages import SchedulerStats
 
-logger = logging.getLogger(__name__)
+FOLDER_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"
+"""If it is set as prometheus_client is imported, that keeps every value in a file there."""
 
 
 def _one_two_five(low_power: int, high_power: int) -> list[float]:
@@ -30,130 +37,130 @@ def _one_two_five(low_power: int, high_power: int) -> list[float]:
 _SECONDS = _one_two_five(-3, 4)
 _TOKENS = _one_two_five(0, 6)
 
+_COUNTERS = {
+    "prompt_tokens": "Prompt tokens read, cached or not.",
+    "generation_tokens": "Tokens generated.",
+    "prefix_cache_queries": "Prompt tokens looked up in the cache.",
+    "prefix_cache_hits": "Prompt tokens found in the cache.",
+}
+_HISTOGRAMS = {
+    "time_to_first_token_seconds": ("Arrival to the first token.", _SECONDS),
+    "inter_token_latency_seconds": ("One output to the next.", _SECONDS),
+    "e2e_request_latency_seconds": ("Arrival to the end.", _SECONDS),
+    "request_queue_time_seconds": ("Waiting in the core's queue.", _SECONDS),
+    "request_prefill_time_seconds": ("The queue to the first token.", _SECONDS),
+    "request_decode_time_seconds": ("The first token to the last.", _SECONDS),
+    "request_prompt_tokens": ("Tokens in a prompt.", _TOKENS),
+    "request_generation_tokens": ("Tokens in an answer.", _TOKENS),
+}
+_FINISH_REASONS = ("stop", "length", "abort", "error")
+_PREEMPTIONS_BY_BOOT = "preemptions_by_boot"
+
+
+@dataclass(frozen=True, slots=True)
+class _Series:
+    """One core's, by name, and for `ended` by finish reason."""
+
+    counters: dict[str, Counter]
+    histograms: dict[str, Histogram]
+    ended: dict[str, Counter]
+
+    def record(self, stats: IterationStats) -> None:
+        self.counters["generation_tokens"].inc(stats.num_generation_tokens)
+        if stats.num_prompt_tokens:
+            self.counters["prompt_tokens"].inc(stats.num_prompt_tokens)
+            self.counters["prefix_cache_queries"].inc(stats.num_prompt_tokens)
+            self.counters["prefix_cache_hits"].inc(stats.num_cached_tokens)
+        for seconds in stats.time_to_first_tokens:
+            self.histograms["time_to_first_token_seconds"].observe(seconds)
+        for seconds in stats.inter_token_latencies:
+            self.histograms["inter_token_latency_seconds"].observe(seconds)
+        for request in stats.finished_requests:
+            self._record_finished(request)
+
+    def _record_finished(self, request: FinishedRequestStats) -> None:
+        for reason in request.finish_reasons:
+            self.ended[reason].inc()
+        times = request.metrics
+        if times.first_token_time and times.last_token_time and times.finished_time:
+            queued, first = times.time_in_queue or 0.0, times.first_token_time
+            for name, value in {
+                "e2e_request_latency_seconds": times.finished_time - times.arrival_time,
+                "request_queue_time_seconds": queued,
+                "request_prefill_time_seconds": max(0.0, first - times.arrival_time - queued),
+                "request_decode_time_seconds": times.last_token_time - first,
+                "request_prompt_tokens": request.num_prompt_tokens,
+                "request_generation_tokens": request.num_generation_tokens,
+            }.items():
+                self.histograms[name].observe(value)
+
+
+@dataclass(frozen=True, slots=True)
+class _Scrape:
+    families: list[Metric]
+
+    def collect(self) -> Iterable[Metric]:
+        return self.families
+
 
 class Metrics:
     """A `StatLogger`. With a `log_interval`, it has to be fed on a running loop."""
 
-    def __init__(self, info: CoreInfo, model_name: str, log_interval: float) -> None:
-        self._registry = CollectorRegistry()
-        self._labels = {"model_name": model_name, "engine": "0"}
-        self._log_interval = log_interval
-        self._load = SchedulerStats(0, 0, 0.0, 0)
-        self._unlogged: IterationStats | None = None
-        self._preemptions_seen: int | None = None
+    def __init__(self, model_name: str, log_interval: float, shared_folder: Path | None) -> None:
+        """`shared_folder` is what `FOLDER_VARIABLE` names, if other processes share the port."""
+        self._model_name = model_name
+        self._shared_folder = shared_folder
+        self._log = ThroughputLog(log_interval) if log_interval else None
+        self._series: dict[int, _Series] = {}
         disable_created_metrics()  # type: ignore[no-untyped-call]
-        ProcessCollector(registry=self._registry)
-        self._add_gauges(info)
-
-        count = self._counter
-        self._prompt_tokens = count("prompt_tokens", "Prompt tokens read, cached or not.")
-        self._generation_tokens = count("generation_tokens", "Tokens generated.")
-        self._cache_queries = count("prefix_cache_queries", "Prompt tokens looked up in the cache.")
-        self._cache_hits = count("prefix_cache_hits", "Prompt tokens found in the cache.")
-        self._preemptions = count("num_preemptions", "Sequences that the core preempted.")
-        names = [*self._labels, "finished_reason"]
-        ended = Counter("vllm:request_success", "Sequences ended.", names, registry=self._registry)
-        self._ended = {
-            reason: ended.labels(**self._labels, finished_reason=reason)
-            for reason in ("stop", "length", "abort", "error")
+        registry = self._registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        self._counters = {
+            name: Counter(f"vllm:{name}", meaning, LABELS, registry=registry)
+            for name, meaning in _COUNTERS.items()
         }
-
-        times = self._histogram
-        self._first_token = times("time_to_first_token_seconds", "Arrival to the first token.")
-        self._token_gap = times("inter_token_latency_seconds", "One output to the next.")
-        self._latency = times("e2e_request_latency_seconds", "Arrival to the end.")
-        self._queue = times("request_queue_time_seconds", "Waiting in the core's queue.")
-        self._prefill = times("request_prefill_time_seconds", "The queue to the first token.")
-        self._decode = times("request_decode_time_seconds", "The first token to the last.")
-        self._prompt_sizes = times("request_prompt_tokens", "Tokens in a prompt.", _TOKENS)
-        self._output_sizes = times("request_generation_tokens", "Tokens in an answer.", _TOKENS)
-
-    def render(self) -> bytes:
-        return generate_latest(self._registry)
-
-    def record_load(self, load: SchedulerStats) -> None:
-        self._load = load
-        if self._preemptions_seen is not None:  # those from before we attached are not news
-            self._preemptions.inc(max(0, load.num_preemptions - self._preemptions_seen))
-        self._preemptions_seen = max(load.num_preemptions, self._preemptions_seen or 0)
+        self._histograms = {
+            name: Histogram(f"vllm:{name}", meaning, LABELS, registry=registry, buckets=buckets)
+            for name, (meaning, buckets) in _HISTOGRAMS.items()
+        }
+        labels = (*LABELS, "finished_reason")
+        self._ended = Counter("vllm:request_success", "Sequences ended.", labels, registry=registry)
+        self._preemptions = Gauge(
+            _PREEMPTIONS_BY_BOOT, "", ("engine", "boot"), registry=registry, multiprocess_mode="max"
+        )
 
     def record(self, scheduler_stats: SchedulerStats, iteration_stats: IterationStats) -> None:
-        self.record_load(scheduler_stats)
-        self._generation_tokens.inc(iteration_stats.num_generation_tokens)
-        if iteration_stats.num_prompt_tokens:
-            self._prompt_tokens.inc(iteration_stats.num_prompt_tokens)
-            self._cache_queries.inc(iteration_stats.num_prompt_tokens)
-            self._cache_hits.inc(iteration_stats.num_cached_tokens)
-        for seconds in iteration_stats.time_to_first_tokens:
-            self._first_token.observe(seconds)
-        for seconds in iteration_stats.inter_token_latencies:
-            self._token_gap.observe(seconds)
-        for request in iteration_stats.finished_requests:
-            self._record_finished(request)
-        if self._log_interval:
-            self._note_for_log(iteration_stats)
+        self._series_of(iteration_stats.engine_index).record(iteration_stats)
+        if self._log:
+            self._log.record(scheduler_stats, iteration_stats)
 
-    def _record_finished(self, request: FinishedRequestStats) -> None:
-        for reason in request.finish_reasons:
-            self._ended[reason].inc()
-        times = request.metrics
-        if times.first_token_time and times.last_token_time and times.finished_time:
-            queued = times.time_in_queue or 0.0
-            self._latency.observe(times.finished_time - times.arrival_time)
-            self._queue.observe(queued)
-            self._prefill.observe(max(0.0, times.first_token_time - times.arrival_time - queued))
-            self._decode.observe(times.last_token_time - times.first_token_time)
-            self._prompt_sizes.observe(request.num_prompt_tokens)
-            self._output_sizes.observe(request.num_generation_tokens)
+    def observe(self, cores: list[CoreStatus]) -> None:
+        for core in cores:
+            self._series_of(core.rank)  # so that an unused core shows zeros
+            if core.info and core.stats and core.stats.num_preemptions:
+                series = self._preemptions.labels(core.rank, core.info.boot_id)
+                series.set(core.stats.num_preemptions)
 
-    def _note_for_log(self, stats: IterationStats) -> None:
-        if not (stats.num_prompt_tokens or stats.num_generation_tokens):
-            return
-        if self._unlogged is None:  # only work sets the timer, so an idle server never wakes
-            self._unlogged = IterationStats()
-            asyncio.get_running_loop().call_later(self._log_interval, self._log, self._unlogged)
-        self._unlogged.num_prompt_tokens += stats.num_prompt_tokens
-        self._unlogged.num_cached_tokens += stats.num_cached_tokens
-        self._unlogged.num_generation_tokens += stats.num_generation_tokens
+    def render(self, cores: list[CoreStatus]) -> bytes:
+        self.observe(cores)
+        kept = {family.name: family for family in self._collect()}
+        preempted = preemptions(self._model_name, cores, kept.pop(_PREEMPTIONS_BY_BOOT, None))
+        gauges = core_gauges(self._model_name, cores)
+        return generate_latest(_Scrape([*gauges, preempted, *kept.values()]))
 
-    def _log(self, stats: IterationStats) -> None:
-        self._unlogged = None
-        logger.info(
-            "Prompt %.0f tok/s, output %.0f tok/s; %d running, %d waiting; "
-            "KV cache %.0f%% used, prefix hits %.0f%%",
-            stats.num_prompt_tokens / self._log_interval,
-            stats.num_generation_tokens / self._log_interval,
-            self._load.num_running_reqs,
-            self._load.num_waiting_reqs,
-            100 * self._load.kv_cache_usage,
-            100 * stats.num_cached_tokens / max(1, stats.num_prompt_tokens),
-        )
+    def _collect(self) -> Iterable[Metric]:
+        if self._shared_folder is None:
+            return self._registry.collect()
+        # A process that was stopped as it made a file left it empty, which `merge` cannot read.
+        paths = [path for path in self._shared_folder.iterdir() if path.stat().st_size]
+        return MultiProcessCollector.merge(paths)  # type: ignore[no-untyped-call,no-any-return]
 
-    def _add_gauges(self, info: CoreInfo) -> None:
-        running = self._gauge("num_requests_running", "Sequences that the core is running.")
-        running.set_function(lambda: self._load.num_running_reqs)
-        waiting = self._gauge("num_requests_waiting", "Sequences in the core's queue.")
-        waiting.set_function(lambda: self._load.num_waiting_reqs)
-        usage = self._gauge("kv_cache_usage_perc", "The share of KV blocks in use, from 0 to 1.")
-        usage.set_function(lambda: self._load.kv_cache_usage)
-        self._gauge(
-            "cache_config_info",
-            "The KV cache's shape, as labels.",
-            block_size=str(info.block_size),
-            num_gpu_blocks=str(info.num_blocks),
-            enable_prefix_caching=str(info.enable_prefix_caching),
-        ).set(1)
-
-    def _gauge(self, name: str, meaning: str, **more: str) -> Gauge:
-        labels = self._labels | more
-        return Gauge(f"vllm:{name}", meaning, labels, registry=self._registry).labels(**labels)
-
-    def _counter(self, name: str, meaning: str) -> Counter:
-        family = Counter(f"vllm:{name}", meaning, self._labels, registry=self._registry)
-        return family.labels(**self._labels)
-
-    def _histogram(self, name: str, meaning: str, buckets: list[float] = _SECONDS) -> Histogram:
-        family = Histogram(
-            f"vllm:{name}", meaning, self._labels, registry=self._registry, buckets=buckets
-        )
-        return family.labels(**self._labels)
+    def _series_of(self, rank: int) -> _Series:
+        if rank not in self._series:
+            labels = (self._model_name, rank)
+            self._series[rank] = _Series(
+                {name: family.labels(*labels) for name, family in self._counters.items()},
+                {name: family.labels(*labels) for name, family in self._histograms.items()},
+                {reason: self._ended.labels(*labels, reason) for reason in _FINISH_REASONS},
+            )
+        return self._series[rank]

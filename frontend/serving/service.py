@@ -7,6 +7,7 @@ from typing import TypeVar
 
 import msgspec
 
+from engine_core.client.member import CoreStatus
 from engine_core.frontend.async_pipeline import AsyncPipeline
 from engine_core.frontend.outputs import RequestOutput
 from engine_core.frontend.pipeline import Pipeline
@@ -64,6 +65,10 @@ class Service:
             if not started:
                 raise failure from None
         yield job.last_events(failure)
+
+    def cores(self) -> list[CoreStatus]:
+        with self.driver.client() as client:
+            return client.cores()
 
     def close(self) -> None:
         """Every job that is still running ends with an error."""

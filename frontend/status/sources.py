@@ -20,6 +20,11 @@ from engine_core.proto.errors import ConfigError, EngineDeadError
 LOOK_SECONDS = 0.25
 MAX_REPORT_BYTES = 2**22
 
+_CONNECTIONS: dict[str, type[http.client.HTTPConnection]] = {
+    "http": http.client.HTTPConnection,
+    "https": http.client.HTTPSConnection,
+}
+
 
 class Source(Protocol):
     def look(self) -> Report:
@@ -54,11 +59,12 @@ class ServerSource:
     """It follows no redirect and uses no proxy, so the key goes only where it was meant to."""
 
     def __init__(self, url: str, api_key: bytes | None, timeout: float) -> None:
-        kinds = {"http": http.client.HTTPConnection, "https": http.client.HTTPSConnection}
         try:
             parts = urlsplit(url)
-            kind = kinds[parts.scheme]
-            self._connection = kind(parts.hostname or "", parts.port or kind.default_port)
+            kind = _CONNECTIONS[parts.scheme]
+            if not parts.hostname:
+                raise ValueError
+            self._connection = kind(parts.hostname, parts.port or kind.default_port)
             self._path = quote(parts.path.rstrip("/").removesuffix("/v1"), "/%") + "/status"
         except (KeyError, ValueError, http.client.InvalidURL):
             raise ConfigError(f"--url {url!r} is not like http://127.0.0.1:8000.") from None

@@ -1,0 +1,166 @@
+"""`--api-server-count`: a parent that holds the port and the cores, and keeps workers running.
+
+Every worker accepts from the one listening socket, so a connection goes to a worker that is free
+to take it. With SO_REUSEPORT the kernel would keep dealing a frozen worker its share, and reset
+those that were queued for a killed one. The parent itself is on no request's path.
+"""
+
+import asyncio
+import contextlib
+import logging
+import os
+import signal
+import socket
+import sys
+import tempfile
+import time
+from asyncio.subprocess import PIPE, Process
+from collections.abc import Callable
+
+import msgspec
+
+from engine_core.client.core_client import CoreClient
+from engine_core.client.supervisor import FIRST_DELAY_SECONDS, MAX_DELAY_SECONDS
+from engine_core.frontend.http import port, worker
+from engine_core.frontend.http.options import ServerOptions
+from engine_core.frontend.http.server import FLUSH_SECONDS, log_stopping
+from engine_core.frontend.serving.metrics import FOLDER_VARIABLE
+from engine_core.frontend.serving.options import ModelOptions
+from engine_core.proto.address import socket_folder
+from engine_core.proto.errors import ConfigError, EngineDeadError
+from engine_core.proto.launch import Launched
+
+logger = logging.getLogger(__name__)
+
+GRACE_SECONDS = FLUSH_SECONDS + 2
+"""A worker that has not exited this long after its requests were due to end is killed."""
+
+CORE_NEWS_SECONDS = 0.5
+
+
+def serve_with_workers(
+    open_core: Callable[[], CoreClient], options: ServerOptions, model_options: ModelOptions
+) -> None:
+    """Serve until SIGTERM or SIGINT."""
+    template = model_options.read_chat_template()
+    with port.bind(options) as listener, contextlib.closing(open_core()) as client:
+        briefing = worker.Briefing(
+            listener.fileno(),
+            [core.address for core in client.cores()],
+            client.info,
+            client.options,
+            options,
+            model_options,
+            template,
+            logger.getEffectiveLevel(),
+        )
+        asyncio.run(_Fleet(listener, briefing).run(client))
+
+
+class _Fleet:
+    def __init__(self, listener: socket.socket, briefing: worker.Briefing) -> None:
+        self._listener = listener
+        self._briefing = briefing
+        self._workers: set[Process] = set()
+        self._num_starting = briefing.options.api_server_count
+        self._stopping = asyncio.Event()
+
+    async def run(self, client: CoreClient) -> None:
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, self._on_signal)
+        news = asyncio.create_task(_log_core_news(client))
+        with tempfile.TemporaryDirectory(prefix="metrics-", dir=socket_folder()) as folder:
+            try:
+                async with asyncio.TaskGroup() as places:
+                    for _ in range(self._num_starting):
+                        places.create_task(self._keep_a_worker(folder))
+            except ExceptionGroup as errors:
+                raise errors.exceptions[0] from None
+            finally:
+                news.cancel()
+
+    async def _keep_a_worker(self, metrics_folder: str) -> None:
+        delay = FIRST_DELAY_SECONDS
+        while not self._stopping.is_set():
+            began = time.monotonic()
+            try:
+                fate = await self._run_a_worker(metrics_folder)
+            except OSError as error:
+                fate = f"A server process could not be started: {error}."
+            if self._stopping.is_set():
+                return
+            if self._num_starting > 0:
+                raise ConfigError(fate)
+            if time.monotonic() - began > 2 * MAX_DELAY_SECONDS:
+                delay = FIRST_DELAY_SECONDS
+            logger.warning("%s Starting another in %g s.", fate, delay)
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._stopping.wait(), delay)
+            delay = min(2 * delay, MAX_DELAY_SECONDS)
+
+    async def _run_a_worker(self, metrics_folder: str) -> str:
+        """Return why it ended."""
+        process = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-P", "-m", worker.__name__),
+            stdin=PIPE,
+            stdout=PIPE,
+            pass_fds=[self._briefing.listener_fd],
+            env=os.environ | {FOLDER_VARIABLE: metrics_folder},
+            # Ctrl-C then reaches only us, and the kernel hangs up on a stopped worker if we die.
+            process_group=0,
+        )
+        assert process.stdin and process.stdout
+        self._workers.add(process)
+        try:
+            if self._stopping.is_set():
+                _send(process, worker.DRAIN)
+            process.stdin.write(msgspec.json.encode(self._briefing) + b"\n")
+            if line := await process.stdout.readline():
+                if error := msgspec.json.decode(line, type=Launched).error:
+                    return error
+                self._on_ready(process)
+            status = await process.wait()
+            how = f"was killed by signal {-status}" if status < 0 else f"exited with {status}"
+            return f"Server process {process.pid} {how}."
+        finally:
+            _send(process, signal.SIGKILL)
+            await process.wait()
+            self._workers.remove(process)
+
+    def _on_ready(self, process: Process) -> None:
+        logger.info("Server process %d is ready.", process.pid)
+        self._num_starting -= 1
+        if self._num_starting == 0 and not self._stopping.is_set():
+            names = self._briefing.model_options.names(self._briefing.like.model)
+            port.announce(self._listener, names[0])
+
+    def _on_signal(self) -> None:
+        order, allowed = worker.CUT_OFF, 0.0
+        if not self._stopping.is_set():
+            self._stopping.set()
+            self._listener.close()  # or connections would queue after the last worker had gone
+            log_stopping(self._briefing.options)
+            order, allowed = worker.DRAIN, self._briefing.options.shutdown_timeout
+        self._tell_all(order)
+        loop = asyncio.get_running_loop()
+        loop.call_later(allowed + GRACE_SECONDS, self._tell_all, signal.SIGKILL)
+
+    def _tell_all(self, number: int) -> None:
+        for process in self._workers:
+            _send(process, number)
+
+
+def _send(process: Process, number: int) -> None:
+    """`Process.send_signal` may reap the child, which the loop's own watcher then complains of."""
+    if process.returncode is None:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(process.pid, number)
+
+
+async def _log_core_news(client: CoreClient) -> None:
+    """A client logs a core's loss and return as it polls."""
+    while True:
+        with contextlib.suppress(EngineDeadError):
+            while client.poll(block=False):
+                pass
+        await asyncio.sleep(CORE_NEWS_SECONDS)
