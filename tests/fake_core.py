@@ -159,9 +159,10 @@ def fake_engine(config, pause_seconds=0.01, num_blocks=8192, block_size=16):
 if __name__ == "__main__":
     options = {"model": "fake"} | json.loads(sys.argv[2] if len(sys.argv) > 2 else "{}")
     pause = options.pop("pause_seconds", 0.01)
+    num_blocks = options.pop("num_blocks", 8192)
     run_core(
         make_config(**options),
         sys.argv[1],
-        lambda config: fake_engine(config, pause),
+        lambda config: fake_engine(config, pause, num_blocks),
         lambda address: print(f"Listening on {address}", flush=True),
     )

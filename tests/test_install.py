@@ -34,5 +34,7 @@ def test_a_wheel_generates_outside_the_checkout(tiny_model, tmp_path):
     where = "import engine_core.proto as proto; print(proto.__file__)"
     found = subprocess.check_output([home / "bin/python", "-c", where], cwd=home, text=True)
     assert Path(found.strip()).is_relative_to(packages)
+    page = "from engine_core.frontend.http.page import build_page; build_page()"
+    subprocess.run([home / "bin/python", "-c", page], cwd=home, check=True)
     words = ["generate", "hello", "--model", tiny_model, "--seed", "0", "--min-tokens", "30"]
     assert subprocess.check_output([home / "bin/engine-core", *words], cwd=home).strip()

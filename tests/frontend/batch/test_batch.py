@@ -2,6 +2,7 @@ import contextlib
 import json
 import subprocess
 
+import psutil
 import pytest
 
 from engine_core.frontend.batch.input_file import MAX_LINE_CHARS
@@ -15,7 +16,8 @@ def line(custom_id, url="/v1/completions", **body):
 
 
 class Batch:
-    def __init__(self, folder, core):
+    def __init__(self, folder, core, *flags):
+        self.flags = flags
         self.source, self.target, self.core = folder / "in.jsonl", folder / "out.jsonl", core
 
     def write(self, lines):
@@ -23,7 +25,7 @@ class Batch:
 
     def command(self):
         files = ["-i", self.source, "-o", self.target]
-        return [COMMAND, "batch", *files, "--connect", self.core.address]
+        return [COMMAND, "batch", *files, *(self.flags or ["--connect", self.core.address])]
 
     def run(self, status=0, **options):
         result = subprocess.run(self.command(), capture_output=True, text=True, **options)
@@ -111,7 +113,7 @@ def test_each_bad_line_gets_one_row_with_its_number_however_often_it_is_run(batc
 def test_after_kills_of_either_process_every_id_is_answered_once(tmp_path, new_address):
     ids = [f"{number:03}" for number in range(200)]
     with Core.fake(new_address(), max_num_seqs=2) as core:
-        batch = Batch(tmp_path, core)
+        batch = Batch(tmp_path, core, "--connect", core.address, "--recovery-timeout", "0.1")
         batch.write([line(each, prompt="<|pause|>" + say(each)) for each in ids])
         with batch.started():
             wait_until(lambda: batch.count() >= 10)
@@ -124,9 +126,28 @@ def test_after_kills_of_either_process_every_id_is_answered_once(tmp_path, new_a
             core.kill()
             assert "same command" in process.stderr.read() and process.wait() == 1
     assert batch.count() < len(ids)
-    with Core.fake(new_address()) as batch.core:
+    with Core.fake(core.address):
         batch.run()
     assert batch.texts() == [(each, each) for each in ids] and batch.count() == len(ids)
+
+
+def test_a_file_gets_the_same_answers_when_its_launched_core_is_killed(
+    tmp_path, tiny_model, tiny_core
+):
+    calm = Batch(tmp_path, tiny_core)
+    body = {"prompt": "hello", "max_tokens": 200, "ignore_eos": True}
+    calm.write([line(str(seed), seed=seed, **body) for seed in range(60)])
+    calm.run()
+    expected = calm.texts()
+    calm.target.unlink()
+    batch = Batch(tmp_path, None, "--model", tiny_model, "--max-num-seqs", "1")
+    with batch.started() as process:
+        wait_until(batch.count)
+        [core] = psutil.Process(process.pid).children()
+        core.kill()
+        assert batch.count() < 60
+        assert "60 answered, 0 failed" in process.stderr.read() and process.wait() == 0
+    assert batch.texts() == expected
 
 
 def test_new_lines_are_answered_and_changed_ones_are_pointed_out(batch):

@@ -88,9 +88,9 @@ def test_a_refusal_is_explained(run, keyed_server, flags, message):
 def test_a_launched_core_speculates_only_on_request(run, fake_core, monkeypatch, flags, expected):
     launched = []
 
-    def launch(config):
+    def launch(config, options):
         launched.append(config)
-        return CoreClient.connect(fake_core.address, None)
+        return CoreClient.connect([fake_core.address], None, options)
 
     monkeypatch.setattr(CoreClient, "launch", launch)
     run(*FEW, "--model", "any", *flags)

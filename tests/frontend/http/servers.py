@@ -25,6 +25,10 @@ def say(text):
     return f"<|say|>{text}<|say|>"
 
 
+def on_core(rank):
+    return {"X-data-parallel-rank": str(rank)}
+
+
 def ask(text):
     return [{"role": "user", "content": text}]
 
@@ -115,10 +119,11 @@ class Server(subprocess.Popen):
         return self.post("/v1/chat/completions", body)
 
     @contextlib.contextmanager
-    def stream(self, **body):
+    def stream(self, headers=None, **body):
         """The response to a streamed completion, once it has begun. Leaving hangs up."""
         with self.connection() as connection:
-            connection.request("POST", "/v1/completions", json.dumps(body | {"stream": True}))
+            payload = json.dumps(body | {"stream": True})
+            connection.request("POST", "/v1/completions", payload, headers or {})
             with connection.getresponse() as response:
                 assert response.status == 200
                 yield response

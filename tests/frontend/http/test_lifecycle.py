@@ -33,6 +33,8 @@ def guarded(fake_core):
         "/detokenize",
         "/tokenizer_info",
         "/metrics",
+        "/status",
+        "//",
         "/version",
         "/health/../metrics",
         "/nothing",
@@ -78,10 +80,10 @@ def test_it_listens_on_loopback_only_and_keeps_connections(server):
 
 
 @pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
-def test_a_lost_core_ends_every_request_and_fails_health(new_address, fate):
+def test_with_no_core_requests_end_and_probes_fail_until_one_is_back(new_address, fate):
     with (
         Core.fake(new_address()) as core,
-        Server.on(core) as server,
+        Server.on(core, "--recovery-timeout", 0.2) as server,
         server.socket() as unstreamed,
         server.stream(**ENDLESS) as stream,
     ):
@@ -91,9 +93,15 @@ def test_a_lost_core_ends_every_request_and_fails_health(new_address, fate):
         assert parse_events(stream.read())[-1]["error"]["code"] == "engine_unavailable"
         assert unstreamed.recv(12) == b"HTTP/1.1 503"
         for reply in (server.get("/health"), server.get("/ready"), server.complete(prompt="a")):
-            assert reply.status == 503 and "Lost the core" in reply.error["message"]
+            assert reply.status == 503 and core.address in reply.error["message"]
         wait_until(lambda: server.metric("num_requests_running") == 0)
-        assert server.log.count("Lost the core") == 1
+        assert server.log.count("is down") == 1
+        core.kill()
+        core.wait()
+        with Core.fake(core.address):
+            wait_until(lambda: "is back" in server.log)  # with no request to prompt it
+            for reply in (server.get("/health"), server.get("/ready"), server.complete(prompt="a")):
+                assert reply.status == 200
 
 
 def test_probes_and_metrics_do_not_wait_for_a_step_and_no_stream_starts_before_a_token(new_address):
@@ -102,7 +110,7 @@ def test_probes_and_metrics_do_not_wait_for_a_step_and_no_stream_starts_before_a
             body = {"messages": ask("<|hang|>"), "stream": True}
             waiting.sendall(request_bytes("/v1/chat/completions", body))
             for _ in range(50):
-                for path in ("/health", "/ready", "/metrics"):
+                for path in ("/health", "/ready", "/metrics", "/status"):
                     assert server.get(path).status == 200
         waiting.setblocking(False)
         with pytest.raises(BlockingIOError):
