@@ -59,7 +59,9 @@ def build_app(site: Site) -> ASGIApp:
         for (method, path), lookup in dialect.lookups.items():
             routes.append(Route(path, partial(_look_up, site, dialect, lookup), methods=[method]))
     handlers = {HTTPException: _unrouted, EngineError: _refused}
-    app: ASGIApp = Starlette(routes=routes, exception_handlers=handlers)
+    routed = Starlette(routes=routes, exception_handlers=handlers)
+    routed.router.redirect_slashes = False  # it would build a URL from the client's Host header
+    app: ASGIApp = routed
     if site.options.api_key:
         app = RequireApiKey(app, site.options.api_key, OPENAI)
     if origins := site.options.allowed_origins:  # outermost: a browser's preflight has no key
@@ -88,12 +90,12 @@ class _Generate:
         async with exchange.until_hangup(receive):
             job = await interpret(len(raw), lambda: self.endpoint(service.model, read_body(raw)))
             _pin(job, Headers(scope=scope), service)
-            self.site.admission.check_fits(job)
-            if job.streamed:
-                await exchange.send_events(send, service.stream(job))
-            else:
-                response = Response(await service.answer(job), media_type=exchange.JSON)
-                await response(scope, receive, send)
+            with self.site.admission.room_for(job):
+                if job.streamed:
+                    await exchange.send_events(send, service.stream(job))
+                else:
+                    response = Response(await service.answer(job), media_type=exchange.JSON)
+                    await response(scope, receive, send)
 
 
 def _pin(job: Job, headers: Headers, service: Service) -> None:

@@ -59,7 +59,7 @@ def open_site(
     metrics = Metrics(name, options.log_stats_interval, metrics_folder)
     pipeline = Pipeline(client, metrics)
     service = Service(pipeline, ServedModel(pipeline, model_options, template))
-    admission = Admission(service, options.max_num_queued_reqs)
+    admission = Admission(options.max_num_queued_reqs)
     return Site(service, admission, LoadWatch(service, metrics), options)
 
 
