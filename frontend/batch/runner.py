@@ -30,7 +30,7 @@ from engine_core.proto.errors import (
 )
 
 LINES_PER_SEAT = 2
-"""How many lines are in flight for each sequence that the core can run, so that it never waits."""
+"""How many lines are in flight for each sequence that a core can run, so that it never waits."""
 
 
 @dataclass(slots=True)
@@ -76,9 +76,11 @@ class _Batch:
                 self._on_line()
                 await asyncio.sleep(0)  # a long run of finished lines must not hold up Ctrl-C
 
+        usual = self._service.model.info
+        seats = sum((core.info or usual).max_num_seqs for core in self._service.cores())
         try:
             async with asyncio.TaskGroup() as workers:
-                for _ in range(LINES_PER_SEAT * self._service.model.info.max_num_seqs):
+                for _ in range(LINES_PER_SEAT * seats):
                     workers.create_task(work())
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None

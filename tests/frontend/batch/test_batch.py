@@ -150,6 +150,15 @@ def test_a_file_gets_the_same_answers_when_its_launched_core_is_killed(
     assert batch.texts() == expected
 
 
+def test_there_are_enough_lines_in_flight_for_every_core(tmp_path, new_address, fake_core):
+    with Core.fake(new_address(), max_num_seqs=1) as small:
+        batch = Batch(tmp_path, None, "--connect", small.address, "--connect", fake_core.address)
+        batch.write([line(str(each), prompt="<|pause|>", max_tokens=4000) for each in range(20)])
+        with batch.started():
+            wait_until(lambda: fake_core.stats()["num_running_reqs"] > 2)
+    fake_core.wait_until_idle()
+
+
 def test_new_lines_are_answered_and_changed_ones_are_pointed_out(batch):
     batch.write([line("a", prompt=say("1"))])
     batch.run()
