@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any, NoReturn, Self
 
 import zmq
+from msgspec.structs import replace
 
 from engine_core.client.connection import Connection
 from engine_core.client.dispatcher import Dispatcher, Sends
@@ -66,6 +67,22 @@ class CoreClient:
         return client._open([partial(client.add_core, address, timeout) for address in chosen])
 
     @classmethod
+    def expect(
+        cls, addresses: Sequence[str], options: PoolConfig, like: CoreInfo | None = None
+    ) -> Self:
+        """Like `connect`, but it waits for none of the cores: each is down until it answers.
+        They must have the fingerprint of `like`, or else of the first to answer."""
+        client = cls(options)
+        client._pool.info, client._deserted_at = like, time.monotonic()
+
+        def start(address: str) -> Future[int]:
+            joined = client.add_core(address)
+            client._pool.members[max(client._pool.members)].expect()
+            return joined
+
+        return client._open([partial(start, each) for each in addresses or [resolve_address(None)]])
+
+    @classmethod
     def over(cls, dial: Callable[[], Transport]) -> Self:
         client = cls(PoolConfig())
         return client._open([lambda: client._pool.add("this process", dial).joined])
@@ -75,6 +92,11 @@ class CoreClient:
         """The first core's. Every other has its fingerprint."""
         assert self._pool.info
         return self._pool.info
+
+    @property
+    def options(self) -> PoolConfig:
+        """What another client of the same cores needs, to wait for them as long as this does."""
+        return replace(self._options, recovery_timeout=self._patience)
 
     def cores(self) -> list[CoreStatus]:
         return [member.status() for member in self._pool.members.values()]
