@@ -12,7 +12,13 @@ from engine_core.proto import messages
 from engine_core.proto.config import EngineConfig, PoolConfig
 from tests.processes import COMMAND, REAL_MODEL, ROOT, Core
 
-PAGES = ["README.md", "docs/python.md", "docs/sampling.md", "docs/protocol.md", "docs/deployment.md"]
+PAGES = [
+    "README.md",
+    "docs/python.md",
+    "docs/sampling.md",
+    "docs/protocol.md",
+    "docs/deployment.md",
+]
 
 
 def read(page):

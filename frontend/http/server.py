@@ -22,6 +22,7 @@ from engine_core.frontend.http import port
 from engine_core.frontend.http.admission import Admission
 from engine_core.frontend.http.app import Site, build_app
 from engine_core.frontend.http.options import ServerOptions
+from engine_core.frontend.http.protocol import BoundedProtocol
 from engine_core.frontend.pipeline import Pipeline
 from engine_core.frontend.serving.load_watch import LoadWatch
 from engine_core.frontend.serving.metrics import Metrics
@@ -74,7 +75,7 @@ class Server(uvicorn.Server):
     def __init__(self, site: Site, on_ready: Callable[[], object]) -> None:
         config = uvicorn.Config(
             build_app(site),
-            http="httptools",
+            http=BoundedProtocol,
             ws="none",
             lifespan="off",
             interface="asgi3",
