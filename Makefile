@@ -22,7 +22,7 @@ run: install
 	$(BIN)/engine-core generate --model $(MODEL) --temperature 0 "$(PROMPT)"
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 soak: install
 	$(BIN)/python -m tests.chaos --requests 5000 --faults 102
