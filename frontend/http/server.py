@@ -56,7 +56,7 @@ def open_site(
     metrics_folder: Path | None = None,
 ) -> Site:
     name = model_options.names(client.info.model)[0]
-    metrics = Metrics(name, options.log_stats_interval, metrics_folder)
+    metrics = Metrics(name, client.cores, options.log_stats_interval, metrics_folder)
     pipeline = Pipeline(client, metrics)
     service = Service(pipeline, ServedModel(pipeline, model_options, template))
     admission = Admission(options.max_num_queued_reqs)

@@ -53,8 +53,6 @@ class LoadWatch:
         with contextlib.suppress(EngineDeadError):  # the server is stopping
             while time.monotonic() < self._until:
                 with self._service.driver.client() as client:
-                    client.ask_for_stats(POLL_SECONDS / 2)
-                    cores = client.cores()
-                self._reporter.observe(cores)
-                self._metrics.observe(cores)
+                    client.ask_for_stats()
+                    self._reporter.observe(client.cores())
                 await asyncio.sleep(POLL_SECONDS)

@@ -4,7 +4,7 @@ Counters and histograms describe this frontend's requests, so that they add up o
 frontends. Processes that share a port keep theirs in files, and each scrape reads all of those.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -106,9 +106,17 @@ class _Scrape:
 class Metrics:
     """A `StatLogger`. With a `log_interval`, it has to be fed on a running loop."""
 
-    def __init__(self, model_name: str, log_interval: float, shared_folder: Path | None) -> None:
+    def __init__(
+        self,
+        model_name: str,
+        cores: Callable[[], list[CoreStatus]],
+        log_interval: float,
+        shared_folder: Path | None,
+    ) -> None:
         """`shared_folder` is what `FOLDER_VARIABLE` names, if other processes share the port."""
         self._model_name = model_name
+        self._cores = cores
+        self._preemptions_heard: dict[int, int] = {}
         self._shared_folder = shared_folder
         self._log = ThroughputLog(log_interval) if log_interval else None
         self._series: dict[int, _Series] = {}
@@ -130,11 +138,15 @@ class Metrics:
         )
 
     def record(self, scheduler_stats: SchedulerStats, iteration_stats: IterationStats) -> None:
-        self._series_of(iteration_stats.engine_index).record(iteration_stats)
+        rank = iteration_stats.engine_index
+        self._series_of(rank).record(iteration_stats)
+        if scheduler_stats.num_preemptions != self._preemptions_heard.get(rank, 0):
+            self._preemptions_heard[rank] = scheduler_stats.num_preemptions
+            self._observe(self._cores())  # now, since another process may answer the next scrape
         if self._log:
             self._log.record(scheduler_stats, iteration_stats)
 
-    def observe(self, cores: list[CoreStatus]) -> None:
+    def _observe(self, cores: list[CoreStatus]) -> None:
         for core in cores:
             self._series_of(core.rank)  # so that an unused core shows zeros
             if core.info and core.stats and core.stats.num_preemptions:
@@ -142,7 +154,7 @@ class Metrics:
                 series.set(core.stats.num_preemptions)
 
     def render(self, cores: list[CoreStatus]) -> bytes:
-        self.observe(cores)
+        self._observe(cores)
         kept = {family.name: family for family in self._collect()}
         preempted = preemptions(self._model_name, cores, kept.pop(_PREEMPTIONS_BY_BOOT, None))
         gauges = core_gauges(self._model_name, cores)
