@@ -27,6 +27,13 @@ ARM = {"neon": []}
 INSTRUCTION_SETS = {"x86_64": X86, "aarch64": ARM, "arm64": ARM}.get(platform.machine(), {})
 
 
+def packages() -> list[str]:
+    """A source distribution has the mounted folders, but not the links to them."""
+    own = find_packages(include=["engine_core", "engine_core.*"])
+    mounted = find_packages(include=[*MOUNTED, *(f"{name}.*" for name in MOUNTED)])
+    return sorted({*own, *(f"engine_core.{name}" for name in mounted)})
+
+
 def kernels(name: str, flags: list[str]) -> Extension:
     """A module of its own for each instruction set, so that no linker can mix their code."""
     return Extension(
@@ -60,7 +67,7 @@ class BuildKernels(build_ext):
 
 
 setup(
-    packages=find_packages(include=["engine_core", "engine_core.*"]),
+    packages=packages(),
     package_dir={"engine_core": "engine_core"} | {f"engine_core.{name}": name for name in MOUNTED},
     package_data={
         "engine_core": ["py.typed"],
