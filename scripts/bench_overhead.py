@@ -3,7 +3,7 @@
     python scripts/bench_overhead.py
 
 This process is the core, with the real socket and a client in another process. Time spent in the
-model's forward pass, logits and sampling is taken off each step.
+model and in sampling is taken off each step, and the Python around sampling is shown apart.
 """
 
 import contextlib
@@ -14,7 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,7 @@ from engine_core.core.listener import Listener
 from engine_core.core.sessions import Sessions
 from engine_core.models.decoder import Decoder
 from engine_core.proto.config import make_config
+from engine_core.runner.model_runner import ModelRunner
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKENS = 128  # in, and out
@@ -37,18 +38,19 @@ SMALL_MODEL = {
     "num_attention_heads": 1,
 }
 
-model_seconds = 0.0
+spent: Counter[str] = Counter()
 
 
-def timed(method: Callable[..., Any]) -> Callable[..., Any]:
+def time_as(name: str, owner: type, method_name: str) -> None:
+    method = getattr(owner, method_name)
+
     def wrapper(*arguments: Any) -> Any:
-        global model_seconds
-        started = time.perf_counter()
+        started = time.perf_counter_ns()
         result = method(*arguments)
-        model_seconds += time.perf_counter() - started
+        spent[name] += time.perf_counter_ns() - started
         return result
 
-    return wrapper
+    setattr(owner, method_name, wrapper)
 
 
 def client(address: str, count: int) -> None:
@@ -61,7 +63,7 @@ def client(address: str, count: int) -> None:
 def measure(folder: str, running: int, waiting: int, **options: Any) -> dict[str, float]:
     """Medians over the steps in which `running` requests decode and `waiting` wait."""
     engine = assemble_engine(make_config(max_num_seqs=running, **options))
-    steps: list[tuple[float, float]] = []
+    steps: list[Counter[str]] = []
     with contextlib.closing(Listener(f"ipc://{folder}/core.sock")) as listener:
         sessions = Sessions(engine, listener.send)
         peer = subprocess.Popen(
@@ -73,33 +75,36 @@ def measure(folder: str, running: int, waiting: int, **options: Any) -> dict[str
                 sessions.receive(frames[0], frames[1:])
         while len(steps) < TOKENS:
             decoding = sum(each.is_decoding for each in engine.scheduler.sequences.values())
-            started, before = time.perf_counter(), model_seconds
+            spent.clear()
+            started = time.perf_counter_ns()
             while frames := listener.receive():
                 sessions.receive(frames[0], frames[1:])
             sessions.step()
-            whole = time.perf_counter() - started
+            spent["step"] = time.perf_counter_ns() - started
             if decoding == running:
-                steps.append((whole, whole - (model_seconds - before)))
+                steps.append(spent.copy())
         peer.kill()
         peer.wait()
-    return {
-        "running": running,
-        "waiting": waiting,
-        "step_ms": round(1e3 * statistics.median(whole for whole, _ in steps), 3),
-        "outside_model_ms": round(1e3 * statistics.median(rest for _, rest in steps), 3),
-        "share": round(statistics.median(rest / whole for whole, rest in steps), 4),
+    columns = {
+        "step_ms": [step["step"] for step in steps],
+        "scheduling_batching_messaging_ms": [s["step"] - s["model"] - s["sampling"] for s in steps],
+        "sampling_python_ms": [step["sampling"] - step["sampling kernel"] for step in steps],
     }
+    medians = {name: round(statistics.median(each) / 1e6, 3) for name, each in columns.items()}
+    return {"running": running, "waiting": waiting} | medians
 
 
 def main() -> None:
-    for owner, name in ((Decoder, "forward"), (Decoder, "logits"), (CpuBackend, "sample")):
-        setattr(owner, name, timed(getattr(owner, name)))
+    time_as("model", Decoder, "forward")
+    time_as("model", Decoder, "logits")
+    time_as("sampling", ModelRunner, "_sample")
+    time_as("sampling kernel", CpuBackend, "sample")
     with tempfile.TemporaryDirectory() as folder:
         print(json.dumps({"model": MODEL} | measure(folder, 1, 0, model=MODEL)), flush=True)
         # The work outside the model does not depend on the model, so a small one saves minutes.
         Path(folder, "config.json").write_text(json.dumps(SMALL_MODEL))
         small = {"model": folder, "load_format": "dummy", "threads": 1}
-        for waiting in (10, 10_000, 10, 10_000):
+        for waiting in (10, 10_000) * 3:
             print(
                 json.dumps({"model": "small"} | measure(folder, 256, waiting, **small)), flush=True
             )

@@ -1,5 +1,6 @@
 import os
 import secrets
+import signal
 import tempfile
 from pathlib import Path
 
@@ -11,6 +12,9 @@ from tests.tiny_tokenizers import BOS, EOS, write_tokenizer
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+# A shell starts a background job with SIGINT ignored, and our children would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", autouse=True)

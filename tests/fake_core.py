@@ -7,7 +7,7 @@ Special tokens in a prompt direct it:
     <|say|>text<|say|>   answer with that text and then EOS
     <|pause|>            every step of this request takes `pause_seconds`
     <|hang|>             its step never returns
-    <|fail|>             it fails, as with NaN logits
+    <|fail|>             it fails, as with NaN logits, or if it has a grammar, as that might
     <|hang|><|fail|>     its step kills the core
 """
 
@@ -82,6 +82,9 @@ class FakeRunner:
             result.prompt_logprobs = [_scores(each, params.prompt_logprobs) for each in digests]
         if chunk.samples and FAIL in request.prompt_token_ids:
             result.failure = Failure("failed", "It was told to fail.")
+            if params.structured_outputs:
+                name = "structured_outputs"
+                result.failure = Failure("invalid_request", f"{name} cannot go on.", name)
         elif chunk.samples:
             digest = self._digest(chunk, chunk.end)
             result.token_ids = [_next_token(request, chunk.end, digest)]

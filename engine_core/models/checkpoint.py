@@ -8,18 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from engine_core.proto.errors import ConfigError
+from engine_core.proto.model_files import MODEL_FILE_NAMES, SLOW_TOKENIZER_FILE_NAMES
 
 _WEIGHTS = "model.safetensors"
 _WEIGHT_INDEX = "model.safetensors.index.json"
-_DESCRIPTIONS = (
-    "config.json",
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-)
-_OLDER_TOKENIZERS = ("tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json")
 
 
 @dataclass(frozen=True)
@@ -88,10 +80,10 @@ class Checkpoint:
                     )
                 )
 
-            checkpoint = cls(model, files(_DESCRIPTIONS))
+            checkpoint = cls(model, files(MODEL_FILE_NAMES))
             checkpoint._check(with_weights=False)
             if not (checkpoint.folder / "tokenizer.json").exists():
-                files(_OLDER_TOKENIZERS)
+                files(SLOW_TOKENIZER_FILE_NAMES)
             if with_weights:
                 files([_WEIGHTS, _WEIGHT_INDEX])
                 files(checkpoint.weight_files())

@@ -75,7 +75,7 @@ def test_a_core_exits_with_its_launcher_even_while_loading(tmp_path, own_sockets
         "import sys, threading\n"
         "if 'engine_core.core' in sys.orig_argv:\n"
         "    from engine_core.core import assembly\n"
-        "    assembly.assemble_engine = lambda config: threading.Event().wait()\n"
+        "    assembly.assemble_engine = lambda *_, **__: threading.Event().wait()\n"
     )
     env = os.environ | {"PYTHONPATH": str(tmp_path)}
     with script(tmp_path, "LLM(MODEL)", "any", env=env) as launcher:
