@@ -1,6 +1,8 @@
 """Renders a conversation with the model's own template, in transformers' sandbox."""
 
+import threading
 from collections.abc import Mapping, Sequence
+from importlib import import_module
 from typing import Any
 
 from engine_core.proto import checks
@@ -22,6 +24,12 @@ _RESERVED = frozenset(
         "tools",
     }
 )
+
+
+def preload_renderer() -> None:
+    """Start importing it now, while a core loads. It takes about as long."""
+    name = "transformers.utils.chat_template_utils"
+    threading.Thread(target=import_module, args=(name,), name="preload").start()
 
 
 class ChatTemplate:
