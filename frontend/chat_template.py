@@ -1,7 +1,8 @@
 """Renders a conversation with the model's own template, in transformers' sandbox."""
 
-import threading
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
 from typing import Any
 
@@ -26,10 +27,13 @@ _RESERVED = frozenset(
 )
 
 
-def preload_renderer() -> None:
-    """Start importing it now, while a core loads. It takes about as long."""
-    name = "transformers.utils.chat_template_utils"
-    threading.Thread(target=import_module, args=(name,), name="preload").start()
+@contextlib.contextmanager
+def preloading_renderer() -> Iterator[None]:
+    """Import it while a core loads, which takes about as long. Leaving waits for the import, since
+    one that runs into the interpreter's shutdown fails loudly."""
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(import_module, "transformers.utils.chat_template_utils")
+        yield
 
 
 class ChatTemplate:

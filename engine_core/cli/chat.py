@@ -11,7 +11,7 @@ from engine_core.cli.answering import (
     sampling_params,
 )
 from engine_core.cli.options import open_frontend
-from engine_core.frontend.chat_template import preload_renderer
+from engine_core.frontend.chat_template import preloading_renderer
 from engine_core.frontend.llm import LLM
 from engine_core.proto.errors import ContextLengthError, InvalidRequestError
 
@@ -24,8 +24,7 @@ def run(args: argparse.Namespace) -> None:
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401  (gives `input` line editing and history)
 
-    preload_renderer()
-    with open_frontend(LLM, args) as llm:
+    with preloading_renderer(), open_frontend(LLM, args) as llm:
         params = sampling_params(llm, args)
         messages = opening_messages(args)
         print("Ctrl-C stops an answer, /clear forgets the chat, Ctrl-D leaves.", file=sys.stderr)

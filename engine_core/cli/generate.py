@@ -1,6 +1,7 @@
 """`engine-core generate PROMPT`: stream one answer."""
 
 import argparse
+from contextlib import nullcontext
 
 from engine_core.cli.answering import (
     add_answer_flags,
@@ -9,7 +10,7 @@ from engine_core.cli.answering import (
     sampling_params,
 )
 from engine_core.cli.options import open_frontend
-from engine_core.frontend.chat_template import preload_renderer
+from engine_core.frontend.chat_template import preloading_renderer
 from engine_core.frontend.llm import LLM
 from engine_core.proto import checks
 from engine_core.proto.errors import ConfigError
@@ -27,8 +28,6 @@ def run(args: argparse.Namespace) -> None:
     if args.raw and args.system is not None:
         raise ConfigError("--system needs the chat template, which --raw turns off.")
     messages = [*opening_messages(args), {"role": "user", "content": args.prompt}]
-    if not args.raw:
-        preload_renderer()
-    with open_frontend(LLM, args) as llm:
+    with nullcontext() if args.raw else preloading_renderer(), open_frontend(LLM, args) as llm:
         prompt = args.prompt if args.raw else llm.render_chat(messages)
         print_answer(llm, prompt, sampling_params(llm, args))
