@@ -4,6 +4,11 @@ The launcher writes one `Launch` as a line of JSON and keeps the pipe open; the 
 closes. The core answers with one `Launched` line.
 """
 
+import contextlib
+import os
+import sys
+from collections.abc import Callable
+
 import msgspec
 
 from engine_core.proto.config import EngineConfig
@@ -20,3 +25,18 @@ class Launch(msgspec.Struct):
 
 class Launched(msgspec.Struct):
     error: str | None = None  # why the core could not start
+
+
+def take_report_pipe() -> Callable[[str | None], None]:
+    """Keep standard output for the `Launched` line, and return the function that writes it.
+
+    What a library may print goes to standard error from here on.
+    """
+    reports = os.dup(sys.stdout.fileno())
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+
+    def report(error: str | None) -> None:
+        with contextlib.suppress(BrokenPipeError):  # the launcher has gone, and we are about to
+            os.write(reports, msgspec.json.encode(Launched(error)) + b"\n")
+
+    return report

@@ -12,7 +12,7 @@ from engine_core.core.assembly import assemble_engine
 from engine_core.core.loop import run_core
 from engine_core.proto.address import remove_socket_files
 from engine_core.proto.errors import EngineError
-from engine_core.proto.launch import LOG_FORMAT, Launch, Launched
+from engine_core.proto.launch import LOG_FORMAT, Launch, take_report_pipe
 
 
 def main() -> None:
@@ -23,13 +23,7 @@ def main() -> None:
     logging.getLogger("engine_core").setLevel(launch.log_level)
     threading.Thread(target=_exit_with_launcher, args=(launch.address,), daemon=True).start()
 
-    # Keep the pipe for the report, and send what a library may print to standard error.
-    reports = os.dup(sys.stdout.fileno())
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
-
-    def report(error: str | None) -> None:
-        os.write(reports, msgspec.json.encode(Launched(error)) + b"\n")
-
+    report = take_report_pipe()
     try:
         assemble = partial(assemble_engine, machine_shares=launch.machine_shares)
         run_core(launch.config, launch.address, assemble, lambda _: report(None))

@@ -25,7 +25,7 @@ from engine_core.frontend.serving.metrics import FOLDER_VARIABLE
 from engine_core.frontend.serving.options import ModelOptions
 from engine_core.proto.config import PoolConfig
 from engine_core.proto.errors import EngineDeadError, EngineError
-from engine_core.proto.launch import LOG_FORMAT, Launched
+from engine_core.proto.launch import LOG_FORMAT, take_report_pipe
 from engine_core.proto.messages import CoreInfo
 
 DRAIN, CUT_OFF = signal.SIGUSR1, signal.SIGUSR2
@@ -63,16 +63,9 @@ def main() -> None:
     briefing = msgspec.json.decode(line, type=Briefing)
     logging.basicConfig(format=LOG_FORMAT)
 
-    # Keep the pipe for the report, and send what a library may print to standard error.
-    reports = os.dup(sys.stdout.fileno())
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
-
-    def report(error: str | None = None) -> None:
-        with contextlib.suppress(BrokenPipeError):
-            os.write(reports, msgspec.json.encode(Launched(error)) + b"\n")
-
+    report = take_report_pipe()
     try:
-        _serve(briefing, folder, report)
+        _serve(briefing, folder, lambda: report(None))
     except EngineError as error:
         report(str(error))
         sys.exit(1)
