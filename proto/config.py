@@ -159,7 +159,7 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
         int, _count("a client that leaves this much output unread is disconnected")
     ] = 256 * 2**20
     step_timeout: Annotated[
-        float, Meta(gt=0, le=1e6, description="a core exits if one step takes this many seconds")
+        float, Meta(gt=0, le=1e6, description="a core exits if it is stuck for this many seconds")
     ] = 600.0
 
 

@@ -1,7 +1,8 @@
 """Whether the core runs requests: pausing, sleeping, and updating its weights.
 
-The engine steps only while it is awake, not paused, and has every weight. A call that must wait is
-a generator, which the loop advances between steps, so the core answers other calls meanwhile.
+The engine steps only while it is awake, not paused, and has every weight. A call that must wait or
+that reads files is a generator, which the loop advances between steps. So the core answers other
+calls meanwhile, and the watchdog times each piece and not the whole.
 """
 
 from collections.abc import Callable, Generator
@@ -55,6 +56,7 @@ class Control:
         self._update: _Update | None = None
         self._missing: list[str] = []
         self._num_draining = 0
+        self._is_waking = False
         self.calls: dict[str, Callable[..., object]] = {
             method.__name__: method
             for method in (
@@ -145,12 +147,19 @@ class Control:
         self._change(asleep=SLEEP_TAGS if level else self.state.asleep or ("scheduling",))
         return self.get_state()
 
-    def wake_up(self, tags: list[SleepTag] | None) -> dict[str, Any]:
+    def wake_up(self, tags: list[SleepTag] | None) -> Waits:
         """Scheduling wakes with the last of the others."""
+        while self._is_waking:
+            yield
         asleep, wanted = set(self.state.asleep), set(SLEEP_TAGS if tags is None else tags)
         left = asleep - wanted - {"scheduling"}
         if "weights" in asleep & wanted:
             self._host.wake_weights()
+            self._is_waking = True
+            try:
+                yield from self._host.reload_drafts()
+            finally:
+                self._is_waking = False
         if asleep - {"scheduling"} and not left:  # the pool is made last, whenever it was asked for
             self._host.wake_kv_cache()
         self._change(
@@ -224,13 +233,11 @@ class Control:
         finally:
             self.cancel_update(name)
 
-    def collective_rpc(self, method: str, args: list[Any], kwargs: dict[str, Any]) -> Waits:
-        yield  # into the loop's next step, which the watchdog guards
+    def collective_rpc(self, method: str, args: list[Any], kwargs: dict[str, Any]) -> object:
         self._drain()
         return self._host.call_extension(method, args, kwargs)
 
-    def execute_dummy_batch(self) -> Waits:
-        yield  # into the loop's next step, which the watchdog guards
+    def execute_dummy_batch(self) -> None:
         self._check_awake("weights", "kv_cache")
         self._drain()
         self._engine.run_dummy_batch()
@@ -245,7 +252,7 @@ class Control:
         """Afterwards no step is in flight, and requests are left only if they are to be kept."""
         self._num_draining += 1
         try:
-            while mode == "wait" and self.engine_runs:
+            while self._is_waking or (mode == "wait" and self.engine_runs):
                 yield
         finally:
             self._num_draining -= 1

@@ -50,10 +50,11 @@ def _loop(listener: Listener, sessions: Sessions, watchdog: Watchdog) -> None:
         poller.register(signalled, zmq.POLLIN)
         while True:
             if not sessions.has_work:
-                watchdog.rest()
-                poller.poll(int(1000 * PROBE_SECONDS) if sessions.awaits_update else None)
+                with watchdog.resting():
+                    poller.poll(int(1000 * PROBE_SECONDS) if sessions.awaits_update else None)
             stop_reading = time.monotonic() + MAX_READING_SECONDS
             while time.monotonic() < stop_reading and (frames := listener.receive()):
+                watchdog.feed()
                 sessions.receive(frames[0], frames[1:])
             if sessions.has_work or sessions.awaits_update:
                 watchdog.feed()

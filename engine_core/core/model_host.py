@@ -7,7 +7,7 @@ import contextlib
 import ctypes
 import gc
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -83,12 +83,15 @@ class ModelHost:
     def wake_weights(self) -> None:
         for memory in self._memories:
             memory.restore()
+
+    def reload_drafts(self) -> Iterator[None]:
+        """After `wake_weights`. It reads a little at a time."""
         for draft in self._models[1:] if self._drafts_dropped else ():
             table = draft.weights
             assert table
             update = CheckpointUpdate(table, table.place_checkpoint(table.origin))
             while update.read_next():
-                pass
+                yield
         self._drafts_dropped = False
 
     def wake_kv_cache(self) -> None:

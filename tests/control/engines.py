@@ -1,11 +1,13 @@
 """In-process engines, what they answer, and a class for `--worker-extension-cls`."""
 
 import os
+import threading
 from functools import partial
 
 from safetensors.numpy import load_file
 
 from engine_core import LLMEngine, SamplingParams
+from engine_core.core.model_host import ModelHost
 
 PROMPT = {"prompt_token_ids": list(range(20, 60))}
 PARAMS = SamplingParams(max_tokens=12, seed=3, logprobs=1, ignore_eos=True, detokenize=False)
@@ -45,6 +47,9 @@ def finish(engine):
 class Probe:
     def describe(self, *args, **kwargs):
         return {"args": args, "kwargs": kwargs, "dtype": self.model.dtype, "pid": os.getpid()}
+
+    def jam(self, method):
+        setattr(ModelHost, method, lambda *_: threading.Event().wait())
 
     def fail(self):
         raise KeyError("oops")

@@ -102,12 +102,9 @@ def test_adapters_need_enable_lora(method):
     assert "enable_lora" in Core(max_loras=0).call(method, "a").failure.message
 
 
-def test_a_dummy_batch_runs_in_a_step_where_the_watchdog_sees_it():
+def test_a_dummy_batch_computes_one_token():
     core = Core()
-    core.send(Call(1, "execute_dummy_batch", []))
-    assert (core.engine._runner.num_computed, core.sessions.has_work) == (0, True)
-    core.sessions.step()
-    assert (core.engine._runner.num_computed, core.replies()) == (1, [Reply(1)])
+    assert (core.call("execute_dummy_batch"), core.engine._runner.num_computed) == (Reply(0), 1)
 
 
 def test_an_adapter_can_be_unloaded():
