@@ -17,6 +17,7 @@ import msgspec
 from engine_core.client.link import Link
 from engine_core.client.pool import Pool
 from engine_core.client.routing import Router
+from engine_core.client.usher import Usher
 from engine_core.proto import wire
 from engine_core.proto.errors import (
     ControlError,
@@ -85,9 +86,9 @@ class _Run:
 
 
 class Controller:
-    def __init__(self, pool: Pool, router: Router) -> None:
+    def __init__(self, pool: Pool, router: Router, usher: Usher) -> None:
         self.newest = ControlState()  # that of a core with the newest weights ever seen
-        self._pool, self._router = pool, router
+        self._pool, self._router, self._usher = pool, router, usher
         self._runs: list[_Run] = []
 
     def run(self, procedure: Callable[[Crew], Procedure[T]], timeout: float) -> Future[T]:
@@ -101,6 +102,8 @@ class Controller:
         """Return whether any procedure moved."""
         moved = [self._advance(run, now) for run in self._runs]
         self._runs = [run for run in self._runs if not run.future.done()]
+        if not self._runs:
+            self._usher.settle()
         return any(moved)
 
     @property
@@ -116,6 +119,7 @@ class Controller:
     def review(self) -> set[int]:
         """Call it when a core's state has changed. Return the ranks that would refuse requests."""
         links = self._links()
+        self._usher.review(links)
         for link in links.values():
             if link.state.weights_version > self.newest.weights_version:
                 self.newest = link.state
@@ -135,7 +139,7 @@ class Controller:
         """The core holds new requests back while it reads, so they may follow at once."""
         newest, state = self.newest, link.state
         version = newest.weights_version
-        if state.updating or "weights" in state.asleep:
+        if state.updating or "weights" in state.asleep or self._usher.weights_will_sleep(rank):
             return
         if max(state.weights_version, link.told_version) >= version:
             return

@@ -23,6 +23,7 @@ from engine_core.client.pool import Joined, Left, Pool
 from engine_core.client.recruiter import Recruiter
 from engine_core.client.roster import Place
 from engine_core.client.transport import Transport
+from engine_core.client.usher import Usher
 from engine_core.proto import checks, wire
 from engine_core.proto.address import resolve_address
 from engine_core.proto.config import EngineConfig, PoolConfig
@@ -65,10 +66,11 @@ class CoreClient:
         self._options = options
         self._owner_pid = os.getpid()
         self._pool = Pool()
-        self._recruiter = Recruiter(self._pool, options, config)
+        self._usher = Usher()
+        self._recruiter = Recruiter(self._pool, self._usher, options, config)
         self.roster = self._recruiter.roster
         self._dispatcher = Dispatcher()
-        self._controller = Controller(self._pool, self._dispatcher.router)
+        self._controller = Controller(self._pool, self._dispatcher.router, self._usher)
         self._outputs: list[tuple[int, EngineCoreOutputs]] = []
         self._states: dict[int, ControlState] = {}  # by rank, as of the last of those outputs
         self._patient_calls: list[PendingCall] = []  # those that are sent again if need be
@@ -270,6 +272,8 @@ class CoreClient:
                 case Joined():
                     self._dispatcher.core_joined(rank, event.info)
                     self._states[rank], self._deserted_at, changed = event.state, None, True
+                    if event.is_newcomer:
+                        self._usher.greet(rank)
                 case Left():
                     self._leave(rank, event.died)
         if changed:

@@ -54,6 +54,7 @@ class Member:
         self.state: CoreState = "starting"
         self.reason: str | None = None
         self.has_served = False
+        self.is_late = False  # it was added after some core had served
         self.link: Link | None = None
         self.dial_at = 0.0  # when the link was made, or without one, when the next may be
         self.stats: SchedulerStats | None = None

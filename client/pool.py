@@ -26,6 +26,7 @@ JOINING_TICK_SECONDS = 0.01
 class Joined(NamedTuple):
     info: CoreInfo
     state: ControlState
+    is_newcomer: bool  # as against one of the cores that the client began with
 
 
 class Left(NamedTuple):
@@ -42,6 +43,7 @@ class Pool:
         self.info: CoreInfo | None = None  # of the first core that was accepted
         self.selector = selectors.DefaultSelector()  # every link's sockets, behind one descriptor
         self._ranks = count()
+        self._has_served = False
 
     def ready(self) -> list[Member]:
         return [member for member in self.members.values() if member.state == "ready"]
@@ -59,6 +61,7 @@ class Pool:
             raise ConfigError(f"The core on {address} is already in use by this frontend.")
         rank = next(self._ranks) if rank is None else rank
         member = Member(rank, address, dial, timeout, supervisor, keys)
+        member.is_late = self._has_served
         self.members[member.rank] = member
         return member
 
@@ -113,8 +116,9 @@ class Pool:
                 if not member.joined.done():
                     self.remove(member, ConfigError(f"Cannot use {member.address}: {objection}."))
                 return
+            is_newcomer = member.has_served or member.is_late
             self._accept(member, link.info)
-            yield Joined(link.info, link.state)
+            yield Joined(link.info, link.state, is_newcomer)
         if member.state == "ready":
             for message in messages or ():
                 member.stats, member.heard_at, member.reported_at = message.stats, now, now
@@ -144,7 +148,7 @@ class Pool:
             logger.info("Core %d on %s is %s.", member.rank, member.address, news)
         else:
             member.joined.set_result(member.rank)
-        member.has_served = True
+        member.has_served = self._has_served = True
 
     def _lose(self, member: Member, state: CoreState, reason: str, now: float) -> None:
         if member.joined.done() and member.state != state:

@@ -13,6 +13,7 @@ from engine_core.client.pool import Pool
 from engine_core.client.ray.supervisor import RaySupervisor
 from engine_core.client.roster import Place, Roster
 from engine_core.client.supervisor import Supervisor
+from engine_core.client.usher import Usher
 from engine_core.proto.address import is_tcp, resolve_address
 from engine_core.proto.config import EngineConfig, PoolConfig
 from engine_core.proto.errors import ConfigError
@@ -20,9 +21,12 @@ from engine_core.proto.secret import read_keys
 
 
 class Recruiter:
-    def __init__(self, pool: Pool, options: PoolConfig, config: EngineConfig | None) -> None:
+    def __init__(
+        self, pool: Pool, usher: Usher, options: PoolConfig, config: EngineConfig | None
+    ) -> None:
         """With a `config`, it can launch cores."""
         self._pool = pool
+        self._usher = usher
         self._options = options
         self._config = config
         self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
@@ -36,9 +40,10 @@ class Recruiter:
         seats = [each.supervisor.seat for each in self._pool.members.values() if each.supervisor]
         shares = max(self._options.data_parallel_size, len(seats) + 1)
         if self._options.data_parallel_backend == "ray":
-            owner: Supervisor = RaySupervisor(self._config, shares)
+            owner: Supervisor = RaySupervisor(self._config, self._usher, shares)
         else:
-            owner = Supervisor(self._config, shares, seat=min(set(range(shares)) - set(seats)))
+            seat = min(set(range(shares)) - set(seats))
+            owner = Supervisor(self._config, self._usher, shares, seat=seat)
         return self._pool.add(owner.address, self._dial, timeout, owner, owner.keys)
 
     def attach(self, place: Place, timeout: float | None = None) -> Member:

@@ -23,20 +23,31 @@ from engine_core.client.core_process import (
     send_launch,
     spawn_core,
 )
+from engine_core.client.link import Link
+from engine_core.client.usher import AT_WORK, Usher
 from engine_core.proto.address import remove_socket_files, socket_folder
 from engine_core.proto.config import EngineConfig
 from engine_core.proto.errors import ConfigError, EngineDeadError, EngineError
 from engine_core.proto.launch import Launch, Launched
+from engine_core.proto.messages import Reply
 from engine_core.proto.secret import Keys
 
 logger = logging.getLogger(__name__)
+
+USHER_SECONDS = 5.0
+USHER_TICK_SECONDS = 0.01
 
 
 class Supervisor:
     keys: Keys | None = None  # what it takes to reach the core
 
     def __init__(
-        self, config: EngineConfig, machine_shares: int, address: str | None = None, seat: int = 0
+        self,
+        config: EngineConfig,
+        usher: Usher,
+        machine_shares: int,
+        address: str | None = None,
+        seat: int = 0,
     ) -> None:
         self.address = address or f"ipc://{socket_folder() / secrets.token_hex(6)}.sock"
         self.started: Future[float] = Future()  # how many seconds the first launch took
@@ -45,6 +56,7 @@ class Supervisor:
         self.seat = seat
         level = logging.getLogger("engine_core").getEffectiveLevel()
         self._launch = Launch(config, self.address, level, machine_shares, seat)
+        self._usher = usher
         self._process: CoreProcess | None = None
         self._stopping = threading.Event()
         self._spawning = threading.Lock()
@@ -91,6 +103,7 @@ class Supervisor:
                 closing(Connection(context, self.address, None)) as pulse,
             ):
                 _await_launch(process, pulse, self._launch)
+                self._usher_in(context, self.address)
                 ready_at = time.monotonic()
                 if not self.started.done():
                     self.started.set_result(ready_at - launched_at)
@@ -101,6 +114,20 @@ class Supervisor:
                 process.kill()
             self.pid = None
             remove_socket_files(self.address)
+
+    def _usher_in(self, context: "zmq.Context[zmq.Socket[bytes]]", address: str) -> None:
+        """The client would, but a blocking one does not look while its caller trains."""
+        if (stance := self._usher.stance) == AT_WORK:
+            return
+        replies: list[Reply | None] = []
+        deadline = time.monotonic() + USHER_SECONDS
+        with closing(Link(Connection(context, address, self.keys))) as link:
+            link.call("follow", list(stance), replies.append)
+            # A core that died just now is never reached, and so is never lost.
+            while not (replies or link.loss) and (link.info or time.monotonic() < deadline):
+                if self._stopping.wait(USHER_TICK_SECONDS):
+                    return
+                link.receive()
 
 
 def _await_launch(process: CoreProcess, pulse: Connection, launch: Launch) -> None:

@@ -145,6 +145,7 @@ class ControlState(msgspec.Struct, frozen=True):
     num_missing_weights: int = 0  # it serves nothing until these tensors are written
     weights_digest: str | None = None  # of that version, if an update made it and left none missing
     checkpoint: str | None = None  # the folder that holds that version, if an update read one
+    directed: bool = False  # it has been told to pause, resume, sleep or wake, so follows no others
 
 
 class TensorSpec(Record):

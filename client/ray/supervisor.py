@@ -22,6 +22,7 @@ from engine_core.client.core_process import EXIT_SECONDS
 from engine_core.client.ray.cluster import join_cluster, plan_claim
 from engine_core.client.ray.host import CoreHost
 from engine_core.client.supervisor import Supervisor
+from engine_core.client.usher import Usher
 from engine_core.proto.config import EngineConfig
 from engine_core.proto.errors import ConfigError, EngineDeadError, EngineError
 from engine_core.proto.secret import derive_keys
@@ -40,7 +41,7 @@ _SECRET = secrets.token_hex(32)
 
 
 class RaySupervisor(Supervisor):
-    def __init__(self, config: EngineConfig, size: int) -> None:
+    def __init__(self, config: EngineConfig, usher: Usher, size: int) -> None:
         """For one of `size` cores."""
         self._ray = join_cluster()
         self._claim = plan_claim(config, size, list(self._nodes().values()))
@@ -49,7 +50,7 @@ class RaySupervisor(Supervisor):
         if os.path.exists(config.model):  # an actor has a working folder of its own
             config = replace(config, model=os.path.abspath(config.model))
         config = replace(config, threads=self._claim.cpus)
-        super().__init__(config, size, f"ray://{secrets.token_hex(4)}")
+        super().__init__(config, usher, size, f"ray://{secrets.token_hex(4)}")
 
     def stop(self) -> None:
         self._stopping.set()
@@ -91,6 +92,7 @@ class RaySupervisor(Supervisor):
         self._ray.get(started)
         with zmq.Context() as context, closing(Connection(context, address, self.keys)) as pulse:
             self._await_launch(host, pulse, address)
+            self._usher_in(context, address)
             self.address, ready_at = address, time.monotonic()
             if not self.started.done():
                 self.started.set_result(ready_at - launched_at)

@@ -64,6 +64,7 @@ class Control:
                 self.resume,
                 self.sleep,
                 self.wake_up,
+                self.follow,
                 self.get_state,
                 self.begin_update,
                 self.write_weights,
@@ -124,6 +125,7 @@ class Control:
         return asdict(self.state)
 
     def pause(self, mode: PauseMode, clear_cache: bool) -> Waits:
+        self._change(directed=True)
         yield from self._settle(mode)
         self._change(paused=True)
         if clear_cache:
@@ -131,41 +133,36 @@ class Control:
         return self.get_state()
 
     def resume(self) -> dict[str, Any]:
-        self._change(paused=False)
+        self._change(directed=True, paused=False)
         return self.get_state()
 
     def sleep(self, level: SleepLevel, mode: PauseMode) -> Waits:
-        if level:
-            self._host.check_sleep(level)
-            self._check_no_update()
+        self._check_sleep(level)
+        self._change(directed=True)
         yield from self._settle(mode)
-        if level:
-            self._check_no_update()
-            self._engine.scheduler.forget_computed()
-            self._host.sleep(level)
-            self._count_missing()
-        self._change(asleep=SLEEP_TAGS if level else self.state.asleep or ("scheduling",))
+        self._sleep(level)
         return self.get_state()
 
     def wake_up(self, tags: list[SleepTag] | None) -> Waits:
-        """Scheduling wakes with the last of the others."""
-        while self._is_waking:
-            yield
-        asleep, wanted = set(self.state.asleep), set(SLEEP_TAGS if tags is None else tags)
-        left = asleep - wanted - {"scheduling"}
-        if "weights" in asleep & wanted:
-            self._host.wake_weights()
-            self._is_waking = True
-            try:
-                yield from self._host.reload_drafts()
-            finally:
-                self._is_waking = False
-        if asleep - {"scheduling"} and not left:  # the pool is made last, whenever it was asked for
-            self._host.wake_kv_cache()
-        self._change(
-            asleep=tuple(tag for tag in SLEEP_TAGS if left and tag in {*left, "scheduling"})
-        )
+        self._change(directed=True)
+        yield from self._wake(set(SLEEP_TAGS if tags is None else tags))
         return self.get_state()
+
+    def follow(self, paused: bool, asleep: list[SleepTag], dropped: bool) -> Waits:
+        """Take the state of the other cores. Any number of clients may ask at once, and what one
+        saw of the others never overrules an order to this core."""
+        while self._update and not self.state.directed:
+            yield
+        if not self.state.directed:
+            yield from self._settle("wait")
+        if self.state.directed:
+            return
+        self._change(paused=paused)
+        if dropped or set(asleep) - {"scheduling", *self.state.asleep}:
+            self._sleep(2 if dropped else 1)
+        yield from self._wake(set(SLEEP_TAGS) - set(asleep))
+        if asleep:
+            self._sleep(0)
 
     def begin_update(
         self,
@@ -221,6 +218,8 @@ class Control:
 
     def restore_weights(self, checkpoint: str, version: Counter, digest: str) -> Waits:
         """Catch up with the other cores. Any number of clients may ask at once."""
+        while self._is_waking:
+            yield
         if self._update or self.state.weights_version >= version:
             return
         self.caller, name = b"", f"restoring {version}"  # it goes on if the client leaves
@@ -259,6 +258,38 @@ class Control:
         self._drain()
         if mode == "abort":
             self._clients.abort_all()
+
+    def _check_sleep(self, level: SleepLevel) -> None:
+        if level:
+            self._host.check_sleep(level)
+            self._check_no_update()
+
+    def _sleep(self, level: SleepLevel) -> None:
+        self._check_sleep(level)
+        if level:
+            self._engine.scheduler.forget_computed()
+            self._host.sleep(level)
+            self._count_missing()
+        self._change(asleep=SLEEP_TAGS if level else self.state.asleep or ("scheduling",))
+
+    def _wake(self, wanted: set[SleepTag]) -> Waits:
+        """Scheduling wakes with the last of the others."""
+        while self._is_waking:
+            yield
+        asleep = set(self.state.asleep)
+        left = asleep - wanted - {"scheduling"}
+        if "weights" in asleep & wanted:
+            self._host.wake_weights()
+            self._is_waking = True
+            try:
+                yield from self._host.reload_drafts()
+            finally:
+                self._is_waking = False
+        if asleep - {"scheduling"} and not left:  # the pool is made last, whenever it was asked for
+            self._host.wake_kv_cache()
+        self._change(
+            asleep=tuple(tag for tag in SLEEP_TAGS if left and tag in {*left, "scheduling"})
+        )
 
     def _drain(self) -> None:
         while self._engine.has_step_in_flight:
