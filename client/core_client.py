@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from numbers import Real
-from typing import Any, NoReturn, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 from msgspec.structs import replace
 
@@ -19,6 +19,7 @@ from engine_core.client.calls import PendingCall, agreed_adapter
 from engine_core.client.control import Controller, Crew, Procedure
 from engine_core.client.dispatcher import SUSPECT_AFTER_DEATHS, Dispatcher, Sends
 from engine_core.client.member import REACH_SECONDS, CoreStatus, Member
+from engine_core.client.outage import Outage
 from engine_core.client.pool import Joined, Left, Pool
 from engine_core.client.recruiter import Recruiter
 from engine_core.client.roster import Place
@@ -50,10 +51,6 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-RECOVERY_SECONDS = 10.0
-RECOVERY_LAUNCHES = 3
-"""By default, requests wait for a core that long, plus this many times what a launch took."""
-
 STALE_REPORT_SECONDS = 0.5
 NOTICE_SECONDS = 30.0
 
@@ -74,7 +71,7 @@ class CoreClient:
         self._outputs: list[tuple[int, EngineCoreOutputs]] = []
         self._states: dict[int, ControlState] = {}  # by rank, as of the last of those outputs
         self._patient_calls: list[PendingCall] = []  # those that are sent again if need be
-        self._deserted_at: float | None = None  # since when requests have had no core
+        self._outage = Outage(self._pool, self.roster, options.recovery_timeout)
         self._closed = False
 
     @classmethod
@@ -104,7 +101,8 @@ class CoreClient:
         """Like `connect`, but it waits for none of the cores: each is down until it answers.
         They must have the fingerprint of `like`, or else of the first to answer."""
         client = cls(options)
-        client._pool.info, client._deserted_at = like, time.monotonic()
+        client._pool.info = like
+        client._outage.begin()
         recruiter = client._recruiter
         with client._closed_on_error():
             for address in recruiter.follow_names(addresses):
@@ -127,7 +125,7 @@ class CoreClient:
     @property
     def options(self) -> PoolConfig:
         """What another client of the same cores needs, to wait for them as long as this does."""
-        return replace(self._options, recovery_timeout=self._patience)
+        return replace(self._options, recovery_timeout=self._outage.patience)
 
     def cores(self) -> list[CoreStatus]:
         return [member.status() for member in self._pool.members.values()]
@@ -235,9 +233,9 @@ class CoreClient:
         notice_at = time.monotonic() + REACH_SECONDS
         while not self._pool.ready():
             if (now := time.monotonic()) >= deadline:
-                self._raise_deserted(f"No core was ready in {timeout:g} s.")
+                self._outage.fail(f"No core was ready in {timeout:g} s.")
             if now >= notice_at:
-                logger.warning("Waiting for a core. %s", self._reasons())
+                logger.warning("Waiting for a core. %s", self._outage.reasons())
                 notice_at = now + NOTICE_SECONDS
             if not self.advance():
                 timer, left = self.next_timer(), min(deadline, notice_at) - now
@@ -271,7 +269,8 @@ class CoreClient:
                     self._outputs.append((rank, event))
                 case Joined():
                     self._dispatcher.core_joined(rank, event.info)
-                    self._states[rank], self._deserted_at, changed = event.state, None, True
+                    self._outage.end()
+                    self._states[rank], changed = event.state, True
                     if event.is_newcomer:
                         self._usher.greet(rank)
                 case Left():
@@ -293,8 +292,8 @@ class CoreClient:
     def next_timer(self) -> float | None:
         now = time.monotonic()
         timers = [self._pool.next_timer(now), self._controller.next_timer(now)]
-        if self._deserted_at is not None and self._anything_waits:
-            timers.append(max(self._deserted_at + self._patience - now, 0.001))
+        if self._anything_waits:
+            timers.append(self._outage.next_timer(now))
         return min((timer for timer in timers if timer is not None), default=None)
 
     def check_open(self) -> None:
@@ -304,8 +303,7 @@ class CoreClient:
     def check_health(self) -> None:
         """Raise `EngineDeadError` unless some core is ready."""
         self.check_open()
-        if self._deserted_at is not None:
-            self._raise_deserted("No core is ready.")
+        self._outage.check_over()
 
     def check_serving(self) -> None:
         """Raise unless some core would take a request."""
@@ -316,10 +314,7 @@ class CoreClient:
     def check_alive(self) -> None:
         """Raise `EngineDeadError` if requests should no longer wait for a core."""
         self.check_open()
-        if self._deserted_at is not None and time.monotonic() >= self._deserted_at + self._patience:
-            self._raise_deserted(
-                f"No core came back within {self._patience:.0f} s (recovery_timeout)."
-            )
+        self._outage.check_bearable()
 
     def close(self) -> None:
         # A forked child runs our exit handlers too, and must leave its parent's cores alone.
@@ -333,12 +328,6 @@ class CoreClient:
     @property
     def _anything_waits(self) -> bool:
         return bool(self._dispatcher.entries or self._patient_calls)
-
-    @property
-    def _patience(self) -> float:
-        if self._options.recovery_timeout is not None:
-            return self._options.recovery_timeout
-        return RECOVERY_SECONDS + RECOVERY_LAUNCHES * self._recruiter.longest_launch()
 
     @contextlib.contextmanager
     def _closed_on_error(self) -> Iterator[None]:
@@ -364,21 +353,13 @@ class CoreClient:
 
     def _begin_waiting(self) -> None:
         self.check_open()
-        if self._deserted_at is not None and not self._anything_waits:
-            self._deserted_at = time.monotonic()  # a core may have come back while nobody looked
-
-    def _raise_deserted(self, opening: str) -> NoReturn:
-        raise EngineDeadError(f"{opening} {self._reasons()}")
-
-    def _reasons(self) -> str:
-        reasons = (f"Core {c.rank} on {c.address}: {c.reason or c.state}." for c in self.cores())
-        return " ".join([*self.roster.troubles(), *reasons])
+        if not self._anything_waits:
+            self._outage.begin()  # a core may have come back while nobody looked
 
     def _leave(self, rank: int, died: bool) -> None:
         failed = self._dispatcher.core_left(rank, died)
         self._outputs.append((rank, EngineCoreOutputs(failed, SchedulerStats())))
-        if not self._pool.ready():
-            self._deserted_at = time.monotonic()
+        self._outage.begin()
 
     def _place(self) -> None:
         self._send(self._dispatcher.place(time.monotonic()))

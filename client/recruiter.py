@@ -59,15 +59,6 @@ class Recruiter:
             follow_name(name, self._options.secret_file, self.roster)
         return [address for address in addresses if not is_name(address)]
 
-    def longest_launch(self) -> float:
-        """In seconds, among the launched cores that have joined."""
-        launches = [
-            member.supervisor.started.result()
-            for member in self._pool.members.values()
-            if member.supervisor and member.joined.done()
-        ]
-        return max(launches, default=0)
-
     def close(self) -> None:
         """After the pool, whose sockets it made."""
         self.roster.close()
