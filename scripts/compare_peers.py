@@ -30,8 +30,9 @@ from engine_core.frontend.bench.driver import measure
 from engine_core.frontend.bench.http_target import HttpTarget
 from engine_core.frontend.bench.roofline import Machine, Shape
 from engine_core.frontend.bench.summary import LatencyLimits
-from engine_core.frontend.bench.target import BenchError, printable
+from engine_core.frontend.bench.target import BenchError
 from engine_core.frontend.bench.workloads import WORKLOADS
+from engine_core.frontend.terminal import printable
 from engine_core.models.checkpoint import Checkpoint
 from engine_core.models.families import read_spec
 from engine_core.proto.errors import ConfigError, EngineError

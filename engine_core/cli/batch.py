@@ -6,6 +6,7 @@ from pathlib import Path
 
 from engine_core.cli.options import add_core_choice, add_flags, open_core, read_flags
 from engine_core.frontend.serving.options import ModelOptions
+from engine_core.frontend.terminal import printable
 from engine_core.proto.errors import ConfigError
 
 
@@ -27,7 +28,7 @@ def run(args: argparse.Namespace) -> None:
     earlier = f" ({tally.earlier} of these in an earlier run)" if tally.earlier else ""
     print(f"{tally.answered} answered, {tally.failed} failed{earlier}.", file=sys.stderr)
     if tally.first_failure:
-        print(f"The first failure: {_printable(tally.first_failure)}", file=sys.stderr)
+        print(f"The first failure: {printable(tally.first_failure, 1000)}", file=sys.stderr)
     if tally.changed:
         raise ConfigError(
             f"{tally.changed} of the lines have changed since their ids were answered. Remove "
@@ -35,8 +36,3 @@ def run(args: argparse.Namespace) -> None:
         )
     if not tally.answered:
         raise ConfigError(f"No request in {args.input_file} could be answered.")
-
-
-def _printable(text: str) -> str:
-    """An error may quote the file, and a terminal would obey escape codes."""
-    return "".join(char if char.isprintable() else " " for char in text)

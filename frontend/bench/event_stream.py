@@ -4,8 +4,9 @@ from typing import Any
 
 import msgspec
 
-from engine_core.frontend.bench.target import Answer, BenchError, printable
+from engine_core.frontend.bench.target import Answer, BenchError
 from engine_core.frontend.bench.timing import Chunk
+from engine_core.frontend.terminal import printable
 
 MAX_LINE_BYTES = 2**24
 

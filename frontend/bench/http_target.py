@@ -12,7 +12,8 @@ import msgspec
 
 from engine_core.frontend.bench.event_stream import EventStream, complaint
 from engine_core.frontend.bench.prompts import USUAL_VOCAB_SIZE, ordinary_ids
-from engine_core.frontend.bench.target import Answer, BenchError, Deadlines, Description, printable
+from engine_core.frontend.bench.target import Answer, BenchError, Deadlines, Description
+from engine_core.frontend.terminal import printable
 from engine_core.proto.errors import ConfigError
 
 CONNECT_SECONDS = 30

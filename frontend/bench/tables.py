@@ -8,7 +8,7 @@ from rich.table import Table
 
 from engine_core.frontend.bench.driver import Report, Result
 from engine_core.frontend.bench.summary import Percentiles
-from engine_core.frontend.bench.target import printable
+from engine_core.frontend.terminal import printable
 
 CLUMPED = 1.1
 """Above this many tokens a delivery, it is more than a reader that was now and then late."""

@@ -46,8 +46,3 @@ class Target(Protocol):
 
     async def complete(self, prompt: list[int], output_len: int, deadlines: Deadlines) -> Answer:
         """Stream a greedy answer that does not stop at an end-of-text token."""
-
-
-def printable(text: str, limit: int = 300) -> str:
-    """A server's words, made safe for a terminal, which would obey escape codes."""
-    return "".join(char if char.isprintable() else " " for char in text[:limit]).strip()
