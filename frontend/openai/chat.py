@@ -12,7 +12,7 @@ from engine_core.frontend.openai.logprobs import by_token_id
 from engine_core.frontend.openai.requests import (
     ChatPrompt,
     ChatRequest,
-    read_request,
+    read_job,
     sampling_fields,
 )
 from engine_core.frontend.outputs import CompletionOutput, RequestOutput
@@ -29,7 +29,7 @@ class ChatJob(Envelope):
     CHUNK_OBJECT = "chat.completion.chunk"
 
     def __init__(self, model: ServedModel, body: Body, images: list[Any]) -> None:
-        request = read_request(body, ChatRequest, ChatPrompt)
+        request = read_job(body, ChatRequest, ChatPrompt)
         super().__init__(model, request)
         sampling = sampling_fields(body, request) | _chat_sampling(model, request)
         described = convert(body, ChatPrompt)
@@ -143,12 +143,7 @@ def _call_id() -> str:
 
 def _chat_sampling(model: ServedModel, request: ChatRequest) -> dict[str, Any]:
     """The sampling parameters that chat has its own names for."""
-    fields: dict[str, Any] = {}
     top = checks.integer("top_logprobs", request.top_logprobs or 0, 0, model.info.max_logprobs)
-    if request.logprobs:
-        fields["logprobs"] = top
-    elif top:
+    if top and not request.logprobs:
         checks.refuse("top_logprobs", "unset unless logprobs is true", top)
-    if (most := request.max_completion_tokens) is not None:
-        fields["max_tokens"] = checks.integer("max_completion_tokens", most, 0)
-    return fields
+    return {"logprobs": top} if request.logprobs else {}

@@ -7,7 +7,7 @@ from engine_core.frontend.openai.envelope import Envelope
 from engine_core.frontend.openai.logprobs import Scores, by_token_id
 from engine_core.frontend.openai.requests import (
     CompletionRequest,
-    read_request,
+    read_job,
     sampling_fields,
     split_prompts,
 )
@@ -31,7 +31,7 @@ class CompletionJob(Envelope):
     OBJECT = CHUNK_OBJECT = "text_completion"
 
     def __init__(self, model: ServedModel, body: Body) -> None:
-        request = read_request(body, CompletionRequest)
+        request = read_job(body, CompletionRequest)
         super().__init__(model, request)
         sampling = sampling_fields(body, request) | {"logprobs": request.logprobs}
         self._wants_prompt_logprobs = "prompt_logprobs" in sampling

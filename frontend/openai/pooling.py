@@ -3,80 +3,30 @@
 import base64
 import time
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Any
 
 import msgspec
-from msgspec import Meta
 
 from engine_core.frontend.input_processor import Order
 from engine_core.frontend.openai.requests import (
-    ChatRequest,
-    CompletionRequest,
-    Fields,
-    JobRequest,
-    read_request,
-    refuse_others_fields,
+    EmbeddingRequest,
+    PoolingRequest,
+    RerankRequest,
+    ScoreRequest,
+    Texts,
+    read_job,
     split_prompts,
 )
 from engine_core.frontend.pooling_outputs import Pooled
 from engine_core.frontend.prompts import Prompt, text_pairs
 from engine_core.frontend.serving.errors import blaming
 from engine_core.frontend.serving.json_body import Body
-from engine_core.frontend.serving.served_model import MAX_SEQUENCES, ServedModel
+from engine_core.frontend.serving.served_model import ServedModel
 from engine_core.proto import checks
 from engine_core.proto.pooling_params import PoolingParams
-from engine_core.proto.sampling_params import SamplingParams
 
 MAX_PAIR_CHARS = 2**24
 """Over all of a call's pairs. Each repeats the query, so a small body could ask for gigabytes."""
-
-Texts = str | Annotated[list[str], Meta(max_length=MAX_SEQUENCES)]
-
-
-class PoolingRequest(JobRequest, kw_only=True):
-    truncate_prompt_tokens: int | None = None
-    use_activation: bool | None = None
-
-
-class EmbeddingRequest(PoolingRequest, kw_only=True):
-    input: str | list[Any]
-    encoding_format: Literal["float", "base64"] = "float"
-    dimensions: int | None = None
-
-
-class Document(Fields):
-    text: str
-
-
-class RerankRequest(PoolingRequest, kw_only=True):
-    query: str
-    documents: Annotated[list[str | Document], Meta(max_length=MAX_SEQUENCES)]
-    top_n: Annotated[int, Meta(ge=0)] = 0  # 0 for all
-    return_documents: bool = True
-
-
-class ScoreRequest(PoolingRequest, kw_only=True):
-    text_1: Texts
-    text_2: Texts
-
-
-R = TypeVar("R", bound=PoolingRequest)
-
-_KINDS: tuple[type[msgspec.Struct], ...] = (
-    SamplingParams,
-    CompletionRequest,
-    ChatRequest,
-    EmbeddingRequest,
-    RerankRequest,
-    ScoreRequest,
-)
-_DEFAULTS = {each.name: each.default for kind in _KINDS for each in msgspec.structs.fields(kind)}
-
-
-def _read(body: Body, struct: type[R]) -> R:
-    """One who sets a deadline, or asks for a stream, must not be left to think that it holds."""
-    refuse_others_fields(body, struct, _DEFAULTS)
-    return read_request(body, struct)
 
 
 class _PoolingJob:
@@ -113,7 +63,7 @@ class _PoolingJob:
 
 class EmbeddingJob(_PoolingJob):
     def __init__(self, model: ServedModel, body: Body) -> None:
-        request = _read(body, EmbeddingRequest)
+        request = read_job(body, EmbeddingRequest)
         self._format = request.encoding_format
         prompts = [
             {"prompt" if isinstance(each, str) else "prompt_token_ids": each}
@@ -134,7 +84,7 @@ class EmbeddingJob(_PoolingJob):
 
 class RerankJob(_PoolingJob):
     def __init__(self, model: ServedModel, body: Body) -> None:
-        request = self._request = _read(body, RerankRequest)
+        request = self._request = read_job(body, RerankRequest)
         self._texts = [each if isinstance(each, str) else each.text for each in request.documents]
         pairs = _pairs(request.query, self._texts, ("query", "documents"))
         super().__init__(model, request, "rerank-", "documents", pairs, task="score")
@@ -153,7 +103,7 @@ class RerankJob(_PoolingJob):
 
 class ScoreJob(_PoolingJob):
     def __init__(self, model: ServedModel, body: Body) -> None:
-        request = _read(body, ScoreRequest)
+        request = read_job(body, ScoreRequest)
         pairs = _pairs(request.text_1, request.text_2, ("text_1", "text_2"))
         super().__init__(model, request, "score-", "text_2", pairs, task="score")
 

@@ -1,7 +1,7 @@
 """The fields of each request, and what becomes of those that we lack.
 
 A field that nobody has heard of is ignored, and logged once. One that OpenAI or vLLM defines and
-that would change the answer is refused, unless its value asks for nothing.
+that would change the answer is refused, unless its value asks for nothing. So is another route's.
 """
 
 import contextlib
@@ -23,6 +23,8 @@ from engine_core.proto.structured_outputs import StructuredOutputsParams
 logger = logging.getLogger(__name__)
 
 MAX_LOGGED_FIELDS = 100
+
+Texts = str | Annotated[list[str], Meta(max_length=MAX_SEQUENCES)]
 
 
 class Fields(msgspec.Struct, kw_only=True):
@@ -66,6 +68,7 @@ class GenerationRequest(JobRequest, kw_only=True):
     stream_options: StreamOptions | None = None
     response_format: ResponseFormat | None = None
     structured_outputs: dict[str, Any] | None = None
+    max_completion_tokens: int | None = None
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
 
@@ -129,8 +132,34 @@ class ChatRequest(GenerationRequest, kw_only=True):
 
     logprobs: bool = False
     top_logprobs: int | None = None
-    max_completion_tokens: int | None = None
     include_reasoning: bool = True
+
+
+class PoolingRequest(JobRequest, kw_only=True):
+    truncate_prompt_tokens: int | None = None
+    use_activation: bool | None = None
+
+
+class EmbeddingRequest(PoolingRequest, kw_only=True):
+    input: str | list[Any]
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = None
+
+
+class Document(Fields):
+    text: str
+
+
+class RerankRequest(PoolingRequest, kw_only=True):
+    query: str
+    documents: Annotated[list[str | Document], Meta(max_length=MAX_SEQUENCES)]
+    top_n: Annotated[int, Meta(ge=0)] = 0  # 0 for all
+    return_documents: bool = True
+
+
+class ScoreRequest(PoolingRequest, kw_only=True):
+    text_1: Texts
+    text_2: Texts
 
 
 class TokenizeRequest(Request, kw_only=True):
@@ -148,6 +177,21 @@ _SAMPLING_FIELDS = frozenset(SamplingParams.__struct_fields__) - {
     "output_kind",
     "structured_outputs",
 }
+
+_DEFAULTS = {
+    field.name: field.default_factory() if callable(field.default_factory) else field.default
+    for struct in (
+        SamplingParams,
+        CompletionRequest,
+        ChatPrompt,
+        ChatRequest,
+        EmbeddingRequest,
+        RerankRequest,
+        ScoreRequest,
+    )
+    for field in msgspec.structs.fields(struct)
+}
+"""Of the fields of every route that runs a job. A default asks for nothing."""
 
 # They describe the caller, and no answer depends on them.
 _LABELS = {"metadata", "prompt_cache_key", "safety_identifier", "service_tier", "user"}
@@ -192,8 +236,7 @@ R = TypeVar("R", bound=Request)
 
 def read_request(body: Body, struct: type[R], *also: type[Request]) -> R:
     """The fields of `also` count as known."""
-    known = set(struct.__struct_fields__).union(*(each.__struct_fields__ for each in also))
-    for name in body.keys() - known - _SAMPLING_FIELDS - _LABELS:
+    for name in body.keys() - _fields_of(struct, *also) - _SAMPLING_FIELDS - _LABELS:
         if name not in _UNSUPPORTED:
             _log_unknown(reprlib.repr(name))
         elif body[name] not in _UNSUPPORTED[name][0]:
@@ -201,12 +244,19 @@ def read_request(body: Body, struct: type[R], *also: type[Request]) -> R:
     return convert(body, struct)
 
 
-def refuse_others_fields(body: Body, struct: type[Request], others: Body) -> None:
-    """`others` has the fields of other routes, each with its default, which asks for nothing."""
+def read_job(body: Body, struct: type[R], *also: type[Request]) -> R:
+    """One who sends tools, a deadline or `stream` to the wrong route must not think it holds."""
+    own = _fields_of(struct, *also) | (
+        _SAMPLING_FIELDS if issubclass(struct, GenerationRequest) else set()
+    )
     for name, value in body.items():
-        foreign = name in others and name not in struct.__struct_fields__
-        if foreign and name not in _UNSUPPORTED and value != others[name]:
+        if name not in own and name not in _UNSUPPORTED and value != _DEFAULTS.get(name, value):
             raise InvalidRequestError(f"{name} is not supported on this route. Leave it out.", name)
+    return read_request(body, struct, *also)
+
+
+def _fields_of(*structs: type[Request]) -> set[str]:
+    return {name for each in structs for name in each.__struct_fields__}
 
 
 def _log_unknown(shown: str) -> None:
@@ -230,6 +280,8 @@ def sampling_fields(body: Body, request: GenerationRequest) -> dict[str, Any]:
     fields = {name: body[name] for name in body.keys() & _SAMPLING_FIELDS}
     if isinstance(bias := fields.get("logit_bias"), dict):
         fields["logit_bias"] = {_token_id(key): value for key, value in bias.items()}
+    if (most := request.max_completion_tokens) is not None:
+        fields["max_tokens"] = checks.integer("max_completion_tokens", most, 0)
     kind = RequestOutputKind.DELTA if request.stream else RequestOutputKind.FINAL_ONLY
     return fields | {"output_kind": kind, "structured_outputs": _constraint(request)}
 

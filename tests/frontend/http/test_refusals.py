@@ -55,6 +55,10 @@ def test_a_bad_prompt_is_named(server, prompt):
         ({"best_of": 2}, "best_of"),
         ({"suffix": "a"}, "suffix"),
         ({"guided_json": {}}, "guided_json"),
+        (CHAT, "messages"),
+        ({"tools": [TOOL]}, "tools"),
+        ({"top_logprobs": 2}, "top_logprobs"),
+        ({"dimensions": 8}, "dimensions"),
     ],
 )
 def test_a_bad_or_unsupported_completion_field_is_named(server, body, param):
@@ -76,6 +80,8 @@ def test_a_bad_or_unsupported_completion_field_is_named(server, body, param):
         ({"tools": [TOOL | {"x": math.nan}]}, "tools"),
         ({"tool_choice": "required"}, "tools"),
         ({"tool_choice": TOOL}, "tool_choice"),
+        ({"prompt": "a"}, "prompt"),
+        ({"detokenize": False}, "detokenize"),
         ({"functions": [{"name": "f"}]}, "functions"),
         ({"chat_template": "{{ 1 }}"}, "chat_template"),
         ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "chat_template_kwargs"),
@@ -83,6 +89,12 @@ def test_a_bad_or_unsupported_completion_field_is_named(server, body, param):
 )
 def test_a_bad_or_unsupported_chat_field_is_named(server, body, param):
     assert_refused(server.chat(**CHAT | body), param)
+
+
+def test_a_completion_takes_the_chat_fields_that_it_can_honour(server):
+    idle = {"tools": [], "tool_choice": "auto", "chat_template_kwargs": {}}
+    reply = server.complete(prompt="a", max_completion_tokens=3, **idle)
+    assert reply.json["usage"]["completion_tokens"] == 3
 
 
 @pytest.mark.parametrize("tokens", [[-1], [512], [2**70]])
