@@ -7,6 +7,7 @@ import sys
 import msgspec
 import pytest
 
+import engine_core
 from engine_core import LoRARequest, PoolingParams, SamplingParams
 from engine_core.proto import messages
 from engine_core.proto.config import EngineConfig, PoolConfig
@@ -45,6 +46,19 @@ def test_every_option_and_parameter_is_described():
         assert f"`{name}`" in read("docs/embeddings.md")
     for name in LoRARequest.__dataclass_fields__:
         assert f"`{name}`" in read("docs/adapters.md")
+
+
+@pytest.mark.parametrize("name", engine_core.__all__)
+def test_every_public_name_is_described_with_its_fields(name):
+    pages = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
+    prose = re.sub(r"^```.*?^```", "", pages, flags=re.MULTILINE | re.DOTALL)
+    described = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`]+)`", prose))))
+    public = getattr(engine_core, name)
+    fields = [
+        *getattr(public, "__struct_fields__", ()),
+        *getattr(public, "__dataclass_fields__", ()),
+    ]
+    assert {name, *fields} - described == set()
 
 
 def test_every_field_on_the_wire_is_described():
