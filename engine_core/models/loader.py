@@ -1,6 +1,8 @@
 """Fills weights from a checkpoint, a few rows at a time, after checking every name and shape."""
 
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import xxhash
@@ -128,12 +130,21 @@ def check(
 def fill(slots: Mapping[str, Slot], tensors: Mapping[str, Source]) -> str:
     """Returns a digest of the contents, which does not depend on how files divide them."""
     digest = xxhash.xxh3_128()
-    for name, slot in slots.items():
-        tensor = tensors[name]
-        digest.update(f"{name} {tensor.dtype} {tensor.shape}".encode())
-        for first, rows in tensor.runs():
-            digest.update(rows.view("u1").data)
-            slot.write(first, rows)
+
+    def read() -> Iterator[Callable[[], None]]:
+        for name, slot in slots.items():
+            tensor = tensors[name]
+            digest.update(f"{name} {tensor.dtype} {tensor.shape}".encode())
+            for first, rows in tensor.runs():
+                digest.update(rows.view("u1").data)
+                yield partial(slot.write, first, rows)
+
+    writes = read()
+    with ThreadPoolExecutor(1) as reader:  # it reads the next run while this one is written
+        coming = reader.submit(next, writes, None)
+        while write := coming.result():
+            coming = reader.submit(next, writes, None)
+            write()
     return digest.hexdigest()
 
 

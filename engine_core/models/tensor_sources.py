@@ -66,10 +66,11 @@ class DummyTensor(NamedTuple):
         period = 0.02 * generator.standard_normal(min(math.prod(self.shape), 65521), np.float32)
         if len(self.shape) == 1 and self.name.endswith(".weight"):
             period += 1
-        values = period.astype(DTYPES[self.dtype])
-        for first, end in _row_ranges(self.shape):
-            values = np.roll(values, generator.integers(len(values)))
-            yield first, np.resize(values, (end - first, *self.shape[1:]))
+        ranges, width = list(_row_ranges(self.shape)), math.prod(self.shape[1:])
+        values = np.resize(period.astype(DTYPES[self.dtype]), len(period) + ranges[0][1] * width)
+        for first, end in ranges:
+            run = values[generator.integers(len(period)) :][: (end - first) * width]
+            yield first, run.reshape(-1, *self.shape[1:])
 
 
 def list_tensors(checkpoint: Checkpoint) -> dict[str, StoredTensor]:
