@@ -21,7 +21,7 @@ GPUS = {80: (108, 163 * 1024), 86: (84, 99 * 1024), 90: (132, 227 * 1024)}
 
 class Compiler:
     def __init__(self, capability):
-        self.name = f"sm_{capability}"
+        self.name, self.capability = f"sm_{capability}", capability
         self.processors, self.shared_memory = GPUS[capability]
         self.kernels = {}
         self._driver = SimpleNamespace(

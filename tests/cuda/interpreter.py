@@ -17,6 +17,7 @@ import torch
 import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from engine_core.backends.cuda.device import as_array
 from engine_core.backends.interface import DTYPES
@@ -28,6 +29,7 @@ _scalar_type = cache(interpreter._get_np_dtype)
 
 class Interpreter:
     name = "interpreter"
+    capability = 90
     processors = 4
     shared_memory = 2**20
 
@@ -81,7 +83,8 @@ class Interpreter:
     def _interpret(self, kernel, grid, arguments, constants):
         if 0 in grid:
             return
-        tensors = [argument for argument in arguments if isinstance(argument, torch.Tensor)]
+        tensors = [each.base if isinstance(each, TensorDescriptor) else each for each in arguments]
+        tensors = [each for each in tensors if isinstance(each, torch.Tensor)]
         directories = [tensor for tensor in tensors if tensor.dtype == torch.int64]
         for address in (each for table in directories for each in table.flatten().tolist()):
             tensors += [self._allocations[address]] if address in self._allocations else []
@@ -107,12 +110,12 @@ def _extent(tensor):
 @contextmanager
 def _interpreting(extents):
     def checked(access, mask_at):
-        def check(*arguments):
-            reached = arguments[0].data[arguments[mask_at].data.astype(bool)]
+        def check(*arguments, **options):
+            reached = arguments[0].data[np.asarray(arguments[mask_at].data, bool)]
             if reached.size:
                 low, high = int(reached.min()), int(reached.max())
                 assert any(a <= low and high <= b for a, b in extents), "out of bounds"
-            return access(*arguments)
+            return access(*arguments, **options)
 
         return check
 

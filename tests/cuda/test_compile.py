@@ -51,7 +51,7 @@ def run_step(device, dtype, rows):
 def test_every_kernel_compiles_once_and_fits(capability, dtype, monkeypatch):
     if not ON_GPU:  # the smallest and the largest, to save time
         for module in linear, experts:
-            monkeypatch.setattr(module, "tiles_for", lambda dtype: tiles_for(dtype)[::5])
+            monkeypatch.setattr(module, "tiles_for", lambda dtype: tiles_for(dtype)[::6])
     device = Compiler(capability)
     run_step(device, dtype, rows=1)
     compiled = dict(device.kernels)
@@ -65,7 +65,9 @@ def test_every_kernel_compiles_once_and_fits(capability, dtype, monkeypatch):
         assert spilled_bytes(kernel) <= 256, kernel.name
         if kernel.name in {"_linear", "_multiply", "_shrink", "_attend"}:
             ptx = kernel.asm["ptx"]
-            assert "cp.async.cg" in ptx, kernel.name  # wide loads, ahead of their use
+            by_tiles = capability >= 90 and kernel.name == "_linear"
+            wide_loads_ahead = "cp.async.bulk.tensor" if by_tiles else "cp.async.cg"
+            assert wide_loads_ahead in ptx, kernel.name
             assert "mma.sync" in ptx or "wgmma" in ptx, kernel.name
 
 

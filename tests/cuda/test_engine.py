@@ -113,13 +113,13 @@ def test_a_model_that_does_not_fit_is_refused_with_the_numbers(drive, device, un
 def test_memory_is_measured_before_the_self_check_frees_the_largest_steps_scratch(
     drive, device, tmp_path, monkeypatch
 ):
-    events, free_memory = [], device.free_memory
+    events, free_memory = [], type(device).free_memory
 
-    def measure():
+    def measure(own):
         events.append("measure")
-        return free_memory()
+        return free_memory(own)
 
-    monkeypatch.setattr(device, "free_memory", measure)
+    monkeypatch.setattr(type(device), "free_memory", measure)
     monkeypatch.setattr(self_check, "check_kernels", lambda *_: events.append("check"))
     model = write_tiny_model(tmp_path, "llama", num_hidden_layers=1, **TWO_HEADS)
     drive(model, enforce_eager=True, **SMALL)

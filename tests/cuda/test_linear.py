@@ -18,6 +18,23 @@ def test_every_band_of_tiles_is_computed(backend, random):
     assert_allclose(actual, x @ weights.T, atol=1e-4)
 
 
+@pytest.mark.parametrize("room", [21, 64])
+def test_the_copy_engine_gives_the_bits_of_plain_loads_whatever_follows_the_rows(
+    backend, device, random, room
+):
+    if device.capability < 90:
+        pytest.skip("this GPU has no copy engine")
+    matrix = pack(backend, normal(random, 70, 600), "float16")
+    x, results = backend.empty(room, 600, at_least="float16"), []
+    backend.write(x, np.full((room, 600), np.nan, np.float32))
+    backend.write(x[1:21], normal(random, 20, 600))
+    for device.capability in 90, 80:
+        matrix.linear(x[1:21], out := backend.empty(20, 70))
+        results.append(backend.read(out))
+    assert np.isfinite(results[0]).all()
+    assert_same_bits(*results)
+
+
 @pytest.mark.parametrize("gated", [False, True])
 def test_the_library_gives_the_same_layer(make_backend, random, gated):
     weights, x, width = normal(random, 1100, 24), normal(random, 3, 24), 1100 // (1 + gated)

@@ -19,3 +19,10 @@ from tests.backends.test_sampling import PLAIN, positions, sample
 def test_top_k_cuts_through_ties_at_any_sign(backend, logits, kept):
     draws = positions(replace(PLAIN, temperature=100.0, top_k=2), 6)
     assert set(sample(backend, logits, draws)) == kept
+
+
+def test_top_k_keeps_tokens_that_share_a_place_in_their_pieces(backend):
+    logits = np.zeros(2 * 4096 + 9, np.float32)
+    logits[[5, 4096 + 5, 2 * 4096 + 5, 7]] = 4, 2, 3, 1
+    draws = positions(replace(PLAIN, temperature=100.0, top_k=2), 6)
+    assert set(sample(backend, logits, draws)) == {5, 2 * 4096 + 5}

@@ -29,6 +29,7 @@ _MERGE_FIELDS = tl.constexpr(attention_plan.MERGE_FIELDS)
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _NO_PEAK = tl.constexpr(-1e38)  # finite, since infinity minus itself is NaN
 
+_PARTS_AT_ONCE = tl.constexpr(8)  # whose loads a merge has in flight
 _MOST_PROGRAMS = 512  # for each group of heads; each takes tasks until none is left
 
 
@@ -50,7 +51,8 @@ def _choose_tile(group: int, head_dim: int, dtype: torch.dtype, shared_memory: i
     else:
         rows, keys, warps = (64, 64, 4) if dim <= 128 else (32, 32, 4)
     heads = max(count for count in range(1, rows + 1) if group % count == 0)
-    stages = 3 if (rows + 6 * keys) * dim * dtype.itemsize <= shared_memory else 2
+    # Triton gives half of the stages to the look-up of a block, so five hold three tiles.
+    stages = 5 if (rows + 6 * keys) * dim * dtype.itemsize < shared_memory else 3
     return _Tile(rows, keys, heads, dim, warps, stages)
 
 
@@ -108,24 +110,19 @@ def _empty_softmax(ROWS: tl.constexpr, DIM: tl.constexpr) -> tuple[tl.tensor, tl
 
 
 @triton.jit
-def _segment(
+def _softmax(
     queries: tl.tensor, positions: tl.tensor, keys: tl.tensor, values: tl.tensor, table: tl.tensor,
     begin: tl.tensor, end: tl.tensor,
     KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK: tl.constexpr, SCALE: tl.constexpr,
     SOFTCAP: tl.constexpr, WINDOW: tl.constexpr, CAUSAL: tl.constexpr, TILE_KEYS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """One loop runs through all the segments, so that loads stay in flight across their ends."""
     peak, mass, total = _empty_softmax(queries.shape[0], queries.shape[1])
     columns, dims = tl.arange(0, TILE_KEYS), tl.arange(0, queries.shape[1])
     places = columns[:, None] * HEAD_DIM + dims[None, :]
-    # With a look-up inside the loop, Triton would not load one tile while it works on another.
-    tl.static_assert(_SEGMENT == 4 * BLOCK)
-    at, last = begin // BLOCK, (end - 1) // BLOCK
-    block_0, block_1 = tl.load(table + at), tl.load(table + tl.minimum(at + 1, last))
-    block_2, block_3 = tl.load(table + tl.minimum(at + 2, last)), tl.load(table + last)
+    earlier = _empty_softmax(queries.shape[0], queries.shape[1])  # the segments before this one
     for first in range(begin, end, TILE_KEYS):
-        step = first // BLOCK - at
-        early, late = tl.where(step == 0, block_0, block_1), tl.where(step == 2, block_2, block_3)
-        block = tl.where(step < 2, early, late).to(tl.int64)
+        block = tl.load(table + first // BLOCK).to(tl.int64)
         start = (block * (KV_HEADS * BLOCK) + first % BLOCK // TILE_KEYS * TILE_KEYS) * HEAD_DIM
         written = (columns < end - first)[:, None] & (dims < HEAD_DIM)[None, :]
         stored = tl.load(keys + start + places, mask=written, other=0)
@@ -147,7 +144,10 @@ def _segment(
         total *= fade[:, None]
         total = tl.dot(weights.to(stored.dtype), stored, total, input_precision="ieee")
         peak, mass = highest, mass * fade + tl.sum(weights, axis=1)
-    return peak, mass, total
+        if ((first + TILE_KEYS) // _SEGMENT > first // _SEGMENT) | (first + TILE_KEYS >= end):
+            earlier = _merged(*earlier, peak, mass, total)
+            peak, mass, total = _empty_softmax(queries.shape[0], queries.shape[1])
+    return earlier
 
 
 @Kernel
@@ -174,15 +174,10 @@ def _attend(
         queries = tl.load(qkv + first_row * QKV_STRIDE + places, mask=inside, other=0)
         queries = saturated(queries.to(tl.float32), keys.dtype.element_ty)
 
-        peak, mass, total = _empty_softmax(TILE_ROWS, DIM)
-        for boundary in range(begin // _SEGMENT * _SEGMENT, end, _SEGMENT):
-            new_peak, new_mass, new_total = _segment(
-                queries, positions, keys + own, values + own, table,
-                tl.maximum(begin, boundary), tl.minimum(end, boundary + _SEGMENT),
-                KV_HEADS, HEAD_DIM, BLOCK, SCALE, SOFTCAP, WINDOW, CAUSAL, TILE_KEYS,
-            )  # fmt: skip
-            peak, mass, total = _merged(peak, mass, total, new_peak, new_mass, new_total)
-
+        peak, mass, total = _softmax(
+            queries, positions, keys + own, values + own, table, begin, end,
+            KV_HEADS, HEAD_DIM, BLOCK, SCALE, SOFTCAP, WINDOW, CAUSAL, TILE_KEYS,
+        )  # fmt: skip
         parts_per_row = tl.load(task + 7)
         if parts_per_row == 0:
             targets = (tokens * OUT_STRIDE + heads * HEAD_DIM)[:, None] + dims[None, :]
@@ -205,13 +200,13 @@ def _merge_parts(
         merge = merges + index * _MERGE_FIELDS
         row, first_part = tl.load(merge).to(tl.int64), tl.load(merge + 1)
         peak, mass, total = _empty_softmax(1, DIM)
-        for part in tl.range(0, tl.load(merge + 2), loop_unroll_factor=4):
-            slot = (first_part + part) * HEADS + head
-            new_peak, new_mass = (
-                tl.load(part_scales + 2 * slot),
-                tl.load(part_scales + 2 * slot + 1),
-            )
-            new_total = tl.load(parts + slot[:, None] * DIM + dims)
-            peak, mass, total = _merged(peak, mass, total, new_peak, new_mass, new_total)
+        count = tl.load(merge + 2)
+        for first in range(0, count, _PARTS_AT_ONCE):
+            for offset in tl.static_range(_PARTS_AT_ONCE):
+                slot, there = (first_part + first + offset) * HEADS + head, first + offset < count
+                new_peak = tl.load(part_scales + 2 * slot, there, other=_NO_PEAK)
+                new_mass = tl.load(part_scales + 2 * slot + 1, there, other=0)
+                new_total = tl.load(parts + slot[:, None] * DIM + dims, there, other=0)
+                peak, mass, total = _merged(peak, mass, total, new_peak, new_mass, new_total)
         places = out + row * OUT_STRIDE + head[:, None] * HEAD_DIM + dims
         put(places, total / mass[:, None], dims < HEAD_DIM, False)

@@ -20,7 +20,7 @@ from engine_core.backends.cuda.staging import Recording, Staging
 from engine_core.backends.interface import DTYPES, ExpertsShape, Forward, MatrixShape
 from engine_core.backends.torch_memory import TorchMemory
 
-KERNEL_REVISION = 1
+KERNEL_REVISION = 2
 """Raise it with any change that may alter a bit of a result."""
 
 GRAPH_ROWS = (1, 2, 4, 8, *range(16, 256, 16), *range(256, 513, 32))

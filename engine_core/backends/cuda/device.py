@@ -15,6 +15,7 @@ aligned differently, and may then sum in another order."""
 
 class Device(Protocol):
     name: str
+    capability: int  # 90 for 9.0
     processors: int  # streaming multiprocessors
     shared_memory: int  # the most bytes that one program may use
 

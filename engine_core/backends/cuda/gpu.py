@@ -28,6 +28,7 @@ class Gpu:
                 "and the cuda backend needs 8.0 or more. Use --device cpu."
             )
         self.processors: int = properties.multi_processor_count
+        self.capability: int = 10 * properties.major + properties.minor
         self._share = int(properties.total_memory * memory_utilization)
         self._device = torch.device("cuda", index)
         self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()

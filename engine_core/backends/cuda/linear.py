@@ -12,7 +12,15 @@ from engine_core.backends.cuda.adapters import AdapterLimits, Adapters, Shrunk, 
 from engine_core.backends.cuda.device import Device, ceil_div, empty
 from engine_core.backends.cuda.language import Kernel
 from engine_core.backends.cuda.staging import Staging
-from engine_core.backends.cuda.tiles import Tile, choose_tile, finish, product, tiles_for
+from engine_core.backends.cuda.tiles import (
+    Tile,
+    choose_tile,
+    finish,
+    product,
+    tiled,
+    tiled_product,
+    tiles_for,
+)
 from engine_core.backends.interface import HostArray, LowRank, MatrixShape
 
 _BAND = tl.constexpr(8)
@@ -98,12 +106,16 @@ class CudaMatrix:
         """`linear` for the first `rows` of x, with a given tile."""
         outputs, inputs, gated, activation = self._shape
         grid = (ceil_div(rows, tile.rows) * ceil_div(outputs, tile.outputs),)
+        weights, by_tiles = self._weights, self._device.capability >= 90 and x.itemsize == 2
+        operands: tuple[object, object] = x, weights
+        if by_tiles:
+            operands = tiled(x, tile.rows, tile.inputs), tiled(weights, tile.outputs, tile.inputs)
         _linear(
-            self._device, grid, x, self._weights, bias, out, *shrunk, rows,
+            self._device, grid, *operands, bias, out, *shrunk, rows,
             OUTPUTS=outputs, INPUTS=inputs, X_STRIDE=x.stride(0), OUT_STRIDE=out.stride(0),
-            WEIGHT_STRIDE=self._weights.stride(0),
+            WEIGHT_STRIDE=weights.stride(0),
             LOW_STRIDE=0 if shrunk.low is None else shrunk.low.stride(0),
-            GATED=gated, ACTIVATION=activation, ACCUMULATE=accumulate,
+            GATED=gated, ACTIVATION=activation, ACCUMULATE=accumulate, TILED=by_tiles,
             **tile.constants(self._device, self._dtype),
         )  # fmt: skip
 
@@ -122,22 +134,26 @@ class CudaMatrix:
 
 @Kernel
 def _linear(
-    x: tl.tensor, weights: tl.tensor, bias: tl.tensor, out: tl.tensor,
+    x: tl.core.base_value, weights: tl.core.base_value, bias: tl.tensor, out: tl.tensor,
     low: tl.tensor, row_slots: tl.tensor, directory: tl.tensor, row_count: int,
     OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, X_STRIDE: tl.constexpr, OUT_STRIDE: tl.constexpr,
     WEIGHT_STRIDE: tl.constexpr, LOW_STRIDE: tl.constexpr,
-    GATED: tl.constexpr, ACTIVATION: tl.constexpr, ACCUMULATE: tl.constexpr,
+    GATED: tl.constexpr, ACTIVATION: tl.constexpr, ACCUMULATE: tl.constexpr, TILED: tl.constexpr,
     TILE_ROWS: tl.constexpr, TILE_OUTPUTS: tl.constexpr, TILE_INPUTS: tl.constexpr,
 ) -> None:  # fmt: skip
+    """x and the weights are addresses or, if TILED, descriptors."""
     BAND_TILES: tl.constexpr = (OUTPUTS + TILE_OUTPUTS - 1) // TILE_OUTPUTS * _BAND
     top, within = tl.program_id(0) // BAND_TILES * _BAND, tl.program_id(0) % BAND_TILES
     height = tl.minimum((row_count + TILE_ROWS - 1) // TILE_ROWS - top, _BAND)
-    rows = ((top + within % height) * TILE_ROWS + tl.arange(0, TILE_ROWS)).to(tl.int64)
-    first_output = within // height * TILE_OUTPUTS
+    first_row, first_output = (top + within % height) * TILE_ROWS, within // height * TILE_OUTPUTS
+    rows = (first_row + tl.arange(0, TILE_ROWS)).to(tl.int64)
     outputs = first_output + tl.arange(0, TILE_OUTPUTS)
     live, held = rows < row_count, outputs < OUTPUTS
-    weight_rows = weights + outputs.to(tl.int64) * WEIGHT_STRIDE
-    sums = product(x + rows * X_STRIDE, live, weight_rows, held, INPUTS, TILE_INPUTS)
+    if TILED:
+        sums = tiled_product(x, first_row, weights, first_output, INPUTS)
+    else:
+        weight_rows = weights + outputs.to(tl.int64) * WEIGHT_STRIDE
+        sums = product(x + rows * X_STRIDE, live, weight_rows, held, INPUTS, TILE_INPUTS)
     if low is not None:
         sums = add_updates(sums, rows, outputs, held, low, row_slots, directory, LOW_STRIDE)
     out_rows = out + rows * OUT_STRIDE

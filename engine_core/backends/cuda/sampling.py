@@ -23,6 +23,7 @@ from engine_core.backends.noise import noise_key
 
 _NO_TOKEN = tl.constexpr(NO_TOKEN)
 _NO_ID = tl.constexpr(2**31 - 1)
+_LOWEST_LEVEL = tl.constexpr(-0x7F7FFFFF)  # of a finite logit
 
 _DRAW = np.dtype(
     [("key", "<u8"), ("top_k", "<i4"), ("coldness", "<f4"), ("top_p", "<f4"), ("floor", "<f4")]
@@ -129,10 +130,37 @@ def _peak(
 
 @triton.jit
 def _cut_at(place: tl.tensor, ID_BITS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Numbers the cuts in order: a logit's bits with their sign, and then an id counted down."""
+    """Numbers the cuts in order: a level, and then an id counted down."""
     level = (place >> ID_BITS).to(tl.int32)
     size = tl.abs(level).to(tl.float32, bitcast=True)
     return tl.where(level < 0, -size, size), (~place & (1 << ID_BITS) - 1).to(tl.int32)
+
+
+@triton.jit
+def _level(x: tl.tensor) -> tl.tensor:
+    """A logit's bits with their sign, which are in the order of the logits."""
+    size = tl.abs(x).to(tl.int32, bitcast=True)
+    return tl.where(x < 0, -size, size)
+
+
+@triton.jit
+def _top_k_bound(
+    logits: tl.tensor, top_k: tl.tensor, VOCAB: tl.constexpr, PIECE: tl.constexpr
+) -> tl.tensor:
+    """A level that k tokens reach, and seldom more, for one pass over the row.
+
+    It is searched for among the highest logits at each place in a piece, which fit in registers.
+    """
+    leaders = tl.full((PIECE,), -INFINITY, tl.float32)
+    for first in tl.range(0, VOCAB, PIECE, num_stages=3):
+        leaders = tl.maximum(leaders, _piece(logits, first, VOCAB, PIECE)[0])
+    levels = _level(leaders)
+    low, high = tl.full((), _LOWEST_LEVEL, tl.int64), tl.max(levels).to(tl.int64) + 1
+    while high - low > 1:
+        middle = (low + high) >> 1
+        count = tl.sum((levels >= middle.to(tl.int32)).to(tl.int32))
+        low, high = tl.where(count >= top_k, middle, low), tl.where(count <= top_k, middle, high)
+    return low
 
 
 @triton.jit
@@ -140,11 +168,10 @@ def _top_k_cut(
     logits: tl.tensor, top_k: tl.tensor, peak: tl.tensor,
     VOCAB: tl.constexpr, PIECE: tl.constexpr, ID_BITS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    level = tl.abs(peak).to(tl.int32, bitcast=True).to(tl.int64)
-    high = (tl.where(peak < 0, -level, level) + 1) << ID_BITS  # keeps too few
-    low = tl.full((), -0x7F7FFFFF << ID_BITS, tl.int64)  # keeps every finite logit
+    high = (_level(peak).to(tl.int64) + 1) << ID_BITS  # keeps too few
+    low = _top_k_bound(logits, top_k, VOCAB, PIECE) << ID_BITS  # keeps k, or all that are finite
+    middle = low
     while high - low > 1:
-        middle = (low + high) >> 1
         cut, cut_id = _cut_at(middle, ID_BITS)
         counts = tl.full((PIECE,), 0, tl.int32)
         for first in tl.range(0, VOCAB, PIECE, num_stages=3):
@@ -152,6 +179,7 @@ def _top_k_cut(
             counts += _before(x, ids, cut, cut_id).to(tl.int32)
         count = tl.sum(counts)
         low, high = tl.where(count >= top_k, middle, low), tl.where(count <= top_k, middle, high)
+        middle = (low + high) >> 1
     return _cut_at(low, ID_BITS)
 
 

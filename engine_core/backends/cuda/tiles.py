@@ -10,9 +10,13 @@ from typing import Any, NamedTuple
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
-from engine_core.backends.cuda.device import Device, ceil_div
+from engine_core.backends.cuda.device import Device, ceil_div, round_up
 from engine_core.backends.cuda.language import put
+
+_BARRIER_BYTES = 1024  # of shared memory, beside the steps
 
 
 class Tile(NamedTuple):
@@ -29,18 +33,19 @@ class Tile(NamedTuple):
             "TILE_OUTPUTS": self.outputs,
             "TILE_INPUTS": self.inputs,
             "num_warps": self.warps,
-            "num_stages": min(self.stages, device.shared_memory // step_bytes),
+            "num_stages": min(self.stages, (device.shared_memory - _BARRIER_BYTES) // step_bytes),
         }
 
 
 # A narrow tile spreads a small batch's weights over every processor, and a deep one keeps enough
 # loads in flight to fill the memory bus.
 _TENSOR_CORE_TILES = (
-    Tile(16, 32, 256, 4, 4),
-    Tile(64, 32, 128, 4, 4),
-    Tile(64, 64, 128, 4, 4),
-    Tile(128, 64, 64, 4, 4),
-    Tile(128, 128, 64, 8, 4),
+    Tile(16, 32, 512, 4, 4),
+    Tile(16, 64, 256, 4, 4),
+    Tile(64, 32, 256, 4, 4),
+    Tile(64, 64, 128, 4, 6),
+    Tile(64, 128, 128, 4, 4),
+    Tile(128, 128, 64, 8, 6),
     Tile(128, 256, 64, 8, 4),
 )
 _FLOAT32_TILES = (Tile(16, 32, 32, 4, 3), Tile(64, 64, 16, 4, 3))
@@ -59,6 +64,33 @@ def choose_tile(rows: int, outputs: int, dtype: torch.dtype, processors: int) ->
         return ceil_div(count, processors) * (tile.rows + tile.outputs)
 
     return min(tiles_for(dtype), key=loads)
+
+
+def tiled(matrix: Tensor, rows: int, inputs: int) -> TensorDescriptor:
+    """A matrix as Hopper's copy engine reads it, a tile at a time.
+
+    Triton's stand-in for it on older GPUs loads one value at a time, so they use `product`.
+    The engine makes up zeros far more slowly than it copies, so the last tile takes in the rows
+    that follow in the buffer. Their sums are never stored.
+    """
+    (height, width), stride = matrix.shape, matrix.stride(0)
+    room = matrix.untyped_storage().nbytes() // matrix.itemsize - matrix.storage_offset()
+    height = min(round_up(height, rows), (room - width) // stride + 1)
+    whole = matrix.as_strided((height, width), (stride, 1))
+    return TensorDescriptor.from_tensor(whole, [rows, inputs])
+
+
+@triton.jit
+def tiled_product(
+    x: tl.tensor_descriptor, first_row: tl.tensor,
+    weights: tl.tensor_descriptor, first_output: tl.tensor, INPUTS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """`product`, bit for bit, of two `tiled` matrices. The threads are left free to multiply."""
+    sums = tl.full((x.block_shape[0], weights.block_shape[0]), 0, tl.float32)
+    for first in range(0, INPUTS, x.block_shape[1]):
+        left, right = x.load([first_row, first]), weights.load([first_output, first])
+        sums = tl.dot(left, right.T, sums, input_precision="ieee")
+    return sums
 
 
 @triton.jit
