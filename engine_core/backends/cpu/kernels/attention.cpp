@@ -4,13 +4,10 @@
 // segment gives a partial softmax, and the partials are merged in order. That order is the same
 // whether one task walks all the segments, as in a prefill, or several threads share them, as for
 // a lone decoding sequence. A slot that a query may not see never reaches its result.
-#include "kv_layout.h"
+#include "kv_segment.h"
 #include "vector_math.h"
 
 namespace {
-
-constexpr int kSegment = 256;
-constexpr int kSegmentBlocks = kSegment / kBlockSize;
 
 // The queries that pass over a segment while it is in the cache.
 constexpr int kBundleQueries = 48;
@@ -66,33 +63,19 @@ void merge(Partials merged, Partials next, bool is_first) {
   merged.total(0) = merged.total(0) * old_weight[0] + next.total(0) * new_weight[0];
 }
 
-template <class Element>
-struct Segment {
-  const Element* pages[kSegmentBlocks];
-
-  // Entries past the context repeat the last page, so that a tile may always read two.
-  Segment(const Pages<Element>& cache, const Bundle& bundle, int index) {
-    const int last = (bundle.context.end - 1) / kBlockSize;
-    for (int i = 0; i < kSegmentBlocks; ++i) {
-      pages[i] =
-          cache.page(bundle.block_ids[std::min(index * kSegmentBlocks + i, last)], bundle.head);
-    }
-  }
-};
-
-// scores[query][slot] for at least these slots. Meanwhile fetches the segment's values.
+// scores[query][slot] for at least these slots.
 template <int Rows, class Element>
 NOINLINE void score_keys(const Pages<Element>& cache, const Segment<Element>& segment,
-                         const float* queries, Slots slots, float* scores) {
+                         SegmentAhead<Element>& next, const float* queries, Slots slots,
+                         float* scores) {
   constexpr int kVectors = tile_vectors(Rows), kPages = kVectors / kParts;
   const int first = slots.begin / kBlockSize / kPages * kPages;
   for (int block = first; block * kBlockSize < slots.end; block += kPages) {
     const Element* const* const pages = segment.pages + block;
     Floats sums[Rows][kVectors] = {};
+    Streams<Element> ahead = next.take(cache.head_dim * kVectors * kWidth);
     for (size_t d = 0; d < size_t(cache.head_dim); ++d) {
-      UNROLL for (int page = 0; page < kPages; ++page) {
-        __builtin_prefetch(pages[page] + cache.values_offset + d * kBlockSize, 0, 2);
-      }
+      ahead.fetch(kVectors * kWidth);
       add_outer_product(
           sums, [&](int r) INLINE_LAMBDA { return queries[d * Rows + r]; },
           [&](int v) INLINE_LAMBDA {
@@ -123,10 +106,10 @@ void soften(float* scores, Slots slots, const Attention& attention, Partials par
   });
 }
 
-// Adds the weighted values of some slots to the partials. Meanwhile fetches the next keys.
+// Adds the weighted values of some slots to the partials.
 template <int Rows, class Element>
 NOINLINE void add_values(const Pages<Element>& cache, const Segment<Element>& segment,
-                         const Segment<Element>& next, const float* weights, Slots slots,
+                         SegmentAhead<Element>& next, const float* weights, Slots slots,
                          Partials partials) {
   constexpr int kVectors = tile_vectors(Rows);
   const size_t stride = cache.value_stride;
@@ -142,9 +125,9 @@ NOINLINE void add_values(const Pages<Element>& cache, const Segment<Element>& se
       const size_t stop = std::min<size_t>(slots.end, (block + 1) * kBlockSize);
       const Element* values =
           segment.pages[block] + cache.values_offset + slot % kBlockSize * stride + first;
-      const Element* ahead = next.pages[block] + first * kBlockSize;
-      for (; slot < stop; ++slot, values += stride, ahead += kVectors * kWidth) {
-        __builtin_prefetch(ahead, 0, 2);
+      Streams<Element> ahead = next.take(int(stop - slot) * kVectors * kWidth);
+      for (; slot < stop; ++slot, values += stride) {
+        ahead.fetch(kVectors * kWidth);
         add_outer_product(
             sums, [&](int r) INLINE_LAMBDA { return weights[r * kSegment + slot]; },
             [&](int v) INLINE_LAMBDA { return load(values + v * kWidth); });
@@ -176,6 +159,9 @@ class Attending {
         tasks_.push_back({&bundle, first, first + step});
       }
     }
+    // A task fetches only as much of the next as it reads itself, so the short ones go together.
+    const auto by_segment = [](Task a, Task b) { return a.first_segment < b.first_segment; };
+    if (split) std::stable_sort(tasks_.begin(), tasks_.end(), by_segment);
 
     // Each thread has a bundle's transposed queries, its merged partials and its newest ones.
     const size_t area = size_t(bundle_tokens_) * sharing_, dim = cache_.value_stride;
@@ -198,9 +184,9 @@ class Attending {
       prefetch(out_, bundle);
       const bool whole = task.end_segment - task.first_segment == bundle.segments();
       for (int segment = task.first_segment; segment < task.end_segment; ++segment) {
-        const Segment next = segment + 1 < task.end_segment
-                                 ? Segment(cache_, bundle, segment + 1)
-                                 : Segment(cache_, *after.bundle, after.first_segment);
+        SegmentAhead next(cache_, segment + 1 < task.end_segment
+                                      ? segment_of(bundle, segment + 1)
+                                      : segment_of(*after.bundle, after.first_segment));
         attend_segment(bundle, segment, next, transposed, whole ? newest : kept(bundle, segment));
         if (whole) merge_segment(bundle, segment, newest, merged);
       }
@@ -221,6 +207,10 @@ class Attending {
 
  private:
   int queries(const Bundle& bundle) const { return bundle.tokens * sharing_; }
+
+  Segment<Element> segment_of(const Bundle& bundle, int index) const {
+    return {cache_, bundle.block_ids, bundle.head, bundle.context.end, index};
+  }
 
   int earliest(int position) const {
     return attention_.window > 0 ? std::max(0, position - attention_.window + 1) : 0;
@@ -284,9 +274,9 @@ class Attending {
     }
   }
 
-  void attend_segment(const Bundle& bundle, int index, const Segment<Element>& next,
+  void attend_segment(const Bundle& bundle, int index, SegmentAhead<Element>& next,
                       const float* transposed, Partials partials) const {
-    const Segment segment(cache_, bundle, index);
+    const Segment segment = segment_of(bundle, index);
     const EvenSplit tiles(queries(bundle), kTileRows);
     for (int tile = 0; tile < tiles.count; ++tile) {
       const int first = tiles.start(tile), rows = tiles.size(tile);
@@ -298,14 +288,14 @@ class Attending {
   }
 
   // Both ends of `seen` rise from row to row.
-  void attend_tile(const Segment<Element>& segment, const Segment<Element>& next,
+  void attend_tile(const Segment<Element>& segment, SegmentAhead<Element>& next,
                    const float* queries, int rows, const Slots* seen, Partials partials) const {
     const Slots by_any{seen[0].begin, seen[rows - 1].end};
     const Slots by_all{seen[rows - 1].begin, std::max(seen[rows - 1].begin, seen[0].end)};
     if (by_any.empty()) return;
     alignas(kCacheLine) float scores[kTileRows * kSegment];
     with_constant_rows<kTileRows>(rows, [&](auto constant) {
-      score_keys<constant()>(cache_, segment, queries, by_any, scores);
+      score_keys<constant()>(cache_, segment, next, queries, by_any, scores);
     });
     // What only some see goes query by query: a weight of zero would not hide another token's NaN.
     const auto add_alone = [&](int r, Slots slots) {

@@ -2,12 +2,17 @@
 //
 // For each block and each head there is a page. It holds the keys transposed, [head_dim][16 slots],
 // which makes them a panel, and then the values, [16 slots][head_dim rounded up to a strip].
+//
+// Consecutive blocks make a shelf, in which each head's pages lie end to end. A prompt mostly gets
+// consecutive blocks, so attention reads long stretches, which a processor prefetches far better.
 #pragma once
 
 #include "kernels.h"
 #include "tile.h"
 
 static_assert(kBlockSize == kLanes);
+
+constexpr int kShelfBlocks = 16;
 
 template <class Element>
 struct Pages : KvCache {
@@ -20,7 +25,10 @@ struct Pages : KvCache {
         page_size(values_offset + kBlockSize * value_stride) {}
 
   Element* page(int block, int head) const {
-    return reinterpret_cast<Element*>(data) + (size_t(block) * heads + head) * page_size;
+    const int first = block / kShelfBlocks * kShelfBlocks;
+    const int shelved = std::min(kShelfBlocks, blocks - first);
+    const size_t index = size_t(first) * heads + head * shelved + (block - first);
+    return reinterpret_cast<Element*>(data) + index * page_size;
   }
 };
 
