@@ -10,7 +10,7 @@ from bisect import bisect_left
 from itertools import chain, islice, takewhile
 from operator import attrgetter, itemgetter
 
-from engine_core.scheduling.policies import FifoPolicy, Forecast, Pace
+from engine_core.scheduling.policies import Forecast, Pace, SchedulingPolicy
 from engine_core.scheduling.sequence import Sequence, in_context, times_left
 from engine_core.scheduling.waiting import WaitingQueue
 
@@ -33,7 +33,7 @@ MOST_URGENT = 32
 """How many of the waiting requests with the earliest first-token deadlines a step looks at."""
 
 
-class DeadlinePolicy(FifoPolicy):
+class DeadlinePolicy(SchedulingPolicy):
     name = "deadline"
     requeues_deferred = False  # or short prompts would push a long one back for ever
 

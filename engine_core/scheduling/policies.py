@@ -57,13 +57,9 @@ class SchedulingPolicy(ABC):
     requeues_deferred: ClassVar[bool] = True
     """Whether those that are selected but not admitted return to the queue's front."""
 
-    @abstractmethod
     def should_prefill(self, now: float, active: Iterable[Active]) -> bool:
         """May new prefills start in this step?"""
-
-    @abstractmethod
-    def select_prefills(self, pending: Pending[T], capacity: int) -> list[T]:
-        """Which should start, and in what order, given `capacity` free seats?"""
+        return True
 
     def prefill_slice_budget(self, now: float, active: Iterable[Active], full_chunk: int) -> int:
         """How many tokens may go to prefills, new or started: 0 to `full_chunk`."""
@@ -73,6 +69,7 @@ class SchedulingPolicy(ABC):
         """Which decodes come before prefill, and how long may the step take?"""
         return Pace(active, [], math.inf)
 
+    @abstractmethod
     def line_up(
         self,
         now: float,
@@ -82,22 +79,36 @@ class SchedulingPolicy(ABC):
         forecast: Forecast,
     ) -> list[Sequence]:
         """In what order do prompts, started and new, get the step's prefill?"""
+
+
+class AdmissionPolicy(SchedulingPolicy):
+    """One that chooses only who starts. A prompt that has started goes before any new one."""
+
+    @abstractmethod
+    def select_prefills(self, pending: Pending[T], capacity: int) -> list[T]:
+        """Which should start, and in what order, given `capacity` free seats?"""
+
+    def line_up(
+        self,
+        now: float,
+        started: list[Sequence],
+        pending: WaitingQueue,
+        capacity: int,
+        forecast: Forecast,
+    ) -> list[Sequence]:
         return started + self.select_prefills(pending, capacity)
 
 
-class FifoPolicy(SchedulingPolicy):
+class FifoPolicy(AdmissionPolicy):
     """Read prompts as soon as there is room, in the order they came."""
 
     name = "fifo"
-
-    def should_prefill(self, now: float, active: Iterable[Active]) -> bool:
-        return True
 
     def select_prefills(self, pending: Pending[T], capacity: int) -> list[T]:
         return list(islice(pending, capacity))
 
 
-class SlaiPolicy(SchedulingPolicy):
+class SlaiPolicy(AdmissionPolicy):
     """Hold prompts back while a stream is close to its deadline, and favour short ones."""
 
     name = "slai"
