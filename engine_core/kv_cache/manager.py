@@ -19,17 +19,16 @@ from engine_core.proto.multimodal import MultiModalFeature
 
 @dataclass(slots=True)
 class BlockTable:
-    root_key: bytes
+    keys: list[bytes]  # the root's, then each block's; they outlive a preemption
     images: list[MultiModalFeature]
     block_ids: "array[int]" = field(default_factory=lambda: array("i"))  # as a backend reads it
-    keys: list[bytes] = field(default_factory=list)  # computed once; they outlive a preemption
     num_published: int = 0
     epoch: int = 0  # the cache's, when these blocks were claimed
 
 
-def _key(**fields: object) -> bytes:
-    # Fields are named, so that a value in one can never pass for a value in another.
-    return hashlib.sha256(msgspec.msgpack.encode(fields)).digest()
+def _key(*fields: object) -> bytes:
+    # msgpack frames every field, so a value in one can never pass for a value in another.
+    return hashlib.blake2s(msgspec.msgpack.encode(fields)).digest()
 
 
 class KVCacheManager:
@@ -45,7 +44,7 @@ class KVCacheManager:
 
     def new_table(self, request: EngineCoreRequest) -> BlockTable:
         adapter = request.adapter and request.adapter.digest
-        return BlockTable(_key(salt=request.cache_salt, adapter=adapter), request.mm_features)
+        return BlockTable([_key(request.cache_salt, adapter)], request.mm_features)
 
     def estimate(self, table: BlockTable, token_ids: list[int], max_cached: int, guess: int) -> int:
         """How many tokens `claim` would reuse, in time that follows the change from a guess."""
@@ -128,13 +127,13 @@ class KVCacheManager:
         return self.pool.lookup(self._key_at(table, token_ids, index)) if self.caching else None
 
     def _key_at(self, table: BlockTable, token_ids: list[int], index: int) -> bytes:
-        while len(table.keys) <= index:
-            start = len(table.keys) * self.block_size
-            end = start + self.block_size
-            parent = table.keys[-1] if table.keys else table.root_key
+        keys = table.keys
+        while (count := len(keys)) <= index + 1:
+            end = count * self.block_size
+            start = end - self.block_size
             images = table.images and _beginning_between(table.images, start, end)
-            table.keys.append(_key(parent=parent, tokens=token_ids[start:end], images=images))
-        return table.keys[index]
+            keys.append(_key(keys[-1], token_ids[start:end], images))
+        return keys[index + 1]
 
 
 def _beginning_between(

@@ -24,7 +24,7 @@ from engine_core.scheduling.plan import Chunk, ChunkResult, Plan, SequenceKey
 
 @dataclass(slots=True)
 class _Step:
-    chunks: list[Chunk]
+    plan: Plan
     inputs: PassInputs
     hidden: Any
     results: PendingResults | None = None  # once its reading is queued
@@ -51,11 +51,11 @@ class ModelRunner:
     def submit(self, plan: Plan) -> None:
         if self._steps:
             self._read(self._steps[-1])
-        inputs = PassInputs(self._head.lay_out(plan.chunks))
+        inputs = PassInputs(self._head.lay_out(plan))
         for each in self._inputs:
             each.add_to(inputs, plan)
         hidden = self._model.forward(inputs.batch, inputs.extras)
-        self._steps.append(_Step(plan.chunks, inputs, hidden))
+        self._steps.append(_Step(plan, inputs, hidden))
 
     def result(self) -> list[ChunkResult]:
         step = self._steps.popleft()
@@ -66,10 +66,10 @@ class ModelRunner:
 
     def _read(self, step: _Step) -> PendingResults:
         if step.results is None:
-            chunks = step.chunks
+            plan = step.plan
             if step.ended:  # what was kept for them is gone, and their keys may be in use again
-                chunks = [_unread(c) if c.key in step.ended else c for c in chunks]
-            step.results = self._head.read(chunks, step.inputs.batch, step.hidden)
+                plan = Plan([_unread(c) if c.key in step.ended else c for c in plan.chunks])
+            step.results = self._head.read(plan, step.inputs.batch, step.hidden)
         return step.results
 
 

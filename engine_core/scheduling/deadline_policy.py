@@ -39,18 +39,19 @@ class DeadlinePolicy(SchedulingPolicy):
 
     def pace(self, now: float, active: list[Sequence], forecast: Forecast) -> Pace:
         model, margin = forecast.model, forecast.margin
-        left = times_left(active, now, forecast.default_gap)
+        streams = [each for each in active if each.streams]
+        left = times_left(streams, now, forecast.default_gap)
         soonest = min(left, default=math.inf)
         nothing_to_yield_to = not forecast.full_chunk and forecast.decode_step * margin <= soonest
-        if soonest == math.inf or nothing_to_yield_to:
+        if not streams or nothing_to_yield_to:
             return Pace(active, [], soonest / margin)
 
-        ranked = sorted(zip(left, active, strict=True), key=itemgetter(0))
+        ranked = sorted(zip(left, streams, strict=True), key=itemgetter(0))
         left, by_urgency = [each[0] for each in ranked], [each[1] for each in ranked]
         full_step = (forecast.decode_step + model.reading(0, forecast.full_chunk)) * margin
         step = max(min(soonest, full_step), model.fixed)
-        critical, streams = bisect_left(left, CRITICAL_STEPS * step), bisect_left(left, math.inf)
-        first, relaxed = by_urgency[:critical], by_urgency[critical:streams]
+        critical = bisect_left(left, CRITICAL_STEPS * step)
+        first, relaxed = by_urgency[:critical], by_urgency[critical:]
         # Whoever sits this step out must still have time for the next.
         allowed = min(soonest, left[critical] / 2) if relaxed else soonest
 
@@ -60,7 +61,8 @@ class DeadlinePolicy(SchedulingPolicy):
         least = base if allowed < base else base / 4
         spare = max(allowed / margin - base, least)
 
-        sharing = sorted(by_urgency[streams:], key=attrgetter("last_token_at"))  # offline
+        offline = [each for each in active if not each.streams]
+        sharing = sorted(offline, key=attrgetter("last_token_at"))
         if forecast.pool_usage > CROWDED_POOL:
             sharing, relaxed = sharing + relaxed, []
         taken = _fitting(sharing, spare / 2, forecast)
@@ -83,7 +85,7 @@ class DeadlinePolicy(SchedulingPolicy):
         }
 
         def place(each: Sequence) -> tuple[float, ...]:
-            if each.reported and each.allowed_gap != math.inf:  # a stream that was preempted
+            if each.reported and each.streams:  # a stream that was preempted
                 return each.priority, 0, each.last_output_at
             if each is front and owed:
                 return each.priority, 1

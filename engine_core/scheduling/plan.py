@@ -1,6 +1,7 @@
 """What the scheduler asks of the runner for one step, and what the runner answers."""
 
 from array import array
+from collections.abc import Iterator
 
 from msgspec import Struct
 
@@ -33,6 +34,11 @@ class Plan(Struct):
     chunks: list[Chunk]
     encode: list[MultiModalFeature] = []  # for the vision tower, before the chunks
     evict: list[bytes] = []  # the digests of encodings to drop, before that
+    num_decodes: int = 0  # the first chunks: each is one token, samples, and scores nothing
+
+    def others(self) -> Iterator[tuple[int, Chunk]]:
+        """The chunks after the decodes, with their indices. They are few, and the decodes many."""
+        return enumerate(self.chunks[self.num_decodes :], self.num_decodes)
 
 
 class ChunkResult(Struct, gc=False):

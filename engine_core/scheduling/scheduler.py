@@ -10,7 +10,7 @@ ended or been preempted is dropped.
 
 import math
 from bisect import insort
-from collections import defaultdict
+from collections import defaultdict, deque
 from operator import attrgetter
 
 from msgspec.structs import replace
@@ -71,6 +71,7 @@ class Scheduler:
         self._timekeeper = Timekeeper(self.step_times)
         self._waiting = WaitingQueue()
         self._running: list[Sequence] = []  # by priority, then by admission; the last goes first
+        self._in_flight: deque[list[Sequence]] = deque()  # the owners of each step's chunks
         self._totals = SchedulerStats()
 
     @property
@@ -146,39 +147,38 @@ class Scheduler:
         plan = step.plan()
         if plan.chunks:
             self._timekeeper.planned(step.load(), now)
+            self._in_flight.append(step.sequences())
         return plan
 
     def commit(self, plan: Plan, results: list[ChunkResult], now: float) -> OutputsByClient:
         """Apply the results of the oldest step in flight, which ended at `now`."""
         self._timekeeper.ended(plan, results, now)
         outputs: OutputsByClient = defaultdict(list)
-        default_gap, made, met, missed = self._timekeeper.default_gap, 0, 0, 0
-        for chunk, result in zip(plan.chunks, results, strict=True):
-            sequence = self.sequences.get(chunk.key)
-            if sequence is None or sequence.table.block_ids is not chunk.block_ids:
+        default_gap, totals, made = self._timekeeper.default_gap, self._totals, 0
+        owners = self._in_flight.popleft()
+        for sequence, chunk, result in zip(owners, plan.chunks, results, strict=True):
+            if sequence.table.block_ids is not chunk.block_ids:
                 continue  # it gave up its blocks while the step ran
             if result.prompt_logprobs and sequence.prompt_logprobs is not None:
                 sequence.prompt_logprobs += result.prompt_logprobs
             if result.failure:
-                outputs[chunk.key[0]].append(self._fail(sequence, result.failure))
+                outputs[sequence.client].append(self._fail(sequence, result.failure))
             elif chunk.end == len(sequence.token_ids):
+                output = sequence.extend(result)
                 if not sequence.reported:
                     self._count_first_token(sequence, now)
-                elif (
-                    allowed := sequence.allowed_gap or default_gap
-                ) < now - sequence.last_output_at:
-                    missed += 1
-                elif allowed < math.inf:
-                    met += 1
+                    output.prefill = sequence.take_report()
+                elif sequence.streams:
+                    if now - sequence.last_output_at > (sequence.allowed_gap or default_gap):
+                        totals.tbt_deadlines_missed += 1
+                    else:
+                        totals.tbt_deadlines_met += 1
                 sequence.last_output_at = now
-                output = sequence.extend(result)
                 made += len(output.new_token_ids)
-                outputs[chunk.key[0]].append(output)
+                outputs[sequence.client].append(output)
                 if output.finish_reason:
                     self._end(sequence)
-        self._totals.num_generation_tokens += made
-        self._totals.tbt_deadlines_met += met
-        self._totals.tbt_deadlines_missed += missed
+        totals.num_generation_tokens += made
         return outputs
 
     def _ready(self) -> tuple[list[Sequence], list[Sequence]]:
@@ -300,6 +300,8 @@ class Scheduler:
     def _fail(self, sequence: Sequence, failure: Failure) -> EngineCoreOutput:
         output = sequence.extend(ChunkResult([]))
         output.finish_reason, output.failure = "error", failure
+        if not sequence.reported:
+            output.prefill = sequence.take_report()
         if broken := failure.kind == "failed":
             self._encoder_cache.drop(each.digest for each in sequence.request.mm_features)
         self._end(sequence, spoiled=broken)

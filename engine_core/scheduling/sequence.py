@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Collection, Iterable
-from operator import attrgetter
 from typing import NamedTuple
 
 from engine_core.kv_cache.manager import BlockTable
@@ -13,6 +12,8 @@ from engine_core.proto.messages import (
     TokenLogprobs,
 )
 from engine_core.scheduling.plan import ChunkResult, SequenceKey
+
+_NO_TOKENS: frozenset[int] = frozenset()
 
 
 class Terms(NamedTuple):
@@ -35,6 +36,7 @@ class Sequence:
     ) -> None:
         params = request.sampling_params
         self.key = key
+        self.client, self.handle = key
         self.request = request
         self.table = table
         self.adapter = request.adapter.digest if request.adapter else None
@@ -56,7 +58,8 @@ class Sequence:
         self.last_output_at = now  # the end of that step
         tbt, ttft = params.tbt_deadline_ms, params.ttft_deadline_ms
         tbt, ttft = tbt or terms.tbt_deadline_ms, ttft or terms.ttft_deadline_ms
-        self.allowed_gap = (tbt and tbt / 1000) if params.streams else math.inf  # None: the default
+        self.streams = params.streams  # if not, no gap between its tokens is too long
+        self.allowed_gap = tbt and tbt / 1000  # None for the default
         resumed = bool(request.output_token_ids)
         self.first_token_due = now + ttft / 1000 if ttft and not resumed else math.inf
 
@@ -65,9 +68,8 @@ class Sequence:
         # A resumed request was given its prompt's logprobs with its first token.
         scoring = params.prompt_logprobs is not None and not (resumed or request.pooling_params)
         self.prompt_logprobs: list[TokenLogprobs] | None = [] if scoring else None
-        self._stop_reasons: dict[int, int | None] = {i: i for i in params.stop_token_ids or ()}
-        if params.stops_at_eos:
-            self._stop_reasons |= dict.fromkeys(terms.eos_token_ids)
+        self._eos = terms.eos_token_ids if params.stops_at_eos else _NO_TOKENS
+        self._stops = self._eos.union(ids) if (ids := params.stop_token_ids) else self._eos
 
     @property
     def num_tokens(self) -> int:
@@ -97,35 +99,43 @@ class Sequence:
 
     def extend(self, result: ChunkResult) -> EngineCoreOutput:
         """Take a step's tokens, as far as the first that ends the sequence."""
-        known, logprobs = self.token_ids, result.logprobs
-        before, new = len(known), result.token_ids
-        output = EngineCoreOutput(self.key[1], before - self.num_prompt_tokens, new, logprobs)
-        if not self.reported:
-            output.prefill, self.reported, self.first_token_due = self.report, True, math.inf
-        for token_id in new:
-            known.append(token_id)
-            if token_id in self._stop_reasons:
-                output.finish_reason, output.stop_reason = "stop", self._stop_reasons[token_id]
-                output.new_token_ids = known[before:]
-                output.new_logprobs = logprobs and logprobs[: len(known) - before]
-                return output
-        if (length := len(known)) >= self.max_len:  # a step is never allowed to run past it
+        known, new = self.token_ids, result.token_ids
+        before = len(known)
+        output = EngineCoreOutput(
+            self.handle, before - self.num_prompt_tokens, new, result.logprobs
+        )
+        known += new
+        if not self._stops.isdisjoint(new):
+            self._cut_at_stop(output)
+        elif len(known) >= self.max_len:  # a step is never allowed to run past it
             output.finish_reason = "length" if result.pooled is None else "stop"
             output.pooling_output = result.pooled
-        elif length > before + 1:
-            self.num_computed = length - 1  # guesses that came true were computed too
+        elif len(new) > 1:
+            self.num_computed = len(known) - 1  # guesses that came true were computed too
         return output
+
+    def take_report(self) -> PrefillReport | None:
+        """For its first output."""
+        self.reported, self.first_token_due = True, math.inf
+        return self.report
+
+    def _cut_at_stop(self, output: EngineCoreOutput) -> None:
+        new, logprobs = output.new_token_ids, output.new_logprobs
+        count, stop = next((n, token) for n, token in enumerate(new, 1) if token in self._stops)
+        del self.token_ids[self.num_prompt_tokens + output.start + count :]
+        output.new_token_ids, output.new_logprobs = new[:count], logprobs and logprobs[:count]
+        output.finish_reason, output.stop_reason = "stop", None if stop in self._eos else stop
 
 
 def in_context(decoding: Collection[Sequence]) -> int:
     """How many tokens their next decodes attend to, in all."""
-    return sum(map(attrgetter("num_computed"), decoding)) + len(decoding)
+    return sum([each.num_computed for each in decoding]) + len(decoding)
 
 
-def times_left(decoding: Iterable[Sequence], now: float, default_gap: float) -> list[float]:
+def times_left(streams: Iterable[Sequence], now: float, default_gap: float) -> list[float]:
     """For each, how long until the token that has yet to be planned is late."""
     return [
         (each.allowed_gap or default_gap)
         - (now - each.last_output_at if each.num_computed < len(each.token_ids) else 0.0)
-        for each in decoding
+        for each in streams
     ]

@@ -10,7 +10,7 @@ from engine_core.kv_cache.manager import KVCacheManager
 from engine_core.proto.multimodal import MultiModalFeature
 from engine_core.scheduling.encoder_cache import EncoderCache
 from engine_core.scheduling.plan import Chunk, Plan
-from engine_core.scheduling.sequence import Sequence, in_context
+from engine_core.scheduling.sequence import Sequence
 from engine_core.scheduling.step_time import StepLoad, StepTimeModel, load_of
 
 MAX_SPECULATING = 32
@@ -37,25 +37,27 @@ class Step:
         self._now = now
         self._decoded_context = 0
         self._decodes: list[Sequence] = []
+        self._prompts: list[Sequence] = []
         self._decode_chunks: list[Chunk] = []
         self._prefill_chunks: list[Chunk] = []
         self._encode: list[MultiModalFeature] = []
 
     def decode(self, sequences: list[Sequence]) -> None:
         """Give each its next token, whatever that costs."""
-        self.tokens -= len(sequences)
-        context = in_context(sequences)
-        self._seconds -= self._model.decoding(len(sequences), context)
-        self._decoded_context += context
-        self._decodes += sequences
         add, block_size, now = self._decode_chunks.append, self._kv_cache.block_size, self._now
+        context = 0
         for each in sequences:  # a few hundred of them, so this loop is kept lean
             start, table, known = each.num_computed, each.table, each.token_ids
             end = each.num_computed = start + 1
             each.last_token_at = now
+            context += end
             if end // block_size > table.num_published:
                 self._kv_cache.publish(table, known, min(end, len(known)))
             add(Chunk(each.key, each.request, known, table.block_ids, start, end, True))
+        self.tokens -= len(sequences)
+        self._seconds -= self._model.decoding(len(sequences), context)
+        self._decoded_context += context
+        self._decodes += sequences
 
     def decode_while_room(self, sequences: list[Sequence]) -> None:
         count, seconds = 0, self._seconds
@@ -87,6 +89,7 @@ class Step:
         chunk = Chunk(sequence.key, sequence.request, known, table.block_ids, start, end, samples)
         if unscored := sequence.unscored:
             chunk.scored = range(max(unscored.start, start), min(unscored.stop, end))
+        self._prompts.append(sequence)
         self._prefill_chunks.append(chunk)
         return end - start
 
@@ -109,9 +112,14 @@ class Step:
         tokens, samples, pairs, keys = load_of(self._prefill_chunks)
         return StepLoad(tokens + count, samples + count, pairs + context, keys + context)
 
+    def sequences(self) -> list[Sequence]:
+        """The owner of each of the plan's chunks."""
+        return self._decodes + self._prompts
+
     def plan(self) -> Plan:
         chunks = self._decode_chunks + self._prefill_chunks
-        return Plan(chunks, self._encode, self._encoder_cache.close_step() if chunks else [])
+        evict = self._encoder_cache.close_step() if chunks else []
+        return Plan(chunks, self._encode, evict, len(self._decodes))
 
     def _model_for(self, prompt: Sequence) -> StepTimeModel:
         return self._model.scoring() if prompt.unscored else self._model

@@ -19,7 +19,7 @@ from engine_core.runner.heads.interface import PendingResults
 from engine_core.runner.heads.picks import Picks
 from engine_core.runner.heads.prompt_scores import PromptScores
 from engine_core.runner.sampler import Samplers
-from engine_core.scheduling.plan import Chunk, ChunkResult, SequenceKey
+from engine_core.scheduling.plan import Chunk, ChunkResult, Plan, SequenceKey
 
 
 class GenerationHead:
@@ -37,7 +37,7 @@ class GenerationHead:
         self._drafter = drafter
         self._pick = partial(picks, backend, samplers)
         self._drafts: dict[int, list[int]] = {}  # those of the pass that was laid out last
-        self._latest: Picks | None = None
+        self._pending: Picks | None = None  # the latest, until its tokens are on the host
 
     def prepare(self, key: SequenceKey, request: EngineCoreRequest) -> Future[Any] | None:
         return self._samplers.prepare(key, request)
@@ -46,23 +46,22 @@ class GenerationHead:
         self._samplers.forget(key)
         self._drafter.forget(key)
 
-    def lay_out(self, chunks: list[Chunk]) -> Batch:
-        tokens = [chunk.token_ids[chunk.start : chunk.end] for chunk in chunks]
-        if self._latest and not all(tokens):
-            self._latest.feed(chunks, tokens)
+    def lay_out(self, plan: Plan) -> Batch:
+        chunks, pending = plan.chunks, self._pending
+        firsts = pending.feed(chunks) if pending else [c.token_ids[c.start] for c in chunks]
         self._drafts = self._drafter.propose(chunks)
-        for index, draft in self._drafts.items():
-            tokens[index] += draft
-        return build_batch(tokens, [c.start for c in chunks], [c.block_ids for c in chunks])
+        rests = {index: c.token_ids[c.start + 1 : c.end] for index, c in plan.others()}
+        starts, tables = [c.start for c in chunks], [c.block_ids for c in chunks]
+        return build_batch(firsts, rests | self._drafts, starts, tables)
 
-    def read(self, chunks: list[Chunk], batch: Batch, hidden: Any) -> PendingResults:
+    def read(self, plan: Plan, batch: Batch, hidden: Any) -> PendingResults:
         # Prompts come first, so that the logits of drafts are still there to be checked.
         prompts = {
             index: PromptScores(self._model, self._backend, hidden, int(batch.row_starts[index]), c)
-            for index, c in enumerate(chunks)
+            for index, c in plan.others()
             if c.scored
         }
-        sampled = self._sample(chunks, batch, hidden)
+        sampled = self._sample(plan, batch, hidden)
 
         def wait() -> list[ChunkResult]:
             results = sampled()
@@ -72,8 +71,8 @@ class GenerationHead:
 
         return wait
 
-    def _sample(self, chunks: list[Chunk], batch: Batch, hidden: Any) -> PendingResults:
-        silent = [index for index, chunk in enumerate(chunks) if not chunk.samples]
+    def _sample(self, plan: Plan, batch: Batch, hidden: Any) -> PendingResults:
+        chunks, silent = plan.chunks, [index for index, c in plan.others() if not c.samples]
         if len(silent) == len(chunks):
             return lambda: [ChunkResult([]) for _ in chunks]
         # The row of each last known token, and then the rows of each draft.
@@ -86,10 +85,12 @@ class GenerationHead:
         for index in reversed(silent):  # they are few, and a pass over all chunks would show
             del sampling[index], rows[index]
         logits = self._model.logits(hidden, rows + draft_rows)
-        picks = self._latest = self._pick(logits[: len(rows)], sampling)
+        picks = self._pending = self._pick(logits[: len(rows)], sampling)
 
         def wait() -> list[ChunkResult]:
             results, row = picks.wait(), len(rows)
+            if self._pending is picks:
+                self._pending = None
             for index in silent:
                 results.insert(index, ChunkResult([]))
             for index, draft in drafts.items():

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 from engine_core.backends.batch import Batch
 from engine_core.proto.messages import Failure
 from engine_core.runner.interface import KeepsRequests
-from engine_core.scheduling.plan import Chunk, ChunkResult
+from engine_core.scheduling.plan import ChunkResult, Plan
 
 MAX_SCORED_ROWS = 64
 """A prompt is scored in pieces, since every row of logits is as wide as the vocabulary."""
@@ -22,8 +22,8 @@ PendingResults = Callable[[], list[ChunkResult]]
 class Head(KeepsRequests, Protocol):
     """Its two calls alternate: one pass is read before the next is laid out."""
 
-    def lay_out(self, chunks: list[Chunk]) -> Batch:
+    def lay_out(self, plan: Plan) -> Batch:
         """A sequence for each chunk, in order."""
 
-    def read(self, chunks: list[Chunk], batch: Batch, hidden: Any) -> PendingResults:
+    def read(self, plan: Plan, batch: Batch, hidden: Any) -> PendingResults:
         """Queue all that needs the hidden states, which the next pass overwrites."""

@@ -42,12 +42,12 @@ class Picks:
             chosen = list(map(picked, range(max(self._tops) + 1)))
             self._scores = backend.score(logits[: len(chosen)], chosen, max(self._tops.values()))
 
-    def feed(self, chunks: list[Chunk], tokens: list[list[int]]) -> None:
-        """Give each chunk of the next step that has no token yet the one that is picked here."""
-        rows = {chunk.key: row for row, chunk in enumerate(self._chunks)}
-        for chunk, own in zip(chunks, tokens, strict=True):
-            if not own:
-                own.append(picked(rows[chunk.key]))
+    def feed(self, chunks: list[Chunk]) -> list[int]:
+        """The first token of each chunk of the next step. If unknown, it is one picked here."""
+        picks = {chunk.key: picked(row) for row, chunk in enumerate(self._chunks)}
+        return [
+            c.token_ids[c.start] if c.start < len(c.token_ids) else picks[c.key] for c in chunks
+        ]
 
     def wait(self) -> list[ChunkResult]:
         token_ids = self._token_ids()

@@ -7,9 +7,9 @@ import numpy as np
 from engine_core.backends.batch import Batch
 from engine_core.models.interface import Pooled, Pooler
 from engine_core.proto.messages import EngineCoreRequest
-from engine_core.runner.batching import build_batch
+from engine_core.runner.batching import batch_from
 from engine_core.runner.heads.interface import NOT_FINITE, PendingResults
-from engine_core.scheduling.plan import Chunk, ChunkResult, SequenceKey
+from engine_core.scheduling.plan import ChunkResult, Plan, SequenceKey
 
 
 class PoolingHead:
@@ -22,19 +22,18 @@ class PoolingHead:
     def forget(self, key: SequenceKey) -> None:
         pass
 
-    def lay_out(self, chunks: list[Chunk]) -> Batch:
-        tokens = [chunk.token_ids[chunk.start : chunk.end] for chunk in chunks]
-        return build_batch(tokens, [c.start for c in chunks], [c.block_ids for c in chunks])
+    def lay_out(self, plan: Plan) -> Batch:
+        return batch_from(plan.chunks, [chunk.start for chunk in plan.chunks])
 
-    def read(self, chunks: list[Chunk], batch: Batch, hidden: Any) -> PendingResults:
+    def read(self, plan: Plan, batch: Batch, hidden: Any) -> PendingResults:
         starts = batch.row_starts.tolist()
         ending = {
             index: Pooled(range(*starts[index : index + 2]), asked.dimensions, asked.use_activation)
-            for index, chunk in enumerate(chunks)
+            for index, chunk in enumerate(plan.chunks)
             if (asked := chunk.request.pooling_params) and chunk.end == len(chunk.token_ids)
         }
         vectors = self._pooler.pool(hidden, list(ending.values())) if ending else []
-        results = [ChunkResult([]) for _ in chunks]
+        results = [ChunkResult([]) for _ in plan.chunks]
         for index, vector in zip(ending, vectors, strict=True):
             if np.isfinite(vector).all():
                 results[index].pooled = vector.astype("<f4").tobytes()
