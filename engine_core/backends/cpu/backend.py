@@ -2,6 +2,7 @@
 
 import importlib
 import math
+import struct
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -33,10 +34,7 @@ from engine_core.backends.noise import noise_key
 # Raise this with any change that alters a bit of any result.
 KERNEL_REVISION = 2
 
-# `Draw` in kernels.h.
-_DRAW = np.dtype(
-    [("key", "u8"), ("temperature", "f4"), ("top_k", "i4"), ("top_p", "f4"), ("min_p", "f4")]
-)
+_DRAW = struct.Struct("Qfiff")  # `Draw` in kernels.h
 _LARGEST_FLOAT = float(np.finfo(np.float32).max)
 
 
@@ -142,18 +140,19 @@ class CpuBackend:
                     for edit in draw.edits:
                         apply_edit(edit, row)
         vocab_size = logits.shape[1]
-        settings = [
-            (
-                noise_key(draw),
-                min(draw.temperature, _LARGEST_FLOAT),
-                min(draw.top_k, vocab_size),
+        packed = [
+            _DRAW.pack(
+                noise_key(draw) if draw.temperature else 0,
+                draw.temperature if draw.temperature < _LARGEST_FLOAT else _LARGEST_FLOAT,
+                draw.top_k if draw.top_k < vocab_size else vocab_size,
                 draw.top_p,
                 draw.min_p,
             )
             for draw in draws
         ]
+        settings = np.frombuffer(b"".join(packed), f"V{_DRAW.size}")
         token_ids = np.empty(len(draws), np.int32)
-        self._launcher.launch(self._kernels.sample(logits, np.array(settings, _DRAW), token_ids))
+        self._launcher.launch(self._kernels.sample(logits, settings, token_ids))
         self._launcher.picks = token_ids
         return token_ids.tolist
 
