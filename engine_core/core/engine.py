@@ -98,7 +98,7 @@ class EngineCore:
         if preparing := self._preparing.pop(key, None):
             produced = len(preparing.request.output_token_ids)
         elif sequence := self.scheduler.sequences.get(key):
-            produced = sequence.num_tokens - sequence.num_prompt_tokens
+            produced = sequence.num_made
         self.scheduler.abort(key)
         self._runner.forget(key)
         return produced

@@ -14,33 +14,30 @@ def build_batch(
     firsts: list[int], rests: dict[int, list[int]], starts: list[int], tables: list["array[int]"]
 ) -> Batch:
     """For each sequence: its first token, any that follow, the first's position, and its blocks."""
-    # Whole columns at a time: a loop over a few hundred sequences would show in a step.
-    token_ids, positions = _ints(firsts), _ints(starts)
-    row_starts = np.arange(len(firsts) + 1, dtype=np.int32)
-    if rests:
-        lengths = np.ones(len(firsts), np.int32)
-        lengths[list(rests)] += _ints(map(len, rests.values()))
-        lengths.cumsum(out=row_starts[1:])
-        token_ids = token_ids.repeat(lengths)
-        for index, rest in rests.items():
-            token_ids[row_starts[index] + 1 : row_starts[index + 1]] = rest
-        offsets = (positions - row_starts[:-1]).repeat(lengths)
-        positions = np.arange(len(token_ids), dtype=np.int32) + offsets
+    # Only the few with more than a token get a turn of the loop, since hundreds may have one.
+    token_ids, positions, lengths = firsts.copy(), starts.copy(), [1] * len(firsts)
+    for index, rest in sorted(rests.items(), reverse=True):
+        after, position = slice(index + 1, index + 1), starts[index] + 1
+        token_ids[after], positions[after] = rest, range(position, position + len(rest))
+        lengths[index] += len(rest)
     return Batch(
-        token_ids=token_ids,
-        positions=positions,
-        row_starts=row_starts,
+        token_ids=_ints(token_ids),
+        positions=_ints(positions),
+        row_starts=_starts(lengths) if rests else np.arange(len(firsts) + 1, dtype=np.int32),
         block_ids=np.frombuffer(bytearray().join(tables), np.int32),
-        block_starts=_ints(accumulate(map(len, tables[:-1]), initial=0)),
+        block_starts=_starts(map(len, tables[:-1])),
     )
 
 
 def batch_from(chunks: list[Chunk], starts: list[int]) -> Batch:
     """Each chunk's known tokens, from its start in `starts`."""
-    pieces = list(enumerate(zip(chunks, starts, strict=True)))
-    firsts = [chunk.token_ids[start] for _, (chunk, start) in pieces]
-    rests = {i: c.token_ids[start + 1 : c.end] for i, (c, start) in pieces if start + 1 < c.end}
-    return build_batch(firsts, rests, starts, [chunk.block_ids for chunk in chunks])
+    tokens = [c.token_ids[start : c.end] for c, start in zip(chunks, starts, strict=True)]
+    rests = {index: own[1:] for index, own in enumerate(tokens) if len(own) > 1}
+    return build_batch([own[0] for own in tokens], rests, starts, [c.block_ids for c in chunks])
+
+
+def _starts(lengths: Iterable[int]) -> Ints:
+    return _ints(accumulate(lengths, initial=0))
 
 
 def _ints(values: Iterable[int]) -> Ints:

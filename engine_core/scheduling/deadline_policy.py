@@ -39,13 +39,13 @@ class DeadlinePolicy(SchedulingPolicy):
 
     def pace(self, now: float, active: list[Sequence], forecast: Forecast) -> Pace:
         model, margin = forecast.model, forecast.margin
-        streams = [each for each in active if each.streams]
-        left = times_left(streams, now, forecast.default_gap)
+        left = times_left(active, now, forecast.default_gap)
         soonest = min(left, default=math.inf)
         nothing_to_yield_to = not forecast.full_chunk and forecast.decode_step * margin <= soonest
-        if not streams or nothing_to_yield_to:
+        if not left or nothing_to_yield_to:
             return Pace(active, [], soonest / margin)
 
+        streams = [each for each in active if each.streams]
         ranked = sorted(zip(left, streams, strict=True), key=itemgetter(0))
         left, by_urgency = [each[0] for each in ranked], [each[1] for each in ranked]
         full_step = (forecast.decode_step + model.reading(0, forecast.full_chunk)) * margin

@@ -7,7 +7,9 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from itertools import islice
-from typing import ClassVar, NamedTuple, Protocol, TypeVar
+from typing import ClassVar, Protocol, TypeVar
+
+from msgspec import Struct
 
 from engine_core.scheduling.sequence import Sequence
 from engine_core.scheduling.step_time import StepTimeModel
@@ -32,7 +34,7 @@ class Pending(Protocol[T_co]):
         """By prompt length, with ties in queue order."""
 
 
-class Forecast(NamedTuple):
+class Forecast(Struct, frozen=True):
     """What the scheduler expects of the step that it is about to plan."""
 
     model: StepTimeModel
@@ -45,7 +47,7 @@ class Forecast(NamedTuple):
     free_tokens: int  # in the pool
 
 
-class Pace(NamedTuple):
+class Pace(Struct, frozen=True):
     first: list[Sequence]  # these decode in this step
     later: list[Sequence]  # these do, in this order, if prefill leaves room
     seconds: float  # the step is filled until the model predicts this

@@ -9,9 +9,7 @@ ended or been preempted is dropped.
 """
 
 import math
-from bisect import insort
 from collections import defaultdict, deque
-from operator import attrgetter
 
 from msgspec.structs import replace
 
@@ -27,6 +25,7 @@ from engine_core.proto.messages import (
 from engine_core.scheduling.encoder_cache import EncoderCache
 from engine_core.scheduling.plan import ChunkResult, Plan, SequenceKey
 from engine_core.scheduling.policies import Forecast
+from engine_core.scheduling.running import RunningList
 from engine_core.scheduling.select import create_policy
 from engine_core.scheduling.sequence import Sequence, Terms
 from engine_core.scheduling.step import Step
@@ -70,7 +69,7 @@ class Scheduler:
         self._terms = Terms(max_model_len, eos_token_ids, *deadlines)
         self._timekeeper = Timekeeper(self.step_times)
         self._waiting = WaitingQueue()
-        self._running: list[Sequence] = []  # by priority, then by admission; the last goes first
+        self._running = RunningList()
         self._in_flight: deque[list[Sequence]] = deque()  # the owners of each step's chunks
         self._totals = SchedulerStats()
 
@@ -79,14 +78,13 @@ class Scheduler:
         return bool(self.sequences)
 
     def stats(self) -> SchedulerStats:
-        unread = sum([each.num_unread for each in self._running if not each.is_decoding])
         return replace(
             self._totals,
             num_running_reqs=len(self._running),
             num_waiting_reqs=len(self._waiting),
             kv_cache_usage=self.kv_cache.usage,
-            num_pending_tokens=self._waiting.num_tokens + unread,
-            running_adapters=tuple(self._running_adapters()),
+            num_pending_tokens=self._waiting.num_tokens + self._running.num_unread(),
+            running_adapters=tuple(self._running.adapters),
             waiting_adapters=tuple(self._waiting.adapters),
         )
 
@@ -152,33 +150,36 @@ class Scheduler:
 
     def commit(self, plan: Plan, results: list[ChunkResult], now: float) -> OutputsByClient:
         """Apply the results of the oldest step in flight, which ended at `now`."""
-        self._timekeeper.ended(plan, results, now)
         outputs: OutputsByClient = defaultdict(list)
-        default_gap, totals, made = self._timekeeper.default_gap, self._totals, 0
-        owners = self._in_flight.popleft()
+        owners, totals, guessed = self._in_flight.popleft(), self._totals, 0
+        default_gap = self._timekeeper.default_gap
         for sequence, chunk, result in zip(owners, plan.chunks, results, strict=True):
             if sequence.table.block_ids is not chunk.block_ids:
                 continue  # it gave up its blocks while the step ran
-            if result.prompt_logprobs and sequence.prompt_logprobs is not None:
-                sequence.prompt_logprobs += result.prompt_logprobs
             if result.failure:
                 outputs[sequence.client].append(self._fail(sequence, result.failure))
-            elif chunk.end == len(sequence.token_ids):
+                continue
+            if sequence.reported and chunk.samples:
                 output = sequence.extend(result)
-                if not sequence.reported:
-                    self._count_first_token(sequence, now)
-                    output.prefill = sequence.take_report()
-                elif sequence.streams:
+                if sequence.streams:
                     if now - sequence.last_output_at > (sequence.allowed_gap or default_gap):
                         totals.tbt_deadlines_missed += 1
                     else:
                         totals.tbt_deadlines_met += 1
-                sequence.last_output_at = now
-                made += len(output.new_token_ids)
-                outputs[sequence.client].append(output)
-                if output.finish_reason:
-                    self._end(sequence)
-        totals.num_generation_tokens += made
+                    sequence.last_output_at = now
+            elif sequence.take_prompt_chunk(chunk, result):
+                self._count_first_token(sequence, now)
+                output = sequence.first_output(result, now)
+            else:
+                continue
+            if chunk.lookahead:
+                guessed += result.guessed
+                sequence.num_computed = sequence.num_tokens - 1  # true guesses were computed too
+            totals.num_generation_tokens += len(output.new_token_ids)
+            outputs[sequence.client].append(output)
+            if output.finish_reason:
+                self._end(sequence)
+        self._timekeeper.ended(plan, guessed, now)
         return outputs
 
     def _ready(self) -> tuple[list[Sequence], list[Sequence]]:
@@ -248,7 +249,7 @@ class Scheduler:
         if cached is None:
             return False
         self._waiting.remove(sequence)
-        insort(self._running, sequence, key=attrgetter("priority"))
+        self._running.add(sequence)
         sequence.num_computed = cached
         if sequence.report is None:
             sequence.report = PrefillReport(
@@ -264,10 +265,7 @@ class Scheduler:
         """Whether its adapter can join those that are running."""
         if sequence.adapter is None:
             return True
-        return len(self._running_adapters() | {sequence.adapter}) <= self._max_loras
-
-    def _running_adapters(self) -> set[str]:
-        return {each.adapter for each in self._running if each.adapter}
+        return len({*self._running.adapters, sequence.adapter}) <= self._max_loras
 
     def _num_cached(self, sequence: Sequence) -> int:
         return self.kv_cache.estimate(
@@ -277,7 +275,7 @@ class Scheduler:
     def _make_room(self, sequence: Sequence) -> bool:
         """Preempt the least important until the next token fits. False if it does not."""
         while not self.kv_cache.grow(sequence.table, sequence.num_computed + 1):
-            if self._running[-1] is sequence and sequence.awaits_token:
+            if self._running.last is sequence and sequence.awaits_token:
                 return False  # going now, it would lose that token each time it came back
             self._totals.num_preemptions += 1
             if self._preempt_last() is sequence:
@@ -285,7 +283,7 @@ class Scheduler:
         return True
 
     def _preempt_last(self) -> Sequence:
-        victim = self._running.pop()
+        self._running.remove(victim := self._running.last)
         self.kv_cache.release(victim.table)
         victim.is_decoding, victim.num_computed = False, self._num_cached(victim)
         self._waiting.move_to_front([victim])
@@ -298,10 +296,8 @@ class Scheduler:
             self._totals.ttft_deadlines_met += 1
 
     def _fail(self, sequence: Sequence, failure: Failure) -> EngineCoreOutput:
-        output = sequence.extend(ChunkResult([]))
-        output.finish_reason, output.failure = "error", failure
-        if not sequence.reported:
-            output.prefill = sequence.take_report()
+        output = EngineCoreOutput(sequence.handle, sequence.num_made, [], None, "error")
+        output.failure, output.prefill = failure, None if sequence.reported else sequence.report
         if broken := failure.kind == "failed":
             self._encoder_cache.drop(each.digest for each in sequence.request.mm_features)
         self._end(sequence, spoiled=broken)

@@ -11,9 +11,7 @@ from engine_core.proto.messages import (
     PrefillReport,
     TokenLogprobs,
 )
-from engine_core.scheduling.plan import ChunkResult, SequenceKey
-
-_NO_TOKENS: frozenset[int] = frozenset()
+from engine_core.scheduling.plan import Chunk, ChunkResult, SequenceKey
 
 
 class Terms(NamedTuple):
@@ -47,6 +45,8 @@ class Sequence:
         self.max_len = terms.max_model_len
         if max_tokens is not None:
             self.max_len = min(self.max_len, self.num_prompt_tokens + max_tokens)
+        self.num_made = len(request.output_token_ids)
+        self._max_made = self.max_len - self.num_prompt_tokens
 
         self.num_computed = 0  # tokens that are planned or computed; while it waits, cached
         self.is_decoding = False  # its prompt has been planned to the end since it was admitted
@@ -55,7 +55,7 @@ class Sequence:
 
         self.arrived_at = now
         self.last_token_at = now  # the start of the step that made its last token
-        self.last_output_at = now  # the end of that step
+        self.last_output_at = now  # the end of that step, kept up only for a stream
         tbt, ttft = params.tbt_deadline_ms, params.ttft_deadline_ms
         tbt, ttft = tbt or terms.tbt_deadline_ms, ttft or terms.ttft_deadline_ms
         self.streams = params.streams  # if not, no gap between its tokens is too long
@@ -68,8 +68,9 @@ class Sequence:
         # A resumed request was given its prompt's logprobs with its first token.
         scoring = params.prompt_logprobs is not None and not (resumed or request.pooling_params)
         self.prompt_logprobs: list[TokenLogprobs] | None = [] if scoring else None
-        self._eos = terms.eos_token_ids if params.stops_at_eos else _NO_TOKENS
-        self._stops = self._eos.union(ids) if (ids := params.stop_token_ids) else self._eos
+        self._stop_reasons: dict[int, int | None] = {i: i for i in params.stop_token_ids or ()}
+        if params.stops_at_eos:
+            self._stop_reasons |= dict.fromkeys(terms.eos_token_ids)
 
     @property
     def num_tokens(self) -> int:
@@ -99,32 +100,36 @@ class Sequence:
 
     def extend(self, result: ChunkResult) -> EngineCoreOutput:
         """Take a step's tokens, as far as the first that ends the sequence."""
-        known, new = self.token_ids, result.token_ids
-        before = len(known)
-        output = EngineCoreOutput(
-            self.handle, before - self.num_prompt_tokens, new, result.logprobs
-        )
-        known += new
-        if not self._stops.isdisjoint(new):
-            self._cut_at_stop(output)
-        elif len(known) >= self.max_len:  # a step is never allowed to run past it
-            output.finish_reason = "length" if result.pooled is None else "stop"
-            output.pooling_output = result.pooled
-        elif len(new) > 1:
-            self.num_computed = len(known) - 1  # guesses that came true were computed too
+        output = EngineCoreOutput(self.handle, self.num_made, result.token_ids, result.logprobs)
+        for token_id in result.token_ids:
+            self.token_ids.append(token_id)
+            self.num_made += 1
+            if token_id in self._stop_reasons or self.num_made == self._max_made:
+                self._finish(output, token_id)
+                break
         return output
 
-    def take_report(self) -> PrefillReport | None:
-        """For its first output."""
-        self.reported, self.first_token_due = True, math.inf
-        return self.report
+    def take_prompt_chunk(self, chunk: Chunk, result: ChunkResult) -> bool:
+        """Keep its logprobs, and return whether it was the last."""
+        if result.prompt_logprobs and self.prompt_logprobs is not None:
+            self.prompt_logprobs += result.prompt_logprobs
+        return chunk.end == len(self.token_ids)
 
-    def _cut_at_stop(self, output: EngineCoreOutput) -> None:
-        new, logprobs = output.new_token_ids, output.new_logprobs
-        count, stop = next((n, token) for n, token in enumerate(new, 1) if token in self._stops)
-        del self.token_ids[self.num_prompt_tokens + output.start + count :]
-        output.new_token_ids, output.new_logprobs = new[:count], logprobs and logprobs[:count]
-        output.finish_reason, output.stop_reason = "stop", None if stop in self._eos else stop
+    def first_output(self, result: ChunkResult, now: float) -> EngineCoreOutput:
+        output = self.extend(result)
+        output.prefill, self.reported = self.report, True
+        self.first_token_due, self.last_output_at = math.inf, now
+        if output.start >= self._max_made:  # it asked only for its prompt to be read
+            output.finish_reason = "length" if result.pooled is None else "stop"
+            output.pooling_output = result.pooled
+        return output
+
+    def _finish(self, output: EngineCoreOutput, last: int) -> None:
+        count, logprobs = self.num_made - output.start, output.new_logprobs
+        output.new_token_ids = output.new_token_ids[:count]
+        output.new_logprobs = logprobs and logprobs[:count]
+        output.finish_reason = "stop" if last in self._stop_reasons else "length"
+        output.stop_reason = self._stop_reasons.get(last)
 
 
 def in_context(decoding: Collection[Sequence]) -> int:
@@ -132,10 +137,11 @@ def in_context(decoding: Collection[Sequence]) -> int:
     return sum([each.num_computed for each in decoding]) + len(decoding)
 
 
-def times_left(streams: Iterable[Sequence], now: float, default_gap: float) -> list[float]:
-    """For each, how long until the token that has yet to be planned is late."""
+def times_left(decoding: Iterable[Sequence], now: float, default_gap: float) -> list[float]:
+    """For each that streams, how long until the token that has yet to be planned is late."""
     return [
         (each.allowed_gap or default_gap)
         - (now - each.last_output_at if each.num_computed < len(each.token_ids) else 0.0)
-        for each in streams
+        for each in decoding
+        if each.streams
     ]

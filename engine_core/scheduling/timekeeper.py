@@ -3,7 +3,7 @@ in flight will end, and what gap a stream may expect if it sets no deadline."""
 
 from collections import deque
 
-from engine_core.scheduling.plan import ChunkResult, Plan
+from engine_core.scheduling.plan import Plan
 from engine_core.scheduling.sequence import Sequence, in_context
 from engine_core.scheduling.step_time import StepLoad, StepTimes
 
@@ -38,11 +38,11 @@ class Timekeeper:
     def planned(self, load: StepLoad, now: float) -> None:
         self._in_flight.append((now, load))
 
-    def ended(self, plan: Plan, results: list[ChunkResult], now: float) -> None:
+    def ended(self, plan: Plan, guessed: int, now: float) -> None:
         planned_at, load = self._in_flight.popleft()
         seconds, self._last_ended_at = now - max(planned_at, self._last_ended_at), now
-        if guessed := sum([result.guessed for result in results]):
-            pairs = load.pairs + guessed * load.context // len(results)
+        if guessed:
+            pairs = load.pairs + guessed * load.context // len(plan.chunks)
             load = StepLoad(load.tokens + guessed, load.samples + guessed, pairs, load.context)
         if not plan.encode:  # the vision tower's time would be charged to the tokens
             self._step_times.observe(load, seconds)

@@ -77,10 +77,11 @@ class GenerationHead:
             return lambda: [ChunkResult([]) for _ in chunks]
         # The row of each last known token, and then the rows of each draft.
         drafts = {index: draft for index, draft in self._drafts.items() if chunks[index].samples}
-        sampling, rows = chunks.copy(), (batch.row_starts[1:] - 1).tolist()
+        sampling, rows = chunks.copy(), batch.row_starts[:-1].tolist()
+        for index, chunk in plan.others():
+            rows[index] += chunk.end - chunk.start - 1
         draft_rows: list[int] = []
         for index, draft in drafts.items():
-            rows[index] -= len(draft)
             draft_rows += range(rows[index] + 1, rows[index] + 1 + len(draft))
         for index in reversed(silent):  # they are few, and a pass over all chunks would show
             del sampling[index], rows[index]
