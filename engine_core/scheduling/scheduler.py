@@ -151,8 +151,8 @@ class Scheduler:
     def commit(self, plan: Plan, results: list[ChunkResult], now: float) -> OutputsByClient:
         """Apply the results of the oldest step in flight, which ended at `now`."""
         outputs: OutputsByClient = defaultdict(list)
-        owners, totals, guessed = self._in_flight.popleft(), self._totals, 0
-        default_gap = self._timekeeper.default_gap
+        owners, default_gap = self._in_flight.popleft(), self._timekeeper.default_gap
+        made = guessed = met = missed = 0
         for sequence, chunk, result in zip(owners, plan.chunks, results, strict=True):
             if sequence.table.block_ids is not chunk.block_ids:
                 continue  # it gave up its blocks while the step ran
@@ -163,9 +163,9 @@ class Scheduler:
                 output = sequence.extend(result)
                 if sequence.streams:
                     if now - sequence.last_output_at > (sequence.allowed_gap or default_gap):
-                        totals.tbt_deadlines_missed += 1
+                        missed += 1
                     else:
-                        totals.tbt_deadlines_met += 1
+                        met += 1
                     sequence.last_output_at = now
             elif sequence.take_prompt_chunk(chunk, result):
                 self._count_first_token(sequence, now)
@@ -175,10 +175,13 @@ class Scheduler:
             if chunk.lookahead:
                 guessed += result.guessed
                 sequence.num_computed = sequence.num_tokens - 1  # true guesses were computed too
-            totals.num_generation_tokens += len(output.new_token_ids)
+            made += len(output.new_token_ids)
             outputs[sequence.client].append(output)
             if output.finish_reason:
                 self._end(sequence)
+        self._totals.num_generation_tokens += made
+        self._totals.tbt_deadlines_met += met
+        self._totals.tbt_deadlines_missed += missed
         self._timekeeper.ended(plan, guessed, now)
         return outputs
 

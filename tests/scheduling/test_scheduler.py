@@ -234,3 +234,15 @@ def test_adding_a_request_again_continues_it():
     bench.run().add(1, prompt(10, 3), resumed=bench.tokens(0)[:5], max_tokens=8)
     assert bench.run().tokens(1) == bench.tokens(0)[5:]
     assert [output.start for output in bench.outputs[1]] == [5, 6, 7]
+
+
+def test_pending_tokens_are_what_is_left_of_started_and_waiting_prompts():
+    bench = Bench(max_num_batched_tokens=8, max_num_seqs=2)
+    for name, length in enumerate((3, 20, 6)):
+        bench.add(name, prompt(100 + 30 * name, length), ignore_eos=True, max_tokens=9)
+    bench.step()
+    assert bench.scheduler.stats().num_pending_tokens == 15 + 6
+    bench.abort(1)
+    assert bench.scheduler.stats().num_pending_tokens == 6
+    bench.step()
+    assert bench.scheduler.stats().num_pending_tokens == 0
