@@ -7,7 +7,7 @@
 namespace {
 
 template <class Group>
-void pack_panel(std::byte* panel, int first_lane, Table<const std::byte> weights) {
+void pack_panel(Panel panel, int first_lane, Table<const std::byte> weights) {
   typename Group::Source block[kLanes][Group::kGroup];
   constexpr int kBytes = sizeof block[0];
   for (int first = 0; first < weights.width; first += kBytes) {
@@ -20,17 +20,15 @@ void pack_panel(std::byte* panel, int first_lane, Table<const std::byte> weights
         std::memcpy(block[first_lane + i], weights[i] + first, bytes);
       }
     }
-    Group& group = reinterpret_cast<Group*>(panel)[first / kBytes];
-    group.pack(block, first_lane, first_lane + weights.rows);
+    panel.group<Group>(first / kBytes).pack(block, first_lane, first_lane + weights.rows);
   }
 }
 
 template <class Group>
-void embed_lane(const std::byte* panel, int lane, int inputs, float scale, bool accumulate,
-                float* out) {
+void embed_lane(Panel panel, int lane, int inputs, float scale, bool accumulate, float* out) {
   for (int first = 0; first < inputs; first += Group::kGroup) {
     float values[Group::kGroup];
-    reinterpret_cast<const Group*>(panel)[first / Group::kGroup].unpack(lane, values);
+    panel.group<Group>(first / Group::kGroup).unpack(lane, values);
     for (int i = 0; i < Group::kGroup; i += kWidth) {
       deliver(out + first + i, load(values + i) * scale, inputs - first - i, accumulate);
     }
@@ -57,10 +55,12 @@ template <int Rows, class Group>
 NOINLINE void multiply_rows(const typename Group::Input* inputs, Strip strip, Lookahead ahead,
                             float* products) {
   constexpr int kVectors = Group::vectors(Rows), kPasses = kStripVectors / kVectors;
-  const int pace = divide_up(ahead.lines, strip.groups * kPasses);
+  const int pace = divide_up(2 * ahead.lines, strip.groups * kPasses);
+  const std::byte *one = ahead.next.even, *another = ahead.next.odd;
   const size_t second = strip.stride * sizeof(Group);
   for (int pass = 0; pass < kPasses; ++pass) {
-    const Group* group = reinterpret_cast<const Group*>(strip.data) + pass * strip.stride;
+    const Panel panel = strip.first.past(pass * second);
+    const Group *group = &panel.group<Group>(0), *other = &panel.group<Group>(1);
     const auto fetch = [&](int offset) INLINE_LAMBDA {
       if constexpr (Rows <= kMostStreamingRows) {
         const std::byte* const line =
@@ -72,10 +72,11 @@ NOINLINE void multiply_rows(const typename Group::Input* inputs, Strip strip, Lo
     Floats sums[Rows][kVectors] = {};
     // With a path that skips the loop, GCC 12 swaps two sums through memory on every turn.
     if (strip.groups < 1) __builtin_unreachable();
-    for (size_t i = 0; i < size_t(strip.groups); ++i, ++group) {
-      for (int line = 0; line < pace; ++line, ahead.next += kCacheLine) {
-        __builtin_prefetch(ahead.next, 0, 2);
-        __builtin_prefetch(ahead.next + second, 0, 2);
+    for (size_t i = 0; i < size_t(strip.groups); ++i, group = std::exchange(other, group + 1)) {
+      for (int line = 0; line < pace; ++line) {
+        __builtin_prefetch(one, 0, 2);
+        __builtin_prefetch(one + second, 0, 2);
+        one = std::exchange(another, one + kCacheLine);
       }
       Group::accumulate(sums, inputs + i * Rows, group, strip.stride, fetch);
     }

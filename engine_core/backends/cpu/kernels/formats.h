@@ -2,8 +2,9 @@
 //
 // A matrix is a list of panels, each holding 16 outputs for every input, padded with zeros to
 // whole groups and whole strips. A strip of a gated matrix is a panel of gates and the panel that
-// they gate. The first panels of all strips lie end to end, and then the second panels: a thread
-// reads two long streams, which a processor prefetches far better than many short ones.
+// they gate. The even groups of all first panels lie end to end, then their odd groups, and then
+// the same for the second panels: a thread reads four long streams, which a processor prefetches
+// far better than many short ones, and somewhat better than two.
 #pragma once
 
 #include <utility>
@@ -14,17 +15,27 @@
 // A tile of so few rows has too little arithmetic to hide the fetching of a whole later strip. It
 // asks instead for each line a little before it reads it; much earlier is slower again.
 constexpr int kMostStreamingRows = 2;
-constexpr int kStreamingAhead = 1024;  // bytes
+constexpr int kStreamingAhead = 512;  // bytes
+
+struct Panel {
+  std::byte *even, *odd;  // where those groups begin
+
+  template <class Group>
+  Group& group(int index) const {
+    return reinterpret_cast<Group*>(index % 2 ? odd : even)[index / 2];
+  }
+  Panel past(size_t bytes) const { return {even + bytes, odd + bytes}; }
+};
 
 struct Strip {
-  const std::byte* data;
+  Panel first;
   int groups;
   size_t stride;  // in groups, from the first panel to the second
 };
 
-// Asks for some lines of both panels of a later strip.
+// Asks for some lines of each stream of a later strip.
 struct Lookahead {
-  const std::byte* next;
+  Panel next;
   int lines;
 };
 
@@ -33,9 +44,8 @@ struct FormatKernels {
   size_t group_bytes, input_bytes;  // of one panel's group, and of one row's
 
   // Stores each row of `weights` in a lane of the panel.
-  void (*pack)(std::byte* panel, int first_lane, Table<const std::byte> weights);
-  void (*embed)(const std::byte* panel, int lane, int inputs, float scale, bool accumulate,
-                float* out);
+  void (*pack)(Panel panel, int first_lane, Table<const std::byte> weights);
+  void (*embed)(Panel panel, int lane, int inputs, float scale, bool accumulate, float* out);
   // Lays out a tile's inputs in the order that it reads them: by group, then by row.
   void (*prepare)(const float* const* x, int rows, int inputs, std::byte* to);
   // Writes products[rows][kStripWidth], and meanwhile prefetches at an even pace.
@@ -58,10 +68,18 @@ struct Packed : Matrix {
   int strip_width() const { return gated ? kLanes : kStripWidth; }
   size_t panel_bytes() const { return kernels.group_bytes * groups; }
 
+  // The first panel of a strip, in this matrix or in another of its shape.
+  Panel first_panel(const std::byte* weights, size_t strip) const {
+    std::byte* const start = const_cast<std::byte*>(weights);
+    const size_t evens = divide_up(groups, 2), odds = groups / 2, size = kernels.group_bytes;
+    return {start + strip * evens * size, start + (strips * evens + strip * odds) * size};
+  }
+
   // The panel that holds an output, and its lane there.
-  std::pair<std::byte*, int> locate(int output) const {
+  std::pair<Panel, int> locate(int output) const {
     const int column = output % width();
     const int half = gated ? output / width() : column / kLanes % 2;
-    return {data + (half * strips + column / strip_width()) * panel_bytes(), column % kLanes};
+    const Panel first = first_panel(data, column / strip_width());
+    return {first.past(half * strips * panel_bytes()), column % kLanes};
   }
 };

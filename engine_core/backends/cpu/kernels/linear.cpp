@@ -90,9 +90,9 @@ class Multiplication : Product {
   size_t row_bytes() const { return matrix_.groups * matrix_.kernels.input_bytes; }
   std::byte* inputs(Tile tile) const { return inputs_ + tile.first_row * row_bytes(); }
 
-  const std::byte* weights(int task) const {
+  Panel weights(int task) const {
     const Block& block = blocks_[task / matrix_.strips % blocks_.size()];
-    return block.weights + task % matrix_.strips * matrix_.panel_bytes();
+    return matrix_.first_panel(block.weights, task % matrix_.strips);
   }
 
   void prepare(Tile tile) const {
@@ -113,10 +113,10 @@ class Multiplication : Product {
     adapters_.prefetch(panels);
     // The block's tiles take turns to fetch the next strip.
     const bool prefetching = tiles_[block.first_tile].rows > kMostStreamingRows;
-    const int lines = prefetching ? int(matrix_.panel_bytes() / kCacheLine) : 0;
+    const int lines = prefetching ? int(matrix_.panel_bytes() / 2 / kCacheLine) : 0;
     Lookahead ahead{weights(task + 1), divide_up(lines, block.tiles)};
     const Strip own{weights(task), matrix_.groups, size_t(matrix_.strips) * matrix_.groups};
-    for (int i = 0; i < block.tiles; ++i, ahead.next += ahead.lines * kCacheLine) {
+    for (int i = 0; i < block.tiles; ++i, ahead.next = ahead.next.past(ahead.lines * kCacheLine)) {
       const Tile tile = tiles_[block.first_tile + i];
       for (int r = 0; r < tile.rows; ++r) {
         __builtin_prefetch(out[tile.first_row + r] + column, 1);
