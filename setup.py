@@ -18,6 +18,8 @@ FLAGS = ["-std=c++17", "-O2", "-g0", "-ffp-contract=off", "-fno-math-errno", "-f
 FLAGS += ["-pthread", "-Wall", "-Wextra"]
 # GCC 12 may rewrite an index as an offset from null, take that for a fault, and drop the stores.
 FLAGS += ["-fno-delete-null-pointer-checks"]
+# Or a loop's speed would vary, by up to 5%, with the length of the code before it.
+FLAGS += ["-falign-loops=64"]
 if os.environ.get("ENGINE_CORE_WERROR") == "1":
     FLAGS.append("-Werror")
 
