@@ -154,7 +154,8 @@ def measure_engine(
             mixed_seconds = seconds(mixed)
     weights = setup.layer_weights + setup.vocab * setup.hidden
     step_bytes = weights * getattr(torch, setup.dtype).itemsize
-    token_flops = 2 * setup.layer_weights + 2 * setup.layers * setup.hidden * long
+    layer_flops = 2 * (setup.layer_weights / setup.layers + setup.hidden * long)
+    token_flops = (setup.layers - 1) * layer_flops  # the last does little for a prompt
     return {
         "first_ready_s": first_ready,
         "ready_s": ready,

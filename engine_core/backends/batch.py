@@ -1,6 +1,6 @@
 """What a backend is handed for one step, and what it hands back: plain data on the host."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -26,6 +26,20 @@ class Batch:
     block_starts: Ints  # [sequences]: where each table begins in block_ids
     adapter_slots: Ints | None = None  # [sequences], -1 for none
     rope_positions: Ints | None = None  # [rows, 3] for Rotation.axes; by default, `positions`
+    # The only rows whose hidden states will be read, which end each sequence. By default, all.
+    read_rows: Ints | None = None
+
+    def tails(self, rows: Ints) -> "Batch":
+        """The same sequences with only some rows, which end each of them."""
+        rope = self.rope_positions
+        return replace(
+            self,
+            token_ids=self.token_ids[rows],
+            positions=self.positions[rows],
+            row_starts=rows.searchsorted(self.row_starts).astype(np.int32),
+            rope_positions=None if rope is None else rope[rows],
+            read_rows=None,
+        )
 
 
 class Add(NamedTuple):

@@ -99,6 +99,7 @@ def _blank_batch(rows: int, longest: int, block_size: int) -> Batch:
         row_starts=row_starts,
         block_ids=np.zeros(-(-longest // block_size), np.int32),
         block_starts=np.zeros(len(row_starts) - 1, np.int32),
+        read_rows=row_starts[1:] - 1,
     )
 
 

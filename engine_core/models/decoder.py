@@ -2,12 +2,13 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Generic
 
 import numpy as np
 
-from engine_core.backends.batch import Batch
+from engine_core.backends.batch import Batch, Ints
 from engine_core.backends.interface import Forward, KvCache, Rotation, Tensor
 from engine_core.models.buffer import Buffer
 from engine_core.models.interface import Adapters, EncodedImage, Extras, Pooler, VisionTower
@@ -74,7 +75,8 @@ class Decoder(Generic[Tensor]):
         images = extras.images if extras else ()
         if images or (place := bisect_left(sizes, rows)) == len(sizes):
             x = self._activations(rows)
-            self._run(x, images, batch)
+            few_are_read = batch.read_rows is not None and 2 * len(batch.read_rows) < rows
+            self._run(x, images, batch, batch.read_rows if few_are_read else None)
             return x.hidden
         if (size := sizes[place]) not in self._recorded:
             x = self._activations(size)
@@ -99,18 +101,33 @@ class Decoder(Generic[Tensor]):
         x: Activations[Tensor],
         images: Sequence[tuple[range, EncodedImage[Tensor]]],
         batch: Batch,
+        read_rows: Ints | None = None,
     ) -> None:
         backend, spec, adapted = self._backend, self._spec, batch if self.adapters else None
         self._embedding.embed(batch, out=x.hidden, scale=spec.embedding_scale)
         for rows, image in images:
             backend.put_rows(image.embeddings, rows, x.hidden)
         for index, layer in enumerate(self._layers):
-            layer.run(batch, adapted, self._caches[index], self._rotations[index], x)
+            if read_rows is not None and layer is self._layers[-1]:
+                self._run_last_layer(batch, read_rows, x)
+            else:
+                layer.run(batch, adapted, self._caches[index], self._rotations[index], x)
             for rows, image in images:
                 if index < len(image.deepstack):
                     backend.put_rows(image.deepstack[index], rows, x.hidden, accumulate=True)
         if not self._generates:
             backend.rms_norm(x.hidden, self._final_norm, spec.norm_epsilon, x.hidden)
+
+    def _run_last_layer(self, batch: Batch, read_rows: Ints, x: Activations[Tensor]) -> None:
+        """For a row that is not read, it owes only the keys and values."""
+        backend, layer = self._backend, self._layers[-1]
+        cache, rotation = self._caches[-1], self._rotations[-1]
+        layer.store(batch, batch if self.adapters else None, cache, rotation, x)
+        rows, tails = read_rows.tolist(), batch.tails(read_rows)
+        few = replace(self._activations(len(rows)), hidden=self._taken.first(len(rows)))
+        backend.take_rows(x.hidden, rows, few.hidden)
+        layer.run(tails, tails if self.adapters else None, cache, rotation, few)
+        backend.put_rows(few.hidden, rows, x.hidden)
 
     def _activations(self, rows: int) -> Activations[Tensor]:
         return Activations(**{name: buffer.first(rows) for name, buffer in self._buffers.items()})

@@ -103,7 +103,8 @@ class Model(Protocol[Tensor]):
     def forward(self, batch: Batch, extras: Extras[Tensor] | None = None) -> Tensor:
         """Stores the batch's keys and values, and gives the hidden states.
 
-        They last until the next call, and may have more rows than the batch.
+        They last until the next call, and may have more rows than the batch. If it has
+        `read_rows`, the others may hold anything.
         """
 
     def logits(self, hidden: Tensor, rows: Sequence[int]) -> Tensor:

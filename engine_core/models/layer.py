@@ -62,6 +62,19 @@ class Layer(Generic[Tensor]):
             self._down = weights.linear([(name("down"), hidden)], inner, bias=spec.mlp_bias)
             self._mlp_output_norm = gain("mlp_output_norm") if spec.output_norms else None
 
+    def store(
+        self,
+        batch: Batch,
+        adapted: Batch | None,
+        cache: KvCache[Tensor],
+        rotation: Rotation[Tensor],
+        x: Activations[Tensor],
+    ) -> None:
+        """The start of `run`, which is all that later tokens need of it."""
+        self._backend.rms_norm(x.hidden, self._attention_norm, self._epsilon, out=x.normed)
+        self._qkv(x.normed, x.qkv, adapted)
+        cache.rope_and_store(batch, x.qkv, rotation, self._head_norm)
+
     def run(
         self,
         batch: Batch,
@@ -79,9 +92,7 @@ class Layer(Generic[Tensor]):
                 linear(inputs, x.update, adapted)
                 backend.rms_norm(x.update, gain, epsilon, out=x.hidden, accumulate=True)
 
-        backend.rms_norm(x.hidden, self._attention_norm, epsilon, out=x.normed)
-        self._qkv(x.normed, x.qkv, adapted)
-        cache.rope_and_store(batch, x.qkv, rotation, self._head_norm)
+        self.store(batch, adapted, cache, rotation, x)
         cache.attend(batch, x.qkv, self._attention, out=x.attended)
         add(self._output, x.attended, self._attention_output_norm)
 

@@ -57,9 +57,10 @@ def speed_limits(workload: Workload, shape: Shape, bits: Bits, machine: Machine)
     def flops(start: int, end: int, sampled: int) -> float:
         """To compute the positions from `start` to `end`, and the logits of some."""
         attention = 2 * shape.num_layers * shape.query_width * (start + end + 1) / 2
-        return 2 * (
-            (end - start) * (shape.layer_weights + attention) + sampled * shape.head_weights
-        )
+        whole = shape.layer_weights + attention
+        # Unless a position is sampled, the last layer owes only its keys and values.
+        spared = whole / shape.num_layers - 2 * shape.hidden_size * shape.kv_width
+        return 2 * ((end - start) * (whole - spared) + sampled * (spared + shape.head_weights))
 
     def seconds(operations: float, bytes_read: float) -> float:
         return max(operations / machine.fma_gflop_per_s, bytes_read / machine.read_gb_per_s) / 1e9

@@ -1,3 +1,4 @@
+import dataclasses
 import shutil
 
 import numpy as np
@@ -8,6 +9,7 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModel, AutoModelForCausalLM
 
 from engine_core.proto.errors import InvalidRequestError
+from tests.backends.batches import Chunk, make_batch
 from tests.backends.operations import assert_same_bits
 from tests.models.decoding import Model, edit_json, random_prompts, rename, rewrite, weights_of
 from tests.tiny_models import (
@@ -95,6 +97,27 @@ def test_each_row_of_a_mixed_batch_keeps_the_bits_that_it_has_alone(tmp_path, ll
     # The passes are recorded by now, and the second adapter leaves most matrices alone.
     model.loaded.adapters.install(0, model.loaded.adapters.read(str(second)))
     assert_same_bits(model.logits(prompts[:1], 12, slots=[0]), alone[0])
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "mixtral"])
+def test_sparing_the_unread_rows_changes_no_bit_of_what_is_read(tmp_path, family):
+    folder = write_tiny_model(tmp_path, family)
+    model = adapted(folder, write_tiny_adapter(tmp_path / "adapter", folder))
+    prompts, tables = random_prompts(1, 50, 30), [[0], [1, 2, 3, 4], [5, 6]]
+    ends = [Chunk([9], len(prompt), table) for prompt, table in zip(prompts, tables, strict=True)]
+    read, unread = np.array([0, 48, 49, 50, 80], np.int32), [1, 47, 79]
+
+    def logits(chunks, rows, read_rows=None):
+        slots = np.array([0, -1, 0], np.int32)
+        batch = dataclasses.replace(make_batch(*chunks), adapter_slots=slots, read_rows=read_rows)
+        return model.backend.read(model.loaded.logits(model.loaded.forward(batch), rows)).copy()
+
+    chunks = list(map(Chunk, prompts, [0, 0, 0], tables))
+    spared, spared_next = logits(chunks, [*read, *unread], read), logits(ends, range(3))
+    whole, whole_next = logits(chunks, [*read, *unread]), logits(ends, range(3))
+    assert_same_bits(spared[:5], whole[:5])
+    assert_same_bits(spared_next, whole_next)
+    assert (spared[5:] != whole[5:]).any(axis=1).all()
 
 
 def test_the_digest_follows_the_effect_and_nothing_else(tmp_path, llama, read):

@@ -3,13 +3,15 @@
 Nothing here waits for the device until results are asked for, unless there are drafts.
 """
 
+import dataclasses
 from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
+import numpy as np
 from msgspec.structs import replace
 
-from engine_core.backends.batch import Batch
+from engine_core.backends.batch import Batch, Ints
 from engine_core.backends.interface import Backend
 from engine_core.models.interface import Model
 from engine_core.proto.messages import EngineCoreRequest
@@ -52,7 +54,8 @@ class GenerationHead:
         self._drafts = self._drafter.propose(chunks)
         rests = {index: c.token_ids[c.start + 1 : c.end] for index, c in plan.others()}
         starts, tables = [c.start for c in chunks], [c.block_ids for c in chunks]
-        return build_batch(firsts, rests | self._drafts, starts, tables)
+        batch = build_batch(firsts, rests | self._drafts, starts, tables)
+        return dataclasses.replace(batch, read_rows=_read_rows(plan, batch)) if rests else batch
 
     def read(self, plan: Plan, batch: Batch, hidden: Any) -> PendingResults:
         # Prompts come first, so that the logits of drafts are still there to be checked.
@@ -115,3 +118,13 @@ class GenerationHead:
             result.token_ids += following.token_ids
             if result.logprobs and following.logprobs:
                 result.logprobs += following.logprobs
+
+
+def _read_rows(plan: Plan, batch: Batch) -> Ints:
+    """A chunk that is not scored is read only from its last known token on."""
+    read = np.ones(len(batch.token_ids), bool)
+    for index, chunk in plan.others():
+        if not chunk.scored:
+            first = batch.row_starts[index]
+            read[first : first + chunk.end - chunk.start - 1] = False
+    return np.flatnonzero(read).astype(np.int32)
