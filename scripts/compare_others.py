@@ -1,0 +1,135 @@
+"""Races `engine-core serve` against vLLM or OpenVINO GenAI, and prints a line of JSON a workload.
+
+In a round each engine starts afresh and runs all the workloads, and they take turns to go first.
+docs/bench.md says how to set the peers up.
+"""
+
+import argparse
+import asyncio
+import importlib
+import itertools
+import json
+import os
+import statistics
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import uvloop
+from compare_peers import HOST, our_command, read_shape, serving
+
+from engine_core.backends.host import usable_cores
+from engine_core.frontend.bench.comparison import WEIGHTS
+from engine_core.frontend.bench.driver import Report, measure
+from engine_core.frontend.bench.http_target import HttpTarget
+from engine_core.frontend.bench.prompts import ordinary_ids
+from engine_core.frontend.bench.summary import LatencyLimits
+from engine_core.frontend.bench.target import Answer, Deadlines, Description, Target
+from engine_core.frontend.bench.timing import Chunk
+from engine_core.frontend.bench.workloads import WORKLOADS
+from engine_core.proto.errors import EngineError
+
+RATED = [name for name, workload in WORKLOADS.items() if workload.streams]
+KV_GIB = 4
+
+# Left alone, both peers report usage, and vLLM listens on an address that others can reach.
+QUIET = {
+    "OPENVINO_TELEMETRY_OPTOUT": "1",
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": HOST,
+    "GLOO_SOCKET_IFNAME": "lo",
+}
+
+
+class OpenVinoTarget:
+    """It runs in this process, which spares it the HTTP that we pay for."""
+
+    def __init__(self, folder: str, vocab_size: int) -> None:
+        self._tensor = importlib.import_module("openvino").Tensor
+        self._library: Any = importlib.import_module("openvino_genai")
+        config = self._library.SchedulerConfig()
+        config.enable_prefix_caching, config.cache_size = True, KV_GIB
+        self._pipeline = self._library.ContinuousBatchingPipeline(folder, config, "CPU")
+        self._description = Description(folder, None, ordinary_ids(vocab_size))
+        self._ids, self._thread = itertools.count(), ThreadPoolExecutor(1)
+        self._step: asyncio.Future[None] | None = None
+
+    async def describe(self) -> Description:
+        return self._description
+
+    async def complete(self, prompt: list[int], output_len: int, deadlines: Deadlines) -> Answer:
+        config = self._library.GenerationConfig(max_new_tokens=output_len, ignore_eos=True)
+        ids = self._tensor(np.array([prompt], np.int64))
+        handle = self._pipeline.add_request(next(self._ids), ids, config)
+        chunks, total = [], 0
+        while total < output_len:
+            if self._step is None or self._step.done():
+                self._step = asyncio.wrap_future(self._thread.submit(self._pipeline.step))
+            await self._step
+            while handle.can_read():
+                total += sum(len(output.generated_ids) for output in handle.read().values())
+                chunks.append(Chunk(time.perf_counter(), total))
+        return Answer(chunks, total)
+
+
+def vllm_command(args: argparse.Namespace) -> list[str]:
+    """Without AVX-512 its bfloat16 is far slower. By default it would leave a CPU unused."""
+    cpus = ",".join(map(str, sorted(os.sched_getaffinity(0))))
+    command = ["env", f"VLLM_CPU_OMP_THREADS_BIND={cpus}", f"VLLM_CPU_KVCACHE_SPACE={KV_GIB}"]
+    command += [f"LD_PRELOAD={args.vllm_preload}", args.vllm, "serve", args.model]
+    return [*command, "--dtype", "float32", "--max-model-len", "4096"]
+
+
+async def run_side(args: argparse.Namespace, side: str, vocab_size: int) -> Report:
+    async def run(target: Target) -> Report:
+        return await measure(target, [WORKLOADS[name] for name in args.workloads], LatencyLimits())
+
+    if side == "peer" and args.openvino:
+        return await run(OpenVinoTarget(args.openvino, vocab_size))
+    with serving(vllm_command(args) if side == "peer" else our_command(args, args.weights)) as port:
+        async with HttpTarget(f"http://{HOST}:{port}", vocab_size=vocab_size) as target:
+            return await run(target)
+
+
+def race(args: argparse.Namespace) -> None:
+    vocab_size = read_shape(args.model).vocab_size
+    rates: dict[str, dict[str, list[float]]] = {
+        name: {"ours": [], "peer": []} for name in args.workloads
+    }
+    for number in range(args.rounds):
+        for side in ("peer", "ours") if number % 2 else ("ours", "peer"):
+            for result in uvloop.run(run_side(args, side, vocab_size)).results:
+                rates[result.workload][side].append(result.figures["tok_s"] or 0)
+    for name, sides in rates.items():
+        ratios = [ours / peer for ours, peer in zip(sides["ours"], sides["peer"], strict=True)]
+        medians = {side: round(statistics.median(each), 1) for side, each in sides.items()}
+        ratio, rounds = round(statistics.median(ratios), 2), [round(each, 2) for each in ratios]
+        print(json.dumps({"workload": name, **medians, "ratio": ratio, "in_each_round": rounds}))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    peer = parser.add_mutually_exclusive_group(required=True)
+    peer.add_argument("--vllm", metavar="PATH", help="the `vllm` program")
+    peer.add_argument("--openvino", metavar="FOLDER", help="the model, exported for OpenVINO")
+    add = parser.add_argument
+    add("--vllm-preload", default="", metavar="LIBRARIES", help="LD_PRELOAD for vLLM alone")
+    add("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct", help="(default: %(default)s)")
+    add("--weights", choices=WEIGHTS, default="16-bit", help="ours (default: %(default)s)")
+    add("--workloads", nargs="+", choices=RATED, default=RATED)
+    add("--rounds", type=int, default=3, help="(default: %(default)s)")
+    parser.set_defaults(threads=usable_cores())
+    args = parser.parse_args()
+    if args.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    os.environ.update(QUIET)
+    try:
+        race(args)
+    except (EngineError, OSError, ModuleNotFoundError) as error:
+        sys.exit(f"compare_others: {error}")
+
+
+if __name__ == "__main__":
+    main()
