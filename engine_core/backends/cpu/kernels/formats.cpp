@@ -51,7 +51,7 @@ void prepare_tile(const float* const* x, int rows, int inputs, std::byte* to) {
   }
 }
 
-template <int Rows, class Group>
+template <int Rows, class Group, int Locality>
 NOINLINE void multiply_rows(const typename Group::Input* inputs, Strip strip, Lookahead ahead,
                             float* products) {
   constexpr int kVectors = Group::vectors(Rows), kPasses = kStripVectors / kVectors;
@@ -65,8 +65,8 @@ NOINLINE void multiply_rows(const typename Group::Input* inputs, Strip strip, Lo
       if constexpr (Rows <= kMostStreamingRows) {
         const std::byte* const line =
             reinterpret_cast<const std::byte*>(group) + offset + kStreamingAhead;
-        __builtin_prefetch(line);
-        if (kPasses == 1) __builtin_prefetch(line + second);
+        __builtin_prefetch(line, 0, Locality);
+        if (kPasses == 1) __builtin_prefetch(line + second, 0, Locality);
       }
     };
     Floats sums[Rows][kVectors] = {};
@@ -84,12 +84,26 @@ NOINLINE void multiply_rows(const typename Group::Input* inputs, Strip strip, Lo
   }
 }
 
+// Weights that are streamed as non-temporal leave Python's code and data in the caches, which
+// nearly halves its time between steps. Each maker gives that hint a meaning of its own, and only
+// AMD's has been measured.
+bool can_spare_caches() {
+#if defined(__x86_64__)
+  return __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
 template <class Group>
 void multiply_tile(int rows, const std::byte* inputs, Strip strip, Lookahead ahead,
                    float* products) {
+  const auto* const x = reinterpret_cast<const typename Group::Input*>(inputs);
   with_constant_rows<Group::kMostRows>(rows, [&](auto constant) {
-    multiply_rows<constant(), Group>(reinterpret_cast<const typename Group::Input*>(inputs), strip,
-                                     ahead, products);
+    if constexpr (constant() <= kMostStreamingRows) {
+      if (can_spare_caches()) return multiply_rows<constant(), Group, 0>(x, strip, ahead, products);
+    }
+    multiply_rows<constant(), Group, 3>(x, strip, ahead, products);
   });
 }
 
