@@ -18,7 +18,7 @@ from typing import Any
 
 import numpy as np
 import uvloop
-from compare_peers import HOST, our_command, read_shape, serving
+from compare_peers import HOST, our_command, read_shape, serving, unwind_on_signals
 
 from engine_core.backends.host import usable_cores
 from engine_core.frontend.bench.comparison import WEIGHTS
@@ -78,8 +78,9 @@ def vllm_command(args: argparse.Namespace) -> list[str]:
     """Without AVX-512 its bfloat16 is far slower. By default it would leave a CPU unused."""
     cpus = ",".join(map(str, sorted(os.sched_getaffinity(0))))
     command = ["env", f"VLLM_CPU_OMP_THREADS_BIND={cpus}", f"VLLM_CPU_KVCACHE_SPACE={KV_GIB}"]
-    command += [f"LD_PRELOAD={args.vllm_preload}", args.vllm, "serve", args.model]
-    return [*command, "--dtype", "float32", "--max-model-len", "4096"]
+    command += [f"LD_PRELOAD={args.vllm_preload}", args.vllm]
+    command += ["-m", "vllm.entrypoints.openai.api_server"]  # vllm-cpu's own command does not start
+    return [*command, "--model", args.model, "--dtype", "float32", "--max-model-len", "4096"]
 
 
 async def run_side(args: argparse.Namespace, side: str, vocab_size: int) -> Report:
@@ -112,7 +113,7 @@ def race(args: argparse.Namespace) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     peer = parser.add_mutually_exclusive_group(required=True)
-    peer.add_argument("--vllm", metavar="PATH", help="the `vllm` program")
+    peer.add_argument("--vllm", metavar="PYTHON", help="an interpreter that has vLLM")
     peer.add_argument("--openvino", metavar="FOLDER", help="the model, exported for OpenVINO")
     add = parser.add_argument
     add("--vllm-preload", default="", metavar="LIBRARIES", help="LD_PRELOAD for vLLM alone")
@@ -125,6 +126,7 @@ def main() -> None:
     if args.rounds < 1:
         parser.error("--rounds must be at least 1")
     os.environ.update(QUIET)
+    unwind_on_signals()
     try:
         race(args)
     except (EngineError, OSError, ModuleNotFoundError) as error:

@@ -154,6 +154,12 @@ def stop(server: subprocess.Popen[bytes]) -> None:
         server.wait()
 
 
+def unwind_on_signals() -> None:
+    """Unwinding stops the server."""
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda got, _: sys.exit(128 + got))
+
+
 def run_case(command: list[str], case: Case, shape: Shape) -> dict[str, float]:
     async def over_http(port: int) -> dict[str, float]:
         async with HttpTarget(f"http://{HOST}:{port}", vocab_size=shape.vocab_size) as target:
@@ -236,8 +242,7 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     args = parse_arguments()
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, lambda got, _: sys.exit(128 + got))  # unwinding stops the server
+    unwind_on_signals()
     try:
         comparison = race(args) if args.rounds else load(args.output)
     except (EngineError, OSError) as error:

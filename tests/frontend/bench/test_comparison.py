@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+from types import SimpleNamespace
 
 import msgspec
 import psutil
@@ -142,3 +143,26 @@ def test_a_server_that_does_not_start_shows_its_log(script):
     command = [sys.executable, "-c", "raise SystemExit('no such'.upper())"]
     with pytest.raises(BenchError, match=r"(?s)status 1.*NO SUCH"), script.serving(command):
         pass
+
+
+def test_other_peers_take_turns_and_are_rated_round_by_round(
+    script, tiny_model, monkeypatch, capsys
+):
+    others, sides = importlib.import_module("compare_others"), []
+    rates = iter([30, 10, 40, 20, 100, 50])
+
+    async def run_side(args, side, vocab_size):
+        sides.append(side)
+        result = SimpleNamespace(workload="decode", figures={"tok_s": next(rates)})
+        return SimpleNamespace(results=[result])
+
+    monkeypatch.setattr(others, "run_side", run_side)
+    others.race(SimpleNamespace(model=str(tiny_model), workloads=["decode"], rounds=3))
+    assert sides == ["ours", "peer", "peer", "ours", "ours", "peer"]
+    assert msgspec.json.decode(capsys.readouterr().out) == {
+        "workload": "decode",
+        "ours": 30,
+        "peer": 40,
+        "ratio": 2,
+        "in_each_round": [3, 0.5, 2],
+    }
