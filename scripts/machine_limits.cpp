@@ -17,7 +17,7 @@ extern "C" uint32_t read_memory(const std::byte* data, size_t size, int streams)
 
 // Enough independent chains to hide the instruction's latency. Returns the operations done.
 extern "C" double multiply_add(long rounds, float* values) {
-  constexpr int kChains = kRegisters * 3 / 4;
+  constexpr int kChains = std::min(kRegisters * 3 / 4, 16);  // the most that UNROLL unrolls
   Floats sums[kChains];
   UNROLL for (int chain = 0; chain < kChains; ++chain) sums[chain] = splat(values[0] + chain);
   const Floats factor = splat(values[0]);
