@@ -15,6 +15,8 @@ struct FloatFormat {
   static constexpr int kGroup = 16;
   static constexpr int kMostRows = kTileRows;
   static constexpr int vectors(int rows) { return tile_vectors(rows); }
+  // If so, a tile of any height asks for its weights just ahead, and for its next group of inputs.
+  static constexpr bool kOutrunsPrefetcher = sizeof(Floats) == kCacheLine;
   using Source = Element;
 
   struct Input {

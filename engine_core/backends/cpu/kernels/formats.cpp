@@ -61,18 +61,27 @@ NOINLINE void multiply_rows(const typename Group::Input* inputs, Strip strip, Lo
   for (int pass = 0; pass < kPasses; ++pass) {
     const Panel panel = strip.first.past(pass * second);
     const Group *group = &panel.group<Group>(0), *other = &panel.group<Group>(1);
+    size_t i = 0;
     const auto fetch = [&](int offset) INLINE_LAMBDA {
-      if constexpr (Rows <= kMostStreamingRows) {
+      if constexpr (Rows <= kMostStreamingRows || Group::kOutrunsPrefetcher) {
         const std::byte* const line =
             reinterpret_cast<const std::byte*>(group) + offset + kStreamingAhead;
         __builtin_prefetch(line, 0, Locality);
         if (kPasses == 1) __builtin_prefetch(line + second, 0, Locality);
       }
+      if constexpr (Rows > kMostStreamingRows && Group::kOutrunsPrefetcher) {
+        constexpr int kBytes = Rows * sizeof *inputs, kLines = divide_up(kBytes, sizeof(Group));
+        const auto* const next = reinterpret_cast<const std::byte*>(inputs + (i + 1) * Rows);
+        UNROLL for (int line = 0; line < kLines; ++line) {
+          const int at = offset * kLines + line * kCacheLine;
+          if (at < kBytes) __builtin_prefetch(next + at);
+        }
+      }
     };
     Floats sums[Rows][kVectors] = {};
     // With a path that skips the loop, GCC 12 swaps two sums through memory on every turn.
     if (strip.groups < 1) __builtin_unreachable();
-    for (size_t i = 0; i < size_t(strip.groups); ++i, group = std::exchange(other, group + 1)) {
+    for (; i < size_t(strip.groups); ++i, group = std::exchange(other, group + 1)) {
       for (int line = 0; line < pace; ++line) {
         __builtin_prefetch(one, 0, 2);
         __builtin_prefetch(one + second, 0, 2);

@@ -45,6 +45,7 @@ struct IntegerFormat {
   static constexpr int kMostRows = kSums / std::max(kParts, 2);
   // A wide tile gets fewer sums, since unpacking its weights takes registers too.
   static constexpr int vectors(int rows) { return tile_vectors(rows, kSums * 2 / 3); }
+  static constexpr bool kOutrunsPrefetcher = false;
   using Source = float;
 
   // Adds to every sum the products of one word of each row with one word of each lane.
