@@ -15,6 +15,7 @@ from engine_core.proto.messages import AdapterRef, Add, EngineCoreOutputs, Hello
 from tests.fake_core import fake_engine
 
 POISON = 499
+STEP_SECONDS = 0.001
 
 
 class Cluster:
@@ -24,13 +25,14 @@ class Cluster:
         self.cores, self.engines, self.inboxes = {}, {}, {}
         self.outputs = defaultdict(list)
         self.placed = defaultdict(list)
-        self.deaths = 0
+        self.deaths = self.now = 0
         for rank in range(size):
             self.start(rank)
 
     def start(self, rank):
         inbox = self.inboxes[rank] = []
         self.engines[rank] = fake_engine(self.config)
+        self.engines[rank].clock = lambda: self.now
         self.cores[rank] = Sessions(self.engines[rank], lambda _, frame: not inbox.append(frame))
         self.cores[rank].receive(b"us", [wire.encode(Hello())])
         self.dispatcher.core_joined(rank, self.engines[rank].info)
@@ -54,6 +56,7 @@ class Cluster:
             self.cores[rank].receive(b"us", [wire.encode(message)])
 
     def step(self):
+        self.now += STEP_SECONDS
         for rank, core in list(self.cores.items()):
             frames, self.inboxes[rank][:] = self.inboxes[rank][:], []
             for message in map(wire.decode_to_client, frames):

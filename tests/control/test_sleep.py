@@ -28,7 +28,7 @@ from tests.tiny_vision import random_image, write_tiny_smolvlm
 @pytest.mark.parametrize("level", [0, 1, 2])
 def test_a_sleeping_engine_refuses_and_wakes_with_the_same_bits(tiny_model, backend, level):
     engine = open_engine(tiny_model, backend=backend)
-    before = answers(engine)
+    cold, warm = answers(engine), answers(engine)  # `reference` may round a cache hit differently
     assert engine.sleep(level)[0].asleep and engine.is_sleeping()
     with pytest.raises(EngineUnavailableError, match=r"asleep.*wake_up"):
         answers(engine)
@@ -39,7 +39,7 @@ def test_a_sleeping_engine_refuses_and_wakes_with_the_same_bits(tiny_model, back
             answers(engine)
         engine.update_weights()
     output = engine.generate(PROMPT, PARAMS)
-    assert (bits(output), output.num_cached_tokens) == (before, 0 if level else 32)
+    assert (bits(output), output.num_cached_tokens) == ((cold, 0) if level else (warm, 32))
 
 
 def test_it_sleeps_until_every_tag_is_woken(engine, old):

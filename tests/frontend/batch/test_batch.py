@@ -1,5 +1,6 @@
 import contextlib
 import json
+import signal
 import subprocess
 
 import psutil
@@ -115,8 +116,9 @@ def test_after_kills_of_either_process_every_id_is_answered_once(tmp_path, new_a
     with Core.fake(new_address(), max_num_seqs=2) as core:
         batch = Batch(tmp_path, core, "--connect", core.address, "--recovery-timeout", "0.1")
         batch.write([line(each, prompt="<|pause|>" + say(each)) for each in ids])
-        with batch.started():
+        with batch.started() as process:
             wait_until(lambda: batch.count() >= 10)
+            process.send_signal(signal.SIGSTOP)  # or it might finish while the second starts
             assert core.stats()["num_waiting_reqs"] <= 4  # it does not read far ahead
             assert "Another run is writing" in batch.run(status=1).stderr
         batch.target.write_bytes(batch.target.read_bytes()[:-20])  # as if killed in mid-write
