@@ -28,7 +28,9 @@ from tests.tiny_vision import random_image, write_tiny_smolvlm
 @pytest.mark.parametrize("level", [0, 1, 2])
 def test_a_sleeping_engine_refuses_and_wakes_with_the_same_bits(tiny_model, backend, level):
     engine = open_engine(tiny_model, backend=backend)
-    cold, warm = answers(engine), answers(engine)  # `reference` may round a cache hit differently
+    cold, warm = answers(engine), answers(engine)
+    assert warm[0] == cold[0]
+    assert warm == cold or backend == "reference"  # which may round a cache hit differently
     assert engine.sleep(level)[0].asleep and engine.is_sleeping()
     with pytest.raises(EngineUnavailableError, match=r"asleep.*wake_up"):
         answers(engine)
