@@ -110,7 +110,7 @@ class PromptReader:
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         # An empty text must stay empty, and not become a lone BOS.
-        if not (text := self._checked(text)):
+        if not (text := self.checked(text)):
             return []
         return self.require_tokenizer("prompt").encode(text, add_special_tokens)
 
@@ -129,7 +129,7 @@ class PromptReader:
         parts = [fields[name] for name in ("prompt", "text_pair") if name in fields]
         if most_tokens:
             parts = [each[: self._max_chars] if isinstance(each, str) else each for each in parts]
-        first, *second = map(self._checked, parts)
+        first, *second = map(self.checked, parts)
         if not first:
             raise InvalidRequestError("The prompt is empty: it needs some text.", "prompt")
         self.require_tokenizer("prompt")
@@ -161,7 +161,8 @@ class PromptReader:
             self._check_no_placeholder(request.prompt_token_ids)
         return request
 
-    def _checked(self, text: str) -> str:
+    def checked(self, text: str) -> str:
+        """A text as it is to be tokenized. One that is too long to read is refused."""
         if isinstance(text, str) and len(text) > self._max_chars:
             raise ContextLengthError(
                 f"This model's maximum context length is {self._info.max_model_len} tokens, but "

@@ -17,6 +17,7 @@ MODEL_FILE_NAMES = (
     "preprocessor_config.json",
     "processor_config.json",
     "sentence_bert_config.json",
+    "config_sentence_transformers.json",
 )
 
 SLOW_TOKENIZER_FILE_NAMES = (
