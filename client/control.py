@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from engine_core.client.link import Link
+from engine_core.client.member import Activity
 from engine_core.client.pool import Pool
 from engine_core.client.routing import Router
 from engine_core.client.usher import Usher
@@ -128,6 +129,23 @@ class Controller:
             self._restore(rank, link)
         return {rank for rank, link in links.items() if not self._is_fit(link.state)}
 
+    def activity(self, link: Link) -> tuple[Activity, str | None]:
+        """What a ready core is doing, and why that is not serving."""
+        state, newest = link.state, self.newest.weights_version
+        if state.asleep:
+            return "asleep", f"it is asleep ({', '.join(state.asleep)}) until wake_up"
+        if state.updating:
+            return "updating", "its weights are being updated, and new requests wait"
+        if missing := state.num_missing_weights:
+            return "stale", f"it lacks {missing} of its weights until update_weights"
+        if state.weights_version < newest:
+            versions = f"version {state.weights_version} of the weights, and the newest is {newest}"
+            failure = f" (it could not catch up: {why})" if (why := link.catch_up_failure) else ""
+            return "stale", f"it has {versions}{failure}. Call update_weights with all of them"
+        if state.paused:
+            return "paused", "it is paused, and requests wait for resume_generation"
+        return "serving", None
+
     def _links(self) -> dict[int, Link]:
         return {member.rank: member.link for member in self._pool.ready() if member.link}
 
@@ -143,10 +161,11 @@ class Controller:
             return
         if max(state.weights_version, link.told_version) >= version:
             return
-        link.told_version = version
+        link.told_version, link.catch_up_failure = version, None
 
         def report(reply: Reply | None) -> None:
             if reply and reply.failure:
+                link.catch_up_failure = reply.failure.message.rstrip(".")
                 logger.warning("Core %d could not catch up: %s", rank, reply.failure.message)
 
         if newest.checkpoint:

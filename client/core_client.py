@@ -4,6 +4,7 @@ It waits only where it is told to, so the blocking and the asyncio frontends sha
 """
 
 import contextlib
+import dataclasses
 import logging
 import math
 import os
@@ -128,7 +129,12 @@ class CoreClient:
         return replace(self._options, recovery_timeout=self._outage.patience)
 
     def cores(self) -> list[CoreStatus]:
-        return [member.status() for member in self._pool.members.values()]
+        return list(map(self._status, self._pool.members.values()))
+
+    @property
+    def num_waiting(self) -> int:
+        """How many requests are held here, because no core can have them yet."""
+        return self._dispatcher.num_waiting
 
     def places(self) -> list[Place]:
         """For the roster of another client, which then has the same cores under the same ranks."""
@@ -336,6 +342,13 @@ class CoreClient:
         except BaseException:
             self.close()
             raise
+
+    def _status(self, member: Member) -> CoreStatus:
+        status = member.status()
+        if member.link and member.state == "ready":
+            activity, reason = self._controller.activity(member.link)
+            return dataclasses.replace(status, activity=activity, reason=reason)
+        return status
 
     def _heed_roster(self) -> bool:
         leaving, arriving = self.roster.changes(self._pool.members.values())

@@ -58,6 +58,10 @@ class Dispatcher:
         self.weights_version = 0  # the newest; no request may run on an older one
         self.unfit: set[int] = set()  # asleep or behind: they get a request only to refuse it
 
+    @property
+    def num_waiting(self) -> int:
+        return len(self.entries) - sum(map(self.router.num_requests, self.router.ranks))
+
     def add(self, handle: int, request: EngineCoreRequest) -> None:
         self.entries[handle] = self._homeless[handle] = _Entry(request)
 

@@ -34,6 +34,7 @@ class Link:
         self.info: CoreInfo | None = None
         self.state = ControlState()
         self.told_version = 0  # the newest weights that the core has been asked to catch up with
+        self.catch_up_failure: str | None = None  # why it could not
         self.loss: Loss | None = None
         self.closed = False
         self._calls: dict[int, Callable[[Reply | None], None]] = {}

@@ -19,6 +19,10 @@ WELCOME_SECONDS = 120.0
 """By default, how long a live core may take to answer, since it may be loading or in a step."""
 
 CoreState = Literal["starting", "ready", "down", "refused"]
+"""Whether a client can reach a core. Only a "ready" one has an `Activity`."""
+
+Activity = Literal["serving", "paused", "asleep", "updating", "stale"]
+"""A "stale" core lacks the newest weights, or some of them."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,12 +30,13 @@ class CoreStatus:
     rank: int
     address: str
     state: CoreState
-    reason: str | None  # why it is down or refused
+    reason: str | None  # why it is not serving
     stats: SchedulerStats | None  # its last report, while it is ready
     pid: int | None  # of a core that this frontend launched
     info: CoreInfo | None  # while it is ready
     reported_at: float  # when `stats` came, by time.monotonic
     control: ControlState | None = None  # while it is ready
+    activity: Activity | None = None  # while it is ready
 
 
 class Member:

@@ -136,6 +136,6 @@ class Decoder(Generic[Tensor]):
         table = self._backend.empty(max_model_len, rope.width)
         for first in range(0, max_model_len, _ROPE_ROWS_AT_ONCE):
             end = min(first + _ROPE_ROWS_AT_ONCE, max_model_len)
-            self._backend.write(table[first:end], rope.table(first, end, max_model_len))
+            self._backend.write(table[first:end], rope.table(first, end))
         axes = self._spec.rope_axes
         return Rotation(table, None if axes is None else np.array(axes, np.int32))

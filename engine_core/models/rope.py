@@ -1,7 +1,7 @@
 """Rotary position embeddings: each kind of scaling, and the table of angles that it gives.
 
-The table depends on the engine's `max_model_len` and on nothing in a batch, so a position is
-rotated alike in every step.
+The table depends on the model's config and the engine's options. Neither a batch nor the size of
+the KV pool changes it, so a position is rotated alike in every step and on every core.
 """
 
 import math
@@ -46,6 +46,7 @@ class Rope:
     parameters: RopeParameters
     width: int  # how many of a head's values are rotated
     declared_positions: int  # the config's max_position_embeddings
+    long_factors: bool = False  # longrope's, in place of its short ones
 
     @property
     def factor(self) -> float:
@@ -60,14 +61,20 @@ class Rope:
         stretched = int(self.parameters.original_max_position_embeddings * self.factor)
         return max(self.declared_positions, stretched)
 
-    def frequencies(self, max_model_len: int) -> tuple[Doubles, float]:
+    @property
+    def short_context(self) -> int | None:
+        """For longrope, the longest context that its short factors cover."""
+        longrope = self.parameters.rope_type == "longrope"
+        return self.parameters.original_max_position_embeddings if longrope else None
+
+    def frequencies(self) -> tuple[Doubles, float]:
         """The radians by which each pair turns from one position to the next, and the amplitude."""
         plain = self.parameters.rope_theta ** -(np.arange(0, self.width, 2) / self.width)
-        return _SCALINGS[self.parameters.rope_type](self, plain, max_model_len)
+        return _SCALINGS[self.parameters.rope_type](self, plain)
 
-    def table(self, first: int, end: int, max_model_len: int) -> Floats:
+    def table(self, first: int, end: int) -> Floats:
         """For each position in a range, its cosines and then its sines."""
-        frequencies, amplitude = self.frequencies(max_model_len)
+        frequencies, amplitude = self.frequencies()
         # The angles are rounded to float32, as they were when the model was trained.
         positions = np.arange(first, end, dtype=np.float32)
         angles = (positions[:, None] * frequencies.astype(np.float32)).astype(np.float64)
@@ -108,21 +115,21 @@ def read_rope(
             f"it needs an even number, from 2 to {_WIDEST}."
         )
     rope = Rope(parameters, width, declared_positions)
-    rope.frequencies(rope.max_positions)  # reports a missing parameter before any weight loads
+    rope.frequencies()  # reports a missing parameter before any weight loads
     return rope
 
 
-def _unscaled(rope: Rope, plain: Doubles, max_model_len: int) -> tuple[Doubles, float]:
+def _unscaled(rope: Rope, plain: Doubles) -> tuple[Doubles, float]:
     return plain, 1.0
 
 
-def _linear(rope: Rope, plain: Doubles, max_model_len: int) -> tuple[Doubles, float]:
+def _linear(rope: Rope, plain: Doubles) -> tuple[Doubles, float]:
     if not rope.parameters.factor:
         raise ConfigError("linear rope needs a factor.")
     return plain / rope.factor, 1.0
 
 
-def _llama3(rope: Rope, plain: Doubles, max_model_len: int) -> tuple[Doubles, float]:
+def _llama3(rope: Rope, plain: Doubles) -> tuple[Doubles, float]:
     low, high = rope.parameters.low_freq_factor, rope.parameters.high_freq_factor
     if not (rope.parameters.factor and low and high and low <= high):
         raise ConfigError("llama3 rope needs a factor, and low_freq_factor <= high_freq_factor.")
@@ -130,7 +137,7 @@ def _llama3(rope: Rope, plain: Doubles, max_model_len: int) -> tuple[Doubles, fl
     return _blend(plain, rope.factor, stretched=np.interp(turns, [low, high], [1, 0])), 1.0
 
 
-def _yarn(rope: Rope, plain: Doubles, max_model_len: int) -> tuple[Doubles, float]:
+def _yarn(rope: Rope, plain: Doubles) -> tuple[Doubles, float]:
     given = rope.parameters
 
     def pair_that_turns(times: float) -> float:
@@ -151,11 +158,11 @@ def _yarn(rope: Rope, plain: Doubles, max_model_len: int) -> tuple[Doubles, floa
     return _blend(plain, rope.factor, stretched), given.attention_factor or default
 
 
-def _longrope(rope: Rope, plain: Doubles, max_model_len: int) -> tuple[Doubles, float]:
+def _longrope(rope: Rope, plain: Doubles) -> tuple[Doubles, float]:
     given, original = rope.parameters, rope.parameters.original_max_position_embeddings
     if not len(given.short_factor) == len(given.long_factor) == len(plain):
         raise ConfigError(f"longrope needs {len(plain)} values in short_factor and long_factor.")
-    divisors = given.long_factor if max_model_len > original else given.short_factor
+    divisors = given.long_factor if rope.long_factors else given.short_factor
     default = math.sqrt(1 + math.log(max(rope.factor, 1), max(original, 2)))
     return plain / np.array(divisors), given.attention_factor or default
 
@@ -164,7 +171,7 @@ def _blend(plain: Doubles, factor: float, stretched: Doubles) -> Doubles:
     return plain * (1 - stretched) + plain / factor * stretched
 
 
-_SCALINGS: dict[str, Callable[[Rope, Doubles, int], tuple[Doubles, float]]] = {
+_SCALINGS: dict[str, Callable[[Rope, Doubles], tuple[Doubles, float]]] = {
     "default": _unscaled,
     # Dynamic scaling begins past the declared length, and there it would depend on how a prompt
     # is chunked. So the context ends at that length.

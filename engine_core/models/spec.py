@@ -60,6 +60,15 @@ class ModelSpec:
         """For a checkpoint that also holds tensors with such names, as a tower's are."""
         return replace(self, names=replace(self.names, ignored=(*self.names.ignored, *patterns)))
 
+    def for_context(self, asked: int | None) -> "ModelSpec":
+        """Settle longrope's factors, which hold for every request. The long ones are worse on
+        short texts, so they apply only if `asked`, the engine's `max_model_len`, needs them."""
+        if (short := self.ropes[0].short_context) is None:
+            return self
+        if asked is None or asked <= short:
+            return replace(self, max_model_len=min(short, self.max_model_len))
+        return replace(self, ropes=tuple(replace(rope, long_factors=True) for rope in self.ropes))
+
     @property
     def query_width(self) -> int:
         return self.num_heads * self.head_dim

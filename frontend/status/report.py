@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from engine_core.client.member import CoreState, CoreStatus
+from engine_core.client.member import Activity, CoreState, CoreStatus
 
 SPEED_WINDOW_SECONDS = 2.0
 MIN_SPEED_SECONDS = 0.4
@@ -34,13 +34,15 @@ class CoreReport(msgspec.Struct):
     rank: int
     address: str
     state: CoreState
-    reason: str | None
+    reason: str | None  # why it is not serving
     load: Load | None  # None unless it is ready and has reported
+    activity: Activity | None = None  # None unless it is ready
 
 
 class Report(msgspec.Struct):
     model: str | None
     cores: list[CoreReport]
+    waiting: int = 0  # requests that the frontend holds, because no core can have them yet
 
 
 class _Reading(NamedTuple):
@@ -61,13 +63,15 @@ class Reporter:
                 _append(readings, _Reading(core.reported_at, core.stats.num_generation_tokens))
                 self._readings[core.info.boot_id] = readings
 
-    def report(self, model: str | None, cores: list[CoreStatus], now: float) -> Report:
+    def report(
+        self, model: str | None, cores: list[CoreStatus], now: float, waiting: int = 0
+    ) -> Report:
         self.observe(cores)
         rows = [
-            CoreReport(core.rank, core.address, core.state, core.reason, self._load(core, now))
-            for core in cores
+            CoreReport(c.rank, c.address, c.state, c.reason, self._load(c, now), c.activity)
+            for c in cores
         ]
-        return Report(model, rows)
+        return Report(model, rows, waiting)
 
     def _load(self, core: CoreStatus, now: float) -> Load | None:
         if not (core.info and (stats := core.stats)):

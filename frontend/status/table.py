@@ -11,7 +11,7 @@ from engine_core.frontend.terminal import printable
 SILENT_SECONDS = 2.0
 """Figures older than this are pointed out."""
 
-_COLOURS = {"ready": "green", "starting": "yellow", "down": "red", "refused": "red"}
+_COLOURS = {"ready": "green", "down": "red", "refused": "red", "stale": "red"}
 _FIGURES = ("running", "waiting", "KV use", "hit rate", "tok/s")
 
 
@@ -23,10 +23,13 @@ def render(report: Report) -> Group:
         table.add_column(name, justify="right", no_wrap=True)
     table.add_column("address", overflow="fold")
     for core in report.cores:
-        state = Text(core.state, _COLOURS[core.state])
+        name = core.state if core.activity in (None, "serving") else str(core.activity)
+        state = Text(name, _COLOURS.get(name, "yellow"))
         table.add_row(str(core.rank), state, *_figures(core.load), plain(core.address))
     title = [plain(report.model, "bold")] if report.model else []
     notes = [plain(f"Core {core.rank}: {note}.") for core in report.cores if (note := _note(core))]
+    if report.waiting:
+        notes.append(plain(f"Requests that the server holds for a core: {report.waiting}."))
     return Group(*title, table, *notes)
 
 
@@ -49,7 +52,7 @@ def _figures(load: Load | None) -> list[str]:
 
 
 def _note(core: CoreReport) -> str | None:
-    if core.state != "ready":
+    if core.state != "ready" or core.reason:
         return core.reason
     if core.load is None:
         return "it is in a step, and has not reported yet"

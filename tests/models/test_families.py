@@ -18,7 +18,7 @@ def spec_of(folder, **config):
 
 def summary(spec):
     """Rope keeps settings that have no effect, so compare what it gives."""
-    ropes = [rope.table(7, 8, spec.max_model_len).tolist() for rope in spec.ropes]
+    ropes = [rope.table(7, 8).tolist() for rope in spec.ropes]
     return repr(dataclasses.replace(spec, ropes=())), ropes
 
 
