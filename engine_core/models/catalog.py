@@ -104,6 +104,7 @@ def _open_decoder(
 ) -> ModelDescription:
     wrapper = open_wrapper(checkpoint, config)
     spec = read_spec(checkpoint, wrapper.text_config if wrapper else None)
+    spec = spec.for_context(config.max_model_len)
     if wrapper:
         tower = (f"^{re.escape(prefix)}" for prefix in wrapper.tower_prefixes)
         spec = replace(spec.ignoring(*tower), rope_axes=wrapper.rope_axes)
