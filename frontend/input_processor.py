@@ -50,6 +50,7 @@ class PreparedRequest:
     prompt: str | None
     arrival_time: float
     trace_headers: dict[str, str]
+    new_turn: bool = False  # its output's text is decoded without the prompt
 
     def children(self) -> list[EngineCoreRequest]:
         """One request for each sample, holding only what the core acts on."""
@@ -92,7 +93,8 @@ class InputProcessor:
         def prepare(at: int) -> PreparedRequest:
             request = self._request(orders[at], next(encoded) if texts[at] else None)
             headers = read_trace_headers(orders[at].trace_headers)
-            return PreparedRequest(request, _echo(orders[at].prompt), arrival_time, headers)
+            prompt = orders[at].prompt
+            return PreparedRequest(request, _echo(prompt), arrival_time, headers, _new_turn(prompt))
 
         return _for_each(prepare, len(orders))
 
@@ -177,6 +179,10 @@ def _for_each(work: Callable[[int], T], count: int) -> list[T]:
 def _echo(prompt: Any) -> str | None:
     text = prompt.get("prompt") if isinstance(prompt, Mapping) else prompt
     return text if isinstance(text, str) else None
+
+
+def _new_turn(prompt: Any) -> bool:
+    return isinstance(prompt, Mapping) and checks.flag("new_turn", prompt.get("new_turn", False))
 
 
 def _sampling_defaults(generation_config: dict[str, Any]) -> dict[str, Any]:

@@ -48,6 +48,7 @@ class TokensPrompt(_Extras):
     prompt: NotRequired[str]  # only echoed in the output
     token_type_ids: NotRequired[list[int] | None]
     mm_features: NotRequired[Sequence[MultiModalFeature] | None]
+    new_turn: NotRequired[bool]  # the output is a text of its own, and does not continue the prompt
 
 
 Prompt = str | list[int] | TextPrompt | TokensPrompt | EngineCoreRequest

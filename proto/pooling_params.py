@@ -10,12 +10,15 @@ PoolingTask = Literal["embed", "score"]
 
 
 class PoolingParams(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
-    """Fields have vLLM's names; docs/embeddings.md describes each."""
+    """Fields have vLLM's and sentence-transformers' names; docs/embeddings.md describes each."""
 
     task: PoolingTask = "embed"
     dimensions: int | None = None  # an embedding is cut to this many before it is normalized
     use_activation: bool | None = None  # normalize, or squash a score; None follows the model
     truncate_prompt_tokens: int | None = None  # -1 for the model's limit; a frontend does it
+    prompt: str | None = None  # a frontend puts it before each text; "" for not even the default
+    prompt_name: str | None = None  # or one of the model's own prompts
+    skip_tokens: int = 0  # the first tokens, which the model reads and pooling leaves out
 
     def __post_init__(self) -> None:
         if self.task not in get_args(PoolingTask):
@@ -30,6 +33,13 @@ class PoolingParams(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unk
             self.truncate_prompt_tokens = checks.integer("truncate_prompt_tokens", kept, -1)
             if kept == 0:
                 checks.refuse("truncate_prompt_tokens", "positive, or -1 for the most", kept)
+        if self.prompt is not None:
+            checks.text("prompt", self.prompt)
+        if self.prompt_name is not None:
+            checks.phrase("prompt_name", self.prompt_name)
+            if self.prompt is not None:
+                checks.refuse("prompt_name", "unset when prompt is set", self.prompt_name)
+        self.skip_tokens = checks.integer("skip_tokens", self.skip_tokens, 0)
 
     def clone(self, **changes: Any) -> "PoolingParams":
         """A checked copy."""
