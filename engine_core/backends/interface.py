@@ -157,7 +157,11 @@ class KvCache(Protocol[Operand]):
         rotation: Rotation[Operand] | None,
         norm: HeadNorm[Operand] | None = None,
     ) -> None:
-        """Norm and rotate the queries and keys in place; write keys and values to their slots."""
+        """Norm and rotate the queries and keys in place; write keys and values to their slots.
+
+        If a key or a value is too large for the cache's type, `attend` gives NaN to every row that
+        sees its token, and to no other.
+        """
 
     def attend(self, batch: Batch, qkv: Operand, attention: Attention, out: Operand) -> None:
         """Attention over stored keys and values alone, the batch's own among them."""

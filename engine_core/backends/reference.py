@@ -158,10 +158,10 @@ class ReferenceKvCache:
                 turning = heads[..., : rotation.table.shape[1]]
                 low, high = turning.chunk(2, dim=-1)
                 turning.copy_(torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1))
-        largest = torch.finfo(self._keys.dtype).max
         for rows, positions, slots in _sequences(batch):
             for pool, new in ((self._keys, keys), (self._values, values)):
-                pool[slots[positions]] = new[rows].clamp(-largest, largest).to(pool.dtype)
+                rounded = new[rows].to(pool.dtype)
+                pool[slots[positions]] = rounded.masked_fill(rounded.isinf(), torch.nan)
 
     def attend(self, batch: Batch, qkv: Tensor, attention: Attention, out: Tensor) -> None:
         # [rows, KV heads, the queries of each, head_dim]

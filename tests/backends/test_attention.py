@@ -175,10 +175,10 @@ def test_scores_far_apart_select_one_value(make_backend, random):
     assert (actual[300:] == scene.qkv[0][300, 4:]).all()
 
 
-def test_float16_storage_rounds_to_even_and_saturates(backend, traits, random):
+def test_float16_storage_rounds_to_even(backend, traits, random):
     halves = np.arange(0x7C00, dtype=np.uint16).view(np.float16).astype(np.float32)
     ties = (halves[:-1] + halves[1:]) / 2
-    values = np.hstack([halves, -ties, np.nextafter(ties, 0), [7e4, -1e30, np.inf]])
+    values = np.hstack([halves, -ties, np.nextafter(ties, 0), [65519.99, -65519.99]])
     values = np.resize(
         values[:: -traits.size(1, 23)].astype(np.float32), (traits.size(400, 17), 256)
     )
@@ -187,7 +187,38 @@ def test_float16_storage_rounds_to_even_and_saturates(backend, traits, random):
     for qkv, row in zip(scene.qkv, values, strict=True):
         qkv[0, -256:] = row
     actual = scene.run(backend, [[(index, 0, 1) for index in range(len(values))]])
-    assert_array_equal(actual, values.clip(-65504, 65504).astype(np.float16))
+    assert_array_equal(actual, values.astype(np.float16))
+
+
+@pytest.mark.parametrize("softcap", [None, 3.0])
+@pytest.mark.parametrize(
+    ("dtype", "column", "size"),
+    [
+        ("float16", 2, -65520),  # as minus infinity, this key would only hide its token
+        ("float16", 2, 1e30),
+        ("float16", 5, 65520),
+        ("float16", 5, -np.inf),
+        ("float32", 2, -np.inf),
+        ("float32", 5, np.inf),
+    ],
+)
+def test_a_key_or_value_that_does_not_fit_gives_nan_to_all_that_see_it_and_no_other(
+    make_backend, random, dtype, column, size, softcap
+):
+    backend = make_backend(2, dtype)
+    batch = make_batch(Chunk([0] * 9, 0, [0]), Chunk([0] * 3, 0, [1]))
+
+    def attend(rows):
+        cache, qkv, out = backend.new_kv_cache(2, 1, 2), upload(backend, rows), backend.empty(12, 2)
+        cache.rope_and_store(batch, qkv, None)
+        cache.attend(batch, qkv, Attention(1.0, 4, softcap), out)
+        return backend.read(out)
+
+    rows = abs(normal(random, 12, 6))  # two columns each of queries, keys and values
+    healthy, rows[3, column] = attend(rows), size
+    actual, seeing = attend(rows), np.isin(range(12), range(3, 7))
+    assert np.isnan(actual[seeing]).any(axis=1).all()
+    assert_same_bits(actual[~seeing], healthy[~seeing])
 
 
 def test_a_sequence_reads_blocks_that_the_same_batch_fills(backend, traits, random):

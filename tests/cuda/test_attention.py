@@ -15,8 +15,9 @@ from engine_core.backends.cuda.attention_plan import (
     Division,
     plan_attention,
 )
+from engine_core.backends.interface import Attention
 from tests.backends.batches import Chunk, make_batch
-from tests.backends.operations import assert_same_bits
+from tests.backends.operations import assert_same_bits, upload
 from tests.backends.test_attention import *  # noqa: F403
 from tests.backends.test_attention import Scene
 
@@ -30,6 +31,15 @@ def test_a_split_context_gives_the_bits_of_a_whole_one(make_backend, device, ran
     device.processors = 4  # so that the short chunks are
     steps = [[(0, 0, 510)], [(0, 510, 515)], [(0, 515, 529)], [(0, 529, 530)]]
     assert_same_bits(scene.run(backend, steps), whole)
+
+
+def test_a_query_that_does_not_fit_the_caches_type_gives_nan_to_its_row_alone(backend):
+    batch, rows = make_batch(Chunk([0] * 3, 0, [0])), np.full((3, 6), 1e-3)
+    rows[1, 0] = 7e4
+    cache, qkv, out = backend.new_kv_cache(1, 1, 2), upload(backend, rows), backend.empty(3, 2)
+    cache.rope_and_store(batch, qkv, None)
+    cache.attend(batch, qkv, Attention(1.0), out)
+    assert np.isnan(backend.read(out)).any(axis=1).tolist() == [False, True, False]
 
 
 @given(

@@ -18,7 +18,7 @@ from engine_core.backends.batch import Batch
 from engine_core.backends.cuda import attention_plan
 from engine_core.backends.cuda.attention_plan import MOST_PARTS, Division, plan_attention
 from engine_core.backends.cuda.device import ceil_div, power_of_two
-from engine_core.backends.cuda.language import INFINITY, Kernel, put, saturated, tanh
+from engine_core.backends.cuda.language import INFINITY, Kernel, narrowed, put, tanh
 from engine_core.backends.cuda.staging import Staging
 from engine_core.backends.interface import Attention
 
@@ -172,7 +172,7 @@ def _attend(
         inside = live[:, None] & (dims < HEAD_DIM)[None, :]
         places = (tokens * QKV_STRIDE + heads * HEAD_DIM)[:, None] + dims[None, :]
         queries = tl.load(qkv + first_row * QKV_STRIDE + places, mask=inside, other=0)
-        queries = saturated(queries.to(tl.float32), keys.dtype.element_ty)
+        queries = narrowed(queries.to(tl.float32), keys.dtype.element_ty)
 
         peak, mass, total = _softmax(
             queries, positions, keys + own, values + own, table, begin, end,

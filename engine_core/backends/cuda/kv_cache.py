@@ -1,7 +1,7 @@
 """One layer's keys and values, each [blocks, KV heads, slots, head_dim], and how they get there.
 
 A stored value is always finite, since attention multiplies those that a row may not see by zero.
-A token whose value is NaN stores the NaN in its key, where a mask does hide it.
+A token whose value is NaN, or too large, stores NaN in its key, where a mask does hide it.
 """
 
 from typing import NamedTuple
@@ -14,7 +14,7 @@ from torch import Tensor
 from engine_core.backends.batch import Batch, Ints
 from engine_core.backends.cuda.attention import attend
 from engine_core.backends.cuda.device import ceil_div, power_of_two
-from engine_core.backends.cuda.language import Kernel, saturated
+from engine_core.backends.cuda.language import Kernel, fits, narrowed
 from engine_core.backends.cuda.staging import Staging
 from engine_core.backends.interface import Attention, HeadNorm, Rotation
 
@@ -129,7 +129,6 @@ def _rope_and_store(
     if is_key:
         kv_head = block.to(tl.int64) * KV_HEADS + head - HEADS
         slots = (kv_head * BLOCK + position % BLOCK) * HEAD_DIM + dims
-        sound = value == value
-        tl.store(keys + slots, saturated(tl.where(sound, x, value), keys.dtype.element_ty), inside)
-        finite = saturated(tl.where(sound, value, 0), values.dtype.element_ty)
-        tl.store(values + slots, finite, inside)
+        sound = fits(value, values.dtype.element_ty)
+        tl.store(keys + slots, narrowed(tl.where(sound, x, value), keys.dtype.element_ty), inside)
+        tl.store(values + slots, tl.where(sound, value, 0).to(values.dtype.element_ty), inside)

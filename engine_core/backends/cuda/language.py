@@ -38,10 +38,16 @@ def tanh(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def saturated(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """Rounded to a type whose largest values stand in for anything larger. NaN stays NaN."""
-    largest = 65504.0 if tl.float16 == DTYPE else 3.38e38
-    return tl.where(x > largest, largest, tl.where(x < -largest, -largest, x)).to(DTYPE)
+def fits(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Whether a float32 rounds to a finite value of the type."""
+    overflow = 65520.0 if tl.float16 == DTYPE else INFINITY
+    return tl.abs(x) < overflow
+
+
+@triton.jit
+def narrowed(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Rounded to the type, or NaN if it does not fit. Infinity could pass for a mask in a score."""
+    return tl.where(fits(x, DTYPE), x, float("nan")).to(DTYPE)
 
 
 @triton.jit

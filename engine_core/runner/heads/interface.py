@@ -12,7 +12,10 @@ MAX_SCORED_ROWS = 64
 """A prompt is scored in pieces, since every row of logits is as wide as the vocabulary."""
 
 NOT_FINITE = Failure(
-    "failed", "The model's output is not finite. Its weights, or the adapter's, may be damaged."
+    "failed",
+    "The model's output is not finite. A value may be too large for float16, which is the KV "
+    "cache's default type: start the engine with --kv-cache-dtype float32, and on a GPU give "
+    "float16 weights --dtype float32. Otherwise the weights, or the adapter's, may be damaged.",
 )
 
 PendingResults = Callable[[], list[ChunkResult]]

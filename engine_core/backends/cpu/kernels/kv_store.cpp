@@ -1,5 +1,6 @@
 // The norm and rotation of queries and keys, and the writing of keys and values into their pages.
 #include "kv_layout.h"
+#include "vector_math.h"
 
 namespace {
 
@@ -26,11 +27,12 @@ const float* angles(const Rotation& rotation, const Batch& batch, int row, float
   return gathered;
 }
 
-INLINE void narrow(float* to, Floats x) { store(to, x); }
-
-// Saturates, since one infinite key would turn the rest of its sequence into NaN.
-INLINE void narrow(Half* to, Floats x) {
-  store(to, smaller(larger(x, splat(-65504.0f)), splat(65504.0f)));
+// What would round to infinity is stored as NaN, which reaches every query that sees the token.
+// An infinite key might not: a score of minus infinity only makes attention skip the token.
+template <class Element>
+INLINE void narrow(Element* to, Floats x) {
+  constexpr float kOverflow = sizeof(Element) == sizeof(Half) ? 65520.0f : kInfinity;
+  store(to, magnitude(x) < kOverflow ? x : splat(std::numeric_limits<float>::quiet_NaN()));
 }
 
 template <class Element>

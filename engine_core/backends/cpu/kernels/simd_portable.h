@@ -21,7 +21,7 @@ INLINE Floats load(const Half* from) {
   return (Floats)((magnitude < 0x7c00 ? finite : normal | 0x7f800000) | (half & 0x8000) << 16);
 }
 
-// For NaN and for values within float16's range. Rounds to nearest, ties to even.
+// For NaN and for values that round to a finite float16. Rounds to nearest, ties to even.
 INLINE void store(Half* to, Floats x) {
   const Words magnitude = (Words)x & 0x7fffffff;
   const Words normal = (magnitude - (112 << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
