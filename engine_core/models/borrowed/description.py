@@ -15,6 +15,7 @@ from transformers.utils import logging
 from engine_core.backends.interface import DTYPES, Backend
 from engine_core.models.borrowed import linears
 from engine_core.models.borrowed.attention import UnsupportedError
+from engine_core.models.borrowed.context import Context, settle_context
 from engine_core.models.borrowed.model import BorrowedModel
 from engine_core.models.borrowed.trial import Trial
 from engine_core.models.checkpoint import Checkpoint
@@ -26,24 +27,23 @@ from engine_core.proto.config import EngineConfig
 from engine_core.proto.errors import ConfigError
 
 _ATTENTION_LAYERS = ("full_attention", "sliding_attention", "attention")
-_DEFAULT_CONTEXT = 2048
 
 
 def open_borrowed(checkpoint: Checkpoint, config: EngineConfig) -> ModelDescription:
     with _refusing(checkpoint):
         settings = _read_settings(checkpoint, config.trust_remote_code)
+        context = settle_context(settings.get_text_config(), config.max_model_len)
         with torch.device("meta"):
             skeleton = _from_settings(settings, config, torch.float32)
         _check_structure(skeleton)
         text = skeleton.config.get_text_config()
-        max_model_len = _longest_context(text)
         return ModelDescription(
             vocab_size=text.vocab_size,
             hidden_size=text.hidden_size,
-            max_model_len=max_model_len,
+            max_model_len=context.max_model_len,
             supported_tasks=("generate",),
             num_weights=skeleton.num_parameters(),
-            load=partial(_load, checkpoint, config, settings, max_model_len),
+            load=partial(_load, checkpoint, config, settings, context),
             implementation="transformers",
         )
 
@@ -94,20 +94,11 @@ def _check_structure(model: PreTrainedModel) -> None:
         )
 
 
-def _longest_context(text: Any) -> int:
-    longest: int = getattr(text, "max_position_embeddings", None) or _DEFAULT_CONTEXT
-    rope = getattr(text, "rope_parameters", None) or {}
-    if rope.get("rope_type") == "longrope":
-        # Past this, transformers picks its factors by the batch's highest position.
-        return min(longest, int(rope["original_max_position_embeddings"]))
-    return longest
-
-
 def _load(
     checkpoint: Checkpoint,
     config: EngineConfig,
     settings: Any,
-    max_model_len: int,
+    context: Context,
     backend: Backend[Any],
 ) -> BorrowedModel:
     bridge = Bridge(backend)
@@ -116,16 +107,20 @@ def _load(
             _check_room(checkpoint, backend)
         model, stored_dtype = _read_weights(checkpoint, config, settings)
         dtype = stored_dtype if config.dtype == "auto" else config.dtype
-        digest = _digest(model)
-        linears.widen(model, bridge.device)
-        # Rounding the weights changes the logits, and then the trial must expect that.
+        digest = _digest(model, context)
+        linears.widen(model, bridge)
+        trial = Trial(model, bridge, context.max_model_len)
+        pack = partial(linears.pack, model, bridge, Formats.choose(dtype, config.quantization))
+        # Quantized layers magnify the slightest difference in their inputs past any useful limit.
+        # So weights are rounded after the trial, and packed before it only if that is exact.
         exact = config.quantization is None and dtype in (stored_dtype, "float32")
-        trial = Trial(model, bridge, max_model_len) if exact else None
         with bridge.running(between_kernels=True):
-            linears.pack(model, bridge, Formats.choose(dtype, config.quantization))
-            trial = trial or Trial(model, bridge, max_model_len)
-            borrowed = BorrowedModel(model, bridge, max_model_len, dtype, digest)
+            if exact:
+                pack()
+            borrowed = BorrowedModel(model, bridge, context.max_model_len, dtype, digest)
             trial.judge(borrowed)
+            if not exact:
+                pack()
     return borrowed
 
 
@@ -152,6 +147,7 @@ def _read_weights(
     dtype = dtypes.pop() if len(dtypes) == 1 else "float32"
     loaded: Any = AutoModelForCausalLM.from_pretrained(
         checkpoint.folder,
+        config=settings,
         dtype=getattr(torch, dtype),
         attn_implementation="eager",
         use_safetensors=True,
@@ -172,8 +168,9 @@ def _read_weights(
     return model, dtype
 
 
-def _digest(model: PreTrainedModel) -> str:
+def _digest(model: PreTrainedModel, context: Context) -> str:
     digest = xxhash.xxh3_128(f"transformers {transformers.__version__}".encode())
+    digest.update(b"long rope" if context.long_rope else b"")
     for name, weight in model.named_parameters():
         digest.update(f"{name} {weight.dtype} {tuple(weight.shape)}".encode())
         digest.update(to_host(weight.flatten()).view("u1").data)

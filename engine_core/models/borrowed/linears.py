@@ -23,8 +23,9 @@ _RUN = 2**22  # weights that are widened or packed at once
 class _WideningLinear(nn.Module):
     """torch's own product in float32, from weights that stay as they are stored."""
 
-    def __init__(self, source: Any, device: torch.device) -> None:
+    def __init__(self, source: Any, bridge: Bridge) -> None:
         super().__init__()
+        self._bridge, device = bridge, bridge.device
         self.rows = source.weight.data.T if isinstance(source, Conv1D) else source.weight.data
         self.bias = None if source.bias is None else _copy(source.bias, device, torch.float32)
         self.weight = torch.empty(0, device=device)  # some modules read its type or device
@@ -33,7 +34,8 @@ class _WideningLinear(nn.Module):
         return list(self.rows.split(64 * -(-_RUN // 64 // self.rows.shape[1])))
 
     def forward(self, x: Tensor) -> Tensor:
-        y = torch.cat([x @ run.to(x).T for run in self.runs()], dim=-1)
+        with self._bridge.running(between_kernels=False):  # it is long enough to share out
+            y = torch.cat([x @ run.to(x).T for run in self.runs()], dim=-1)
         return y if self.bias is None else y + self.bias
 
 
@@ -57,10 +59,11 @@ class _PackedLinear(nn.Module):
         return out.view(*x.shape[:-1], self._shape.outputs)
 
 
-def widen(model: PreTrainedModel, device: torch.device) -> None:
+def widen(model: PreTrainedModel, bridge: Bridge) -> None:
     """Makes the model compute in float32 on the device, still with torch's operations alone."""
+    device = bridge.device
     for name in _names_of(model, _LINEARS):
-        model.set_submodule(name, _WideningLinear(model.get_submodule(name), device))
+        model.set_submodule(name, _WideningLinear(model.get_submodule(name), bridge))
     for module in model.modules():
         dtype: torch.dtype | None = torch.float32
         if type(module) is nn.Embedding:

@@ -41,10 +41,15 @@ class Trial:
             batch = self._batch(start, end, blocks)
             logits = model.logits(model.forward(batch), range(len(batch.token_ids)))
             chunks.append(from_dlpack(logits).reshape(_SEQUENCES, end - start, -1))
+        ours = torch.cat(chunks, 1)
+        overflows = ours.isnan().any() and self._expected.isfinite().all()
+        if overflows and backend.kv_cache_dtype == "float16":
+            raise UnsupportedError(
+                "its keys or values are too large for a float16 KV cache. "
+                "Use --kv-cache-dtype float32"
+            )
         # Logprobs ignore what all of a row's logits have in common.
-        actual, expected = (
-            each - each.mean(-1, keepdim=True) for each in (torch.cat(chunks, 1), self._expected)
-        )
+        actual, expected = (each - each.mean(-1, keepdim=True) for each in (ours, self._expected))
         # The median row, since rounding may send one token to another expert.
         errors = (actual - expected).norm(dim=-1) / expected.norm(dim=-1)
         error = max(float(errors.median()), float(errors[:, self._edges[1:-1]].median()))

@@ -9,6 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.llama.modeling_llama import LlamaMLP
 
 from engine_core import ConfigError, LLMEngine, SamplingParams
+from tests.models.decoding import Model, rewrite, weights_of
 from tests.tiny_models import write_tiny_llama
 
 SIZES = {
@@ -107,12 +108,28 @@ def test_made_up_weights_are_the_same_each_time(gpt2):
     assert first == second != run(gpt2)[0].outputs
 
 
-def test_the_context_ends_where_longrope_would_follow_the_batch(tmp_path):
-    factors = {"short_factor": [1.0] * 6, "long_factor": [4.0] * 6}
-    rope = {"rope_type": "longrope", "rope_theta": 1e4, **factors}
-    write(tmp_path, "phi3", **GROUPED, rope_parameters=rope, original_max_position_embeddings=32)
-    with LLMEngine.in_process(tmp_path, model_impl="transformers") as engine:
-        assert engine.max_model_len == 32
+@pytest.mark.parametrize("kind", ["phi3", "phimoe"])
+def test_longrope_is_short_unless_a_longer_context_is_asked_for(tmp_path, kind):
+    def longrope(name, short, long):
+        rope = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 80}
+        rope |= {"short_factor": [short] * 6, "long_factor": [long] * 6}
+        rope |= {"short_mscale": short**0.1, "long_mscale": long**0.1} if kind == "phimoe" else {}
+        settings = {"rope_parameters": rope, "original_max_position_embeddings": 80}
+        return write(tmp_path / name, kind, **GROUPED | settings)
+
+    folder, always_long = longrope("model", 1.0, 4.0), longrope("long", 4.0, 4.0)
+    assert worst_difference(folder, run(folder)) < 1e-3
+    assert worst_difference(always_long, run(folder, max_model_len=81)) < 1e-3
+
+    options = {"model_impl": "transformers", "kv_cache_dtype": "float32"}
+    models = [Model(folder, max_model_len=length, **options) for length in (None, 80, 81)]
+    assert [each.description.max_model_len for each in models] == [80, 80, 128]
+    default, short, long = (each.loaded.weights_digest for each in models)
+    assert default == short != long
+
+    # A pool that caps the context at the original length does not bring back the short factors.
+    capped = {"max_model_len": 128, "kv_cache_memory_bytes": 5 * models[0].loaded.kv_block_bytes}
+    assert worst_difference(always_long, run(folder, **capped)) < 1e-3
 
 
 @pytest.mark.parametrize(
@@ -184,11 +201,27 @@ def test_a_repositorys_code_runs_only_when_it_is_trusted(tmp_path, monkeypatch):
     assert worst_difference(write_tiny_llama(tmp_path / "plain"), outputs) < 1e-3
 
 
-def test_the_trial_finds_state_that_nothing_declares(tmp_path, monkeypatch):
+def test_a_model_that_magnifies_rounding_is_not_refused_for_being_quantized(tmp_path):
+    folder = write(tmp_path, "smollm3", **GROUPED, num_hidden_layers=8)
+    outputs = run(folder, quantization="int4", kv_cache_dtype="float16")
+    assert [len(each.outputs[0].token_ids) for each in outputs] == [8] * 3
+    assert outputs[0].outputs != run(folder, kv_cache_dtype="float16")[0].outputs
+
+
+def test_a_model_that_overflows_float16_in_the_trial_is_told_the_remedy(tmp_path):
+    name, folder = "model.layers.0.self_attn.v_proj.weight", write_tiny_llama(tmp_path)
+    rewrite(folder, {name: 1e5 * weights_of(folder)[name]})
+    with pytest.raises(ConfigError, match="Use --kv-cache-dtype float32"):
+        run(folder, kv_cache_dtype="auto")
+    assert worst_difference(folder, run(folder)) < 1e-3
+
+
+@pytest.mark.parametrize("options", [{}, {"quantization": "int4"}, {"dtype": "bfloat16"}], ids=str)
+def test_the_trial_finds_state_that_nothing_declares(tmp_path, monkeypatch, options):
     forward = LlamaMLP.forward
     monkeypatch.setattr(LlamaMLP, "forward", lambda mlp, x: forward(mlp, x + 0.01 * x.cumsum(1)))
     with pytest.raises(ConfigError, match="differ from eager transformers'"):
-        run(write_tiny_llama(tmp_path))
+        run(write_tiny_llama(tmp_path), **options)
 
 
 def test_an_unknown_model_type_is_refused(tmp_path):
