@@ -1,5 +1,6 @@
 """What a backend is handed for one step, and what it hands back: plain data on the host."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -40,6 +41,13 @@ class Batch:
             rope_positions=None if rope is None else rope[rows],
             read_rows=None,
         )
+
+    def for_head(self, rows: Sequence[int]) -> "Batch":
+        """Any of the rows, each as a sequence of its own that keeps only its adapter."""
+        slots, zeros = self.adapter_slots, np.zeros(len(rows), np.int32)
+        if slots is not None:
+            slots = slots[self.row_starts.searchsorted(rows, side="right") - 1]
+        return Batch(zeros, zeros, np.arange(len(rows) + 1, dtype=np.int32), zeros, zeros, slots)
 
 
 class Add(NamedTuple):

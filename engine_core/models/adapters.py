@@ -20,7 +20,9 @@ from engine_core.models.checkpoint import read_json
 from engine_core.models.interface import Adapter
 from engine_core.models.naming import Naming
 from engine_core.models.tensor_sources import StoredTensor, list_file
+from engine_core.models.weight_table import WeightTable
 from engine_core.models.weights import Target
+from engine_core.proto.config import EngineConfig
 from engine_core.proto.errors import ConfigError, InvalidRequestError
 
 _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -56,6 +58,12 @@ class _Config(msgspec.Struct):
     alpha_pattern: dict[str, _Alpha] | None = None
     bias: str = "none"
     init_lora_weights: bool | str | None = True
+
+
+def open_adapters(
+    config: EngineConfig, targets: Mapping[str, Target], table: WeightTable
+) -> "LoraAdapters | None":
+    return LoraAdapters(targets, table.naming, config.max_lora_rank) if config.enable_lora else None
 
 
 class LoraAdapters:

@@ -241,6 +241,10 @@ class _Vocabulary(Generic[Tensor]):
         embed = partial(self.own.embed, batch, scale=scale) if self.own else None
         self.ranks.add_up(embed, out, accumulate=accumulate)
 
-    def linear(self, x: Tensor, out: Tensor) -> None:
+    def linear(self, x: Tensor, out: Tensor, *, adapted: Batch | None = None) -> None:
         assert self.own, "only rank 0 computes logits"
-        self.own.linear(x, out)
+        self.own.linear(x, out, adapted=adapted)
+
+    def adapt(self, slot: int, updates: Sequence[LowRank]) -> None:
+        if self.own:
+            self.own.adapt(slot, updates)

@@ -54,14 +54,14 @@ class Adaptable(Protocol):
         """As `Matrix.adapt`."""
 
 
-class Vocabulary(Protocol[Operand]):
+class Vocabulary(Adaptable, Protocol[Operand]):
     """The part of `Matrix` that an embedding or a head uses."""
 
     def embed(
         self, batch: Batch, out: Operand, *, scale: float = 1.0, accumulate: bool = False
     ) -> None: ...
 
-    def linear(self, x: Operand, out: Operand) -> None: ...
+    def linear(self, x: Operand, out: Operand, *, adapted: Batch | None = None) -> None: ...
 
 
 class Target(NamedTuple):
