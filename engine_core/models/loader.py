@@ -33,6 +33,8 @@ class Loader:
         self._checkpoint, self._config, self._naming = checkpoint, config, naming
         self._folders: list[str] = []
         self._aliases: dict[str, str | None] = {}
+        self._digests: dict[str, str] = {}
+        self._context: tuple[object, ...] = ()
         self._dummy = config.load_format == "dummy"
         self._tensors = {} if self._dummy else naming.apply(list_tensors(checkpoint).values())
         dtypes = {tensor.dtype for tensor in self._tensors.values() if len(tensor.shape) > 1}
@@ -81,14 +83,16 @@ class Loader:
         """Returns a digest of the weights and of the `repr` of what else decides a result."""
         slots = weights.slots
         if self._dummy:
-            digest = fill(slots, self._dummies(slots))
+            self._digests = fill(slots, self._dummies(slots))
         else:
             check(self._checkpoint, slots, self._tensors)
-            digest = fill(slots, self._tensors)
-        return xxhash.xxh3_128_hexdigest(repr((digest, *context)).encode())
+            self._digests = fill(slots, self._tensors)
+        self._context = context
+        return _model_digest(context, {}, self._digests)
 
     def table(self, weights: Weights[Any], tower: VisionTower[Any] | None = None) -> WeightTable:
         dummies = self._dummies(weights.slots) | (tower.dummies if tower else {})
+        of_tower = tower.digests if tower else {}
         return WeightTable(
             slots=weights.slots | (tower.slots if tower else {}),
             naming=self._naming,
@@ -97,6 +101,8 @@ class Loader:
             list_tensors=self._list_all,
             origin=self._checkpoint,
             dummies=list(dummies.items()) if self._dummy else [],
+            launch_digests=self._digests | of_tower,
+            model_digest=partial(_model_digest, self._context, of_tower),
         )
 
     def _dummies(self, slots: Mapping[str, Slot]) -> dict[str, DummyTensor]:
@@ -127,17 +133,17 @@ def check(
         )
 
 
-def fill(slots: Mapping[str, Slot], tensors: Mapping[str, Source]) -> str:
-    """Returns a digest of the contents, which does not depend on how files divide them."""
-    digest = xxhash.xxh3_128()
+def fill(slots: Mapping[str, Slot], tensors: Mapping[str, Source]) -> dict[str, str]:
+    """Returns a digest of each slot's contents, which does not depend on how files divide them."""
+    digests = {}
 
     def read() -> Iterator[Callable[[], None]]:
         for name, slot in slots.items():
-            tensor = tensors[name]
-            digest.update(f"{name} {tensor.dtype} {tensor.shape}".encode())
+            tensor, digest = tensors[name], xxhash.xxh3_128()
             for first, rows in tensor.runs():
                 digest.update(rows.view("u1").data)
                 yield partial(slot.write, first, rows)
+            digests[name] = f"{tensor.dtype} {digest.hexdigest()}"
 
     writes = read()
     with ThreadPoolExecutor(1) as reader:  # it reads the next run while this one is written
@@ -145,7 +151,13 @@ def fill(slots: Mapping[str, Slot], tensors: Mapping[str, Source]) -> str:
         while write := coming.result():
             coming = reader.submit(next, writes, None)
             write()
-    return digest.hexdigest()
+    return digests
+
+
+def _model_digest(context: object, of_tower: Mapping[str, str], digests: Mapping[str, str]) -> str:
+    """The context already covers a tower as it was launched."""
+    rest = sorted(digests.items() - of_tower.items())
+    return xxhash.xxh3_128_hexdigest(repr((rest, context)).encode())
 
 
 def _digest(tensor: StoredTensor) -> bytes:

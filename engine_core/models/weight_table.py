@@ -24,6 +24,8 @@ class WeightTable:
     list_tensors: Callable[[Checkpoint], Iterable[StoredTensor]]
     origin: Checkpoint  # what the model was launched with
     dummies: Placement  # what stood in for its weights, if they were made up
+    launch_digests: Mapping[str, str]  # of what each slot was launched with
+    model_digest: Callable[[Mapping[str, str]], str]  # its `weights_digest`, from such digests
 
     def place(self, tensors: Iterable[StoredTensor], *, whole: bool = False) -> Placement:
         """Raises ConfigError for a wrong name, shape or type, or if `whole` for any not given."""

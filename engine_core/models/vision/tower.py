@@ -57,8 +57,8 @@ class Tower:
         except Exception as error:  # transformers' checks raise types of their own
             message = f"Cannot build the vision tower of {checkpoint.name!r}: {error}"
             raise ConfigError(message) from None
-        self._dtype, digest = self._load(checkpoint, config)
-        self.weights_digest = f"{digest} {levels[[0, -1]].tolist()}"
+        self._dtype = self._load(checkpoint, config)
+        self.weights_digest = f"{self.digests} {levels[[0, -1]].tolist()}"
         self._levels = torch.from_numpy(levels).to(device)
         self._token_side: int = self._encoder.settings.patch_size * self._encoder.merge
         flops = _FLOPS_PER_THREAD * backend.threads * config.step_timeout
@@ -130,7 +130,7 @@ class Tower:
         height, width = self._size(feature)
         return height // self._token_side, width // self._token_side
 
-    def _load(self, checkpoint: Checkpoint, config: EngineConfig) -> tuple[torch.dtype, str]:
+    def _load(self, checkpoint: Checkpoint, config: EngineConfig) -> torch.dtype:
         weights = dict(self._encoder.named_parameters("model"))
         slots = {name: Slot(tuple(w.shape), partial(_write, w)) for name, w in weights.items()}
         self.slots = slots
@@ -149,7 +149,8 @@ class Tower:
             self.weight_memory.adopt(weight)
         self._encoder.to(device)
         with self._bridge.running(between_kernels=True):
-            return dtype, loader.fill(slots, tensors)
+            self.digests = loader.fill(slots, tensors)
+        return dtype
 
 
 def _write(weight: torch.Tensor, first: int, rows: HostArray) -> None:
