@@ -3,6 +3,7 @@
 import ctypes
 import logging
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
@@ -13,6 +14,9 @@ from engine_core.proto.config import EngineConfig
 from engine_core.proto.errors import ConfigError
 
 logger = logging.getLogger(__name__)
+
+_DRIVER_LIBRARY = "libcuda.so.1"
+_DRIVER_DEVICE = Path("/dev/nvidiactl")
 
 
 def create_backend(config: EngineConfig) -> Backend[Any]:
@@ -53,7 +57,7 @@ def place_ranks(config: EngineConfig, seat: int = 0) -> list[EngineConfig]:
 def count_gpus() -> int:
     """Asks NVIDIA's driver, which heeds CUDA_VISIBLE_DEVICES. Importing torch takes seconds."""
     try:
-        driver = ctypes.CDLL("libcuda.so.1")
+        driver = ctypes.CDLL(_DRIVER_LIBRARY)
     except OSError:
         return 0
     count = ctypes.c_int(0)
@@ -71,18 +75,32 @@ def _choose_gpu(config: EngineConfig) -> int | None:
             )
         return None
     index, count = int(config.device.partition(":")[2] or 0), count_gpus()
-    if index >= count:
+    obstacle = _cuda_obstacle() if index < count else _driver_obstacle()
+    if obstacle is None:
+        if index < count:
+            return index
         if wants_gpu:
             raise ConfigError(
                 f"There is no cuda:{index}: NVIDIA's driver shows {count} GPUs. Check nvidia-smi "
                 "and CUDA_VISIBLE_DEVICES, or use --device cpu."
             )
         return None
-    if (obstacle := _cuda_obstacle()) is None:
-        return index
     if wants_gpu:
         raise ConfigError(f"The GPU cannot be used: {obstacle}.")
     logger.warning("Running on the CPU, though there is a GPU: %s.", obstacle)
+    return None
+
+
+def _driver_obstacle() -> str | None:
+    """A container may be given a GPU, and not be told where the driver's library is."""
+    try:
+        ctypes.CDLL(_DRIVER_LIBRARY)
+    except OSError:
+        if _DRIVER_DEVICE.exists():
+            return (
+                f"NVIDIA's driver library {_DRIVER_LIBRARY} cannot be loaded. Put its folder on "
+                "LD_LIBRARY_PATH (on GKE it is /usr/local/nvidia/lib64)"
+            )
     return None
 
 

@@ -67,3 +67,14 @@ def test_a_gpu_that_cannot_be_used_is_explained(
     assert cause in caplog.text
     with pytest.raises(ConfigError, match=cause):
         place(1, device="cuda")
+
+
+def test_a_gpu_whose_driver_library_is_not_found_is_explained(place, monkeypatch, caplog, tmp_path):
+    monkeypatch.setattr(select, "_DRIVER_LIBRARY", str(tmp_path / "absent.so"))
+    monkeypatch.setattr(select, "_DRIVER_DEVICE", device := tmp_path / "nvidiactl")
+    assert (place(0), caplog.text) == ("cpu", "")
+    device.touch()
+    assert place(0) == "cpu"
+    assert "LD_LIBRARY_PATH" in caplog.text
+    with pytest.raises(ConfigError, match="LD_LIBRARY_PATH"):
+        place(0, device="cuda")

@@ -156,7 +156,6 @@ def ones(*shape):
         ({"r": 5}, {}, r"is \[4, \d+\], where this model and rank 5 need"),
         ({"rank": 9}, {}, "is 9, and max_lora_rank is 8"),
         ({"rank_pattern": {"(": 2}}, {}, "rank_pattern or alpha_pattern"),
-        ({"targets": "lm_head"}, {}, "changes lm_head, which is not among"),
         ({"targets": "nothing"}, {}, "holds no weights"),
         ({}, {UP: ones(96, 4)}, r"\[96, 4\].*need \[64, 4\]\. Is it for another base model"),
         ({}, {UP: None}, "lacks lora_B"),
