@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from engine_core.backends.interface import Backend, Tensor
-from engine_core.models.adapters import LoraAdapters
+from engine_core.models.adapters import open_adapters
 from engine_core.models.checkpoint import MODULE_LIST, Checkpoint, NotNativeError
 from engine_core.models.decoder import Decoder
 from engine_core.models.encoder import Encoder
@@ -15,7 +15,6 @@ from engine_core.models.encoder_spec import ENCODERS, EncoderSpec
 from engine_core.models.families import read_spec
 from engine_core.models.interface import ModelDescription, Ranks
 from engine_core.models.loader import Loader
-from engine_core.models.naming import Naming
 from engine_core.models.pooling import HostPooler, PoolingSpec, Projection
 from engine_core.models.pooling_files import read_embedding, read_scoring
 from engine_core.models.sharding import Shard, check_divisible
@@ -151,9 +150,9 @@ def _open_encoder(
         weights = loader.empty_weights(backend, count)
         encoder = Encoder(spec, weights)
         encoder.pooler = _pooler(pooling, spec.hidden_size, loader, weights)
-        encoder.adapters = _adapters(config, naming, weights)
         encoder.weights_digest = loader.fill(weights, spec, pooling)
         encoder.weights = loader.table(weights)
+        encoder.adapters = open_adapters(config, weights.targets, encoder.weights)
         return encoder
 
     description = ModelDescription(
@@ -203,12 +202,12 @@ def _load_decoder(
     weights = loader.empty_weights(backend, count, shard.weights if shard else Weights)
     decoder = Decoder(own, weights, generates=pooling is None)
     decoder.pooler = _pooler(pooling, spec.hidden_size, loader, weights) if pooling else None
-    decoder.adapters = _adapters(config, names, weights)
     if wrapper and not (ranks and ranks.rank):
         decoder.tower = wrapper.load_tower(backend)
     tower_digest = decoder.tower.weights_digest if decoder.tower else None
     decoder.weights_digest = loader.fill(weights, spec, pooling, tower_digest)
     decoder.weights = loader.table(weights, decoder.tower)
+    decoder.adapters = open_adapters(config, weights.targets, decoder.weights)
     return decoder
 
 
@@ -219,10 +218,3 @@ def _pooler(
         if projection.own_folder:
             loader.add_folder(projection.own_folder)
     return HostPooler(spec, hidden_size, weights)
-
-
-def _adapters(
-    config: EngineConfig, naming: Naming, weights: Weights[Tensor]
-) -> LoraAdapters | None:
-    enabled = config.enable_lora
-    return LoraAdapters(weights.targets, naming, config.max_lora_rank) if enabled else None
