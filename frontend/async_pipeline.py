@@ -3,21 +3,19 @@
 import asyncio
 import contextlib
 from collections import OrderedDict
-from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Iterator, Sequence
 from functools import partial
 from typing import Any
 
 from engine_core.client.core_client import CoreClient
 from engine_core.frontend.images.download import download_images
 from engine_core.frontend.input_processor import Order, PreparedRequest
+from engine_core.frontend.lanes import Lanes
 from engine_core.frontend.pipeline import Pipeline
 from engine_core.frontend.prompts import images_of
 from engine_core.frontend.request_state import RequestState
 from engine_core.proto.errors import EngineDeadError
 from engine_core.proto.validation import check_takes_images
-
-MAX_INLINE_CHARS = 2000
-"""A longer text is tokenized on a thread, so that it holds up no stream."""
 
 
 class AsyncPipeline:
@@ -27,6 +25,8 @@ class AsyncPipeline:
         self._loop: asyncio.AbstractEventLoop | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._pump_scheduled = False
+        self.lanes = Lanes()
+        self.image_lanes = Lanes(inline=False)  # their threads wait for room to decode an image
 
     async def prepare(self, order: Order) -> PreparedRequest:
         prompt: Any = order.prompt
@@ -34,9 +34,8 @@ class AsyncPipeline:
             fetched = {"image": await self.download(images)}
             prompt = {**prompt, "multi_modal_data": fetched}
             order = order._replace(prompt=prompt)
-        if images or _num_untokenized_chars(prompt) > MAX_INLINE_CHARS:
-            return await asyncio.to_thread(self._pipeline.inputs.prepare, order)
-        return self._pipeline.inputs.prepare(order)
+        lanes = self.image_lanes if images else self.lanes
+        return await lanes.run(0, partial(self._pipeline.inputs.prepare, order))
 
     async def download(self, images: list[Any]) -> list[Any]:
         """On the loop, so that a slow host holds no thread."""
@@ -44,10 +43,11 @@ class AsyncPipeline:
         return await download_images(images, self._pipeline.prompts.allowed_media_domains)
 
     async def follow(
-        self, requests: Sequence[PreparedRequest]
+        self, requests: Sequence[PreparedRequest], states: list[RequestState[Any]] | None = None
     ) -> AsyncGenerator[tuple[int, Any], None]:
         """Run requests together, and yield each output with the position of its request. Leaving
-        early, for whatever reason, aborts them all."""
+        early, for whatever reason, aborts them all. An empty list given as `states` is filled with
+        each request's state."""
         self.watch()
         news: OrderedDict[int, None] = OrderedDict()  # positions, the longest waiting first
         updated = asyncio.Event()
@@ -56,7 +56,7 @@ class AsyncPipeline:
             news[position] = None
             updated.set()
 
-        states: list[RequestState[Any]] = []
+        states = [] if states is None else states
         try:
             for position, request in enumerate(requests):
                 if position:
@@ -148,10 +148,3 @@ class AsyncPipeline:
     def _wake_readers(self) -> None:
         for state in list(self._pipeline.outputs.requests.values()):
             state.on_output()
-
-
-def _num_untokenized_chars(prompt: Any) -> int:
-    texts = [prompt]
-    if isinstance(prompt, Mapping) and "prompt_token_ids" not in prompt:
-        texts = [prompt.get("prompt"), prompt.get("text_pair")]
-    return sum(len(text) for text in texts if isinstance(text, str))

@@ -1,9 +1,9 @@
 """Runs a dialect's jobs on the core. The server and batch files are shells over this."""
 
-import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, Callable
-from typing import TypeVar
+from functools import partial
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -13,6 +13,7 @@ from engine_core.frontend.async_pipeline import AsyncPipeline
 from engine_core.frontend.outputs import RequestOutput
 from engine_core.frontend.pipeline import Pipeline
 from engine_core.frontend.pooling_outputs import Pooled
+from engine_core.frontend.request_state import RequestState
 from engine_core.frontend.serving.dialect import Job, NeedsImages, StreamedJob
 from engine_core.frontend.serving.errors import with_status
 from engine_core.frontend.serving.presentation import Presentation
@@ -20,9 +21,8 @@ from engine_core.frontend.serving.served_model import ServedModel
 from engine_core.frontend.stats import StatLogger
 from engine_core.proto.errors import EngineError, InvalidRequestError
 
-MAX_INLINE_BYTES = 8192
-MAX_INLINE_TOKENS = 2048
-"""Larger requests and answers are worked on by a thread, so that they hold up no stream."""
+SIZE_PER_TOKEN = 4
+"""About how many bytes take as long to tokenize as one token of an answer takes to word."""
 
 NUMBERS_PER_TOKEN = 16
 """About how many of a vector's numbers take as long to word as one token."""
@@ -40,38 +40,37 @@ class Service:
         self.driver = AsyncPipeline(self._pipeline)
 
     async def interpret(self, size: int, work: Callable[[], T | NeedsImages[T]]) -> T:
-        """Do the work of reading a request of `size` bytes."""
-        result = work() if size <= MAX_INLINE_BYTES else await asyncio.to_thread(work)
+        """Do the work of reading a request of `size` bytes. It may be started more than once."""
+        result = await self.driver.lanes.run(size, work)
         if isinstance(result, NeedsImages):
-            return await asyncio.to_thread(result.resume, await self.driver.download(result.images))
+            images = await self.driver.download(result.images)
+            return await self.driver.image_lanes.run(0, partial(result.resume, images))
         return result
 
-    async def answer(self, job: Job) -> bytes:
+    async def answer(self, job: Job, states: list[RequestState[Any]] | None = None) -> bytes:
         """An unstreamed job's answer, as JSON."""
         try:
-            async with contextlib.aclosing(self.driver.follow(job.requests)) as follow:
+            async with contextlib.aclosing(self.driver.follow(job.requests, states)) as follow:
                 finished = {position: output async for position, output in follow}
         except EngineError as error:
             raise _blamed(error, job) from None
         outputs = [finished[position] for position in range(len(finished))]
-        if sum(map(_num_tokens, outputs)) <= MAX_INLINE_TOKENS:
-            return msgspec.json.encode(job.answer(outputs))
-        return msgspec.json.encode(await asyncio.to_thread(job.answer, outputs))
+        size = SIZE_PER_TOKEN * sum(map(_num_tokens, outputs))
+        return msgspec.json.encode(await self.driver.lanes.run(size, partial(job.answer, outputs)))
 
-    async def stream(self, job: StreamedJob) -> AsyncGenerator[bytes, None]:
+    async def stream(
+        self, job: StreamedJob, states: list[RequestState[Any]] | None = None
+    ) -> AsyncGenerator[bytes, None]:
         """A streamed job's events. An error is raised if it comes before any output, while it
         can still have a status, and is an event after that."""
         started, failure = False, None
-        # One event may then hold the scores of a whole prompt.
-        heavy = job.requests[0].request.sampling_params.prompt_logprobs is not None
         try:
-            async with contextlib.aclosing(self.driver.follow(job.requests)) as follow:
+            async with contextlib.aclosing(self.driver.follow(job.requests, states)) as follow:
                 async for position, output in follow:
                     started = True
-                    if heavy:
-                        yield await asyncio.to_thread(job.events, position, output)
-                    else:
-                        yield job.events(position, output)
+                    # One output may hold a whole prompt's scores, or a slow reader's backlog.
+                    size = SIZE_PER_TOKEN * _num_tokens(output)
+                    yield await self.driver.lanes.run(size, partial(job.events, position, output))
         except EngineError as error:
             failure = with_status(_blamed(error, job))
             if not started:
@@ -101,4 +100,6 @@ def _num_tokens(output: RequestOutput | Pooled) -> int:
     if not isinstance(output, RequestOutput):
         return 1 + len(output.outputs.data) // NUMBERS_PER_TOKEN
     scored = len(output.prompt_logprobs or ())
-    return sum(scored + len(completion.token_ids) for completion in output.outputs)
+    # Each choice may repeat its prompt.
+    repeated = (len(output.outputs) - 1) * len(output.prompt_token_ids) // NUMBERS_PER_TOKEN
+    return repeated + sum(scored + len(completion.token_ids) for completion in output.outputs)
