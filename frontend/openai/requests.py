@@ -47,13 +47,13 @@ class ResponseFormat(Fields):
 
 class Request(Fields, kw_only=True):
     model: str | None = None
+    cache_salt: str | None = None
 
 
 class JobRequest(Request, kw_only=True):
     """One that a core runs."""
 
     priority: int = 0
-    cache_salt: str | None = None
     request_id: Annotated[str, Meta(max_length=256)] | None = None
 
     def label(self, prefix: str) -> str:
