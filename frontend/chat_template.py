@@ -5,11 +5,14 @@ import functools
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
+from pathlib import PurePosixPath
 from typing import Any
 
+import msgspec
+
 from engine_core.proto import checks
-from engine_core.proto.errors import InvalidRequestError
-from engine_core.proto.model_files import read_json, read_text, special_tokens
+from engine_core.proto.errors import ConfigError, InvalidRequestError
+from engine_core.proto.model_files import NAMED_TEMPLATES, read_json, read_text, special_tokens
 
 Conversation = Sequence[Mapping[str, Any]]
 Part = dict[str, str]
@@ -31,6 +34,11 @@ _RESERVED = frozenset(
 )
 
 
+class _NamedTemplate(msgspec.Struct):
+    name: str
+    template: str
+
+
 @contextlib.contextmanager
 def preloading_renderer() -> Iterator[None]:
     """Import it while a core loads, which takes about as long. Leaving waits for the import, since
@@ -42,9 +50,11 @@ def preloading_renderer() -> Iterator[None]:
 
 class ChatTemplate:
     def __init__(self, files: dict[str, bytes], source: str | None = None) -> None:
-        """`source` replaces the model's template."""
+        """`source` replaces the model's template. It may be the name of one of the model's."""
         self.special_tokens = special_tokens(files)
-        self._sources = {"default": source} if source is not None else _model_templates(files)
+        self._sources = _model_templates(files)
+        if source is not None:
+            self._sources = {"default": self._sources.get(source, source)}
 
     def source(self, with_tools: bool = False) -> str | None:
         return (with_tools and self._sources.get("tool_use")) or self._sources.get("default")
@@ -60,8 +70,10 @@ class ChatTemplate:
     ) -> str:
         """The text holds its own special tokens, so encode it without adding any."""
         if (source := self.source(bool(tools))) is None:
+            named = f" by default, only {', '.join(self._sources)}" if self._sources else ""
             raise InvalidRequestError(
-                "This model has no chat template. Supply one, or send a plain prompt.", "messages"
+                f"This model has no chat template{named}. Supply one, or send a plain prompt.",
+                "messages",
             )
         if reserved := _RESERVED.intersection(variables or ()):
             checks.refuse("chat_template_kwargs", "free of reserved names", sorted(reserved))
@@ -108,13 +120,28 @@ def _as_parts(content: str | list[Part]) -> list[Part]:
 
 
 def _model_templates(files: dict[str, bytes]) -> dict[str, str]:
+    """By name. Files of their own come first, then a processor's, then the tokenizer's."""
+    paths = {PurePosixPath(path).stem: path for path in files if path.startswith(NAMED_TEMPLATES)}
     if "chat_template.jinja" in files:
-        return {"default": read_text(files, "chat_template.jinja")}
-    in_processor = read_json(files, "chat_template.json").get("chat_template")
-    declared = in_processor or read_json(files, "tokenizer_config.json").get("chat_template")
-    if isinstance(declared, list):
-        return {entry["name"]: entry["template"] for entry in declared}
-    return {"default": declared} if declared else {}
+        paths = {"default": "chat_template.jinja"} | paths
+    if paths:
+        return {name: read_text(files, path) for name, path in paths.items()}
+    for path in ("processor_config.json", "chat_template.json", "tokenizer_config.json"):
+        if declared := read_json(files, path).get("chat_template"):
+            return _declared_templates(path, declared)
+    return {}
+
+
+def _declared_templates(path: str, declared: object) -> dict[str, str]:
+    try:
+        found = msgspec.convert(declared, str | dict[str, str] | list[_NamedTemplate])
+    except msgspec.ValidationError as error:
+        raise ConfigError(
+            f"The chat_template in the model's {path} is unusable: {error}."
+        ) from None
+    if isinstance(found, list):
+        return {entry.name: entry.template for entry in found}
+    return {"default": found} if isinstance(found, str) else dict(found)
 
 
 def plain_messages(messages: Conversation) -> list[dict[str, Any]]:

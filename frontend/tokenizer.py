@@ -1,15 +1,13 @@
 """A model's tokenizer, built from the files that its core sent. No code in them is ever run."""
 
 import re
-import tempfile
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import tokenizers
 
 from engine_core.proto.errors import ConfigError, InvalidRequestError
-from engine_core.proto.model_files import SLOW_TOKENIZER_FILE_NAMES, read_text
+from engine_core.proto.model_files import read_text, tokenizer_settings
 
 TEXTS_AT_ONCE = 256
 """Enough to keep the library's threads busy, and few enough to hold all that it makes of them."""
@@ -64,6 +62,17 @@ class Tokenizer:
                     ids, types = [ids[at] for at in kept], types and [types[at] for at in kept]
                 yield Encoded(ids, types)
 
+    def encode_batch(self, texts: list[str]) -> list[list[int]]:
+        """Without special tokens."""
+        encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
+        return [encoding.ids for encoding in encodings]
+
+    def lay_out(self, *texts: str) -> list[tuple[int, int, int | None]]:
+        """For each token of a text or a pair, with its special tokens: its id, its type id, and
+        which of the texts it is from (None for a special token)."""
+        encoding = self._backend.encode(*texts)
+        return list(zip(encoding.ids, encoding.type_ids, encoding.sequence_ids, strict=True))
+
     def decode(self, token_ids: list[int], skip_special_tokens: bool = False) -> str:
         text: str = self._backend.decode(token_ids, skip_special_tokens=skip_special_tokens)
         return text
@@ -115,23 +124,12 @@ def _kept_positions(owners: list[int | None], most: int) -> list[int]:
 
 def load_tokenizer(files: dict[str, bytes]) -> Tokenizer | None:
     """None for a model that has no tokenizer. It can still be given token ids."""
+    if "tokenizer.json" not in files:
+        return None
     try:
-        if "tokenizer.json" in files:
-            return Tokenizer(tokenizers.Tokenizer.from_str(read_text(files, "tokenizer.json")))
-        if any(name in files for name in SLOW_TOKENIZER_FILE_NAMES):
-            return Tokenizer(_convert_slow_tokenizer(files))
+        backend = tokenizers.Tokenizer.from_str(read_text(files, "tokenizer.json"))
     except Exception as error:  # tokenizers raises nothing narrower
-        raise ConfigError(f"Cannot read the model's tokenizer: {error}") from None
-    return None
-
-
-def _convert_slow_tokenizer(files: dict[str, bytes]) -> tokenizers.Tokenizer:
-    from transformers import AutoTokenizer  # it takes seconds to import
-
-    names = ("config.json", "tokenizer_config.json", "special_tokens_map.json")
-    with tempfile.TemporaryDirectory() as folder:
-        for name in files.keys() & {*names, *SLOW_TOKENIZER_FILE_NAMES}:
-            Path(folder, name).write_bytes(files[name])
-        converted = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    backend: tokenizers.Tokenizer = converted.backend_tokenizer
-    return backend
+        raise ConfigError(f"Cannot read the model's tokenizer.json: {error}") from None
+    # The one setting of a tokenizer that its file has no place for.
+    backend.encode_special_tokens = bool(tokenizer_settings(files).get("split_special_tokens"))
+    return Tokenizer(backend)

@@ -6,28 +6,34 @@ import msgspec
 
 from engine_core.proto.errors import ConfigError
 
+NAMED_TEMPLATES = "additional_chat_templates"
+
 MODEL_FILE_NAMES = (
     "config.json",
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
+    "added_tokens.json",
     "chat_template.jinja",
+    f"{NAMED_TEMPLATES}/*.jinja",
     "chat_template.json",
     "preprocessor_config.json",
     "processor_config.json",
     "sentence_bert_config.json",
     "config_sentence_transformers.json",
 )
+"""As glob patterns."""
 
 SLOW_TOKENIZER_FILE_NAMES = (
     "tokenizer.model",
+    "sentencepiece.bpe.model",
+    "spiece.model",
     "vocab.json",
     "vocab.txt",
     "merges.txt",
-    "added_tokens.json",
 )
-"""Sent only for a model that has no tokenizer.json."""
+"""Where a model has no tokenizer.json, its core makes one from these."""
 
 
 def read_text(files: dict[str, bytes], name: str) -> str:
@@ -45,14 +51,24 @@ def read_json(files: dict[str, bytes], name: str) -> dict[str, Any]:
         raise ConfigError(f"The model's {name} is not a JSON object: {error}.") from None
 
 
+def tokenizer_settings(files: dict[str, bytes]) -> dict[str, Any]:
+    """tokenizer_config.json. As in transformers, special_tokens_map.json goes on top of one that
+    does not list the added tokens itself."""
+    settings = read_json(files, "tokenizer_config.json")
+    if "added_tokens_decoder" in settings:
+        return settings
+    return settings | read_json(files, "special_tokens_map.json")
+
+
 def special_tokens(files: dict[str, bytes]) -> dict[str, str]:
     """The text of `bos_token`, `eos_token` and the like."""
-    declared = read_json(files, "special_tokens_map.json")
-    declared |= {k: v for k, v in read_json(files, "tokenizer_config.json").items() if v}
+    settings = tokenizer_settings(files)
+    named = {name: token for name, token in settings.items() if name.endswith("_token")}
+    if isinstance(more := settings.get("extra_special_tokens"), dict):
+        named |= more
     found = {
         name: token.get("content") if isinstance(token, dict) else token
-        for name, token in declared.items()
-        if name.endswith("_token")
+        for name, token in named.items()
     }
     return {name: token for name, token in found.items() if isinstance(token, str)}
 

@@ -13,7 +13,12 @@ from engine_core.cli.answering import (
 from engine_core.cli.options import open_frontend
 from engine_core.frontend.chat_template import preloading_renderer
 from engine_core.frontend.llm import LLM
-from engine_core.proto.errors import ContextLengthError, InvalidRequestError
+from engine_core.proto.errors import (
+    ContextLengthError,
+    EngineUnavailableError,
+    InvalidRequestError,
+    RequestFailedError,
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,8 +45,8 @@ def run(args: argparse.Namespace) -> None:
                     print("\n[stopped; this turn is forgotten]", file=sys.stderr)
                 except ContextLengthError as error:
                     print(f"{error} /clear starts afresh.", file=sys.stderr)
-                except InvalidRequestError as error:
-                    print(error, file=sys.stderr)
+                except (InvalidRequestError, EngineUnavailableError, RequestFailedError) as error:
+                    print(f"{error} This turn is forgotten.", file=sys.stderr)
 
 
 def _read_line() -> str | None:

@@ -37,6 +37,7 @@ def tokenize(model: ServedModel, body: Body, images: list[Any]) -> Body:
         prompt = chat_prompt(model, request, text, images)
         tokens = prompt["prompt_token_ids"]
         if images:
+            prompt["cache_salt"] = body.get("cache_salt")
             tokens = model.prompts.request_for(prompt, None, None).prompt_token_ids
     else:
         tokens = model.prompts.encode(request.prompt, request.add_special_tokens)
@@ -65,4 +66,6 @@ def _describe(model: ServedModel, name: str, adapter: AdapterRef | None) -> Body
         "root": adapter.path if adapter else model.info.model,
         "parent": model.names[0] if adapter else None,
         "max_model_len": model.info.max_model_len,
+        "supported_tasks": model.info.supported_tasks,
+        "sampling_defaults": model.inputs.model_defaults,
     }

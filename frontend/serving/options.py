@@ -59,6 +59,9 @@ class ModelOptions(msgspec.Struct, frozen=True, kw_only=True):
         ]
         | None
     ) = None
+    max_answer_bytes: Annotated[
+        int, Meta(ge=1, description="the memory that one answer may take; all may take 4 times it")
+    ] = 512 * 2**20
 
     def adapter_paths(self) -> dict[str, str]:
         paths: dict[str, str] = {}

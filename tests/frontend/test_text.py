@@ -1,7 +1,5 @@
 """Tokens to text, against the tokenizer's own decoding of the whole sequence."""
 
-import json
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -18,7 +16,6 @@ from tests.tiny_tokenizers import (
     byte_level,
     sentencepiece,
     tokenizer_files,
-    wordpiece,
 )
 
 BYTES = load_tokenizer(tokenizer_files(byte_level()))
@@ -148,23 +145,3 @@ def test_padding_and_truncation_stored_in_a_tokenizer_are_off():
     stored.enable_truncation(4)
     stored.enable_padding(length=50)
     assert load_tokenizer(tokenizer_files(stored)).encode("abcdefgh") == BYTES.encode("abcdefgh")
-
-
-def test_a_model_with_only_a_vocabulary_and_merges_gets_a_tokenizer():
-    model = json.loads(byte_level().to_str())["model"]
-    files = {
-        "vocab.json": json.dumps(model["vocab"]).encode(),
-        "merges.txt": "\n".join(["#version: 0.2", *map(" ".join, model["merges"])]).encode(),
-        "tokenizer_config.json": b'{"tokenizer_class": "GPT2Tokenizer"}',
-    }
-    assert load_tokenizer(files).encode(" the cat€") == ids(" the cat€")
-
-
-def test_a_bert_with_only_a_list_of_word_pieces_gets_a_tokenizer():
-    vocab = wordpiece().get_vocab()
-    files = {
-        "vocab.txt": "\r\n".join(sorted(vocab, key=vocab.get)).encode(),
-        "config.json": b'{"model_type": "bert"}',
-    }
-    pieces = ["[CLS]", "the", "cat", "##s", "[SEP]"]
-    assert load_tokenizer(files).encode("The cats") == [vocab[piece] for piece in pieces]
