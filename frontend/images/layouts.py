@@ -40,13 +40,13 @@ class Tiles(Struct, frozen=True):
 
     def piece_sizes(self, size: Size) -> list[Size]:
         tile = self.max_image_size.longest_edge
-        tiles = math.prod(self._grid(self._scaled(size)))
+        tiles = math.prod(self._grid(self.scaled(size)))
         return [(tile, tile)] * (tiles + (tiles > 1))
 
     def cut(self, image: Image.Image, placeholder: str) -> tuple[str, list[Image.Image]]:
-        """The pieces, and the text that stands for the image, with a placeholder for each."""
+        """The pieces of an image that has its `scaled` size, and the text that stands for it, with
+        a placeholder for each."""
         tile, around = self.max_image_size.longest_edge, "<fake_token_around_image>"
-        image = image.resize(self._scaled(image.size), self.resample)
         columns, rows = self._grid(image.size)
         image = image.resize((columns * tile, rows * tile), self.resample)
         overview = f"{around}<global-img>{placeholder}{around}"
@@ -61,7 +61,8 @@ class Tiles(Struct, frozen=True):
             text += "\n"
         return f"{text}\n{overview}", [*pieces, image.resize((tile, tile), self.resample)]
 
-    def _scaled(self, size: Size) -> Size:
+    def scaled(self, size: Size) -> Size:
+        """What an image is resized to before it is cut."""
         if not self.do_resize:
             return size
         size = _with_longest_edge(size, self.size.longest_edge, multiple=2)
@@ -103,6 +104,9 @@ class Whole(Struct, frozen=True):
     resample: Image.Resampling = Image.Resampling.BICUBIC
 
     def piece_sizes(self, size: Size) -> list[Size]:
+        return [self.scaled(size)]
+
+    def scaled(self, size: Size) -> Size:
         if max(size) > _MOST_ASPECT_RATIO * min(size):
             checks.refuse("image", f"at most {_MOST_ASPECT_RATIO} times as long as wide", size)
         side, area = self.token_side, math.prod(size)
@@ -113,10 +117,10 @@ class Whole(Struct, frozen=True):
             tokens = [max(1, math.floor(edge / math.sqrt(area / most) / side)) for edge in size]
         elif math.prod(tokens) * side**2 < least:
             tokens = [math.ceil(edge * math.sqrt(least / area) / side) for edge in size]
-        return [(tokens[0] * side, tokens[1] * side)]
+        return tokens[0] * side, tokens[1] * side
 
     def cut(self, image: Image.Image, placeholder: str) -> tuple[str, list[Image.Image]]:
-        return placeholder, [image.resize(self.piece_sizes(image.size)[0], self.resample)]
+        return placeholder, [image]
 
 
 Layout = Tiles | Whole

@@ -1,58 +1,95 @@
 """Reads an image in any form that a caller may give it, as upright RGB pixels.
 
 Opening reads only a file's header, so that a request can be measured before anything is decoded.
+Only one copy of a picture's pixels is ever held at full size.
 """
 
 import base64
 import binascii
 import hashlib
 import io
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cached_property
 from typing import Any, NoReturn
 from urllib.parse import unquote
 
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
-from engine_core.frontend.images.limits import MAX_FILE_BYTES, MAX_PIXELS
+from engine_core.frontend.images.decoding import decoder_bytes, jpeg_scans
+from engine_core.frontend.images.layouts import Size
+from engine_core.frontend.images.limits import (
+    MAX_DECODER_BYTES,
+    MAX_EDGE,
+    MAX_FILE_BYTES,
+    MAX_JPEG_SCANS,
+    MAX_PIXELS,
+)
 from engine_core.proto.errors import InvalidRequestError
 
 # Pillow reads many more, some by starting other programs.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
 _URL_SAFE = str.maketrans("-_", "+/", " \t\r\n=")
+_STRIP_PIXELS = 2**18
+
+# How to make a picture upright, by its EXIF orientation.
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 class Picture:
     def __init__(self, given: Any, number: int) -> None:
         """`number` counts a request's images from 1, for messages."""
         self._number = number
-        self._file: bytes | None = None
         with self._reading():
-            self._image = self._open(given)
-        self.size = width, height = self._image.size  # as stored, before any rotation
-        if not 0 < width * height <= MAX_PIXELS:
-            self._refuse(f"it has {width} by {height} pixels, and may have 1 to {MAX_PIXELS}")
+            self._source = self._read(given)
+            image = self._open()  # not kept: a PNG's header alone may unpack to 64 MiB of text
+            self.size = image.size  # as stored, before any rotation
+            self._check_size()
+            self._decoder_bytes = self._judge_decoding(image)
 
     def digest(self) -> bytes:
         """Pictures with one digest have the same pixels. A file's is known without decoding."""
-        if self._file is not None:
-            return hashlib.sha256(self._file).digest()
-        return f"{self.rgb.size}".encode() + hashlib.sha256(self.rgb.tobytes()).digest()
-
-    @cached_property
-    def rgb(self) -> Image.Image:
-        """The first frame, turned as its EXIF data says, with white behind what is transparent."""
+        if isinstance(self._source, bytes):
+            return hashlib.sha256(self._source).digest()
+        digest = hashlib.sha256()
         with self._reading():
-            image = ImageOps.exif_transpose(self._image)
-            if image.mode.startswith("I;16"):  # converting would clip it, and not scale it
-                image = image.convert("I").point(lambda level: level / 257)
-            if image.has_transparency_data:
-                white = Image.new("RGBA", image.size, "white")
-                image = Image.alpha_composite(white, image.convert("RGBA"))
-            return image if image.mode == "RGB" else image.convert("RGB")
+            for _, strip in _rgb_strips(self._source):
+                digest.update(strip.tobytes())
+            return f"{self.size} {_turn(self._source)}".encode() + digest.digest()
 
-    def _open(self, given: Any) -> Image.Image:
+    def memory_to_resize(self, size: Size) -> int:
+        """The most bytes that `resized` holds at once, about."""
+        area, new_area = math.prod(self.size), math.prod(size)
+        return self._decoder_bytes + 2 * area + 4 * math.isqrt(area * new_area) + 8 * new_area
+
+    def resized(self, scaled: Callable[[Size], Size], resample: Image.Resampling) -> Image.Image:
+        """The first frame, turned as its EXIF data says, with white behind what is transparent,
+        at the size that `scaled` gives for its upright one."""
+        with self._reading():
+            image = self._open()
+            turn = _turn(image)
+            if image.mode == "RGB" and turn is None and not image.has_transparency_data:
+                return image.resize(scaled(image.size), resample)
+            # Converting or turning it whole would take several more copies. Pillow resizes each
+            # channel by itself, so doing one at a time gives the same pixels.
+            channels = []
+            for name in "RGB":
+                channel = Image.new("L", image.size)
+                for top, strip in _rgb_strips(image):
+                    channel.paste(strip.getchannel(name), (0, top))
+                channel = channel if turn is None else channel.transpose(turn)
+                channels.append(channel.resize(scaled(channel.size), resample))
+            return Image.merge("RGB", channels)
+
+    def _read(self, given: Any) -> bytes | Image.Image:
         if isinstance(given, Image.Image):
             return given
         if isinstance(given, str):
@@ -60,8 +97,34 @@ class Picture:
         if not isinstance(given, bytes | bytearray | memoryview):
             return self._from_array(given)
         self._check_file_size(len(given))
-        self._file = bytes(given)
-        return Image.open(io.BytesIO(self._file), formats=_FORMATS)
+        return bytes(given)
+
+    def _open(self) -> Image.Image:
+        if isinstance(self._source, bytes):
+            return Image.open(io.BytesIO(self._source), formats=_FORMATS)
+        return self._source
+
+    def _check_size(self) -> None:
+        width, height = self.size
+        if not 0 < width * height <= MAX_PIXELS or max(self.size) > MAX_EDGE:
+            self._refuse(
+                f"it has {width} by {height} pixels, and may have 1 to {MAX_PIXELS}, with at most "
+                f"{MAX_EDGE} along an edge"
+            )
+
+    def _judge_decoding(self, image: Image.Image) -> int:
+        """The bytes that it takes. An image that the caller has opened is the caller's to pay."""
+        if not isinstance(self._source, bytes):
+            return 0
+        scans = jpeg_scans(self._source) if image.format in ("JPEG", "MPO") else []
+        if len(scans) > MAX_JPEG_SCANS:
+            self._refuse(f"it has {len(scans)} scans, and may have {MAX_JPEG_SCANS}. Save it again")
+        if (size := decoder_bytes(image, scans)) > MAX_DECODER_BYTES:
+            self._refuse(
+                f"as {image.format} its {image.width} by {image.height} pixels take {size >> 20} "
+                f"MiB to decode, and may take {MAX_DECODER_BYTES >> 20}. Scale it down"
+            )
+        return size
 
     def _from_array(self, given: Any) -> Image.Image:
         if not hasattr(given, "__array__"):
@@ -108,3 +171,21 @@ class Picture:
 
     def _refuse(self, cause: str) -> NoReturn:
         raise InvalidRequestError(f"Cannot read image {self._number}: {cause}.", "image") from None
+
+
+def _turn(image: Image.Image) -> Image.Transpose | None:
+    image.load()  # a PNG may have its EXIF data after its pixels
+    return _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+
+
+def _rgb_strips(image: Image.Image) -> Iterator[tuple[int, Image.Image]]:
+    """A few rows at a time, each with the number of its first."""
+    rows = _STRIP_PIXELS // image.width
+    for top in range(0, image.height, rows):
+        strip = image.crop((0, top, image.width, min(top + rows, image.height)))
+        if strip.mode.startswith("I;16"):  # converting would clip it, and not scale it
+            strip = strip.convert("I").point(lambda level: level / 257)
+        if strip.has_transparency_data:
+            white = Image.new("RGBA", strip.size, "white")
+            strip = Image.alpha_composite(white, strip.convert("RGBA"))
+        yield top, strip.convert("RGB")

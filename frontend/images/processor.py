@@ -5,14 +5,20 @@ It works from the files that a core sent, runs no code in them, and may be used 
 
 import math
 import threading
-from collections import OrderedDict, deque
+from collections import OrderedDict
 from typing import Any, NamedTuple
 
 import msgspec
 from msgspec.structs import replace
 
+from engine_core.frontend.images.decoding import MemoryGate
 from engine_core.frontend.images.layouts import Layout, Size, model_layout, with_options
-from engine_core.frontend.images.limits import MAX_IMAGES, MAX_REQUEST_PIXELS
+from engine_core.frontend.images.limits import (
+    MAX_DECODING_BYTES,
+    MAX_IMAGES,
+    MAX_REQUEST_PIXELS,
+    MAX_REQUEST_SCALED_PIXELS,
+)
 from engine_core.frontend.images.pictures import Picture
 from engine_core.frontend.tokenizer import Tokenizer
 from engine_core.proto import checks
@@ -29,6 +35,8 @@ from engine_core.proto.validation import check_context
 CACHE_BYTES = 128 * 2**20
 CACHE_IMAGES = 1024
 
+_Key = tuple[bytes, Layout, str | None]  # a picture's digest, its layout and the cache salt
+
 
 class _Expansion(NamedTuple):
     """What takes the place of one placeholder."""
@@ -42,17 +50,17 @@ class _Cache:
     """The most recently used expansions. It mirrors nothing: a core is always sent the pixels."""
 
     def __init__(self) -> None:
-        self._entries: OrderedDict[tuple[bytes, Layout], _Expansion] = OrderedDict()
+        self._entries: OrderedDict[_Key, _Expansion] = OrderedDict()
         self._size = 0
         self._lock = threading.Lock()
 
-    def get(self, key: tuple[bytes, Layout]) -> _Expansion | None:
+    def get(self, key: _Key) -> _Expansion | None:
         with self._lock:
             if key in self._entries:
                 self._entries.move_to_end(key)
             return self._entries.get(key)
 
-    def put(self, key: tuple[bytes, Layout], expansion: _Expansion) -> None:
+    def put(self, key: _Key, expansion: _Expansion) -> None:
         with self._lock:
             if key not in self._entries:
                 self._entries[key] = expansion
@@ -78,15 +86,22 @@ class ImageProcessor:
         self._placeholder_id: int = config["image_token_id"]
         self._placeholder = tokenizer.decode([self._placeholder_id])
         self._cache = _Cache()
+        self._decoding = MemoryGate(MAX_DECODING_BYTES)
 
     def expand(
-        self, token_ids: list[int], images: Any, mm_processor_kwargs: Any = None
+        self,
+        token_ids: list[int],
+        images: Any,
+        mm_processor_kwargs: Any = None,
+        cache_salt: str | None = None,
     ) -> tuple[list[int], list[MultiModalFeature]]:
         """`images` is one image or a list. Raises `InvalidRequestError`."""
+        if cache_salt is not None:
+            checks.phrase("cache_salt", cache_salt)
         layout = with_options(self._layout, mm_processor_kwargs)
         images = images if isinstance(images, list | tuple) else [images]
         self._check_count(token_ids, len(images))
-        pictures = deque(Picture(image, number) for number, image in enumerate(images, 1))
+        pictures = [Picture(image, number) for number, image in enumerate(images, 1)]
         self._check_sizes(layout, [each.size for each in pictures], len(token_ids) - len(images))
 
         expanded: list[int] = []
@@ -95,8 +110,7 @@ class ImageProcessor:
             if token_id != self._placeholder_id:
                 expanded.append(token_id)
                 continue
-            # Letting go of each picture keeps only one decoded at a time.
-            expansion = self._expansion(pictures.popleft(), layout)
+            expansion = self._expansion(pictures.pop(0), layout, cache_salt)
             start = len(expanded)
             features += (replace(each, offset=start + each.offset) for each in expansion.features)
             expanded += expansion.token_ids
@@ -119,12 +133,18 @@ class ImageProcessor:
         num_image_tokens = sum(_num_tokens(layout, piece) for piece in pieces)
         check_context(num_text_tokens + num_image_tokens, 0, self._max_model_len)
         check_feature_bytes(3 * sum(map(math.prod, pieces)))
+        scaled = sum(math.prod(layout.scaled(size)) for size in sizes)
+        if scaled > MAX_REQUEST_SCALED_PIXELS:
+            wanted = f"a size that scales the images to at most {MAX_REQUEST_SCALED_PIXELS} pixels"
+            checks.refuse("mm_processor_kwargs", f"given {wanted} in all", scaled)
 
-    def _expansion(self, picture: Picture, layout: Layout) -> _Expansion:
-        key = picture.digest(), layout
+    def _expansion(self, picture: Picture, layout: Layout, salt: str | None) -> _Expansion:
+        key = picture.digest(), layout, salt
         if known := self._cache.get(key):
             return known
-        text, pieces = layout.cut(picture.rgb, self._placeholder)
+        with self._decoding.holding(picture.memory_to_resize(layout.scaled(picture.size))):
+            image = picture.resized(layout.scaled, layout.resample)
+            text, pieces = layout.cut(image, self._placeholder)
         size = 3 * sum(piece.width * piece.height for piece in pieces)
         token_ids: list[int] = []
         features: list[MultiModalFeature] = []

@@ -35,7 +35,9 @@ class LoadWatch:
 
     async def report(self) -> Report:
         cores = await self._fresh_cores()
-        return self._reporter.report(self._service.model.names[0], cores, time.monotonic())
+        with self._service.driver.client() as client:
+            waiting = client.num_waiting
+        return self._reporter.report(self._service.model.names[0], cores, time.monotonic(), waiting)
 
     async def _fresh_cores(self) -> list[CoreStatus]:
         self._until = time.monotonic() + WATCH_SECONDS

@@ -102,11 +102,15 @@ def test_the_same_bytes_in_another_shape_are_another_image(qwen):
     assert wide.digest != tall.digest
 
 
+def upright_rgb(image):
+    return Picture(image, 1).resized(lambda size: size, Image.Resampling.BICUBIC)
+
+
 def test_a_photo_is_turned_as_its_exif_data_says():
     upright, exif = random_image(), Image.Exif()
     exif[0x0112] = 6
     stored = file_bytes(upright.transpose(Image.Transpose.ROTATE_90), exif=exif)
-    assert Picture(stored, 1).rgb.tobytes() == upright.tobytes()
+    assert upright_rgb(stored).tobytes() == upright.tobytes()
 
 
 def test_colours_survive_every_mode():
@@ -123,7 +127,7 @@ def test_colours_survive_every_mode():
         (Image.new("1", (1, 1), 1), [255] * 3),
     ]
     for image, expected in cases:
-        assert list(Picture(image, 1).rgb.tobytes()) == expected
+        assert list(upright_rgb(image).tobytes()) == expected
 
 
 def test_a_repeated_image_is_not_cut_again_until_others_push_it_out(qwen, monkeypatch):
@@ -136,6 +140,24 @@ def test_a_repeated_image_is_not_cut_again_until_others_push_it_out(qwen, monkey
     assert features[0].digest == features[2].digest and features[0].offset < features[2].offset
     qwen.expand([second])
     assert len(cuts) == 4
+
+
+def test_only_requests_with_equal_salts_share_a_cut_image(qwen, monkeypatch):
+    cuts, cut = [], layouts.Whole.cut
+    monkeypatch.setattr(layouts.Whole, "cut", lambda *given: cuts.append(1) or cut(*given))
+    token_ids, image = qwen.tokenizer.encode(qwen.mark), file_bytes(random_image(seed=9))
+    counts = []
+    for salt in (None, "a", "b", "a", None):
+        qwen.processor.expand(token_ids, image, None, salt)
+        counts.append(len(cuts))
+    assert counts == [1, 2, 3, 3, 3]
+
+
+def test_small_images_may_not_be_enlarged_without_end(smolvlm, monkeypatch):
+    monkeypatch.delattr(Picture, "resized")
+    options = {"do_image_splitting": False, "size": {"longest_edge": 4096}}
+    with pytest.raises(InvalidRequestError, match="at most 536870912 pixels"):
+        smolvlm.expand([random_image(1, 1)] * 33, options, text=SMOLVLM_IMAGE * 33)
 
 
 @pytest.mark.parametrize(
@@ -167,7 +189,7 @@ def test_what_is_too_large_is_refused_before_it_is_decoded(qwen, monkeypatch):
         file = file_bytes(Image.new("RGB", (1, 1)), "BMP")
         return file[:18] + np.array([width, height], "<u4").tobytes() + file[26:]
 
-    monkeypatch.delattr(Picture, "rgb")
+    monkeypatch.delattr(Picture, "resized")
     for side in (9000, 60000):
         with pytest.raises(InvalidRequestError, match="67108864"):
             qwen.expand([header(side, side)])
