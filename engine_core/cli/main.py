@@ -8,6 +8,7 @@ import sys
 from importlib import import_module
 from importlib.metadata import version
 
+from engine_core.cli.parser import Parser
 from engine_core.proto.errors import EngineError
 from engine_core.proto.launch import LOG_FORMAT
 
@@ -44,18 +45,14 @@ def main() -> int:
 
 
 def _parser(command: str | None) -> argparse.ArgumentParser:
-    # No abbreviations: a new flag would make an old script's ambiguous.
     if command:
-        return argparse.ArgumentParser(
-            f"engine-core {command}", description=COMMANDS[command], allow_abbrev=False
-        )
+        return Parser(f"engine-core {command}", description=COMMANDS[command])
     listing = "\n".join(f"  {name:<10}{summary}" for name, summary in COMMANDS.items())
-    parser = argparse.ArgumentParser(
+    parser = Parser(
         "engine-core",
         usage="engine-core --model X [options]\n       engine-core COMMAND [options]",
         description=f"With no command, run a core for frontends to use.\n\ncommands:\n{listing}",
         formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=version("engine-core"))
     return parser
