@@ -60,9 +60,12 @@ spec:
                 command: [sleep, "40"]
           volumeMounts:
             - {name: secret, mountPath: /etc/engine-core, readOnly: true}
+            - {name: shared-memory, mountPath: /dev/shm}
       volumes:
         - name: secret
           secret: {secretName: engine-core}
+        - name: shared-memory # for NCCL, between tensor-parallel ranks; the default is 64 MiB
+          emptyDir: {medium: Memory, sizeLimit: 1Gi}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget

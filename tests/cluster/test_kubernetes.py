@@ -7,9 +7,12 @@ secret's folder and one delay are changed.
 import contextlib
 import http.client
 import json
+import os
+import re
 import signal
 import socket
 import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -30,6 +33,11 @@ def manifest(role):
 
 def pod_spec(role):
     return manifest(role)["Deployment"]["spec"]["template"]["spec"]
+
+
+def mounts(role):
+    [container] = pod_spec(role)["containers"]
+    return {each["name"]: each["mountPath"] for each in container["volumeMounts"]}
 
 
 class Pod(subprocess.Popen):
@@ -106,11 +114,10 @@ def names(tmp_path):
 @pytest.fixture
 def start(tiny_model, tmp_path, names):
     (tmp_path / "secret").write_text("made for this test alone\n")
-    [mount] = pod_spec("cores")["containers"][0]["volumeMounts"]
     with socket.create_server(("127.0.0.1", 0)) as held:  # so that the two differ
         engine, probes = held.getsockname()[1], free_port()
     changes = {"5555": str(engine), "5556": str(probes), "8000": str(probes)}
-    changes |= {REAL_MODEL: str(tiny_model), mount["mountPath"]: str(tmp_path)}
+    changes |= {REAL_MODEL: str(tiny_model), mounts("cores")["secret"]: str(tmp_path)}
     changes["--shutdown-delay=15"] = "--shutdown-delay=600"  # a second signal ends it
     environment = names.environment()
     with contextlib.ExitStack() as pods:
@@ -173,3 +180,22 @@ def test_a_manifests_parts_agree(role):
     if hooks := container.get("lifecycle"):
         waits.append(hooks["preStop"]["exec"]["command"][1])
     assert 0 < sum(map(int, waits)) < spec["terminationGracePeriodSeconds"]
+
+
+def test_a_core_has_shared_memory_for_nccl():
+    [volume] = [each for each in pod_spec("cores")["volumes"] if "emptyDir" in each]
+    assert volume["emptyDir"]["medium"] == "Memory"
+    assert mounts("cores")[volume["name"]] == "/dev/shm"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the image is Linux")
+def test_the_image_finds_a_driver_that_is_mounted_as_on_gke(tmp_path):
+    """`tmp_path` stands for the container's root."""
+    (folder := tmp_path / "usr/local/nvidia/lib64").mkdir(parents=True)
+    driver = "int cuInit(int f) { return 0; } int cuDeviceGetCount(int *n) { *n = 37; return 0; }"
+    build = ["cc", "-shared", "-fPIC", "-xc", "-", "-o", folder / "libcuda.so.1"]
+    subprocess.run(build, input=driver, text=True, check=True)
+    [path] = re.findall(r"\bLD_LIBRARY_PATH=(\S+)", (ROOT / "deploy/Dockerfile").read_text())
+    rooted = {"LD_LIBRARY_PATH": ":".join(f"{tmp_path}{each}" for each in path.split(":"))}
+    code = "from engine_core.backends.select import count_gpus; print(count_gpus())"
+    assert subprocess.check_output([sys.executable, "-c", code], env=os.environ | rooted) == b"37\n"
