@@ -1,14 +1,14 @@
 """Offline generation at scale: a class for Ray Data's `map_batches`. It does not import Ray.
 
 Each of Ray's actors launches a core of its own, and runs a batch's rows on it together. A row
-that is refused, or fails, gets an `error` and costs the others nothing.
+that is refused, fails or is cut off gets an `error` and costs the others nothing.
 """
 
-import math
 import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from engine_core.frontend.batch.cells import is_missing, whole_as_int
 from engine_core.frontend.input_processor import check_kind
 from engine_core.frontend.llm_engine import LLMEngine
 from engine_core.frontend.outputs import RequestOutput
@@ -104,26 +104,21 @@ def _check_fields(name: str, given: dict[Any, Any], known: tuple[str, ...]) -> N
 
 
 def _plain(value: Any) -> Any:
-    """Ray hands over numpy's arrays and scalars, and gives a row the fields that only other rows
-    have, as None or NaN. To hold a NaN, a field's integers become floats."""
+    """Ray hands over numpy's arrays and scalars, which are a table's cells at every depth."""
     if hasattr(value, "tolist"):
         value = value.tolist()
-    if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
-        return int(value)  # a larger one may have been rounded
     if isinstance(value, list):
         return [_plain(each) for each in value]
     if isinstance(value, dict):
         fields = {key: _plain(each) for key, each in value.items()}
-        return {key: each for key, each in fields.items() if not _is_missing(each)}
-    return value
-
-
-def _is_missing(value: object) -> bool:
-    return value is None or (isinstance(value, float) and math.isnan(value))
+        return {key: each for key, each in fields.items() if not is_missing(each)}
+    return whole_as_int(value)
 
 
 def _summary(output: RequestOutput) -> _Answer:
     [completion] = output.outputs
+    if completion.finish_reason == "abort":
+        return _Answer(error="It was cut off: a client paused the engine or put it to sleep.")
     return _Answer(
         completion.text,
         str(completion.finish_reason),

@@ -11,6 +11,7 @@ from msgspec import Meta
 from engine_core.cli.options import add_core_choice, add_flags, given_flags
 from engine_core.frontend.llm import LLM
 from engine_core.frontend.prompts import Prompt
+from engine_core.proto.errors import EngineUnavailableError
 from engine_core.proto.sampling_params import SamplingParams
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -47,7 +48,7 @@ def sampling_params(llm: LLM, args: argparse.Namespace) -> SamplingParams:
 
 
 def print_answer(llm: LLM, prompt: Prompt, params: SamplingParams) -> str:
-    """Print an answer as it is made, and return it."""
+    """Print an answer as it is made, and return it. Raise if the engine cuts it off."""
     pieces = []
     for output in llm.stream(prompt, params):
         [completion] = output.outputs
@@ -56,6 +57,11 @@ def print_answer(llm: LLM, prompt: Prompt, params: SamplingParams) -> str:
         shown = _CONTROL.sub("", completion.text) if sys.stdout.isatty() else completion.text
         print(shown, end="", flush=True)
     print(flush=True)
+    if completion.finish_reason == "abort":
+        raise EngineUnavailableError(
+            "The answer was cut off: another client paused the engine or put it to sleep. Ask "
+            "again when it serves."
+        )
     if completion.finish_reason == "length":
         print("[cut off by --max-tokens or the end of the context]", file=sys.stderr)
     return "".join(pieces)

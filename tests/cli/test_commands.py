@@ -106,3 +106,14 @@ def test_a_mistake_gets_one_line_and_no_traceback(fake_core, own_sockets, words,
     done = run(*(word.replace("ADDRESS", fake_core.address) for word in words))
     [line] = done.stderr.splitlines()
     assert (done.returncode, cause in line) == (1, True)
+
+
+def test_generate_fails_when_another_client_cuts_its_answer_off(new_address):
+    with Core.fake(new_address()) as core, LLM.connect(core.address) as other:
+        command = [COMMAND, "generate", "--raw", "<|pause|>", "--max-tokens", "4000", "--connect"]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        with subprocess.Popen([*command, core.address], **pipes) as process:
+            process.stdout.read(1)
+            other.pause_generation()
+            assert b"cut off: another client" in process.communicate()[1]
+    assert process.returncode == 1

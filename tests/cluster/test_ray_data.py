@@ -6,7 +6,15 @@ import re
 import numpy as np
 import pytest
 
-from engine_core import LLM, BatchGenerator, ConfigError, SamplingParams, StructuredOutputsParams
+from engine_core import (
+    LLM,
+    BatchGenerator,
+    ConfigError,
+    LLMEngine,
+    SamplingParams,
+    StructuredOutputsParams,
+)
+from engine_core.frontend import ray_data
 from tests.cluster import real_ray
 
 PARAMS = SamplingParams(max_tokens=8, ignore_eos=True, seed=5)
@@ -79,6 +87,23 @@ def test_a_bad_row_gets_an_error_and_the_rest_their_answers(tiny_model, expected
     with pytest.raises(ConfigError, match=r"one of the columns .* but have \['text'\]"):
         generator({"text": ["hello"]})
     generator.close()
+
+
+def test_a_row_that_is_cut_off_is_an_error_and_no_answer(fake_core, monkeypatch):
+    engine = LLMEngine.connect(fake_core.address)
+    monkeypatch.setattr(ray_data, "LLMEngine", lambda *_, **__: engine)
+    generator, step = BatchGenerator("fake", SamplingParams(max_tokens=4000)), engine.step
+
+    def step_after_a_pause():
+        engine.pause_generation()
+        engine.resume_generation()
+        return step()
+
+    monkeypatch.setattr(engine, "step", step_after_a_pause)
+    answered = generator({"prompt": ["<|pause|>"]})
+    generator.close()
+    assert (answered["finish_reason"], answered["generated_text"]) == (["error"], [""])
+    assert "cut off" in answered["error"][0]
 
 
 @pytest.mark.skipif(real_ray.VARIABLE not in os.environ, reason="`make test-ray` runs it")
