@@ -19,6 +19,9 @@ MODULE_LIST = "modules.json"
 WEIGHTS_FILE = "model.safetensors"
 _WEIGHT_INDEX = "model.safetensors.index.json"
 
+# transformers asks for these whenever it loads a tokenizer, so a cache that it filled knows them.
+_ALWAYS_ASKED_FOR = ("config.json", "tokenizer_config.json", "tokenizer.json")
+
 # What a folder may hold in place of the files that we read.
 _OTHER_FORMATS = {
     "adapter_config.json": "It is an adapter: run its base model with --enable-lora.",
@@ -36,30 +39,32 @@ class NotNativeError(ConfigError):
 class Checkpoint:
     name: str
     folder: Path
-    on_hub: bool = False
+    download: hub.Download | None = None  # for a model on the hub
+    with_weights: bool = True
 
     @classmethod
     def open(cls, model: str, revision: str | None, *, with_weights: bool) -> "Checkpoint":
         """A hub model that is complete in the local cache is opened without the network."""
 
         def collect(download: hub.Download) -> "Checkpoint":
-            checkpoint = cls(model, download([*MODEL_FILE_NAMES, MODULE_LIST]), on_hub=True)
+            folder = download(_ALWAYS_ASKED_FOR, optional=[*MODEL_FILE_NAMES, MODULE_LIST])
+            checkpoint = cls(model, folder, download, with_weights)
             checkpoint._check(with_weights=False)
             if not (checkpoint.folder / "tokenizer.json").exists():
-                download(SLOW_TOKENIZER_FILE_NAMES)
+                download([], optional=SLOW_TOKENIZER_FILE_NAMES)
             if with_weights:
-                download([WEIGHTS_FILE, _WEIGHT_INDEX])
+                download([], optional=[WEIGHTS_FILE, _WEIGHT_INDEX])
                 download(checkpoint.weight_files())
             return checkpoint._check(with_weights)
 
         if folder := hub.local_folder("model", model):
-            return cls(model, folder)._check(with_weights)
+            return cls(model, folder, None, with_weights)._check(with_weights)
         return hub.gather("model", model, revision, collect)
 
-    def fetch(self, patterns: Sequence[str]) -> None:
-        """Brings more of a hub model's files into the folder, where it has any that match."""
-        if self.on_hub and not all((self.folder / pattern).exists() for pattern in patterns):
-            hub.complete(self.name, self.folder, patterns)
+    def fetch(self, patterns: Sequence[str], optional: Sequence[str] = ()) -> None:
+        """Brings more of a hub model's files into the folder, as `hub.Download` does."""
+        if self.download:
+            self.download(patterns, optional)
 
     def read_json(self, name: str) -> dict[str, Any]:
         """The object in one of the model's files, or an empty one if there is no such file."""
@@ -92,7 +97,8 @@ class Checkpoint:
 
     def _check(self, with_weights: bool) -> "Checkpoint":
         if not (self.folder / "config.json").is_file():
-            raise ConfigError(f"The model {self.name!r} has no config.json.{self._other_format()}")
+            why = self._other_format() or self._other_modules()
+            raise ConfigError(f"The model {self.name!r} has no config.json.{why}")
         for name in self.weight_files() if with_weights else ():
             if not (self.folder / name).is_file():
                 raise ConfigError(
@@ -104,6 +110,15 @@ class Checkpoint:
     def _other_format(self) -> str:
         found = (why for pattern, why in _OTHER_FORMATS.items() if any(self.folder.glob(pattern)))
         return f" {next(found, '')}".rstrip()
+
+    def _other_modules(self) -> str:
+        match read_json(self.folder / MODULE_LIST, None):
+            case [{"type": str(kind), "path": str(path)}, *_]:
+                return (
+                    f" The first of its {MODULE_LIST} is {kind}, in {path or '.'!r}, and it must "
+                    "be a Transformer in the model's own folder."
+                )
+        return ""
 
 
 def read_json(path: Path, if_absent: object) -> Any:

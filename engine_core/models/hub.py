@@ -1,16 +1,28 @@
-"""Files from the Hugging Face hub. Its client takes 0.3 s to import, which a folder never pays."""
+"""Files from the Hugging Face hub. Its client takes 0.3 s to import, which a folder never pays.
 
+Other programs share the hub's cache, and each leaves only the files that it needed. So a file that
+is not there counts as absent only if the cache says so: by its listing of the commit, or by the
+mark that a failed request for that file leaves. The hub is asked about any other.
+"""
+
+import logging
 import os
 from collections.abc import Callable, Sequence
+from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from engine_core.proto.errors import ConfigError
 
-T = TypeVar("T")
+logger = logging.getLogger(__name__)
 
-Download = Callable[[Sequence[str]], Path]
-"""Gets those files of a repository that match some patterns, and gives their folder."""
+HUB_TIMEOUT_S = 10
+"""How long to wait for the hub when there are cached files to go on with."""
+
+_WHOLE_REPOSITORY = ".gitattributes"
+"""Every repository has it, and only a download of the whole repository brings it."""
+
+T = TypeVar("T")
 
 
 def local_folder(kind: str, name: str) -> Path | None:
@@ -24,48 +36,110 @@ def local_folder(kind: str, name: str) -> Path | None:
     return None
 
 
-def gather(kind: str, name: str, revision: str | None, collect: Callable[[Download], T]) -> T:
-    """Runs `collect` on the local cache, and on the hub only if that raises ConfigError."""
+def gather(kind: str, name: str, revision: str | None, collect: Callable[["Download"], T]) -> T:
+    """Runs `collect` on the local cache, and with the hub only if that raises ConfigError."""
+    download = Download(kind, name, revision)
+    download.cache_only = True
     try:
-        return collect(lambda patterns: _download(kind, name, revision, patterns, cached=True))
+        return collect(download)
     except ConfigError:
-        return collect(lambda patterns: _download(kind, name, revision, patterns, cached=False))
+        download.cache_only = False
+        download.follow_revision()
+        return collect(download)
+    finally:
+        download.cache_only = False
 
 
-def complete(name: str, snapshot: Path, patterns: Sequence[str]) -> None:
-    """Adds small files to a cached commit. Once its listing is cached too, it needs no network."""
-    from tqdm import tqdm
+class Download:
+    """Gets files of one commit of a repository."""
 
-    class Silent(tqdm):  # type: ignore[type-arg]
-        def __init__(self, *arguments: Any, **options: Any) -> None:
-            options["disable"] = True
-            super().__init__(*arguments, **options)
+    def __init__(self, kind: str, name: str, revision: str | None) -> None:
+        from huggingface_hub import errors, snapshot_download
 
-    patterns = ["config.json", *patterns]  # the client warns when nothing matches
-    _download("model", name, snapshot.name, patterns, cached=False, tqdm_class=Silent)
-
-
-def _download(
-    kind: str, name: str, revision: str | None, patterns: Sequence[str], cached: bool, **more: Any
-) -> Path:
-    from huggingface_hub import errors, snapshot_download
-
-    try:
-        return Path(
-            snapshot_download(
-                name,
-                revision=revision,
-                allow_patterns=list(patterns),
-                local_files_only=cached,
-                **more,
+        self._kind, self._name, self._revision = kind, name, revision
+        self.cache_only = False
+        self._failure: str | None = None  # once the hub has failed, it is not asked again
+        self._folder: Path | None = None  # it is named after the commit
+        try:
+            self._folder = Path(
+                snapshot_download(name, revision=revision, allow_patterns=[], local_files_only=True)
             )
-        )
-    except errors.GatedRepoError:
-        cause = "it is gated. Ask for access on its page, then run `hf auth login`"
-    except errors.RevisionNotFoundError:
-        cause = f"it has no revision {revision!r}"
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        cause = f"there is no such folder, and no such {kind} that you may see on the hub"
-    except Exception as error:  # the client's transports raise types of their own
-        cause = f"it is not a folder or in the cache, and the hub failed: {error}"
-    raise ConfigError(f"Cannot open the {kind} {name!r}: {cause}.")
+        except (errors.LocalEntryNotFoundError, errors.HFValidationError, OSError):
+            logger.debug("The hub's cache does not have %s.", name)
+
+    def __call__(self, patterns: Sequence[str], optional: Sequence[str] = ()) -> Path:
+        """Gets the repository's files that match, and gives their folder. If neither the cache
+        nor the hub can say whether there is an `optional` one, there is taken to be none."""
+        wanted = [*patterns, *optional]
+        if self._folder and not self._lacking(self._folder, wanted, wanted):
+            return self._folder
+        if self.cache_only:
+            raise ConfigError(f"The {self._kind} {self._name!r} is not all in the cache.")
+        if self._failure is None:
+            try:
+                return self._ask_hub(wanted)
+            except Exception as error:  # the client's transports raise types of their own
+                self._failure = self._explain(error)
+        refusal = f"Cannot open the {self._kind} {self._name!r}: {self._failure}."
+        if self._folder is None:
+            raise ConfigError(refusal)
+        whole = (self._folder / _WHOLE_REPOSITORY).exists()
+        named = [] if whole else [each for each in patterns if "*" not in each]
+        if lacking := self._lacking(self._folder, wanted, named):
+            raise ConfigError(
+                f"{refusal} The cache has only a part of it, without {', '.join(lacking[:3])}. "
+                f"Start once with the hub in reach. If you know that no file is missing, give "
+                f"the folder {self._folder} as the {self._kind}."
+            )
+        return self._folder
+
+    def follow_revision(self) -> None:
+        """Lets go of the cached commit if the hub has a newer one."""
+        from huggingface_hub import model_info
+
+        if self._folder is None:
+            return
+        try:
+            newest = model_info(self._name, revision=self._revision, timeout=HUB_TIMEOUT_S).sha
+        except Exception as error:  # the client's transports raise types of their own
+            self._failure = self._explain(error)
+        else:
+            self._folder = self._folder if newest == self._folder.name else None
+
+    def _lacking(self, folder: Path, patterns: Sequence[str], doubted: Sequence[str]) -> list[str]:
+        """The listed files that match `patterns` and are not in the folder. If no listing is
+        cached, those of `doubted` that are neither there nor marked as absent."""
+        from huggingface_hub import errors, get_cached_repo_tree, try_to_load_from_cache
+
+        try:
+            listed = [each.path for each in get_cached_repo_tree(self._name, revision=folder.name)]
+        except errors.CachedRepoTreeNotFoundError:
+            return [
+                name
+                for name in doubted
+                if try_to_load_from_cache(self._name, name, revision=folder.name) is None
+            ]
+        matching = (path for path in listed if any(fnmatchcase(path, each) for each in patterns))
+        return [path for path in matching if not (folder / path).is_file()]
+
+    def _ask_hub(self, patterns: list[str]) -> Path:
+        from huggingface_hub import snapshot_download
+
+        revision = self._folder.name if self._folder else self._revision
+        folder = snapshot_download(self._name, revision=revision, allow_patterns=patterns)
+        self._folder = Path(folder)
+        return self._folder
+
+    def _explain(self, error: Exception) -> str:
+        from huggingface_hub import errors
+
+        match error:
+            case errors.GatedRepoError():
+                return "it is gated. Ask for access on its page, then run `hf auth login`"
+            case errors.RevisionNotFoundError():
+                return f"it has no revision {self._revision!r}"
+            case errors.RepositoryNotFoundError() | errors.HFValidationError():
+                return (
+                    f"there is no such folder, and no such {self._kind} that you may see on the hub"
+                )
+        return f"it is not a folder or all in the cache, and the hub failed: {error}".rstrip(".")

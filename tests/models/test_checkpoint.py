@@ -1,6 +1,7 @@
 import hashlib
 import json
 import os
+import re
 import subprocess
 import sys
 import threading
@@ -16,22 +17,42 @@ DESCRIPTIONS = ["chat_template.jinja", "config.json", "generation_config.json", 
 DESCRIPTIONS += ["tokenizer.json"]
 WEIGHTS = ["a.safetensors", "b.safetensors", "model.safetensors.index.json"]
 ADAPTER = ["adapter_config.json", "adapter_model.safetensors"]
-UNNEEDED = ["README.md", "consolidated.safetensors", "merges.txt", "onnx/config.json", "model.bin"]
+UNNEEDED = [
+    ".gitattributes",
+    "README.md",
+    "consolidated.safetensors",
+    "merges.txt",
+    "onnx/config.json",
+    "model.bin",
+]
 FILES = {name: json.dumps({"file": name}).encode() for name in DESCRIPTIONS + WEIGHTS + UNNEEDED}
 FILES |= dict.fromkeys(ADAPTER, b"{}")
 FILES[WEIGHTS[2]] = json.dumps({"weight_map": {"x": WEIGHTS[0], "y": WEIGHTS[1]}}).encode()
 
 OPEN = """
 import sys
+from huggingface_hub import constants, errors, hf_hub_download
 from engine_core.models.adapters import find_adapter
 from engine_core.models.checkpoint import Checkpoint, ConfigError
 for argument in sys.argv[1:]:
-    model, revision, weights = argument.split(",")
+    if argument in ("online", "offline"):
+        constants.HF_HUB_OFFLINE = argument == "offline"
+        continue
+    model, revision, weights, *needed = argument.split(",")
+    if weights == "leave":  # as transformers does: one file at a time, and no listing
+        for name in needed:
+            try:
+                hf_hub_download(model, name)
+            except errors.EntryNotFoundError:
+                pass
+        continue
     try:
         if weights == "adapter":
             folder = find_adapter(model)
         else:
-            folder = Checkpoint.open(model, revision or None, with_weights=bool(weights)).folder
+            checkpoint = Checkpoint.open(model, revision or None, with_weights=bool(weights))
+            checkpoint.fetch(needed)
+            folder = checkpoint.folder
         print(*sorted(path.name for path in folder.iterdir()))
     except ConfigError as error:
         print(error)
@@ -39,16 +60,16 @@ for argument in sys.argv[1:]:
 
 
 class Hub(BaseHTTPRequestHandler):
-    """A hub on loopback that holds one model, org/tiny."""
+    """A hub on loopback that holds one model, under any name that starts with org/tiny."""
 
     def do_GET(self):
         self.server.paths.append(path := self.path.partition("?")[0])
-        name = path.partition(f"/resolve/{COMMIT}/")[2]
+        name = path.partition("/resolve/")[2].partition("/")[2]
         if "org/gated" in path:
             self.reply(403, b"{}", error="GatedRepo")
         elif "org/tiny" not in path:
             self.reply(404, b"{}", error="RepoNotFound")
-        elif path.endswith("/revision/main"):
+        elif re.fullmatch(r"/api/models/org/[\w-]+(/revision/main)?", path):
             self.reply(200, json.dumps({"id": "org/tiny", "sha": COMMIT}).encode())
         elif "/tree/" in path:
             tree = [
@@ -59,7 +80,7 @@ class Hub(BaseHTTPRequestHandler):
         elif name in FILES:
             self.reply(200, FILES[name])
         else:
-            self.reply(404, b"{}", error="RevisionNotFound")
+            self.reply(404, b"{}", error="EntryNotFound" if name else "RevisionNotFound")
 
     do_HEAD = do_GET
 
@@ -111,6 +132,35 @@ def test_only_needed_files_are_fetched_and_only_once(hub):
     assert with_adapter.split() == sorted(DESCRIPTIONS + WEIGHTS + ADAPTER)
     hub.paths.clear()
     assert hub.open_models("org/tiny,,weights", "org/tiny,,adapter") == [with_adapter] * 2
+    assert hub.paths == []
+
+
+BY_MODEL = ["config.json", "model.safetensors", *WEIGHTS]
+BY_TOKENIZER = ["config.json", "tokenizer_config.json", "tokenizer.json", "chat_template.jinja"]
+LEFTOVERS = {
+    "model": [*BY_MODEL, "generation_config.json"],
+    "tokenizer": BY_TOKENIZER,
+    "bare": BY_MODEL + BY_TOKENIZER,
+    "both": [*BY_MODEL, *BY_TOKENIZER, "generation_config.json"],
+    "whole": list(FILES),
+}
+
+
+def test_a_cache_that_others_half_filled_is_completed_or_refused(hub):
+    left = [f"org/tiny-{name},,leave,{','.join(files)}" for name, files in LEFTOVERS.items()]
+    opened = [f"org/tiny-{name},,weights,generation_config.json" for name in LEFTOVERS]
+    pooled = "org/tiny-both,,weights,modules.json"
+    lines = hub.open_models(*left, "offline", pooled, *opened, "online", *opened)
+    embedder, model, tokenizer, bare, both, whole, *online = lines
+    assert re.search(r"without modules\.json\. Start once with the hub in reach", embedder)
+    assert "without tokenizer_config.json, tokenizer.json" in model
+    assert "without model.safetensors" in tokenizer
+    assert "without generation_config.json" in bare
+    assert set(both.split()) == set(DESCRIPTIONS + WEIGHTS) - {"modules.json"}
+    assert [each.split() for each in online[:-1]] == [sorted(DESCRIPTIONS + WEIGHTS)] * 4
+    assert online[-1] == whole and set(whole.split()) > set(DESCRIPTIONS + WEIGHTS)
+    hub.paths.clear()
+    assert hub.open_models(*opened) == online
     assert hub.paths == []
 
 
