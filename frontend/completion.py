@@ -17,7 +17,13 @@ from engine_core.proto.messages import (
 
 
 class Completion:
-    def __init__(self, index: int, request: EngineCoreRequest, tokenizer: Tokenizer | None) -> None:
+    def __init__(
+        self,
+        index: int,
+        request: EngineCoreRequest,
+        tokenizer: Tokenizer | None,
+        new_turn: bool = False,
+    ) -> None:
         """With no tokenizer there is no text."""
         params = request.sampling_params
         self.index = index
@@ -29,20 +35,19 @@ class Completion:
         self._tokenizer = tokenizer
         self._num_resumed = len(request.output_token_ids)
         self._stop_reason: int | str | None = None
-        self._logprobs: list[PositionLogprobs] = []
+        self._logprobs: list[PositionLogprobs] = []  # not yet taken as a delta
         self._cumulative_logprob = 0.0
         self._pieces: list[str] = []  # the text not yet taken as a delta
         self._num_taken = 0
+        # A new turn is a text of its own, which SentencePiece opens without a space. A grammar has
+        # judged every byte, so there the space stays.
+        alone = new_turn and not params.structured_outputs
+        context = ([] if alone else request.prompt_token_ids) + request.output_token_ids
         self._detokenizer = tokenizer and Detokenizer(
-            tokenizer,
-            request.prompt_token_ids + request.output_token_ids,
-            params.skip_special_tokens,
+            tokenizer, context, params.skip_special_tokens
         )
-        self._stops = (
-            StopStrings(list(params.stop), params.include_stop_str_in_output)
-            if params.stop
-            else None
-        )
+        stops = params.stop_strings
+        self._stops = StopStrings(stops, params.include_stop_str_in_output) if stops else None
 
     @property
     def num_produced(self) -> int:
@@ -82,12 +87,13 @@ class Completion:
             text,
             self.token_ids[self._num_taken :],
             self._cumulative_logprob if scored else None,
-            self._logprobs[self._num_taken :] if scored else None,
+            list(self._logprobs) if scored else None,
             self.finish_reason,
             self._stop_reason,
         )
         self.has_news = False
         self._pieces = [] if delta else [text]
+        self._logprobs = [] if delta else self._logprobs
         self._num_taken = len(self.token_ids) if delta else 0
         return output
 

@@ -2,8 +2,12 @@
 
 from dataclasses import dataclass
 
-from engine_core.proto.errors import EngineError
+from engine_core.proto.errors import EngineError, RequestFailedError
 from engine_core.proto.messages import FinishReason
+
+
+class RequestAbortedError(RequestFailedError):
+    """The request was ended before its answer, as by a pause or a sleep. It may be sent again."""
 
 
 @dataclass(slots=True)

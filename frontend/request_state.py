@@ -11,10 +11,15 @@ from typing import Generic, TypeVar
 
 from engine_core.frontend.completion import Completion, position_logprobs
 from engine_core.frontend.input_processor import PreparedRequest
-from engine_core.frontend.outputs import PositionLogprobs, RequestMetrics, RequestOutput
+from engine_core.frontend.outputs import (
+    PositionLogprobs,
+    RequestAbortedError,
+    RequestMetrics,
+    RequestOutput,
+)
 from engine_core.frontend.pooling_outputs import Pooled, PoolingOutput, PoolingRequestOutput
 from engine_core.frontend.tokenizer import Tokenizer
-from engine_core.proto.errors import EngineError, RequestFailedError
+from engine_core.proto.errors import EngineError
 from engine_core.proto.messages import EngineCoreOutput, FinishReason, PrefillReport
 from engine_core.proto.sampling_params import RequestOutputKind
 
@@ -41,7 +46,9 @@ class RequestState(ABC, Generic[Output]):
         self._prompt = prepared.prompt
         self._delta = params.output_kind is RequestOutputKind.DELTA
         self._tokenizer = tokenizer if params.detokenize else None
-        self.completions = [Completion(i, request, self._tokenizer) for i in range(params.n)]
+        self.completions = [
+            Completion(i, request, self._tokenizer, prepared.new_turn) for i in range(params.n)
+        ]
         self.running: dict[int, Completion] = {}  # by handle
 
     @property
@@ -128,7 +135,7 @@ class PoolingState(RequestState[Pooled]):
         completion.has_news = False
         error = self.error
         if completion.finish_reason == "abort":  # an empty vector must not pass for an answer
-            error = RequestFailedError("The request was aborted.")
+            error = RequestAbortedError("The request was aborted.")
         return PoolingRequestOutput(
             self.request_id,
             PoolingOutput.of(self._pooled),

@@ -66,6 +66,21 @@ class SamplingParams(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_un
         return not self.ignore_eos or self.structured_outputs is not None
 
     @property
+    def stop_strings(self) -> list[str]:
+        """Those that apply. JSON ends only when it is complete, since a part of it is not valid."""
+        return [] if self._is_json else list(self.stop or ())
+
+    @property
+    def stop_tokens(self) -> list[int]:
+        """Those of `stop_token_ids` that apply, as for `stop_strings`."""
+        return [] if self._is_json else self.stop_token_ids or []
+
+    @property
+    def _is_json(self) -> bool:
+        shape = self.structured_outputs
+        return shape is not None and (shape.json_object or shape.json is not None)
+
+    @property
     def streams(self) -> bool:
         """Whether anyone waits for each token, so that the gaps between them matter."""
         return self.output_kind is not RequestOutputKind.FINAL_ONLY

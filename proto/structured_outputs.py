@@ -11,17 +11,6 @@ from engine_core.proto.limits import MAX_GRAMMAR_CHARS
 
 _NAME = "structured_outputs"
 
-# Left free, a model that is unsure what to write can write whitespace for ever. A schema's own
-# x-guidance options could also turn off checks, and a finished output must validate.
-JSON_OPTIONS: Any = {
-    "whitespace_flexible": False,
-    "whitespace_pattern": None,
-    "item_separator": ", ?",
-    "key_separator": ": ?",
-    "lenient": False,
-    "coerce_one_of": False,
-}
-
 
 class StructuredOutputsParams(
     msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True

@@ -28,7 +28,7 @@ def _bits(token_ids: Ints) -> tuple[Ints, Ints]:
     return token_ids >> 5, np.int32(1) << (token_ids & 31)
 
 
-def _bitmask(token_ids: Ints, vocab_size: int) -> Ints:
+def bitmask_of(token_ids: Ints, vocab_size: int) -> Ints:
     bitmask = np.zeros(-(-vocab_size // 32), np.int32)
     np.bitwise_or.at(bitmask, *_bits(token_ids))
     return bitmask
@@ -74,7 +74,7 @@ class OutputPenalties:
 
 class AllowedTokens:
     def __init__(self, token_ids: list[int], vocab_size: int) -> None:
-        self._edit = Allow(_bitmask(_ints(token_ids), vocab_size))
+        self._edit = Allow(bitmask_of(_ints(token_ids), vocab_size))
 
     def edits(self, token_ids: list[int]) -> list[LogitEdit]:
         return [self._edit]
@@ -119,7 +119,7 @@ class Bans:
     def _leaves_some(self, edits: list[LogitEdit], banned: Ints) -> bool:
         for edit in edits:
             if isinstance(edit, Allow):
-                return bool(np.any(edit.bitmask & ~_bitmask(banned, self._vocab_size)))
+                return bool(np.any(edit.bitmask & ~bitmask_of(banned, self._vocab_size)))
         return banned.size < self._vocab_size
 
 
@@ -146,6 +146,6 @@ def create_processors(
     if params.allowed_token_ids:
         mask = AllowedTokens(params.allowed_token_ids, vocab_size)
     if params.min_tokens or request.bad_words_token_ids:
-        stops = {*(params.stop_token_ids or ()), *(eos_token_ids if params.stops_at_eos else ())}
+        stops = {*(params.stop_tokens), *(eos_token_ids if params.stops_at_eos else ())}
         mask = Bans(mask, request, stops, vocab_size)
     return [*processors, mask] if mask else processors

@@ -29,9 +29,15 @@ class Worker:
         except InvalidRequestError:
             raise
         except Exception as error:
-            logger.exception("Could not read a request's %s.", self._field)
-            message = f"{self._field} could not be read: {error!r:.500}"
-            raise InvalidRequestError(message, self._field) from error
+            raise unreadable(self._field, error) from error
+
+
+def unreadable(field: str, error: Exception) -> InvalidRequestError:
+    """Logs a failure that was not foreseen, and makes it the cause of a refusal."""
+    logger.error("Could not read a request's %s.", field, exc_info=error)
+    refusal = InvalidRequestError(f"{field} could not be read: {error!r:.500}", field)
+    refusal.__cause__ = error
+    return refusal
 
 
 def all_of(futures: Iterable[Future[Any] | None]) -> Future[None] | None:

@@ -2,11 +2,9 @@
 
 from concurrent.futures import Future
 
-from llguidance import LLMatcher
-
 from engine_core.backends.batch import Draw, LogitEdit
 from engine_core.proto.messages import EngineCoreRequest
-from engine_core.runner.grammars import GrammarCompiler, GrammarMask
+from engine_core.runner.grammars import Grammar, Grammars
 from engine_core.runner.logits_processors import LogitsProcessor, create_processors
 from engine_core.scheduling.plan import SequenceKey
 
@@ -54,24 +52,22 @@ class Samplers(dict[SequenceKey, Sampler]):
     ) -> None:
         self._vocab_size = vocab_size
         self._eos_token_ids = eos_token_ids
-        self._compiler = GrammarCompiler(model_files, vocab_size, eos_token_ids)
-        self._prepared: dict[SequenceKey, tuple[EngineCoreRequest, Future[LLMatcher] | None]] = {}
+        self.grammars = Grammars(model_files, vocab_size, eos_token_ids)
+        self._prepared: dict[SequenceKey, EngineCoreRequest] = {}
 
-    def prepare(self, key: SequenceKey, request: EngineCoreRequest) -> Future[LLMatcher] | None:
+    def prepare(self, key: SequenceKey, request: EngineCoreRequest) -> Future[Grammar] | None:
         shape = request.sampling_params.structured_outputs
-        grammar = self._compiler.compile(shape) if shape else None
-        self._prepared[key] = request, grammar
-        return grammar
+        self._prepared[key] = request
+        return self.grammars.prepare(key, shape, request.cache_salt) if shape else None
 
     def forget(self, key: SequenceKey) -> None:
         self._prepared.pop(key, None)
         self.pop(key, None)
+        self.grammars.forget(key)
 
     def __missing__(self, key: SequenceKey) -> Sampler:
-        request, grammar = self._prepared.pop(key)
-        mask = None
-        if grammar:
-            mask = GrammarMask(grammar.result(), len(request.prompt_token_ids), self._vocab_size)
+        request = self._prepared.pop(key)
+        mask = self.grammars.mask(key, len(request.prompt_token_ids))
         processors = create_processors(request, self._vocab_size, self._eos_token_ids, mask)
         self[key] = Sampler(request, self._vocab_size, processors)
         return self[key]

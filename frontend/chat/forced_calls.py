@@ -8,7 +8,7 @@ import json
 import re
 
 from engine_core.frontend.chat.parts import Call, Part, Tool
-from engine_core.proto.structured_outputs import JSON_OPTIONS, StructuredOutputsParams
+from engine_core.proto.structured_outputs import StructuredOutputsParams
 
 _NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
 _HEAD = re.compile(r'\{"name": ("(?:[^"\\]|\\.)*"), "arguments": ')
@@ -19,11 +19,10 @@ def call_grammar(tools: list[Tool], several: bool) -> StructuredOutputsParams:
     calls, schemas = [], []
     for index, tool in enumerate(tools):
         head = f'{{"name": {_to_json(tool.name)}, "arguments": '
-        calls.append(f'{_to_json(head)} arguments_{index} "}}"')
+        rule = f"tool_{index}_{re.sub('[^a-z0-9]', '_', tool.name.lower())}"  # errors name it
+        calls.append(f'{_to_json(head)} {rule} "}}"')
         schema = {"type": "object"} | (tool.parameters or _NO_PARAMETERS)
-        schemas.append(
-            f"arguments_{index}: %json {_to_json(schema | {'x-guidance': JSON_OPTIONS})}"
-        )
+        schemas.append(f"{rule}: %json {_to_json(schema)}")
     start = r'start: call ("\n" call)*' if several else "start: call"
     return StructuredOutputsParams(
         grammar="\n".join([start, f"call: {' | '.join(calls)}", *schemas])

@@ -106,7 +106,7 @@ def test_a_resumed_request_picks_up_its_grammar_where_it_was(llm):
     assert isinstance(astray.error, InvalidRequestError)
 
 
-CHAIN = {str(index): {"$ref": f"#/$defs/{index + 1}"} for index in range(6000)} | {"6000": {}}
+CHAIN = "start: r0\n" + "".join(f"r{i}: r{i + 1}\n" for i in range(16_000)) + 'r16000: "x"'
 
 
 @pytest.mark.parametrize(
@@ -114,12 +114,12 @@ CHAIN = {str(index): {"$ref": f"#/$defs/{index + 1}"} for index in range(6000)} 
     [
         Shape(regex="(unclosed"),
         Shape(json="{not json"),
-        Shape(json={"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}),
+        Shape(json={"type": "integer", "minimum": 2, "maximum": 1}),
         Shape(grammar="start: missing"),
-        Shape(json={"$ref": "#/$defs/0", "$defs": CHAIN}),
+        Shape(grammar=CHAIN),
         Shape(regex="a?" * 100_000),
     ],
-    ids=["regex", "json", "unenforceable", "lark", "overflows the stack", "takes minutes"],
+    ids=["regex", "json", "unsatisfiable", "lark", "overflows the stack", "takes minutes"],
 )
 def test_a_grammar_that_does_not_compile_fails_alone(llm, shape):
     bad, good = llm.generate(["hello"] * 2, [shaped(shape, n=2), shaped(Shape(choice=["ok"]))])
@@ -137,13 +137,13 @@ def test_a_grammar_that_turns_costly_fails_alone(tiny_model, monkeypatch):
 
 
 def test_a_trial_that_cannot_start_fails_one_request_and_is_tried_again(tiny_model, monkeypatch):
-    def cannot_start(grammar):
+    def cannot_start():
         raise OSError("Too many open files")
 
     params = shaped(Shape(choice=["ok"]))
     with LLMEngine.in_process(tiny_model) as engine:
         with monkeypatch.context() as patch:
-            patch.setattr("engine_core.runner.grammars._try_elsewhere", cannot_start)
+            patch.setattr("engine_core.runner.grammar_lanes._Process", cannot_start)
             with pytest.raises(InvalidRequestError, match="Too many open files"):
                 engine.generate("hello", params)
         assert engine.generate("hello", params).outputs[0].text == "ok"

@@ -1,0 +1,20 @@
+"""How much work llguidance may do for one grammar, and plain words for when that is not enough."""
+
+import re
+
+from llguidance import LLParserLimits
+
+# An object with a thousand optional properties has that many ways to go on.
+LIMITS = LLParserLimits(max_items_in_row=20_000, step_max_items=200_000, verbose_errors=False)
+
+TOO_COSTLY = "it is too costly or too deeply nested. Simplify it."
+
+_ABOUT_A_LIMIT = re.compile(r"TooComplex|fuel|too (big|large|many|complex)|Current row has", re.I)
+
+
+def explain(error: str) -> str:
+    """llguidance names its own options and counters, which a user can neither see nor set."""
+    error = error.partition("<state>")[0].strip()
+    if error.startswith("NoExtension"):
+        return "no text can complete it."
+    return TOO_COSTLY if _ABOUT_A_LIMIT.search(error.partition("\n")[0]) else error
