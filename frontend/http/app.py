@@ -19,8 +19,9 @@ from engine_core.frontend.http import exchange
 from engine_core.frontend.http.adapter_routes import adapter_routes
 from engine_core.frontend.http.admin_routes import admin_routes
 from engine_core.frontend.http.admission import Admission
-from engine_core.frontend.http.api_key import RequireApiKey
+from engine_core.frontend.http.api_key import RequireApiKey, salted
 from engine_core.frontend.http.options import ServerOptions
+from engine_core.frontend.http.origins import RefuseForeignPages
 from engine_core.frontend.http.page import Page, build_page
 from engine_core.frontend.input_processor import read_trace_headers
 from engine_core.frontend.openai.routes import OPENAI
@@ -54,7 +55,8 @@ class Site:
     options: ServerOptions
 
 
-def build_app(site: Site) -> ASGIApp:
+def build_app(site: Site, address: str) -> ASGIApp:
+    """`address` is the IP address that it is served on."""
     routes = [
         Route("/", partial(_page, build_page())),
         Route("/status", partial(_status, site)),
@@ -76,9 +78,9 @@ def build_app(site: Site) -> ASGIApp:
     app: ASGIApp = routed
     if site.options.api_key:
         app = RequireApiKey(app, site.options.api_key, OPENAI)
-    if origins := site.options.allowed_origins:  # outermost: a browser's preflight has no key
+    if origins := site.options.allowed_origins:  # a browser's preflight has no key
         app = CORSMiddleware(app, origins, allow_methods=["GET", "POST"], allow_headers=["*"])
-    return app
+    return RefuseForeignPages(app, site.options, address, OPENAI)
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,7 +103,7 @@ class _Generate:
         raw = await exchange.receive_body(Request(scope, receive), self.site.options.max_body_bytes)
         async with exchange.until_hangup(receive):
             job = await service.interpret(
-                len(raw), lambda: self.endpoint(service.model, read_body(raw))
+                len(raw), lambda: self.endpoint(service.model, salted(read_body(raw), scope))
             )
             headers = Headers(scope=scope)
             _pin(job, headers, service)
@@ -128,7 +130,8 @@ def _pin(job: Job, headers: Headers, service: Service) -> None:
 
 async def _look_up(site: Site, dialect: Dialect, lookup: Lookup, request: Request) -> Response:
     def work() -> Body | NeedsImages[Body]:
-        return lookup(site.service.model, read_body(raw) if posted else request.path_params)
+        body = salted(read_body(raw), request.scope) if posted else request.path_params
+        return lookup(site.service.model, body)
 
     posted = request.method == "POST"
     try:

@@ -37,6 +37,10 @@ GRACE_SECONDS = FLUSH_SECONDS + 2
 """A worker that has not exited this long after its requests were due to end is killed."""
 
 CORE_NEWS_SECONDS = 0.5
+PING_SECONDS = 0.5
+
+STARTING_SECONDS = 120.0
+"""What a worker gets, beyond --api-server-timeout, while it imports and loads its tokenizer."""
 
 
 def serve_with_workers(
@@ -121,17 +125,14 @@ class _Fleet:
             # Ctrl-C then reaches only us, and the kernel hangs up on a stopped worker if we die.
             process_group=0,
         )
-        assert process.stdout
         self._workers.add(process)
         try:
             if self._stopping.is_set():
                 _send(process, worker.DRAIN)
             _write(process, self._briefing)
             _write(process, self._places)
-            if line := await process.stdout.readline():
-                if error := msgspec.json.decode(line, type=Launched).error:
-                    return error
-                self._on_ready(process)
+            if fate := await self._watch(process):
+                return fate
             status = await process.wait()
             how = f"was killed by signal {-status}" if status < 0 else f"exited with {status}"
             return f"Server process {process.pid} {how}."
@@ -139,6 +140,32 @@ class _Fleet:
             _send(process, signal.SIGKILL)
             await process.wait()
             self._workers.remove(process)
+
+    async def _watch(self, process: Process) -> str | None:
+        """Return why it cannot serve, or None once it has exited. Silence is counted in pings and
+        not by the clock, so that a machine that was suspended loses no worker."""
+        assert process.stdin and process.stdout
+        timeout = self._briefing.options.api_server_timeout
+        allowed, silence = timeout + STARTING_SECONDS, 0.0
+        while silence < allowed:
+            try:
+                async with asyncio.timeout(PING_SECONDS):
+                    line = await process.stdout.readline()
+            except TimeoutError:
+                if process.stdin.is_closing():
+                    return None
+                process.stdin.write(worker.BLANK)
+                silence += PING_SECONDS
+                continue
+            silence = 0.0
+            if not line:
+                return None
+            if line != worker.BLANK:
+                if error := msgspec.json.decode(line, type=Launched).error:
+                    return error
+                allowed = timeout
+                self._on_ready(process)
+        return f"Server process {process.pid} was frozen for {allowed:g} s, and was killed."
 
     def _on_ready(self, process: Process) -> None:
         logger.info("Server process %d is ready.", process.pid)

@@ -31,6 +31,16 @@ class ServerOptions(msgspec.Struct, frozen=True, kw_only=True):
         ]
         | None
     ) = None
+    allowed_hosts: (
+        Annotated[
+            list[Text],
+            Meta(
+                description="answer only to this name, localhost and IP addresses, or with '*' "
+                "to any name; repeatable (default: any, unless on loopback with no key)"
+            ),
+        ]
+        | None
+    ) = None
     allow_runtime_lora_updating: Annotated[
         bool, Meta(description="let clients load and unload LoRA adapters, from any path")
     ] = False
@@ -48,11 +58,21 @@ class ServerOptions(msgspec.Struct, frozen=True, kw_only=True):
     shutdown_timeout: Annotated[
         float, Meta(ge=0, le=1e6, description="seconds that requests get to finish after SIGTERM")
     ] = 30.0
+    api_server_timeout: Annotated[
+        float,
+        Meta(ge=1, le=1e6, description="seconds after which a frozen server process is replaced"),
+    ] = 30.0
     log_stats_interval: Annotated[
         float, Meta(ge=0, le=1e6, description="seconds between log lines while busy; 0 for none")
     ] = 10.0
 
     def check(self) -> None:
+        for host in self.allowed_hosts or ():
+            if "/" in host or ("*" in host and host != "*"):
+                raise ConfigError(
+                    f"--allowed-hosts takes a name such as llm.example.com, or '*', but got "
+                    f"{host!r}."
+                )
         if self.allow_runtime_lora_updating and self.api_server_count > 1:
             raise ConfigError(
                 "--allow-runtime-lora-updating needs --api-server-count 1, since a call reaches "

@@ -44,7 +44,8 @@ def serve(
     """Serve until SIGTERM or SIGINT. Mistakes that need no model are found before it loads."""
     with port.bind(options) as listener, present(open_core, model_options) as (client, shown):
         site = open_site(client, options, shown)
-        Server(site, partial(port.announce, listener, site.service.model.names[0])).run_on(listener)
+        announce = partial(port.announce, listener, site.service.model.names[0])
+        Server(site, listener, announce).run_until_stopped()
 
 
 def open_site(
@@ -68,9 +69,9 @@ def log_stopping(options: ServerOptions) -> None:
 class Server(uvicorn.Server):
     """uvicorn's own main loop wakes ten times a second, and stops listening before it drains."""
 
-    def __init__(self, site: Site, on_ready: Callable[[], object]) -> None:
+    def __init__(self, site: Site, listener: socket.socket, on_ready: Callable[[], object]) -> None:
         config = uvicorn.Config(
-            build_app(site),
+            build_app(site, listener.getsockname()[0]),
             http=BoundedProtocol,
             ws="none",
             lifespan="off",
@@ -85,14 +86,15 @@ class Server(uvicorn.Server):
         )
         super().__init__(config)
         self._site = site
+        self._listener = listener
         self._on_ready = on_ready
         self._signalled = False
 
-    def run_on(self, listener: socket.socket) -> None:
+    def run_until_stopped(self) -> None:
         _allow_many_connections()
-        port.listen(listener, self._site.options)
+        port.listen(self._listener, self._site.options)
         gc.freeze()  # a full collection would otherwise walk every imported module in mid-stream
-        uvloop.run(self.serve([listener]))
+        uvloop.run(self.serve([self._listener]))
 
     def signal_handlers(self) -> dict[int, Callable[[], None]]:
         return dict.fromkeys((signal.SIGTERM, signal.SIGINT), self._on_signal)

@@ -2,8 +2,12 @@
 
 The parent writes a `Briefing` as a line of JSON, and then a line of `Place`s whenever its cores
 change, so that every worker has the same ranks. The worker answers with one `Launched` line.
+
+The parent also writes a blank line twice a second, and the worker answers each with one. Once the
+worker serves, that answer comes from its event loop, so that it stops if the loop does.
 """
 
+import asyncio
 import contextlib
 import logging
 import os
@@ -34,6 +38,8 @@ DRAIN, CUT_OFF = signal.SIGUSR1, signal.SIGUSR2
 """The parent's orders. A service manager may send SIGTERM to every process, and that followed by
 the parent's own must not count as a second signal."""
 
+BLANK = b"\n"
+
 
 class Briefing(msgspec.Struct):
     listener_fd: int
@@ -42,6 +48,27 @@ class Briefing(msgspec.Struct):
     options: ServerOptions
     presentation: Presentation
     log_level: int
+
+
+class _Echo:
+    """Answers the parent's blank lines. Make it before standard output is redirected."""
+
+    def __init__(self) -> None:
+        self._pipe = os.dup(sys.stdout.fileno())
+        self._loop: asyncio.AbstractEventLoop | None = None
+
+    def move_to_loop(self) -> None:
+        self._loop = asyncio.get_running_loop()
+
+    def answer(self) -> None:
+        if self._loop is None:
+            return self._write()
+        with contextlib.suppress(RuntimeError):  # the loop has closed, and we are about to exit
+            self._loop.call_soon_threadsafe(self._write)
+
+    def _write(self) -> None:
+        with contextlib.suppress(BrokenPipeError):
+            os.write(self._pipe, BLANK)
 
 
 class _Worker(Server):
@@ -65,12 +92,18 @@ def main() -> None:
     logging.basicConfig(format=LOG_FORMAT)
     # A worker may be replacing another while some core is down, and must not need that one.
     client = CoreClient.expect([], briefing.pool, briefing.like)
-    arguments = (orders, client.roster, folder)
+    echo = _Echo()
+    arguments = (orders, client.roster, echo, folder)
     threading.Thread(target=_follow_parent, args=arguments, daemon=True).start()
 
     report = take_report_pipe()
+
+    def on_ready() -> None:
+        echo.move_to_loop()
+        report(None)
+
     try:
-        _serve(client, briefing, folder, lambda: report(None))
+        _serve(client, briefing, folder, on_ready)
     except EngineError as error:
         report(str(error))
         sys.exit(1)
@@ -91,12 +124,15 @@ def _serve(
         logging.getLogger("engine_core").setLevel(briefing.log_level)
         # The parent tells of cores that come and go, which once is enough.
         logging.getLogger("engine_core.client").setLevel(logging.ERROR)
-        _Worker(site, on_ready).run_on(listener)
+        _Worker(site, listener, on_ready).run_until_stopped()
 
 
-def _follow_parent(orders: BinaryIO, roster: Roster, metrics_folder: Path) -> None:
+def _follow_parent(orders: BinaryIO, roster: Roster, echo: _Echo, metrics_folder: Path) -> None:
     while (line := orders.readline()).endswith(b"\n"):
-        roster.post("parent", msgspec.json.decode(line, type=list[Place]))
+        if line == BLANK:
+            echo.answer()
+        else:
+            roster.post("parent", msgspec.json.decode(line, type=list[Place]))
     _exit_as_orphan(metrics_folder)
 
 

@@ -68,7 +68,7 @@ def parse_events(raw):
 
 def request_bytes(path, body):
     payload = json.dumps(body).encode()
-    head = f"POST {path} HTTP/1.1\r\nHost: test\r\nContent-Length: {len(payload)}\r\n\r\n"
+    head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(payload)}\r\n\r\n"
     return head.encode() + payload
 
 

@@ -11,6 +11,7 @@ import openai
 import psutil
 import pytest
 
+from engine_core.frontend.http.api_key import ApiKey
 from tests.frontend.http.servers import ENDLESS, Server, ask, parse_events, request_bytes, say
 from tests.processes import COMMAND, PATIENCE, Core, wait_until
 
@@ -68,6 +69,30 @@ def test_only_listed_origins_may_call_from_a_page(guarded, server):
     assert not allowed(guarded, "https://other.example") and not allowed(server, ORIGIN)
     refusal = guarded.get("/v1/models", {"Origin": ORIGIN})
     assert refusal.headers["access-control-allow-origin"] == ORIGIN
+
+
+def test_keys_share_no_cache_whatever_salt_they_send(guarded, server):
+    def cached(key, **salt):
+        body = {"prompt": list(range(200, 240)), **salt}
+        reply = guarded.post("/v1/completions", body, {"Authorization": f"Bearer {key}".encode()})
+        return reply.json["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    assert [cached(key) for key in ("first", "sécond", "first", "sécond")] == [0, 0, 32, 32]
+    assert [cached(key, cache_salt="s") for key in ("first", "sécond", "first")] == [0, 0, 32]
+    firsts = ApiKey("first").cache_salt("")  # as any process or frontend with that key makes it
+    assert [cached("sécond", cache_salt=salt) for salt in ("first", firsts)] == [0, 0]
+    for salt, expected in ((None, 0), (firsts, 32)):
+        usage = server.complete(prompt=list(range(200, 240)), cache_salt=salt).json["usage"]
+        assert usage["prompt_tokens_details"]["cached_tokens"] == expected
+
+
+def test_a_key_changes_neither_tokenizing_nor_the_check_of_a_salt(guarded):
+    key = {"Authorization": "Bearer first"}
+    assert guarded.post("/tokenize", {"prompt": "a"}, key).status == 200
+    assert "cache_salt" not in guarded.log
+    for salt in ("", 7):
+        reply = guarded.post("/v1/completions", {"prompt": "a", "cache_salt": salt}, key)
+        assert (reply.status, reply.error["param"]) == (400, "cache_salt")
 
 
 def test_an_idle_server_never_wakes(guarded):

@@ -169,7 +169,9 @@ def test_odd_headers_and_paths_give_no_500(server):
     padded = {"Content-Length": "0" * 5000 + "15"}
     assert server.post("/tokenize", {"prompt": "a"}, padded).status in (200, 400)
     for path in ("/health/", "/%ff%00", "/v1/models/%ed%a0%80"):
-        assert server.get(path, {"Host": "[", "Origin": "ÿ"}).status == 404
+        assert server.get(path).status == 404
+        for odd in ({"Host": "["}, {"Origin": "ÿ"}):
+            assert server.get(path, odd).status == 403
 
 
 def test_a_body_over_the_limit_is_refused_unread(server):

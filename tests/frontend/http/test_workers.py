@@ -103,6 +103,16 @@ def test_a_killed_worker_takes_only_its_own_requests_and_is_replaced_while_a_cor
                 wait_until(lambda: server.metric("engine_up", engine="0") == 1)
 
 
+def test_a_worker_that_stays_frozen_is_replaced(fake_core):
+    with Server.on(fake_core, *TWO, "--api-server-timeout", 3) as server:
+        stuck = workers(server)[0]
+        with frozen(stuck):
+            wait_until(lambda: len(workers(server)) >= 3)
+            assert not psutil.pid_exists(stuck)
+        assert f"Server process {stuck} was frozen for 3 s" in server.log
+        assert server.complete(prompt="a").status == 200
+
+
 def test_a_worker_that_is_told_to_stop_leaves_new_connections_to_the_others(fake_core):
     with Server.on(fake_core, *TWO) as server, contextlib.ExitStack() as streams:
         leaving, staying = workers(server)
