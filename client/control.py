@@ -107,11 +107,11 @@ class Controller:
             self._usher.settle()
         return any(moved)
 
-    @property
-    def is_paused(self) -> bool:
-        """Whether a core that has requests of ours may keep them waiting without end."""
+    def is_paused(self, some_wait: bool) -> bool:
+        """Whether a core may keep requests of ours waiting without end: its own, or with
+        `some_wait`, those that no core has yet."""
         links = self._links().items()
-        states = (link.state for rank, link in links if self._router.num_requests(rank))
+        states = (link.state for r, link in links if some_wait or self._router.num_requests(r))
         return any(each.paused or each.asleep or each.num_missing_weights for each in states)
 
     def next_timer(self, now: float) -> float | None:

@@ -41,6 +41,7 @@ from engine_core.proto.messages import (
     Add,
     ControlState,
     CoreInfo,
+    EngineCoreOutput,
     EngineCoreOutputs,
     EngineCoreRequest,
     Ping,
@@ -93,6 +94,8 @@ class CoreClient:
             for joined in [client.add_core(address, timeout) for address in fixed]:
                 client.wait(joined)
             client.await_a_core(timeout)
+            # The first that was given sets the context, and not the quickest to answer.
+            client._pool.info = client._pool.ready()[0].status().info
         return client
 
     @classmethod
@@ -119,7 +122,7 @@ class CoreClient:
 
     @property
     def info(self) -> CoreInfo:
-        """The first core's. Every other has its fingerprint."""
+        """The first core's. Every other has its fingerprint, though perhaps not its context."""
         assert self._pool.info
         return self._pool.info
 
@@ -162,21 +165,23 @@ class CoreClient:
         self._place()
 
     def add(self, handle: int, request: EngineCoreRequest) -> None:
-        """Handles count up, and the request's seed is resolved, so that it can be resumed."""
+        """The request's `n` samples take the handles from `handle` up. Its seed is resolved, so
+        that it can be resumed."""
         self._begin_waiting()
         pinned = request.data_parallel_rank
         if pinned is not None and pinned not in self._pool.members:
             checks.refuse("data_parallel_rank", f"one of {list(self._pool.members)}", pinned)
-        frame = wire.encode(Add(handle, request, self._dispatcher.weights_version))
+        frame = wire.encode(message := Add(handle, request, self._dispatcher.weights_version))
         # A core hangs up on a frame past its limit, and a resumed request is longer.
         limit = MAX_MESSAGE_BYTES - min(
             MAX_BYTES_PER_TOKEN * self.info.max_model_len, MAX_MESSAGE_BYTES // 2
         )
         if len(frame) > limit:
-            message = f"The request encodes to {len(frame)} bytes; the limit is {limit}."
-            raise InvalidRequestError(message)
-        self._dispatcher.add(handle, request)
-        self._send(self._dispatcher.place(time.monotonic()), {handle: frame})
+            raise InvalidRequestError(
+                f"The request encodes to {len(frame)} bytes; the limit is {limit}."
+            )
+        self._dispatcher.add(handle, request, self.info.max_model_len)
+        self._send(self._dispatcher.place(time.monotonic()), (message, frame))
         if len(self._pool.members) > 1:
             self.ask_for_stats(STALE_REPORT_SECONDS)
 
@@ -254,7 +259,7 @@ class CoreClient:
         while not self._outputs:
             if not self.advance():
                 self.check_alive()
-                if not block or self._controller.is_paused:
+                if not block or self._controller.is_paused(bool(self.num_waiting)):
                     break
                 self._pool.selector.select(self.next_timer())
         outputs, self._outputs = self._outputs, []
@@ -274,7 +279,7 @@ class CoreClient:
                     self._dispatcher.received(rank, event, now)
                     self._outputs.append((rank, event))
                 case Joined():
-                    self._dispatcher.core_joined(rank, event.info)
+                    self._dispatcher.core_joined(rank, event.info, event.state)
                     self._outage.end()
                     self._states[rank], changed = event.state, True
                     if event.is_newcomer:
@@ -286,6 +291,9 @@ class CoreClient:
             self._dispatcher.weights_version = self._controller.newest.weights_version
         if stirred:
             self._place()
+        if self._time_left_for_stranded(now) <= 0:
+            stirred = True
+            self._report(self._pool.ready()[0].rank, self._dispatcher.give_up(now - self._patience))
         if self._patient_calls:
             self._place_calls()
         return self._controller.advance(now) or stirred
@@ -300,6 +308,8 @@ class CoreClient:
         timers = [self._pool.next_timer(now), self._controller.next_timer(now)]
         if self._anything_waits:
             timers.append(self._outage.next_timer(now))
+        if (left := self._time_left_for_stranded(now)) < math.inf:
+            timers.append(max(left, 0.001))
         return min((timer for timer in timers if timer is not None), default=None)
 
     def check_open(self) -> None:
@@ -334,6 +344,17 @@ class CoreClient:
     @property
     def _anything_waits(self) -> bool:
         return bool(self._dispatcher.entries or self._patient_calls)
+
+    @property
+    def _patience(self) -> float:
+        """A request that is too long for every ready core waits only while another may return."""
+        return self._outage.patience if len(self._pool.ready()) < len(self._pool.members) else 0
+
+    def _time_left_for_stranded(self, now: float) -> float:
+        since = self._dispatcher.stranded_since
+        if since == math.inf or not self._pool.ready():
+            return math.inf
+        return since - (now - self._patience)
 
     @contextlib.contextmanager
     def _closed_on_error(self) -> Iterator[None]:
@@ -370,9 +391,14 @@ class CoreClient:
             self._outage.begin()  # a core may have come back while nobody looked
 
     def _leave(self, rank: int, died: bool) -> None:
-        failed = self._dispatcher.core_left(rank, died)
-        self._outputs.append((rank, EngineCoreOutputs(failed, SchedulerStats())))
+        self._report(rank, self._dispatcher.core_left(rank, died))
         self._outage.begin()
+
+    def _report(self, rank: int, failed: list[EngineCoreOutput]) -> None:
+        """Tell the readers of requests that were ended here, as that core would."""
+        member = self._pool.members.get(rank)
+        stats = (member and member.stats) or SchedulerStats()
+        self._outputs.append((rank, EngineCoreOutputs(failed, stats)))
 
     def _place(self) -> None:
         self._send(self._dispatcher.place(time.monotonic()))
@@ -388,11 +414,11 @@ class CoreClient:
                     call.send(members)
         self._patient_calls = [each for each in self._patient_calls if not each.future.done()]
 
-    def _send(self, sends: Sends, encoded: dict[int, bytes] | None = None) -> None:
-        """`encoded` has the frames of new requests, by handle."""
+    def _send(self, sends: Sends, encoded: tuple[Add, bytes] | None = None) -> None:
+        """`encoded` is a message whose frame has been made already."""
         for rank, message in sends:
             if link := self._pool.members[rank].link:
-                frame = encoded and isinstance(message, Add) and encoded.get(message.handle)
+                frame = encoded and message == encoded[0] and encoded[1]
                 link.transport.send(frame or wire.encode(message))
 
 

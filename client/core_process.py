@@ -17,7 +17,7 @@ CoreProcess = subprocess.Popen[bytes]
 
 
 def spawn_core(*, env: Mapping[str, str] | None = None, own_session: bool = False) -> CoreProcess:
-    """It waits for `send_launch`."""
+    """It waits for the lines that `proto/launch.py` describes."""
     return subprocess.Popen(
         [sys.executable, "-P", "-m", "engine_core.core"],
         stdin=subprocess.PIPE,
@@ -28,10 +28,10 @@ def spawn_core(*, env: Mapping[str, str] | None = None, own_session: bool = Fals
     )
 
 
-def send_launch(process: CoreProcess, launch: bytes) -> None:
+def send_line(process: CoreProcess, line: bytes) -> None:
     assert process.stdin
     with contextlib.suppress(BrokenPipeError):  # it has exited, and its fate will say why
-        process.stdin.write(launch + b"\n")
+        process.stdin.write(line + b"\n")
 
 
 def fate_of(process: CoreProcess) -> str:

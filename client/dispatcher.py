@@ -1,10 +1,18 @@
 """Which core has each request, and what becomes of it when that core goes. No I/O and no clock.
 
 A request is resumed by adding it again with the tokens that it has delivered, so none is repeated
-or dropped. One that has seen several cores die may be the cause. It is then run with nothing of
-ours beside it, so that it takes no other down, and fails only if that core dies on it too.
+or dropped. It ends at the client's `max_model_len` on any core: a core with a longer context is
+told to stop there, and a request that outgrows a core with a shorter one moves on.
+
+A request that kills cores gives no token between their deaths. Nor does one that only waited
+beside it, so such requests are told apart in two stages, and a token clears them at either:
+
+- After two deaths they are *on probation*: each core gets one at a time, beside its other work.
+- After three they are *suspects*: each runs alone on a core, and fails if that core dies too.
 """
 
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -13,6 +21,7 @@ from engine_core.client.routing import Router
 from engine_core.proto.messages import (
     Abort,
     Add,
+    ControlState,
     CoreInfo,
     EngineCoreOutput,
     EngineCoreOutputs,
@@ -22,6 +31,7 @@ from engine_core.proto.messages import (
     Ping,
 )
 
+PROBATION_AFTER_DEATHS = 2
 SUSPECT_AFTER_DEATHS = 3
 
 Sends = list[tuple[int, Message]]
@@ -30,13 +40,40 @@ Sends = list[tuple[int, Message]]
 
 @dataclass(slots=True)
 class _Entry:
+    """One sample of a request."""
+
+    handle: int
+    first_handle: int  # of the request's samples
     request: EngineCoreRequest
+    max_model_len: int  # the client's
     delivered: list[int] = field(default_factory=list)
     rank: int | None = None
     prompt_tokens: int = 0  # what the router still counts against that core for it
     answered: bool = False  # by that core
-    deaths: int = 0
-    weights_version: int = 0  # that made the last of `delivered`
+    displaced: bool = False  # it has lost a core, so it waits where a new request is refused
+    deaths: int = 0  # of its cores, since its last token
+    weights_version: int | None = None  # that it must resume on, if any
+
+    @property
+    def num_produced(self) -> int:
+        return len(self.request.output_token_ids) + len(self.delivered)
+
+    @property
+    def num_tokens(self) -> int:
+        return len(self.request.prompt_token_ids) + self.num_produced
+
+    @property
+    def final_length(self) -> int:
+        return self.length_on(self.max_model_len)
+
+    def length_on(self, max_model_len: int) -> int:
+        """How many tokens it has when a core with that context ends it with "length"."""
+        most = 0 if self.request.pooling_params else self.request.sampling_params.max_tokens
+        prompt = len(self.request.prompt_token_ids)
+        return max_model_len if most is None else min(max_model_len, prompt + most)
+
+    def failure(self, failure: Failure) -> EngineCoreOutput:
+        return EngineCoreOutput(self.handle, self.num_produced, [], None, "error", failure=failure)
 
 
 @dataclass(slots=True)
@@ -46,56 +83,89 @@ class _Trial:
     rank: int
     pinged: bool = False
     heard: bool = False
+    suspect: _Entry | None = None  # that it is running, until that one's first token
 
 
 class Dispatcher:
     def __init__(self) -> None:
         self.router = Router()
         self.entries: dict[int, _Entry] = {}  # by handle, in order of arrival
-        self._homeless: dict[int, _Entry] = {}
-        self._suspects: dict[int, _Entry] = {}  # until they end, on a core or not
-        self._trial: _Trial | None = None
         self.weights_version = 0  # the newest; no request may run on an older one
         self.unfit: set[int] = set()  # asleep or behind: they get a request only to refuse it
+        self._states: dict[int, ControlState] = {}  # by rank
+
+        # An entry that no core has is in one of these, by its deaths.
+        self._homeless: dict[int, _Entry] = {}
+        self._on_probation: dict[int, _Entry] = {}
+        self._suspects: dict[int, _Entry] = {}
+        self._probationers: dict[int, _Entry] = {}  # by the rank that has it
+        self._trial: _Trial | None = None
+        self._stranded: dict[int, float] = {}  # by handle: since when no core could hold it
 
     @property
     def num_waiting(self) -> int:
-        return len(self.entries) - sum(map(self.router.num_requests, self.router.ranks))
+        return len(self._homeless) + len(self._on_probation) + len(self._suspects)
 
-    def add(self, handle: int, request: EngineCoreRequest) -> None:
-        self.entries[handle] = self._homeless[handle] = _Entry(request)
+    @property
+    def stranded_since(self) -> float:
+        """Since when some request has been too long for every ready core. Infinity if none is."""
+        return min(self._stranded.values(), default=math.inf)
+
+    def add(self, handle: int, request: EngineCoreRequest, max_model_len: int) -> None:
+        """Its `n` samples take the handles from `handle` up."""
+        for own, sample in enumerate(request.samples(), handle):
+            self.entries[own] = self._homeless[own] = _Entry(own, handle, sample, max_model_len)
 
     def abort(self, handles: list[int]) -> Sends:
         by_rank: dict[int, list[int]] = {}
-        for handle in handles:
-            if handle in self.entries and (rank := self._end(handle).rank) is not None:
-                by_rank.setdefault(rank, []).append(handle)
+        for entry in filter(None, map(self.entries.get, handles)):
+            if entry.rank is not None:
+                by_rank.setdefault(entry.rank, []).append(entry.handle)
+            self._end(entry)
         return [(rank, Abort(own)) for rank, own in by_rank.items()]
 
     def place(self, now: float) -> Sends:
         """Find cores for the requests that have none. Call it after any other change."""
-        sends = self._try_suspect(now) if self._suspects or self._trial else []
-        if self._homeless:
-            ranks = [r for r in self.router.ranks if not self._trial or r != self._trial.rank]
-            if ranks := [rank for rank in ranks if rank not in self.unfit] or ranks:
-                sends += [self._send(handle, ranks, now) for handle in self._homeless]
-                self._homeless.clear()
+        if not self.router.ranks:
+            return []
+        sends = self._try_suspect(now) + self._try_probationers(now)
+        for run in _runs_of_samples(list(self._homeless.values())):
+            if ranks := self._open_ranks(run[0], now):
+                most = min(self.router.info(rank).max_n for rank in ranks)
+                size = min(math.ceil(len(run) / len(ranks)), most)
+                parts = (run[at : at + size] for at in range(0, len(run), size))
+                sends += [self._send(part, ranks, now) for part in parts]
         return sends
 
-    def core_joined(self, rank: int, info: CoreInfo) -> None:
+    def give_up(self, stranded_before: float) -> list[EngineCoreOutput]:
+        """End the requests that no core has been able to hold since then."""
+        longest = max(self.router.info(rank).max_model_len for rank in self.router.ranks)
+        overdue = [self.entries[h] for h, at in self._stranded.items() if at <= stranded_before]
+        for entry in overdue:
+            self._end(entry)
+        return [each.failure(_too_long(each, longest)) for each in overdue]
+
+    def core_joined(self, rank: int, info: CoreInfo, state: ControlState | None = None) -> None:
         self.router.add_core(rank, info)
+        self._states[rank] = state or ControlState()
+        self._stranded = {
+            handle: since
+            for handle, since in self._stranded.items()
+            if not self._fits(self.entries[handle], rank)
+        }
 
     def core_left(self, rank: int, died: bool) -> list[EngineCoreOutput]:
         """Return the last output of a request that is now known to kill cores."""
-        failed = []
-        for handle, entry in [each for each in self.entries.items() if each[1].rank == rank]:
-            if died and handle in self._suspects and not entry.answered:
-                failed.append(_verdict(handle, self._end(handle)))
+        state, failed = self._states.pop(rank), []
+        kept = state.paused or _rests(state)  # the core ran nothing, and might have got new weights
+        for entry in [each for each in self.entries.values() if each.rank == rank]:
+            if died and not kept and entry.deaths >= SUSPECT_AFTER_DEATHS:
+                self._end(entry)
+                failed.append(entry.failure(_verdict(entry)))
                 continue
-            entry.rank = None
-            entry.deaths += died
-            suspect = entry.deaths >= SUSPECT_AFTER_DEATHS
-            (self._suspects if suspect else self._homeless)[handle] = entry
+            entry.deaths += died and not kept
+            entry.weights_version = None if kept else entry.weights_version
+            self._displace(entry)
         self._homeless = dict(sorted(self._homeless.items()))  # the oldest first
         self.router.remove_core(rank)
         if self._trial and self._trial.rank == rank:
@@ -103,65 +173,171 @@ class Dispatcher:
         return failed
 
     def received(self, rank: int, message: EngineCoreOutputs, now: float) -> None:
-        version = message.state.weights_version if message.state else 0
-        for output in message.outputs:
-            if (entry := self.entries.get(output.handle)) is None:
-                continue
-            if not entry.answered:
-                self.router.release(rank, 0, entry.prompt_tokens)
-                entry.answered, entry.prompt_tokens = True, 0
-                if entry.delivered:
-                    output.prefill = None  # the reader has had one
-            entry.delivered += output.new_token_ids
-            entry.weights_version = version
-            if output.finish_reason:
-                self._end(output.handle)
+        """Afterwards the message holds what the requests' readers should see."""
+        state = self._states[rank] = message.state or self._states[rank]
+        message.outputs = [each for each in message.outputs if self._take(each, rank, state)]
         self.router.report(rank, message.stats, now)
         if self._trial and self._trial.rank == rank:
             self._trial.heard = self._trial.pinged
 
-    def _send(self, handle: int, ranks: list[int], now: float) -> tuple[int, Message]:
-        entry = self.entries[handle]
-        request = entry.request
-        if entry.delivered:
-            request = replace(request, output_token_ids=request.output_token_ids + entry.delivered)
-        pinned = request.data_parallel_rank
-        choices = [pinned] if pinned is not None and pinned in ranks else ranks
-        entry.rank, entry.prompt_tokens = self.router.pick(request, choices, now)
-        entry.answered = False
-        began_on = entry.weights_version if entry.delivered else None
-        return entry.rank, Add(handle, request, self.weights_version, began_on)
+    def _take(self, output: EngineCoreOutput, rank: int, state: ControlState) -> bool:
+        """Return whether a reader should see it."""
+        if (entry := self.entries.get(output.handle)) is None:
+            return True
+        if not entry.answered:
+            refused = output.failure and output.failure.kind == "unavailable"
+            if refused and entry.displaced and _rests(state):  # it fell asleep as we sent this
+                self._displace(entry)
+                return False
+            self._release(entry, requests=0)
+            entry.answered, entry.deaths = True, 0
+            if entry.delivered:
+                output.prefill = None  # the reader has had one
+        entry.delivered += output.new_token_ids
+        entry.weights_version = state.weights_version
+        if output.finish_reason == "length" and self._outgrew(entry, rank):
+            output.finish_reason = None
+            self._displace(entry)
+        elif output.finish_reason:
+            self._end(entry)
+        return True
+
+    def _outgrew(self, entry: _Entry, rank: int) -> bool:
+        context = self.router.info(rank).max_model_len
+        return entry.num_tokens == context < entry.final_length
+
+    def _fits(self, entry: _Entry, rank: int) -> bool:
+        """Whether that core's context has room for the request's next token."""
+        needed = min(entry.num_tokens + 1, entry.final_length)
+        return needed <= self.router.info(rank).max_model_len
+
+    def _able_ranks(self, entry: _Entry, now: float) -> list[int]:
+        """The cores that may have it. With none, it waits."""
+        if not (ranks := [rank for rank in self.router.ranks if self._fits(entry, rank)]):
+            self._stranded.setdefault(entry.handle, now)
+        if fit := [rank for rank in ranks if rank not in self.unfit]:
+            return fit
+        return [] if entry.displaced and any(_rests(self._states[r]) for r in ranks) else ranks
+
+    def _open_ranks(self, entry: _Entry, now: float) -> list[int]:
+        aside = self._trial and self._trial.rank
+        ranks = [rank for rank in self._able_ranks(entry, now) if rank != aside]
+        pinned = entry.request.data_parallel_rank
+        return [pinned] if pinned is not None and pinned in ranks else ranks
+
+    def _try_probationers(self, now: float) -> Sends:
+        sends = []
+        for rank in self.router.ranks - self._probationers.keys() if self._on_probation else ():
+            able = (e for e in self._on_probation.values() if rank in self._open_ranks(e, now))
+            if entry := next(able, None):
+                self._probationers[rank] = entry
+                sends.append(self._send([entry], [rank], now))
+        return sends
 
     def _try_suspect(self, now: float) -> Sends:
-        if not self._suspects or not self.router.ranks:
+        trial = self._trial
+        if trial and trial.suspect:
+            return []
+        able = ((each, self._able_ranks(each, now)) for each in self._suspects.values())
+        suspect, ranks = next((each for each in able if each[1]), (None, []))
+        if suspect is None:
             self._trial = None
             return []
-        trial = self._trial = self._trial or _Trial(
-            min(self.router.ranks, key=self.router.num_requests)
-        )
+        if not trial or trial.rank not in ranks:
+            trial = self._trial = _Trial(min(ranks, key=self.router.num_requests))
         if self.router.num_requests(trial.rank):
             return []
         if trial.heard:
-            trial.pinged = trial.heard = False
-            return [self._send(next(iter(self._suspects)), [trial.rank], now)]
+            self._trial = _Trial(trial.rank, suspect=suspect)
+            return [self._send([suspect], [trial.rank], now)]
         if trial.pinged:
             return []
         trial.pinged = True  # a core that was already frozen must not count against a suspect
         return [(trial.rank, Ping())]
 
-    def _end(self, handle: int) -> _Entry:
-        entry = self.entries.pop(handle)
-        self._homeless.pop(handle, None)
-        self._suspects.pop(handle, None)
-        if entry.rank is not None:
-            self.router.release(entry.rank, 1, entry.prompt_tokens)
-        return entry
+    def _send(self, samples: list[_Entry], ranks: list[int], now: float) -> tuple[int, Message]:
+        """They go in one message, so that the core holds their prompt once."""
+        first = samples[0]
+        request, params = first.request, first.request.sampling_params
+        if first.delivered:
+            request = replace(request, output_token_ids=request.output_token_ids + first.delivered)
+        rank, first.prompt_tokens = self.router.pick(request, ranks, now, len(samples))
+        for entry in samples:
+            del self._queue_of(entry)[entry.handle]
+            entry.rank, entry.answered = rank, False
+        if len(samples) > 1:
+            params = params.clone(n=len(samples))
+        if first.final_length < first.length_on(self.router.info(rank).max_model_len):
+            most = first.final_length - len(request.prompt_token_ids)
+            params = params.clone(max_tokens=most, min_tokens=min(params.min_tokens, most))
+        if params is not request.sampling_params:
+            request = replace(request, sampling_params=params)
+        return rank, Add(first.handle, request, self.weights_version, first.weights_version)
+
+    def _queue_of(self, entry: _Entry) -> dict[int, _Entry]:
+        if entry.deaths >= SUSPECT_AFTER_DEATHS:
+            return self._suspects
+        return self._on_probation if entry.deaths >= PROBATION_AFTER_DEATHS else self._homeless
+
+    def _release(self, entry: _Entry, requests: int) -> None:
+        """It has answered, or with `requests` 1, is off its core."""
+        assert entry.rank is not None
+        self.router.release(entry.rank, requests, entry.prompt_tokens)
+        entry.prompt_tokens = 0
+        if self._probationers.get(entry.rank) is entry:
+            del self._probationers[entry.rank]
+        if self._trial and self._trial.suspect is entry:
+            self._trial.suspect = None
+
+    def _displace(self, entry: _Entry) -> None:
+        self._release(entry, requests=1)
+        entry.rank, entry.displaced = None, True
+        self._queue_of(entry)[entry.handle] = entry
+
+    def _end(self, entry: _Entry) -> None:
+        del self.entries[entry.handle]
+        self._stranded.pop(entry.handle, None)
+        if entry.rank is None:
+            del self._queue_of(entry)[entry.handle]
+        else:
+            self._release(entry, requests=1)
 
 
-def _verdict(handle: int, entry: _Entry) -> EngineCoreOutput:
-    message = (
+def _runs_of_samples(entries: list[_Entry]) -> Iterator[list[_Entry]]:
+    """Neighbouring samples of a request that have delivered nothing, and every other alone."""
+    run: list[_Entry] = []
+    for entry in entries:
+        if run and not _follows(entry, run[-1]):
+            yield run
+            run = []
+        run.append(entry)
+    if run:
+        yield run
+
+
+def _follows(entry: _Entry, last: _Entry) -> bool:
+    is_next = entry.first_handle == last.first_handle and entry.handle == last.handle + 1
+    return is_next and not (entry.delivered or last.delivered)
+
+
+def _rests(state: ControlState) -> bool:
+    """Whether it keeps the requests that it has, and refuses new ones."""
+    return bool(state.asleep or state.num_missing_weights)
+
+
+def _verdict(entry: _Entry) -> Failure:
+    return Failure(
+        "failed",
         f"This request seems to kill cores: {entry.deaths} died while they had it, and then one "
-        "that had nothing else from this client."
+        "that had nothing else from this client.",
     )
-    produced = len(entry.request.output_token_ids) + len(entry.delivered)
-    return EngineCoreOutput(handle, produced, [], None, "error", failure=Failure("failed", message))
+
+
+def _too_long(entry: _Entry, longest: int) -> Failure:
+    return Failure(
+        "context_length",
+        f"The request has {entry.num_tokens} tokens, and no ready core has room for more than "
+        f"{longest}. The first core held {entry.max_model_len}: give the others as much memory for "
+        "their KV pools, or restart the frontend.",
+        "prompt",
+    )

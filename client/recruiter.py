@@ -29,6 +29,7 @@ class Recruiter:
         self._usher = usher
         self._options = options
         self._config = config
+        self._first: Supervisor | None = None
         self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
         self._dial = partial(Connection, self._context)
         self.roster = Roster()
@@ -40,10 +41,11 @@ class Recruiter:
         seats = [each.supervisor.seat for each in self._pool.members.values() if each.supervisor]
         shares = max(self._options.data_parallel_size, len(seats) + 1)
         if self._options.data_parallel_backend == "ray":
-            owner: Supervisor = RaySupervisor(self._config, self._usher, shares)
+            owner: Supervisor = RaySupervisor(self._config, self._usher, self._first, shares)
         else:
             seat = min(set(range(shares)) - set(seats))
-            owner = Supervisor(self._config, self._usher, shares, seat=seat)
+            owner = Supervisor(self._config, self._usher, self._first, shares, seat=seat)
+        self._first = self._first or owner
         return self._pool.add(owner.address, self._dial, timeout, owner, owner.keys)
 
     def attach(self, place: Place, timeout: float | None = None) -> Member:

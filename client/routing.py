@@ -5,7 +5,7 @@ burst is over before any core has reported it; other frontends' come from the co
 """
 
 from collections import OrderedDict
-from collections.abc import Collection
+from collections.abc import Collection, KeysView
 from dataclasses import dataclass, field
 
 from engine_core.proto.messages import CoreInfo, EngineCoreRequest, SchedulerStats
@@ -52,7 +52,7 @@ class Router:
         self._picks = 0
 
     @property
-    def ranks(self) -> Collection[int]:
+    def ranks(self) -> KeysView[int]:
         return self._cores.keys()
 
     def add_core(self, rank: int, info: CoreInfo) -> None:
@@ -60,6 +60,9 @@ class Router:
 
     def remove_core(self, rank: int) -> None:
         del self._cores[rank]
+
+    def info(self, rank: int) -> CoreInfo:
+        return self._cores[rank].info
 
     def num_requests(self, rank: int) -> int:
         return self._cores[rank].requests
@@ -79,7 +82,7 @@ class Router:
         core.reported_at = now
 
     def pick(
-        self, request: EngineCoreRequest, ranks: Collection[int], now: float
+        self, request: EngineCoreRequest, ranks: Collection[int], now: float, samples: int = 1
     ) -> tuple[int, int]:
         """Choose among `ranks`. Return the rank, and the tokens that it will probably compute."""
         token_ids = request.prompt_token_ids + request.output_token_ids
@@ -96,7 +99,7 @@ class Router:
         rank = min(ranks, key=cost)
         core, uncached = self._cores[rank], len(token_ids) - size * hits[rank]
         self._picks = core.last_pick = self._picks + 1
-        core.requests += 1
+        core.requests += samples
         core.prompt_tokens += uncached
         self._remember(core, blocks)
         return rank, uncached

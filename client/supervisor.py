@@ -20,7 +20,7 @@ from engine_core.client.core_process import (
     FROZEN,
     CoreProcess,
     fate_of,
-    send_launch,
+    send_line,
     spawn_core,
 )
 from engine_core.client.link import Link
@@ -35,7 +35,7 @@ from engine_core.proto.secret import Keys
 logger = logging.getLogger(__name__)
 
 USHER_SECONDS = 5.0
-USHER_TICK_SECONDS = 0.01
+TICK_SECONDS = 0.01
 
 
 class Supervisor:
@@ -45,10 +45,12 @@ class Supervisor:
         self,
         config: EngineConfig,
         usher: Usher,
+        first: "Supervisor | None",
         machine_shares: int,
         address: str | None = None,
         seat: int = 0,
     ) -> None:
+        """`first` supervises the frontend's first core, whose context every later one inherits."""
         self.address = address or f"ipc://{socket_folder() / secrets.token_hex(6)}.sock"
         self.started: Future[float] = Future()  # how many seconds the first launch took
         self.fate: str | None = None  # why the last core ended
@@ -57,6 +59,8 @@ class Supervisor:
         level = logging.getLogger("engine_core").getEffectiveLevel()
         self._launch = Launch(config, self.address, level, machine_shares, seat)
         self._usher = usher
+        self._context: Future[int] = first._context if first else Future()
+        self._is_first = first is None
         self._process: CoreProcess | None = None
         self._stopping = threading.Event()
         self._spawning = threading.Lock()
@@ -102,7 +106,9 @@ class Supervisor:
                 zmq.Context() as context,
                 closing(Connection(context, self.address, None)) as pulse,
             ):
-                _await_launch(process, pulse, self._launch)
+                send_line(process, msgspec.json.encode(self._launch))
+                send_line(process, self._inherited_context())
+                self._on_launched(_await_launch(process, pulse))
                 self._usher_in(context, self.address)
                 ready_at = time.monotonic()
                 if not self.started.done():
@@ -115,6 +121,19 @@ class Supervisor:
             self.pid = None
             remove_socket_files(self.address)
 
+    def _inherited_context(self) -> bytes:
+        """The second line for a core. The cores load meanwhile, so none waits long."""
+        while not (self._context.done() or self._is_first):
+            if self._stopping.wait(TICK_SECONDS):
+                raise EngineDeadError("The engine has been closed.")
+        return msgspec.json.encode(self._context.result() if self._context.done() else None)
+
+    def _on_launched(self, launched: Launched) -> None:
+        if launched.error:
+            raise ConfigError(launched.error)
+        if not self._context.done():
+            self._context.set_result(launched.max_model_len)
+
     def _usher_in(self, context: "zmq.Context[zmq.Socket[bytes]]", address: str) -> None:
         """The client would, but a blocking one does not look while its caller trains."""
         if (stance := self._usher.stance) == AT_WORK:
@@ -125,21 +144,19 @@ class Supervisor:
             link.call("follow", list(stance), replies.append)
             # A core that died just now is never reached, and so is never lost.
             while not (replies or link.loss) and (link.info or time.monotonic() < deadline):
-                if self._stopping.wait(USHER_TICK_SECONDS):
+                if self._stopping.wait(TICK_SECONDS):
                     return
                 link.receive()
 
 
-def _await_launch(process: CoreProcess, pulse: Connection, launch: Launch) -> None:
+def _await_launch(process: CoreProcess, pulse: Connection) -> Launched:
     """There is no deadline, since a download may take any time. A core listens while it loads."""
     assert process.stdout
-    send_launch(process, msgspec.json.encode(launch))
     if not _await_pipe(process, pulse):
         raise EngineDeadError(f"The core did not start: {FROZEN}.")
     if not (line := process.stdout.readline()):
         raise EngineDeadError(f"The core did not start: {fate_of(process)}.")
-    if error := msgspec.json.decode(line, type=Launched).error:
-        raise ConfigError(error)
+    return msgspec.json.decode(line, type=Launched)
 
 
 def _await_pipe(process: CoreProcess, pulse: Connection) -> bool:

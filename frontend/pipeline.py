@@ -6,6 +6,8 @@
 from collections.abc import Callable, Collection
 from typing import Any
 
+from msgspec.structs import replace
+
 from engine_core.client.core_client import CoreClient
 from engine_core.frontend.chat_template import ChatTemplate
 from engine_core.frontend.input_processor import InputProcessor, PreparedRequest
@@ -16,6 +18,7 @@ from engine_core.frontend.request_state import GenerationState, PoolingState, Re
 from engine_core.frontend.stats import StatLogger
 from engine_core.frontend.tokenizer import load_tokenizer
 from engine_core.frontend.tracing import RequestTracer
+from engine_core.proto.messages import EngineCoreRequest
 from engine_core.proto.model_files import read_json
 
 
@@ -48,8 +51,7 @@ class Pipeline:
             self._tracer.begin(state, prepared)
         try:
             handles = self.outputs.register(state)
-            for handle, child in zip(handles, prepared.children(), strict=True):
-                self.client.add(handle, child)
+            self.client.add(handles[0], _for_core(prepared.request))
         except BaseException:
             self.abort(state)
             raise
@@ -70,3 +72,11 @@ class Pipeline:
         self.client.close()
         if self._tracer:
             self._tracer.close()
+
+
+def _for_core(request: EngineCoreRequest) -> EngineCoreRequest:
+    """Without the parameters that need text, which a frontend carries out itself."""
+    params = request.sampling_params
+    if params.stop or params.bad_words:
+        return replace(request, sampling_params=params.clone(stop=None, bad_words=None))
+    return request

@@ -1,13 +1,15 @@
 """What a launcher and the core that it owns say over the core's standard input and output.
 
-The launcher writes one `Launch` as a line of JSON and keeps the pipe open; the core exits when it
-closes. The core answers with one `Launched` line.
+The launcher writes two lines of JSON and keeps the pipe open; the core exits when it closes. The
+first line is a `Launch`. The second is the context that the core inherits: the `max_model_len` of
+the launcher's first core, or null for that core itself. A core needs it only once its model is
+loaded, so several can load at once. The core answers with one `Launched` line.
 """
 
 import contextlib
 import os
 import sys
-from collections.abc import Callable
+from typing import Protocol
 
 import msgspec
 
@@ -26,9 +28,14 @@ class Launch(msgspec.Struct):
 
 class Launched(msgspec.Struct):
     error: str | None = None  # why the core could not start
+    max_model_len: int = 0  # of a core that did
 
 
-def take_report_pipe() -> Callable[[str | None], None]:
+class Report(Protocol):
+    def __call__(self, error: str | None, max_model_len: int = 0) -> None: ...
+
+
+def take_report_pipe() -> Report:
     """Keep standard output for the `Launched` line, and return the function that writes it.
 
     What a library may print goes to standard error from here on.
@@ -36,8 +43,8 @@ def take_report_pipe() -> Callable[[str | None], None]:
     reports = os.dup(sys.stdout.fileno())
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
 
-    def report(error: str | None) -> None:
+    def report(error: str | None, max_model_len: int = 0) -> None:
         with contextlib.suppress(BrokenPipeError):  # the launcher has gone, and we are about to
-            os.write(reports, msgspec.json.encode(Launched(error)) + b"\n")
+            os.write(reports, msgspec.json.encode(Launched(error, max_model_len)) + b"\n")
 
     return report

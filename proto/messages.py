@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, get_args
 
 import msgspec
 from msgspec import Meta
+from msgspec.structs import replace
 
 from engine_core.proto.multimodal import MultiModalFeature
 from engine_core.proto.pooling_params import PoolingParams
@@ -39,8 +40,8 @@ class AdapterRef(msgspec.Struct, array_like=True, frozen=True):
 
 
 class EngineCoreRequest(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
-    """One sequence to generate or to pool, in token ids. Adding it again, with what it has
-    produced so far, continues it with the same bits."""
+    """A prompt to continue or to pool, in token ids. Adding it again, with what it has produced
+    so far, continues it with the same bits."""
 
     request_id: str  # the caller's label; the core keys requests by handle
     prompt_token_ids: list[int]
@@ -55,6 +56,21 @@ class EngineCoreRequest(msgspec.Struct, omit_defaults=True, forbid_unknown_field
     pooling_params: PoolingParams | None = None  # with these, sampling_params are ignored
     token_type_ids: list[int] | None = None  # one for each prompt token; None is all zeros
     mm_features: list[MultiModalFeature] = []  # in the prompt's order
+
+    @property
+    def num_samples(self) -> int:
+        return 1 if self.pooling_params else self.sampling_params.n
+
+    def samples(self) -> list["EngineCoreRequest"]:
+        """One request for each of its `n` samples. They share its prompt and its images."""
+        if self.num_samples == 1:
+            return [self]
+        first = self.sampling_params.clone(n=1)
+        others = first.clone(prompt_logprobs=None)  # so that they can share the first's blocks
+        return [
+            replace(self, sampling_params=others if at else first, child_index=index)
+            for at, index in enumerate(range(self.child_index, self.child_index + self.num_samples))
+        ]
 
 
 class TokenLogprobs(Record, gc=False):
@@ -133,6 +149,8 @@ class CoreInfo(msgspec.Struct, frozen=True, kw_only=True):
     image_token_id: int | None = None  # the placeholder; None if it takes no images
     max_num_batched_tokens: int = 512
     max_loras: int = 0  # 0 if it takes no adapters
+    max_n: int = 1  # the most samples in one `Add`
+    pools_prompt: bool = True  # if not, a frontend sets skip_tokens to the length of its prompt
 
 
 class ControlState(msgspec.Struct, frozen=True):
@@ -164,7 +182,7 @@ class Hello(Message, tag="hello"):
 
 
 class Add(Message, tag="add"):
-    handle: Counter
+    handle: Counter  # of its first sample; the others take those that follow
     request: EngineCoreRequest
     min_weights_version: Counter = 0  # a core with other weights refuses it
     max_weights_version: Counter | None = None

@@ -59,6 +59,18 @@ class MultiModalFeature(msgspec.Struct, array_like=True, frozen=True, dict=True)
         return digest.digest()
 
 
+class SaltedFeature(MultiModalFeature, frozen=True):
+    """In a core, a feature of a request with a `cache_salt`. Only equal salts share its encoding,
+    or one tenant could tell by the time saved that another has sent the same image."""
+
+    salt: str
+
+    @cached_property
+    def digest(self) -> bytes:
+        unsalted = MultiModalFeature(self.offset, self.length, self.data).digest
+        return hashlib.sha256(unsalted + self.salt.encode()).digest()
+
+
 def check_features(features: Sequence[MultiModalFeature], prompt_length: int, n: int = 1) -> None:
     """Raise `InvalidRequestError` unless they are whole, in order, apart and inside the prompt."""
     if not isinstance(features, list | tuple) or len(features) > MAX_FEATURES:

@@ -57,17 +57,18 @@ def check_takes_images(info: CoreInfo, field: str) -> None:
         raise InvalidRequestError(message, field)
 
 
-def check_single_sequence(request: EngineCoreRequest) -> None:
+def check_for_core(request: EngineCoreRequest) -> None:
     """Refuse what only a frontend can carry out, so that a raw client is not silently ignored."""
     params = request.sampling_params
-    if params.n != 1:
-        checks.refuse("n", "1 at a core: add one request for each child_index", params.n)
     if params.stop:
         checks.refuse("stop", "unset at a core: watch the text and abort", params.stop)
     if params.bad_words:
         checks.refuse("bad_words", "unset at a core: send bad_words_token_ids", params.bad_words)
     if request.pooling_params and (kept := request.pooling_params.truncate_prompt_tokens):
         checks.refuse("truncate_prompt_tokens", "unset at a core: send a shorter prompt", kept)
+    if (pooling := request.pooling_params) and (pooling.prompt or pooling.prompt_name):
+        name = "prompt" if pooling.prompt else "prompt_name"
+        checks.refuse(name, "unset at a core: send its tokens", getattr(pooling, name))
 
 
 def check_context(
@@ -103,6 +104,7 @@ def _check_pooling(request: EngineCoreRequest, params: PoolingParams, info: Core
         checks.refuse("output_token_ids", "empty beside pooling_params", request.output_token_ids)
     if params.dimensions is not None:
         checks.integer("dimensions", params.dimensions, 1, info.embedding_size)
+    checks.integer("skip_tokens", params.skip_tokens, 0, len(request.prompt_token_ids) - 1)
 
 
 def _check_token_types(types: list[int], num_prompt_tokens: int, info: CoreInfo) -> None:

@@ -2,7 +2,8 @@
 
     python -m tests.chaos [--requests 5000] [--faults 100] [--seed 0]
 
-Every request must give what it gives on one undisturbed core, and nothing may be left over.
+Free memory caps the context, and differs for every core. Every request must give what it gives on
+one undisturbed core, and nothing may be left over.
 """
 
 import argparse
@@ -25,7 +26,7 @@ import uvloop
 
 from engine_core import AsyncLLM, RequestOutputKind, SamplingParams, StructuredOutputsParams
 from engine_core.proto.address import socket_folder
-from tests.processes import RawClient, wait_until
+from tests.processes import RawClient, wait_until, wavering_memory
 from tests.tiny_models import write_tiny_llama
 from tests.tiny_tokenizers import BOS, EOS, write_tokenizer
 
@@ -33,6 +34,7 @@ STREAMS = 24
 FAULTS = ["kill", "freeze", "stall", "drain", "replace", "client death"]
 KINDS = [
     {"temperature": 0},
+    {"max_tokens": None, "ignore_eos": True},  # it fills the context
     {"n": 3, "top_p": 0.9, "logprobs": 2},
     {"repetition_penalty": 1.2, "presence_penalty": 0.5, "prompt_logprobs": 1},
     {"stop": ["the", "e ", "at"], "min_tokens": 10, "logprobs": 0},
@@ -50,12 +52,8 @@ for _ in LLM.connect(sys.argv[1]).stream("a", params):
 def make_request(seed, index):
     rng = random.Random(f"{seed} {index}")
     shared = random.Random(rng.randrange(5)).choices(range(10, 300), k=rng.randrange(100))
-    params = SamplingParams(
-        seed=index,
-        max_tokens=rng.randint(10, 120),
-        output_kind=RequestOutputKind.DELTA,
-        **rng.choice(KINDS),
-    )
+    kind = {"max_tokens": rng.randint(10, 120)} | rng.choice(KINDS)
+    params = SamplingParams(seed=index, output_kind=RequestOutputKind.DELTA, **kind)
     return shared + rng.choices(range(10, 300), k=rng.randint(1, 20)), params
 
 
@@ -159,7 +157,7 @@ async def check_nothing_is_held(llm, saboteur):
     while any(c.state != "ready" or c.pid in saboteur.struck for c in await llm.get_cores()):
         await asyncio.sleep(0.01)
     cores = await llm.get_cores()
-    assert len(cores) == 3
+    assert [core.info.max_model_len for core in cores] == [llm.max_model_len] * 3
     assert saboteur.dispatcher.entries == llm._pipeline.outputs.requests == {}
     for core in cores:
         assert saboteur.dispatcher.router.num_requests(core.rank) == 0
@@ -172,19 +170,23 @@ async def check_nothing_is_held(llm, saboteur):
 
 
 async def run_chaos(model, seed, requests, faults):
-    options = {"threads": 1, "max_num_seqs": 8, "kv_cache_memory_bytes": 140_000}
-    async with AsyncLLM(model, threads=1) as calm:
-        expected = await run_load(calm, seed, requests)
-        RawClient((await calm.get_cores())[0].address).socket.close()  # its context stays open
+    options = {"threads": 1, "max_num_seqs": 8, "data_parallel_size": 3, "recovery_timeout": 120}
+    RawClient(
+        f"ipc://{socket_folder()}/nobody", hello=False
+    ).socket.close()  # its context stays open
     gc.collect()
     me = psutil.Process()
     before = me.children(), me.num_fds()
 
-    async with AsyncLLM(model, data_parallel_size=3, recovery_timeout=120, **options) as llm:
-        saboteur = Saboteur(llm, seed, requests, faults)
-        seen = await run_load(llm, seed, requests, saboteur.before)
-        await check_nothing_is_held(llm, saboteur)
+    with tempfile.TemporaryDirectory() as folder, wavering_memory(Path(folder), 400_000, 600_000):
+        async with AsyncLLM(model, **options) as llm:
+            saboteur = Saboteur(llm, seed, requests, faults)
+            seen = await run_load(llm, seed, requests, saboteur.before)
+            await check_nothing_is_held(llm, saboteur)
+    async with AsyncLLM(model, threads=1, max_model_len=llm.max_model_len) as calm:
+        expected = await run_load(calm, seed, requests)
 
+    assert llm.max_model_len < 512  # the model's own
     assert [index for index in range(requests) if seen[index] != expected[index]] == []
     assert saboteur.done.total() == faults
     assert saboteur.interrupted > 0
@@ -192,6 +194,7 @@ async def run_chaos(model, seed, requests, faults):
     assert list(socket_folder().iterdir()) == []
     return {
         "requests": requests,
+        "max_model_len": llm.max_model_len,
         "faults": dict(saboteur.done),
         "sequences_interrupted": saboteur.interrupted,
         "frontend_mb": [rss // 10**6 for rss in saboteur.resident[:: max(1, faults // 5)]],

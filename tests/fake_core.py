@@ -24,10 +24,11 @@ from types import SimpleNamespace
 
 from msgspec.structs import replace
 
-from engine_core.core.assembly import read_model_files
 from engine_core.core.engine import EngineCore
 from engine_core.core.loop import run_core
+from engine_core.models.text_files import read_model_files
 from engine_core.proto.config import make_config, resolve_defaults
+from engine_core.proto.limits import MAX_N
 from engine_core.proto.messages import CoreInfo, Failure, TokenLogprobs
 from engine_core.proto.model_files import read_json
 from engine_core.scheduling.plan import ChunkResult
@@ -186,6 +187,7 @@ def fake_engine(config, pause_seconds=0.01, num_blocks=8192, block_size=16):
         enable_prefix_caching=config.enable_prefix_caching,
         max_backlog_bytes=config.max_client_backlog_bytes,
         image_token_id=read_json(files, "config.json").get("image_token_id"),
+        max_n=MAX_N,
     )
     return EngineCore(
         info,

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import msgspec
 import zmq
@@ -28,6 +29,20 @@ def wait_until(condition):
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.01)
     return value
+
+
+def wavering_memory(folder, low, high):
+    """An environment in which each launched core, once it has loaded its weights, finds some other
+    number of bytes free."""
+    (folder / "sitecustomize.py").write_text(
+        "import random, sys, types\n"
+        "if 'engine_core.core' in sys.orig_argv:\n"
+        "    import psutil\n"
+        f"    readings = iter([2**30, random.randint({low}, {high})])\n"
+        "    psutil.virtual_memory = lambda: types.SimpleNamespace(available=next(readings))\n"
+    )
+    paths = filter(None, [str(folder), os.environ.get("PYTHONPATH")])
+    return mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(paths))
 
 
 class Core(subprocess.Popen):

@@ -10,7 +10,7 @@ import socket
 
 import msgspec
 
-from engine_core.client.core_process import CoreProcess, fate_of, send_launch, spawn_core
+from engine_core.client.core_process import CoreProcess, fate_of, send_line, spawn_core
 from engine_core.proto.launch import Launched
 from engine_core.proto.secret import SECRET_VARIABLE
 
@@ -29,14 +29,14 @@ class CoreHost:
     def start(self, launch: bytes, secret: str) -> None:
         """The secret comes with a call, because Ray stores the arguments of a constructor."""
         self._process = spawn_core(env=os.environ | {SECRET_VARIABLE: secret})
-        send_launch(self._process, launch)
+        send_line(self._process, launch)
 
-    def await_launch(self) -> str | None:
-        """Why the core did not start, if it did not."""
+    def await_launch(self, inherited_context: bytes) -> Launched:
         assert self._process.stdout
+        send_line(self._process, inherited_context)
         if line := self._process.stdout.readline():
-            return msgspec.json.decode(line, type=Launched).error
-        return f"The core did not start: {fate_of(self._process)}."
+            return msgspec.json.decode(line, type=Launched)
+        return Launched(f"The core did not start: {fate_of(self._process)}.")
 
     def end(self) -> str:
         """Say what became of a core that no longer answers. A frozen one must be killed, since it

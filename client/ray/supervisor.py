@@ -41,7 +41,9 @@ _SECRET = secrets.token_hex(32)
 
 
 class RaySupervisor(Supervisor):
-    def __init__(self, config: EngineConfig, usher: Usher, size: int) -> None:
+    def __init__(
+        self, config: EngineConfig, usher: Usher, first: Supervisor | None, size: int
+    ) -> None:
         """For one of `size` cores."""
         self._ray = join_cluster()
         self._claim = plan_claim(config, size, list(self._nodes().values()))
@@ -50,7 +52,7 @@ class RaySupervisor(Supervisor):
         if os.path.exists(config.model):  # an actor has a working folder of its own
             config = replace(config, model=os.path.abspath(config.model))
         config = replace(config, threads=self._claim.cpus)
-        super().__init__(config, usher, size, f"ray://{secrets.token_hex(4)}")
+        super().__init__(config, usher, first, size, f"ray://{secrets.token_hex(4)}")
 
     def stop(self) -> None:
         self._stopping.set()
@@ -115,13 +117,12 @@ class RaySupervisor(Supervisor):
 
     def _await_launch(self, host: Any, pulse: Connection, address: str) -> None:
         """There is no deadline, since a download may take any time."""
-        launched = host.await_launch.remote()
+        launched = host.await_launch.remote(self._inherited_context())
         while not self._is_done(launched):
             pulse.receive()
             if pulse.lost and not self._is_done(launched, EXIT_SECONDS):
                 raise EngineDeadError(f"The core did not start: {self._end(host)}.")
-        if error := self._ray.get(launched):
-            raise ConfigError(error)
+        self._on_launched(self._ray.get(launched))
         deadline = time.monotonic() + REACH_SECONDS
         while pulse.receive() or not pulse.reached:
             if time.monotonic() > deadline:

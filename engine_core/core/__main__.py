@@ -4,42 +4,56 @@ import logging
 import os
 import sys
 import threading
+from concurrent.futures import Future
 from functools import partial
+from typing import BinaryIO
 
 import msgspec
 
 from engine_core.backends.select import place_core
 from engine_core.core.assembly import assemble_engine
+from engine_core.core.engine import EngineCore
 from engine_core.core.loop import run_core
 from engine_core.core.ranks.team import abandon_core
 from engine_core.proto.address import is_tcp, remove_socket_files
+from engine_core.proto.config import EngineConfig
 from engine_core.proto.errors import EngineError
 from engine_core.proto.launch import LOG_FORMAT, Launch, take_report_pipe
 from engine_core.proto.secret import read_keys
 
 
 def main() -> None:
-    if not (line := sys.stdin.buffer.readline()):
+    # Not `sys.stdin`, whose lock the interpreter needs as it exits.
+    orders = open(sys.stdin.fileno(), "rb", buffering=0, closefd=False)  # noqa: SIM115
+    if not (line := orders.readline()):
         return
     launch = msgspec.json.decode(line, type=Launch)
     logging.basicConfig(format=LOG_FORMAT)
     logging.getLogger("engine_core").setLevel(launch.log_level)
-    threading.Thread(target=_exit_with_launcher, args=(launch.address,), daemon=True).start()
+    context: Future[int | None] = Future()
+    arguments = orders, context, launch.address
+    threading.Thread(target=_follow_launcher, args=arguments, daemon=True).start()
 
     report = take_report_pipe()
-    try:
+
+    def assemble(config: EngineConfig) -> EngineCore:
         abandon = partial(abandon_core, launch.address, report)
-        assemble = partial(assemble_engine, machine_shares=launch.machine_shares, abandon=abandon)
+        engine = assemble_engine(config, launch.machine_shares, abandon, context.result)
+        report(None, engine.info.max_model_len)
+        return engine
+
+    try:
         keys = read_keys(None) if is_tcp(launch.address) else None
-        config = place_core(launch.config, launch.seat)
-        run_core(config, launch.address, assemble, lambda _: report(None), keys)
+        run_core(place_core(launch.config, launch.seat), launch.address, assemble, keys=keys)
     except EngineError as error:
         report(str(error))
         sys.exit(1)
 
 
-def _exit_with_launcher(address: str) -> None:
-    os.read(sys.stdin.fileno(), 1)
+def _follow_launcher(orders: BinaryIO, context: Future[int | None], address: str) -> None:
+    if (line := orders.readline()).endswith(b"\n"):
+        context.set_result(msgspec.json.decode(line, type=int | None))
+        orders.read()
     remove_socket_files(address)
     os._exit(0)
 

@@ -2,7 +2,7 @@
 
 import logging
 import uuid
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
 import xxhash
@@ -20,12 +20,12 @@ from engine_core.core.sizing import PoolSize, reserve_pool, wanted_context
 from engine_core.models.catalog import open_model
 from engine_core.models.checkpoint import Checkpoint
 from engine_core.models.interface import ModelDescription
+from engine_core.models.text_files import read_model_files
 from engine_core.proto.config import EngineConfig, ResolvedConfig, resolve_defaults
 from engine_core.proto.errors import ConfigError
+from engine_core.proto.limits import MAX_N
 from engine_core.proto.messages import CoreInfo
 from engine_core.proto.model_files import (
-    MODEL_FILE_NAMES,
-    SLOW_TOKENIZER_FILE_NAMES,
     eos_token_ids,
 )
 from engine_core.runner.assembly import Loaded, assemble_runner
@@ -36,11 +36,15 @@ logger = logging.getLogger(__name__)
 
 
 def assemble_engine(
-    config: EngineConfig, machine_shares: int = 1, abandon: Abandon | None = None
+    config: EngineConfig,
+    machine_shares: int = 1,
+    abandon: Abandon | None = None,
+    inherited_context: Callable[[], int | None] = lambda: None,
 ) -> EngineCore:
     """By default the engine takes one in `machine_shares` of the CPUs and the free memory.
 
     Only a core that is a process of its own can `abandon` that, and so have more than one rank.
+    `inherited_context` waits for the `max_model_len` that other cores have, if there are any.
     """
     # Everything that can refuse the config cheaply comes before the weights.
     create_policy(config)
@@ -49,7 +53,8 @@ def assemble_engine(
     description = open_model(checkpoint, config)
     context = wanted_context(config, description.max_model_len)
     guessers = _open_draft(config, description, context)
-    files = read_model_files(checkpoint.folder)
+    pools = "generate" not in description.supported_tasks
+    files = read_model_files(checkpoint.folder, pools=pools)
     eos = frozenset(token for token in eos_token_ids(files) if 0 <= token < description.vocab_size)
 
     size = config.tensor_parallel_size
@@ -57,17 +62,18 @@ def assemble_engine(
     config = replace(config, threads=max(1, threads // size))
     backend = create_backend(config)
     leading = load_on_ranks(config, checkpoint, description, backend, abandon) if size > 1 else None
-    pools = "generate" not in description.supported_tasks
     config = resolve_defaults(config, gpu=backend.asynchronous, pools=pools)
     main = Loaded(description, leading or description.load(backend))
     drafts = [Loaded(each, each.load(backend)) for each in guessers]
     models = [each.model for each in (main, *drafts)]
+    inherited = inherited_context()
     pool = reserve_pool(
         config,
         backend,
         models,
-        context,
+        min(context, inherited or context),
         machine_shares * size,
+        inherited=inherited is not None,
         whole_prompts=description.whole_prompts,
         free_memory=leading.free_memory if leading else None,
     )
@@ -80,21 +86,22 @@ def assemble_engine(
         eos_token_ids=eos,
         whole_prompts=description.whole_prompts,
     )
-    runner, adapters, cache_droppers = assemble_runner(config, backend, main, drafts, files, eos)
+    parts = assemble_runner(config, backend, main, drafts, files, eos)
     info = _describe(config, backend, main, pool, scheduler, files, eos)
     extension.offer(model=main.model, backend=backend, config=config)
-    host = ModelHost(backend, models, pool, scheduler.token_budget, extension, cache_droppers)
+    host = ModelHost(backend, models, pool, scheduler.token_budget, extension, parts.cache_droppers)
     engine = EngineCore(
-        info, scheduler, runner, files, adapters=adapters, host=host, profile_dir=config.profile_dir
+        info,
+        scheduler,
+        parts.runner,
+        files,
+        adapters=parts.adapters,
+        check=parts.check,
+        host=host,
+        profile_dir=config.profile_dir,
     )
     engine.warm_up()
     return engine
-
-
-def read_model_files(folder: Path) -> dict[str, bytes]:
-    slow = () if (folder / "tokenizer.json").is_file() else SLOW_TOKENIZER_FILE_NAMES
-    paths = (folder / name for name in (*MODEL_FILE_NAMES, *slow))
-    return {path.name: path.read_bytes() for path in paths if path.is_file()}
 
 
 def _open_checkpoint(config: EngineConfig) -> Checkpoint:
@@ -164,7 +171,6 @@ def _describe(
             "quantization": config.quantization or "none",
             "kv_cache_dtype": backend.kv_cache_dtype,
             "tensor_parallel_size": str(config.tensor_parallel_size),
-            "max_model_len": str(pool.max_model_len),
             "logprobs_mode": config.logprobs_mode,
         },
         supported_tasks=description.supported_tasks,
@@ -182,4 +188,6 @@ def _describe(
         num_token_types=description.num_token_types,
         image_token_id=description.image_token_id,
         max_loras=config.max_loras if model.adapters else 0,
+        max_n=MAX_N,
+        pools_prompt=description.pools_prompt,
     )

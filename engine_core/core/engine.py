@@ -16,12 +16,14 @@ from typing import Any, NamedTuple
 import msgspec
 
 from engine_core.core.model_host import ModelHost
+from engine_core.core.output_checks import Check, OutputChecks
 from engine_core.core.profiler import Profiler
 from engine_core.core.warm_up import time_step, warm_up
 from engine_core.proto import wire
 from engine_core.proto.errors import InvalidRequestError
 from engine_core.proto.messages import CoreInfo, EngineCoreOutput, EngineCoreRequest
-from engine_core.proto.validation import check_request, check_single_sequence
+from engine_core.proto.multimodal import SaltedFeature
+from engine_core.proto.validation import check_for_core, check_request
 from engine_core.runner.interface import AdapterStore, Runner
 from engine_core.scheduling.plan import Plan, SequenceKey
 from engine_core.scheduling.scheduler import OutputsByClient, Scheduler
@@ -46,6 +48,7 @@ class EngineCore:
         clock: Callable[[], float] = time.monotonic,
         *,
         adapters: AdapterStore | None = None,
+        check: Check | None = None,
         host: ModelHost | None = None,
         profile_dir: str | None = None,
     ) -> None:
@@ -59,6 +62,7 @@ class EngineCore:
         self.profiler.watch(scheduler, schedule="schedule", commit="commit")
         self.profiler.watch(runner, submit="forward", result="sample")
         self._runner = runner
+        self._checks = OutputChecks(check)
         self._in_flight: deque[Plan] = deque()
         self._preparing: dict[SequenceKey, _Preparing] = {}
         # Only a step empties this, so it must not hold an aborted request and its images.
@@ -66,7 +70,7 @@ class EngineCore:
 
     @property
     def has_work(self) -> bool:
-        return self.scheduler.has_work or bool(self._in_flight or self._preparing)
+        return self.scheduler.has_work or bool(self._in_flight or self._preparing or self._checks)
 
     def warm_up(self) -> None:
         """Call it before the first request."""
@@ -78,10 +82,17 @@ class EngineCore:
             time_step(self.info, self._runner, self.clock, 1, [block := pool.take()])
             pool.release(block)
 
-    def add(self, key: SequenceKey, request: EngineCoreRequest) -> None:
-        """Queue a request, or raise `InvalidRequestError`."""
-        check_single_sequence(request)
+    def accept(self, request: EngineCoreRequest) -> list[EngineCoreRequest]:
+        """Its samples, ready to be added. It raises `InvalidRequestError`."""
+        check_for_core(request)
         check_request(request, self.info)
+        if (salt := request.cache_salt) and request.mm_features:
+            salted = [SaltedFeature(f.offset, f.length, f.data, salt) for f in request.mm_features]
+            request = msgspec.structs.replace(request, mm_features=list(salted))
+        return request.samples()
+
+    def add(self, key: SequenceKey, request: EngineCoreRequest) -> None:
+        """Queue a sample that `accept` gave. The runner may raise `InvalidRequestError`."""
         params = request.sampling_params
         if params.seed is None:
             seeded = params.clone(seed=secrets.randbits(63))
@@ -94,7 +105,7 @@ class EngineCore:
 
     def abort(self, key: SequenceKey) -> int:
         """Return how many tokens it had produced."""
-        produced = 0
+        produced = self._checks.drop(key) or 0
         if preparing := self._preparing.pop(key, None):
             produced = len(preparing.request.output_token_ids)
         elif sequence := self.scheduler.sequences.get(key):
@@ -115,6 +126,9 @@ class EngineCore:
         for client, refusal in refusals:
             outputs[client].append(refusal)
             self._runner.forget((client, refusal.handle))
+        if self._checks:
+            busy = outputs or self.scheduler.has_work or self._in_flight
+            self._checks.release(outputs, 0 if busy else PREPARING_WAIT_SECONDS)
         return outputs
 
     @property
@@ -126,9 +140,10 @@ class EngineCore:
         results = self._runner.result()
         outputs = self.scheduler.commit(self._in_flight.popleft(), results, self.clock())
         for client, own in outputs.items():
-            for output in own:
-                if output.finish_reason:
-                    self._runner.forget((client, output.handle))
+            for output in [each for each in own if each.finish_reason]:
+                if self._checks.holds((client, output.handle), output):
+                    own.remove(output)
+                self._runner.forget((client, output.handle))
         return outputs
 
     def _queue_prepared(self) -> list[tuple[bytes, EngineCoreOutput]]:

@@ -24,7 +24,7 @@ def run_core(
     config: EngineConfig,
     address: str,
     assemble: Callable[[EngineConfig], EngineCore],
-    on_ready: Callable[[str], None],
+    on_ready: Callable[[str], None] = lambda address: None,
     keys: Keys | None = None,
 ) -> None:
     """Serve until SIGTERM or SIGINT."""

@@ -11,8 +11,6 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import xxhash
-
 from engine_core.backends.interface import Backend
 from engine_core.core.extension import Extension
 from engine_core.core.ranks.leader import LeadingModel
@@ -24,8 +22,6 @@ from engine_core.models.weight_table import WeightTable
 from engine_core.proto import checks
 from engine_core.proto.errors import InvalidRequestError
 from engine_core.proto.messages import TensorSpec
-
-_AS_LAUNCHED = ""
 
 
 class ModelHost:
@@ -47,7 +43,7 @@ class ModelHost:
         self._memories += [each.others_memory for each in models if isinstance(each, LeadingModel)]
         table = models[0].weights
         # Of each tensor that may be served with. One that was dropped or half written has none.
-        self._digests = dict.fromkeys(table.slots if table else (), _AS_LAUNCHED)
+        self._digests = dict(table.launch_digests) if table else {}
         self._last_checkpoint: Checkpoint | None = None
         self._drafts_dropped = False
         self._update: WeightUpdate | None = None
@@ -132,15 +128,15 @@ class ModelHost:
         return self._update.read_next()
 
     def digest_after_update(self) -> str | None:
-        """Cores that were launched alike will hold the same weights if this is the same. None if
-        some will be missing."""
+        """The `weights` in the fingerprint of a core launched with the same tensors. None if some
+        will be missing."""
         table = self._models[0].weights
         assert table and self._update
         self._spoil()
         digests = self._digests | self._update.digests()
         if len(digests) < len(table.slots):
             return None
-        return xxhash.xxh3_128_hexdigest(repr(sorted(digests.items())).encode())
+        return table.model_digest(digests)
 
     def finish_update(self) -> None:
         assert self._update

@@ -6,11 +6,11 @@ Nothing that one client sends, or fails to read, can delay or fail another.
 
 import logging
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent import futures
 from dataclasses import dataclass, field
 
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from engine_core.core.calls import Calls
 from engine_core.core.control import Control
@@ -43,6 +43,8 @@ logger = logging.getLogger(__name__)
 
 PROBE_SECONDS = 0.5
 """Only a send shows that a client is gone, so one with requests hears from the core this often."""
+
+MAX_HANDLE = 2**64 - 1
 
 Send = Callable[[bytes, bytes], bool]
 """Send a frame to a client without waiting. False means that the client is gone."""
@@ -160,28 +162,37 @@ class Sessions:
         self._send(self._sessions[client], Welcome(self._engine.info, self._control.state))
 
     def _add(self, session: Session, message: Add | wire.InvalidAdd) -> None:
-        if message.handle in session.handles:
+        count = message.request.num_samples if isinstance(message, Add) else 1
+        handles = range(message.handle, message.handle + count)
+        if taken := session.handles.intersection(handles):
             # An error under this handle would read as the end of the request that has it.
-            self._dismiss(session.client, f"handle {message.handle} was added while in use")
-        elif isinstance(message, wire.InvalidAdd):
-            self._refuse(session, message, message.error)
-        elif self._held or self._control.holds_requests:
-            session.handles.add(message.handle)
-            self._held[session.client, message.handle] = message
-        else:
-            self._admit(session, message)
-
-    def _admit(self, session: Session, message: Add) -> None:
+            return self._dismiss(session.client, f"handle {min(taken)} was added while in use")
+        if handles[-1] > MAX_HANDLE:
+            return self._dismiss(session.client, f"a handle may be at most {MAX_HANDLE}")
+        if isinstance(message, wire.InvalidAdd):
+            return self._refuse(session, handles, message.error)
         try:
-            self._control.check_serves(message)
-            self._engine.add((session.client, message.handle), message.request)
-            session.handles.add(message.handle)
-        except (InvalidRequestError, EngineUnavailableError) as error:
-            self._refuse(session, message, error)
+            samples = self._engine.accept(message.request)
+        except InvalidRequestError as error:
+            return self._refuse(session, handles, error)
+        session.handles.update(handles)
+        for handle, sample in zip(handles, samples, strict=True):
+            self._held[session.client, handle] = replace(message, handle=handle, request=sample)
+        self._admit_held()
 
-    def _refuse(self, session: Session, add: Add | wire.InvalidAdd, error: EngineError) -> None:
-        session.handles.discard(add.handle)
-        self._send(session, EngineCoreOutputs([wire.refusal(add.handle, error)], self._load()))
+    def _admit_held(self) -> None:
+        while self._held and not self._control.holds_requests:
+            key, message = self._held.popitem(last=False)
+            try:
+                self._control.check_serves(message)
+                self._engine.add(key, message.request)
+            except (InvalidRequestError, EngineUnavailableError) as error:
+                self._refuse(self._sessions[key[0]], [message.handle], error)
+
+    def _refuse(self, session: Session, handles: Sequence[int], error: EngineError) -> None:
+        session.handles.difference_update(handles)
+        refusals = [wire.refusal(handle, error) for handle in handles]
+        self._send(session, EngineCoreOutputs(refusals, self._load()))
 
     def _abort(self, key: SequenceKey) -> int:
         """Return how many tokens it had produced."""
@@ -197,9 +208,7 @@ class Sessions:
         self._announced = self._control.state
         for session in list(self._sessions.values()):
             self._tell_state(session)
-        while self._held and not self._control.holds_requests:
-            key = next(iter(self._held))
-            self._admit(self._sessions[key[0]], self._held.pop(key))
+        self._admit_held()
 
     def _tell_state(self, session: Session) -> None:
         if session.state != self._control.state:

@@ -43,6 +43,7 @@ def reserve_pool(
     context: int,
     machine_shares: int = 1,
     *,
+    inherited: bool = False,
     whole_prompts: bool = False,
     free_memory: Callable[[], int] | None = None,
 ) -> PoolSize:
@@ -56,7 +57,8 @@ def reserve_pool(
 
     block_bytes = sum(model.kv_block_bytes for model in models)
     free_bytes = (free_memory or backend.free_memory)() // (1 if on_gpu else machine_shares)
-    pool = size_pool(config, context, block_size, block_bytes, free_bytes, on_gpu=on_gpu)
+    sizes = context, block_size, block_bytes, free_bytes
+    pool = size_pool(config, *sizes, on_gpu=on_gpu, inherited=inherited)
     if on_gpu:  # only now, since it captures a graph, and that frees the step's scratch space
         from engine_core.backends.cuda.self_check import check_kernels
 
@@ -111,8 +113,13 @@ def size_pool(
     free_bytes: int,
     *,
     on_gpu: bool = False,
+    inherited: bool = False,
 ) -> PoolSize:
-    """The pool always holds one whole context, so pressure on it never ends a request."""
+    """The pool always holds one whole context, so pressure on it never ends a request.
+
+    On a CPU it leaves half of the free memory, unless it needs that for a context that it has
+    `inherited` from other cores, whose requests it must be able to take over.
+    """
     pool_bytes, remedy = config.kv_cache_memory_bytes, "Raise kv_cache_memory_bytes"
     context_bytes = -(-context // block_size) * block_bytes
     if pool_bytes is None and on_gpu:
@@ -125,7 +132,8 @@ def size_pool(
         )
     elif pool_bytes is None:
         useful = min(config.max_num_seqs * context_bytes, DEFAULT_POOL_BYTES)
-        pool_bytes = min(max(useful, context_bytes), free_bytes // 2)
+        needed = min(context_bytes, free_bytes if inherited else free_bytes // 2)
+        pool_bytes = max(min(useful, free_bytes // 2), needed)
     elif pool_bytes > free_bytes:
         raise ConfigError(
             f"kv_cache_memory_bytes is {pool_bytes:,}, but only {free_bytes:,} bytes are free "

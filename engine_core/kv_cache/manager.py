@@ -25,6 +25,11 @@ class BlockTable:
     num_published: int = 0
     epoch: int = 0  # the cache's, when these blocks were claimed
 
+    def share_keys(self, other: "BlockTable") -> None:
+        """Of a table for the same tokens, so that they are hashed and held once."""
+        if self.keys[0] == other.keys[0] and self.images == other.images:
+            self.keys = other.keys
+
 
 def _key(*fields: object) -> bytes:
     # msgpack frames every field, so a value in one can never pass for a value in another.

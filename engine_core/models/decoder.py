@@ -16,7 +16,7 @@ from engine_core.models.layer import Activations, Layer
 from engine_core.models.rope import Rope
 from engine_core.models.spec import ModelSpec
 from engine_core.models.weight_table import WeightTable
-from engine_core.models.weights import Weights
+from engine_core.models.weights import Target, Weights
 
 _ROPE_ROWS_AT_ONCE = 4096
 
@@ -42,7 +42,10 @@ class Decoder(Generic[Tensor]):
         self._final_norm = weights.vector(f"{names.final_norm}.weight", hidden, spec.norm_offset)
         if generates and not spec.tied_embeddings:
             self._head = weights.vocabulary(names.head, spec.vocab_size, hidden)
+        if generates:  # an adapter changes the logits, and never a tied embedding
+            weights.targets[names.head] = Target(self._head, 0, spec.vocab_size, hidden)
 
+        self._batch: Batch | None = None  # the latest, whose rows `logits` is asked about
         self._caches: list[KvCache[Tensor]] = []
         self._rotations: list[Rotation[Tensor]] = []
         self._recorded_rows = weights.recorded_rows
@@ -71,6 +74,7 @@ class Decoder(Generic[Tensor]):
         self._rotations = [rotations[rope] for rope in spec.ropes]
 
     def forward(self, batch: Batch, extras: Extras[Tensor] | None = None) -> Tensor:
+        self._batch = batch
         rows, sizes = len(batch.token_ids), self._recorded_rows
         images = extras.images if extras else ()
         if images or (place := bisect_left(sizes, rows)) == len(sizes):
@@ -91,7 +95,8 @@ class Decoder(Generic[Tensor]):
         logits = self._logits.first(len(rows))
         backend.take_rows(hidden, rows, taken)
         backend.rms_norm(taken, self._final_norm, spec.norm_epsilon, normed)
-        self._head.linear(normed, logits)
+        adapted = self._batch.for_head(rows) if self.adapters and self._batch else None
+        self._head.linear(normed, logits, adapted=adapted)
         if spec.logit_softcap:
             backend.softcap(logits, spec.logit_softcap)
         return logits

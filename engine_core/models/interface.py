@@ -40,6 +40,7 @@ class Extras(Generic[Tensor]):
 
 class VisionTower(Protocol[Tensor]):
     weights_digest: str
+    digests: dict[str, str]  # of what each slot was launched with
     prefixes: tuple[str, ...]  # of its tensors' names
     slots: dict[str, Slot]
     dummies: dict[str, DummyTensor]  # what stands in for its weights if they are made up
@@ -63,6 +64,7 @@ class Pooled(NamedTuple):
     rows: range  # its rows of the batch
     dimensions: int | None = None  # keep only this many, before normalizing
     activation: bool | None = None  # normalize a vector or squash a score; None: as the model says
+    skip_tokens: int = 0  # the first rows, which are left out
 
 
 class Pooler(Protocol[Operand]):
@@ -142,3 +144,4 @@ class ModelDescription:
     image_token_id: int | None = None
     embedding_size: int = 0  # with "embed"
     num_token_types: int = 0  # token type ids are below this
+    pools_prompt: bool = True  # whether the prompt put before a text counts in its vector

@@ -1,6 +1,7 @@
 """Gives a runner the head, the drafter and the inputs that its model can use."""
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 from engine_core.backends.interface import Backend
@@ -21,6 +22,7 @@ from engine_core.runner.inputs.rope_positions import RopePositions
 from engine_core.runner.inputs.token_types import TokenTypes
 from engine_core.runner.model_runner import ModelRunner
 from engine_core.runner.sampler import Samplers
+from engine_core.scheduling.plan import SequenceKey
 
 CACHED_ADAPTERS_PER_SLOT = 4
 """How many adapters stay in host memory, beside those that requests hold."""
@@ -35,6 +37,7 @@ class RunnerParts(NamedTuple):
     runner: ModelRunner
     adapters: AdapterCache | None
     cache_droppers: list[Callable[[], None]]  # each frees something computed from the weights
+    check: Callable[[SequenceKey], Future[None] | None] | None  # of an output, against its schema
 
 
 def assemble_runner(
@@ -48,6 +51,7 @@ def assemble_runner(
     """The core refuses a request that needs an input which is left out here."""
     description, model = main
     head: Head
+    check = None
     if model.pooler:
         head = PoolingHead(model.pooler)
     else:
@@ -55,6 +59,7 @@ def assemble_runner(
         drafter = _drafter(config, backend, samplers, main, drafts)
         picks = Picks if config.logprobs_mode == "raw_logprobs" else ProcessedPicks
         head = GenerationHead(model, backend, samplers, drafter, picks)
+        check = samplers.grammars.check
 
     inputs: list[Input] = []
     cache_droppers: list[Callable[[], None]] = []
@@ -68,7 +73,7 @@ def assemble_runner(
     if model.adapters:
         adapters = AdapterCache(model.adapters, CACHED_ADAPTERS_PER_SLOT * config.max_loras)
         inputs.append(AdapterSlots(model.adapters, adapters, config.max_loras))
-    return RunnerParts(ModelRunner(model, head, inputs), adapters, cache_droppers)
+    return RunnerParts(ModelRunner(model, head, inputs), adapters, cache_droppers, check)
 
 
 def _drafter(

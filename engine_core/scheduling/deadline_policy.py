@@ -85,7 +85,7 @@ class DeadlinePolicy(SchedulingPolicy):
         }
 
         def place(each: Sequence) -> tuple[float, ...]:
-            if each.reported and each.streams:  # a stream that was preempted
+            if each.streams and not each.is_new:  # it was preempted, or lost its core
                 return each.priority, 0, each.last_output_at
             if each is front and owed:
                 return each.priority, 1
@@ -93,9 +93,9 @@ class DeadlinePolicy(SchedulingPolicy):
                 return each.priority, 2, each.first_token_due, each.num_unread, each.arrived_at
             return each.priority, 3, each.num_unread
 
-        preempted = takewhile(attrgetter("reported"), islice(pending, capacity))
+        resumed = takewhile(lambda each: not each.is_new, islice(pending, capacity))
         shortest = islice(pending.least_unread_first(), capacity)
-        candidates = dict.fromkeys(chain(started, shortest, [front], preempted, nearly_due))
+        candidates = dict.fromkeys(chain(started, shortest, [front], resumed, nearly_due))
         room = forecast.free_tokens - HEADROOM_TOKENS * forecast.num_decoding
         line = []
         for each in sorted(candidates, key=place):

@@ -70,6 +70,7 @@ class Scheduler:
         self._timekeeper = Timekeeper(self.step_times)
         self._waiting = WaitingQueue()
         self._running = RunningList()
+        self._newest: Sequence | None = None
         self._in_flight: deque[list[Sequence]] = deque()  # the owners of each step's chunks
         self._totals = SchedulerStats()
 
@@ -91,7 +92,10 @@ class Scheduler:
     def add(self, key: SequenceKey, request: EngineCoreRequest, now: float) -> None:
         table = self.kv_cache.new_table(request)
         sequence = self.sequences[key] = Sequence(key, request, table, now, self._terms)
-        sequence.num_computed = self._num_cached(sequence)
+        if (sibling := self._newest) and sibling.token_ids is sequence.token_ids:
+            table.share_keys(sibling.table)
+            sequence.num_computed = sibling.num_computed
+        sequence.num_computed, self._newest = self._num_cached(sequence), sequence
         self._waiting.push_back(sequence)
 
     def abort(self, key: SequenceKey) -> None:
@@ -255,11 +259,8 @@ class Scheduler:
         self._running.add(sequence)
         sequence.num_computed = cached
         if sequence.report is None:
-            sequence.report = PrefillReport(
-                min(cached, sequence.num_prompt_tokens),
-                now - sequence.arrived_at,
-                sequence.prompt_logprobs,
-            )
+            hits, queued = min(cached, sequence.num_prompt_tokens), now - sequence.arrived_at
+            sequence.start(PrefillReport(hits, queued, sequence.prompt_logprobs))
             self._totals.prefix_cache_queries += sequence.num_tokens
             self._totals.prefix_cache_hits += cached
         return True
@@ -313,3 +314,5 @@ class Scheduler:
             self._running.remove(sequence)
         self.kv_cache.release(sequence.table, spoiled=spoiled)
         del self.sequences[sequence.key]
+        if sequence is self._newest:
+            self._newest = None

@@ -39,7 +39,9 @@ class Sequence:
         self.table = table
         self.adapter = request.adapter.digest if request.adapter else None
         self.priority = request.priority
-        self.token_ids = request.prompt_token_ids + request.output_token_ids
+        self.token_ids = request.prompt_token_ids  # which a prompt's samples share until they start
+        if request.output_token_ids:
+            self.token_ids = self.token_ids + request.output_token_ids
         self.num_prompt_tokens = len(request.prompt_token_ids)
         max_tokens = 0 if request.pooling_params else params.max_tokens
         self.max_len = terms.max_model_len
@@ -68,13 +70,18 @@ class Sequence:
         # A resumed request was given its prompt's logprobs with its first token.
         scoring = params.prompt_logprobs is not None and not (resumed or request.pooling_params)
         self.prompt_logprobs: list[TokenLogprobs] | None = [] if scoring else None
-        self._stop_reasons: dict[int, int | None] = {i: i for i in params.stop_token_ids or ()}
+        self._stop_reasons: dict[int, int | None] = {i: i for i in params.stop_tokens}
         if params.stops_at_eos:
             self._stop_reasons |= dict.fromkeys(terms.eos_token_ids)
 
     @property
     def num_tokens(self) -> int:
         return len(self.token_ids)
+
+    @property
+    def is_new(self) -> bool:
+        """As against one that was preempted, or lost its core, after it had given a token."""
+        return not self.num_made
 
     @property
     def num_unread(self) -> int:
@@ -97,6 +104,11 @@ class Sequence:
         """How many tokens may come from the cache, which holds no logits."""
         unscored = self.unscored
         return unscored.start if unscored else len(self.token_ids) - 1
+
+    def start(self, report: PrefillReport) -> None:
+        """On first admission. From here on its tokens and its blocks' keys are its own."""
+        self.report = report
+        self.token_ids, self.table.keys = self.token_ids.copy(), self.table.keys.copy()
 
     def extend(self, result: ChunkResult) -> EngineCoreOutput:
         """Take a step's tokens, as far as the first that ends the sequence."""

@@ -1,4 +1,5 @@
-"""The queue of sequences that hold no blocks: by priority, then by place in line.
+"""The queue of sequences that hold no blocks: by priority, then those that have given a token
+before new prompts, then by place in line.
 
 It keeps the other orders that policies ask for, so that no operation costs more than O(log n).
 What an order depends on changes only while a sequence is out of it.
@@ -25,7 +26,7 @@ class WaitingQueue:
         self.num_tokens = 0
         self.adapters: Counter[str] = Counter()  # how many wait with each digest
         self._members: OrderedDict[Sequence, None] = OrderedDict()  # stalest estimate first
-        self._in_line = _order("priority")
+        self._in_line = _order("priority", "is_new")
         self._by_length = _order("num_tokens", "priority")
         self._by_unread = _order("priority", "num_unread")
         self._by_due = _order("first_token_due")

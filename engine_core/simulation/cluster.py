@@ -121,7 +121,8 @@ class _Replay:
             ttft_deadline_ms=deadlines.ttft_deadline_ms,
         )
         prompt = _prompt(handle, arrival.shape)
-        self._dispatcher.add(handle, EngineCoreRequest(str(handle), prompt, params))
+        request = EngineCoreRequest(str(handle), prompt, params)
+        self._dispatcher.add(handle, request, self._cores[0].engine.info.max_model_len)
         [(rank, message)] = self._dispatcher.place(arrival.time)
         assert isinstance(message, Add)
         self._cores[rank].inbox.append(message)

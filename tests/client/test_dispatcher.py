@@ -1,6 +1,8 @@
 """Routing and resuming against real engines on a virtual clock, with no process or socket."""
 
+import math
 import random
+import re
 from collections import Counter, defaultdict
 
 import pytest
@@ -11,7 +13,14 @@ from engine_core.client.dispatcher import Dispatcher
 from engine_core.core.sessions import Sessions
 from engine_core.proto import wire
 from engine_core.proto.config import make_config
-from engine_core.proto.messages import AdapterRef, Add, EngineCoreOutputs, Hello
+from engine_core.proto.messages import (
+    AdapterRef,
+    Add,
+    ControlState,
+    EngineCoreOutputs,
+    Hello,
+    SchedulerStats,
+)
 from tests.fake_core import fake_engine
 
 POISON = 499
@@ -29,9 +38,9 @@ class Cluster:
         for rank in range(size):
             self.start(rank)
 
-    def start(self, rank):
+    def start(self, rank, **options):
         inbox = self.inboxes[rank] = []
-        self.engines[rank] = fake_engine(self.config)
+        self.engines[rank] = fake_engine(replace(self.config, **options))
         self.engines[rank].clock = lambda: self.now
         self.cores[rank] = Sessions(self.engines[rank], lambda _, frame: not inbox.append(frame))
         self.cores[rank].receive(b"us", [wire.encode(Hello())])
@@ -46,7 +55,8 @@ class Cluster:
 
     def add(self, handle, prompt, rank=None, **params):
         params = SamplingParams(**{"seed": handle, "max_tokens": 20} | params)
-        self.dispatcher.add(handle, EngineCoreRequest("r", prompt, params, data_parallel_rank=rank))
+        request = EngineCoreRequest("r", prompt, params, data_parallel_rank=rank)
+        self.dispatcher.add(handle, request, self.config.max_model_len or 4096)
         self.send(self.dispatcher.place(0))
 
     def send(self, sends):
@@ -70,6 +80,11 @@ class Cluster:
                 self.start(rank)
             elif core.has_work:
                 core.step()
+        self.send(self.dispatcher.place(0))
+
+    def restart(self, rank, **options):
+        self.lose(rank)
+        self.start(rank, **options)
         self.send(self.dispatcher.place(0))
 
     def run(self):
@@ -154,6 +169,105 @@ def test_cores_that_leave_in_good_order_make_no_suspect():
         cluster.start(0)
         cluster.send(cluster.dispatcher.place(0))
     assert len(cluster.placed[0]) == 7
+
+
+@pytest.mark.parametrize("seats", [4, 64])
+def test_requests_that_only_waited_through_deaths_run_side_by_side(seats):
+    def steps_after(deaths):
+        cluster = Cluster(1, max_num_seqs=seats)
+        for handle in range(60):
+            cluster.add(handle, [10 + handle], max_tokens=60)
+        for _ in range(deaths):
+            cluster.step()
+            cluster.restart(0)
+        stats = cluster.engines[0].scheduler.stats()
+        assert cluster.dispatcher.num_waiting + stats.num_waiting_reqs == 60
+        assert all(len(cluster.run().tokens(handle)) == 60 for handle in range(60))
+        return cluster.now / STEP_SECONDS
+
+    assert steps_after(3) < steps_after(0) + 3 * 60  # in turn, they would take 3,600
+
+
+def test_a_token_clears_a_request():
+    cluster = Cluster(1)
+    for handle in range(5):
+        cluster.add(handle, [10 + handle], max_tokens=100)
+    for _ in range(6):
+        for _ in range(3):
+            cluster.step()
+        cluster.restart(0)
+        assert cluster.dispatcher.num_waiting == 0
+
+
+def test_a_request_ends_at_the_same_length_on_cores_with_any_context():
+    calm, mixed = Cluster(1, max_model_len=60), Cluster(0, max_model_len=60)
+    for rank, context in enumerate([30, 45, 90]):
+        mixed.start(rank, max_model_len=context)
+    for handle, (length, rank) in enumerate([(10, 0), (10, 2), (29, 0), (30, 0), (50, 1)]):
+        calm.add(handle, [10] * length, max_tokens=None, min_tokens=70)
+        mixed.add(handle, [10] * length, rank, max_tokens=None, min_tokens=70)
+    calm.run()
+    mixed.run()
+    for handle in range(5):
+        assert mixed.tokens(handle) == calm.tokens(handle)
+        assert [each.finish_reason for each in mixed.outputs[handle] if each.finish_reason] == [
+            "length"
+        ]
+    assert (mixed.placed[0][0], mixed.placed[0][-1], mixed.placed[4]) == (0, 2, [2])
+    assert 0 not in mixed.placed[3]
+
+
+def test_a_request_that_no_core_can_hold_waits_for_one_or_is_given_up():
+    cluster = Cluster(1, max_model_len=60)
+    cluster.restart(0, max_model_len=30)
+    for handle in range(2):
+        cluster.add(handle, [10] * 40)
+    cluster.add(2, [10])
+    assert (cluster.dispatcher.num_waiting, cluster.dispatcher.stranded_since) == (2, 0)
+    assert cluster.dispatcher.give_up(-1) == []
+    cluster.restart(0)
+    assert [len(cluster.run().tokens(handle)) for handle in range(3)] == [20] * 3
+
+    cluster.restart(0, max_model_len=30)
+    cluster.add(3, [10] * 40)
+    [output] = cluster.dispatcher.give_up(0)
+    assert re.search("40 tokens.* 30.* 60", output.failure.message)
+    assert (cluster.dispatcher.entries, cluster.dispatcher.stranded_since) == ({}, math.inf)
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_prompt_is_sent_once_for_the_samples_that_a_core_gets(size):
+    shaken, calm = Cluster(size, max_num_seqs=4), Cluster(1)
+    for cluster in (shaken, calm):
+        cluster.add(0, [10] * 40, n=40, prompt_logprobs=0)
+    assert list(shaken.placed) == [0, 20][:size]
+    for _ in range(5):
+        shaken.step()
+    shaken.send(shaken.dispatcher.abort([10]))
+    shaken.restart(0)
+    assert sum(map(len, shaken.placed.values())) <= 4 + 3 * size
+    shaken.run()
+    calm.run()
+    for handle in set(range(40)) - {10}:
+        assert shaken.tokens(handle) == calm.tokens(handle)
+        scored = shaken.outputs[handle][0].prefill.prompt_logprobs
+        assert bool(scored) == (handle == 0)
+
+
+def test_only_a_kept_request_may_resume_on_newer_weights():
+    def allowed_after(state):
+        cluster = Cluster(2)
+        cluster.add(0, [10], rank=0)
+        while not cluster.tokens(0):
+            cluster.step()
+        cluster.dispatcher.received(0, EngineCoreOutputs([], SchedulerStats(), state), 0)
+        cluster.lose(0)
+        [(_, add)] = cluster.dispatcher.place(0)
+        return add.max_weights_version
+
+    assert allowed_after(ControlState()) == 0
+    assert allowed_after(ControlState(paused=True)) is None
+    assert allowed_after(ControlState(asleep=("scheduling",))) is None
 
 
 def test_a_burst_is_spread_before_any_core_has_reported():

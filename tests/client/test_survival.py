@@ -13,6 +13,7 @@ from engine_core import (
     LLM,
     AsyncLLM,
     ConfigError,
+    ContextLengthError,
     EngineDeadError,
     InvalidRequestError,
     LLMEngine,
@@ -22,7 +23,7 @@ from engine_core import (
     StructuredOutputsParams,
 )
 from engine_core.proto.launch import Launch
-from tests.processes import Core, wait_until
+from tests.processes import Core, wait_until, wavering_memory
 from tests.tiny_tokenizers import FAIL, HANG, PAUSE
 
 LONG = {"max_tokens": 300, "ignore_eos": True, "seed": 7, "logprobs": 2, "prompt_logprobs": 1}
@@ -164,6 +165,41 @@ def test_cores_that_would_give_other_outputs_are_refused_by_name(
             with pytest.raises(ConfigError, match=difference):
                 llm.add_core(other.address)
             assert len(llm.get_cores()) == 1
+
+
+def test_restarts_and_siblings_inherit_the_context_that_memory_left_the_first_core(
+    tiny_model, tmp_path
+):
+    params = SamplingParams(max_tokens=None, ignore_eos=True, seed=1)
+    with (
+        wavering_memory(tmp_path, 250_000, 450_000),
+        LLM(tiny_model, data_parallel_size=2, threads=1) as llm,
+    ):
+        [expected] = llm.generate([9], params)
+        assert 1 + len(expected.outputs[0].token_ids) == llm.max_model_len < 512
+        before = llm.get_cores()
+        stream = llm.stream([9], params)
+        tokens = next(stream).outputs[0].token_ids
+        for core in before:
+            os.kill(core.pid, signal.SIGKILL)
+        tokens += [token for output in stream for token in output.outputs[0].token_ids]
+        assert tokens == expected.outputs[0].token_ids
+        boots = {core.info.boot_id for core in before}
+        wait_until(lambda: all(c.info and c.info.boot_id not in boots for c in llm.get_cores()))
+        contexts = {core.info.max_model_len for core in before + llm.get_cores()}
+        assert contexts == {llm.max_model_len}
+
+
+def test_a_request_too_long_for_the_only_core_left_fails_with_the_numbers(new_address, fake_core):
+    with Core.fake(new_address(), max_model_len=50) as small:
+        with LLM.connect(small.address, fake_core.address) as llm:
+            assert llm.max_model_len == 50
+        with LLM.connect(fake_core.address, small.address) as llm:
+            llm.remove_core(0)
+            short, long = llm.generate([[9] * 10, [9] * 40], SamplingParams(max_tokens=20))
+    assert (short.error, len(long.outputs[0].token_ids)) == (None, 10)
+    assert isinstance(long.error, ContextLengthError)
+    assert "50 tokens" in str(long.error) and "4096" in str(long.error)
 
 
 def test_a_different_core_on_an_old_address_gets_no_request(tiny_model, new_address):

@@ -19,7 +19,7 @@ from engine_core import (
     LLMEngine,
     SamplingParams,
 )
-from engine_core.proto.messages import Call, Reply
+from engine_core.proto.messages import Add, Call, EngineCoreRequest, Reply
 from tests.control.engines import PARAMS, PROMPT, answers, bits, finish, tensors_of
 from tests.frontend.http.servers import ENDLESS, SLOW, Server
 from tests.processes import Core, RawClient, wait_until
@@ -70,6 +70,9 @@ def test_an_attached_core_that_restarts_waits_for_all_of_the_tensors(
         with Core.real(tiny_model, address, *FLAGS):
             with pytest.raises(EngineUnavailableError, match=r"version 0 .* version 1"):
                 answers(engine)
+            [stale] = engine.get_cores()
+            assert stale.activity == "stale"
+            assert "version 0 of the weights, and the newest is 1" in stale.reason
             engine.update_weights(tensors[:5])
             with pytest.raises(EngineUnavailableError, match="lacks 16"):
                 answers(engine)
@@ -96,7 +99,7 @@ def both(pair, tiny_model):
         yield engine
 
 
-def test_a_request_that_loses_its_core_does_not_go_on_under_other_weights(both, trained):
+def test_a_request_that_was_kept_across_an_update_outlasts_its_core(both, trained):
     def run_a_little():
         """The core may finish the request before it reads the pause, so try until it does not."""
         both.resume_generation()
@@ -112,8 +115,16 @@ def test_a_request_that_loses_its_core_does_not_go_on_under_other_weights(both, 
     both.remove_core(0)
     both.resume_generation()
     output = finish(both)["r"]
-    assert isinstance(output.error, EngineUnavailableError)
-    assert "lost its core" in str(output.error)
+    assert (output.error, len(output.outputs[0].token_ids)) == (None, 400)
+    assert output.weights_version == output.first_weights_version + 1
+
+
+def test_a_core_refuses_a_request_that_must_go_on_under_older_weights(both, pair):
+    version = states(both)[0].weights_version
+    with RawClient(pair[0].address) as raw:
+        raw.send(Add(0, EngineCoreRequest("r", [9], output_token_ids=[9]), 0, version - 1))
+        failure = next(raw.outputs()).failure
+    assert failure.kind == "unavailable" and "lost its core" in failure.message
 
 
 def test_a_failure_on_one_core_comes_with_each_cores_result(both):

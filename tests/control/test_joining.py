@@ -10,7 +10,7 @@ from engine_core.client.core_client import CoreClient
 from engine_core.core.assembly import assemble_engine
 from engine_core.core.in_process import InProcessCore
 from engine_core.proto.config import make_config
-from tests.control.engines import PARAMS, PROMPT, answers, bits, finish
+from tests.control.engines import PARAMS, PROMPT, answers, bits, finish, start
 from tests.processes import RawClient, wait_until
 
 
@@ -89,6 +89,22 @@ def test_a_kept_request_waits_on_the_core_that_replaces_its_own(cores, old):
     cores.restart(0)
     assert cores.engine.step() == [] and cores.engine.is_paused()
     cores.engine.resume_generation()
+    assert bits(finish(cores.engine)["r"]) == old
+
+
+@pytest.mark.parametrize("level", [0, 1, 2])
+def test_a_request_kept_through_a_sleep_outlasts_its_core(cores, old, level):
+    start(cores.engine)
+    cores.engine.sleep(level, "keep")
+    for _ in range(4):  # it ran nothing meanwhile, so it is no suspect
+        cores.restart(0)
+    assert not any(output.finished for output in cores.engine.step())
+    assert cores.engine.step() == []
+    assert (cores.client.num_waiting, cores.client.cores()[0].activity) == (1, "asleep")
+    cores.engine.wake_up()
+    if level == 2:
+        assert cores.engine.step() == []
+        cores.engine.update_weights()
     assert bits(finish(cores.engine)["r"]) == old
 
 

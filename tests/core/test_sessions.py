@@ -37,9 +37,36 @@ def refusal(core, request):
     return output.failure
 
 
-@pytest.mark.parametrize(("name", "value"), [*BAD_PARAMS, ("n", 2), ("stop", "a")], ids=repr)
+@pytest.mark.parametrize(("name", "value"), [*BAD_PARAMS, ("stop", "a")], ids=repr)
 def test_the_core_checks_parameters_itself(fake_core, name, value):
     assert name in refusal(fake_core, EngineCoreRequest("r", [9], {name: value})).message
+
+
+def test_the_samples_of_one_add_take_the_next_handles_and_equal_those_added_singly(fake_core):
+    params = SamplingParams(seed=1, max_tokens=5, prompt_logprobs=0)
+    with RawClient(fake_core.address) as client:
+        singly = [
+            tokens_of(client, index, EngineCoreRequest("r", [9, 9], params, child_index=index))
+            for index in (1, 2, 3)
+        ]
+        client.send(Add(10, EngineCoreRequest("r", [9, 9], params.clone(n=3), child_index=1)))
+        together, scored = {10: [], 11: [], 12: []}, []
+        for output in client.outputs():
+            together[output.handle] += output.new_token_ids
+            scored += [output.handle] if output.prefill and output.prefill.prompt_logprobs else []
+            if sum(map(len, together.values())) == 15:
+                break
+        assert (list(together.values()), scored) == (singly, [10])
+        assert len(set(map(tuple, singly))) == 3
+
+        client.send(Add(20, EngineCoreRequest("r", [VOCAB_SIZE], params.clone(n=2))))
+        refused = islice(client.outputs(), 2)
+        assert [(each.handle, each.failure.param) for each in refused] == [
+            (20, "prompt"),
+            (21, "prompt"),
+        ]
+        client.send(Add(2**64 - 1, EngineCoreRequest("r", [9], params.clone(n=2))))
+        assert isinstance(client.receive(), Goodbye)
 
 
 @pytest.mark.parametrize("prompt", [*BAD_PROMPT_IDS, "text"], ids=repr)

@@ -7,9 +7,9 @@ from engine_core.proto.config import make_config, resolve_defaults
 MIB, GIB = 2**20, 2**30
 
 
-def size(context, free, on_gpu=False, **options):
+def size(context, free, on_gpu=False, inherited=False, **options):
     config = resolve_defaults(make_config(model="m", **options), gpu=on_gpu)
-    return size_pool(config, context, 16, MIB, free, on_gpu=on_gpu)
+    return size_pool(config, context, 16, MIB, free, on_gpu=on_gpu, inherited=inherited)
 
 
 def test_the_default_pool_fits_the_load_and_the_machine():
@@ -17,6 +17,14 @@ def test_the_default_pool_fits_the_load_and_the_machine():
     assert size(8192, 100 * GIB) == (DEFAULT_POOL_BYTES // MIB, 8192)
     assert size(8192, 2 * GIB) == (1024, 8192)
     assert size(131072, 100 * GIB) == (8192, 131072)
+
+
+def test_an_inherited_context_may_take_more_than_half_of_the_free_memory():
+    first = size(131072, 10 * GIB)
+    assert first == (5120, 81920)
+    assert size(131072, 9 * GIB).max_model_len < first.max_model_len
+    assert size(first.max_model_len, 9 * GIB, inherited=True) == first
+    assert size(first.max_model_len, 4 * GIB, inherited=True) == (4096, 65536)
 
 
 def test_on_a_gpu_the_pool_takes_all_that_is_left_unless_it_could_not_be_used():

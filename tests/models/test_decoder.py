@@ -1,6 +1,7 @@
 import dataclasses
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -125,20 +126,21 @@ def test_a_tiny_model_matches_transformers(tmp_path, variant):
     folder, prompts = write_tiny_llama(tmp_path, **VARIANTS[variant]), random_prompts(33, 70, 300)
     expected = transformers_logprobs(folder, prompts)
     for backend in ("cpu", "reference"):
-        model = Model(folder, backend=backend, kv_cache_dtype="float32")
+        model = Model(folder, backend=backend, kv_cache_dtype="float32", max_model_len=300)
         assert_allclose(logprobs(model.logits(prompts, most_chunk=100)), expected, atol=1e-3)
 
 
 @pytest.mark.parametrize(("family", "settings"), FAMILY_VARIANTS)
 def test_a_family_matches_transformers_and_keeps_its_bits(tmp_path, family, settings):
     folder, prompts = write_tiny_model(tmp_path, family, **settings), random_prompts(33, 40, 150)
+    load = partial(Model, folder, max_model_len=150)
     expected = transformers_logprobs(folder, prompts)
     for backend in ("cpu", "reference"):
-        model = Model(folder, backend=backend, kv_cache_dtype="float32")
+        model = load(backend=backend, kv_cache_dtype="float32")
         assert_allclose(logprobs(model.logits(prompts, most_chunk=60)), expected, atol=1e-3)
     for quantization in (None, "int4"):
-        alone = Model(folder, threads=1, quantization=quantization).logits(prompts)
-        model = Model(folder, threads=2, quantization=quantization)
+        alone = load(threads=1, quantization=quantization).logits(prompts)
+        model = load(threads=2, quantization=quantization)
         assert_same_bits(model.logits(prompts, most_chunk=45, seed=1), alone)
 
 
@@ -236,10 +238,21 @@ def test_a_second_pool_replaces_the_first_in_recorded_passes(tmp_path):
     assert_same_bits(model.logits(prompts, most_chunk=60), before)
 
 
-def test_longrope_keeps_its_short_factors_for_a_short_context(tmp_path):
+@pytest.mark.parametrize("asked", [None, 32])
+def test_longrope_keeps_its_short_factors_unless_a_longer_context_is_asked_for(tmp_path, asked):
     folder, prompts = write_tiny_llama(tmp_path, **VARIANTS["longrope"]), random_prompts(32)
-    actual = Model(folder, max_model_len=32, kv_cache_dtype="float32").logits(prompts)
-    assert_allclose(logprobs(actual), transformers_logprobs(folder, prompts), atol=1e-3)
+    model = Model(folder, max_model_len=asked, kv_cache_dtype="float32")
+    assert model.description.max_model_len == 32
+    expected = transformers_logprobs(folder, prompts)
+    assert_allclose(logprobs(model.logits(prompts)), expected, atol=1e-3)
+    assert model.loaded.weights_digest != Model(folder, max_model_len=33).loaded.weights_digest
+
+
+def test_longropes_factors_do_not_follow_the_context_that_the_pool_allows(tmp_path):
+    model = Model(write_tiny_llama(tmp_path, **VARIANTS["longrope"]), max_model_len=300)
+    before = model.logits(prompts := random_prompts(16))
+    model.loaded.reserve(64, 16)
+    assert_same_bits(model.logits(prompts), before)
 
 
 def test_a_tiny_models_next_token_depends_on_its_context(tmp_path):

@@ -222,3 +222,13 @@ def test_a_preempted_stream_goes_before_shorter_prompts():
     bench.add(2, text(2, 2))
     resumed_at = len(bench.times[1])
     assert bench.run().times[1][resumed_at] <= bench.times[2][1]
+
+
+@pytest.mark.parametrize("policy", ["deadline", "fifo", "slai"])
+def test_streams_that_lost_their_core_go_before_new_prompts_in_their_own_order(policy):
+    bench = Bench(scheduling_policy=policy, max_num_seqs=1)
+    for name in range(5):
+        bench.add(name, text(name, 2))
+    for name in ("first", "second"):
+        bench.add(name, text(len(name), 40), resumed=[20])
+    assert list(bench.run().outputs)[:2] == ["first", "second"]

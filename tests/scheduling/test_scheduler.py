@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from engine_core import RequestOutputKind
+from engine_core import EngineCoreRequest, RequestOutputKind, SamplingParams
 from tests.scheduling.bench import Bench, prompt
 from tests.tiny_tokenizers import EOS, FAIL, SAY
 
@@ -246,3 +246,20 @@ def test_pending_tokens_are_what_is_left_of_started_and_waiting_prompts():
     assert bench.scheduler.stats().num_pending_tokens == 6
     bench.step()
     assert bench.scheduler.stats().num_pending_tokens == 0
+
+
+def test_samples_that_wait_hold_their_prompt_and_its_keys_once():
+    bench = Bench(max_num_seqs=2)
+    request = EngineCoreRequest("r", list(prompt(10, 50)), SamplingParams(n=6, seed=1))
+    for handle, sample in enumerate(request.samples()):
+        bench.scheduler.add((b"", handle), sample, 0)
+    bench.step()
+    sequences = bench.scheduler.sequences.values()
+    assert len({id(each.token_ids) for each in sequences}) == 3  # two run
+    assert len({id(each.table.keys) for each in sequences}) == 3
+    bench.run()
+    assert request.prompt_token_ids == list(prompt(10, 50))
+    for handle, sample in enumerate(request.samples()):
+        alone = Bench()
+        alone.scheduler.add((b"", handle), sample, 0)
+        assert bench.tokens(handle) == alone.run().tokens(handle)
