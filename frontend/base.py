@@ -1,11 +1,13 @@
 """What every frontend shares: getting a core, and letting go of it."""
 
+import functools
 import os
 import weakref
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Self
 
 from engine_core.client.core_client import CoreClient
+from engine_core.frontend.chat.control_tokens import ChatEncoder, ChatInputs
 from engine_core.frontend.chat_template import ChatTemplate, Conversation
 from engine_core.frontend.images.parts import take_images
 from engine_core.frontend.pipeline import Pipeline
@@ -13,6 +15,7 @@ from engine_core.frontend.prompts import TokensPrompt
 from engine_core.frontend.stats import PrefixCacheMetrics, StatLogger
 from engine_core.frontend.tokenizer import Tokenizer
 from engine_core.frontend.tracing import check_tracing
+from engine_core.proto import checks
 from engine_core.proto.config import make_pool_config, split_options
 from engine_core.proto.errors import ConfigError
 from engine_core.proto.sampling_params import SamplingParams
@@ -74,21 +77,29 @@ class Frontend:
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
+        allow_control_tokens: bool = False,
     ) -> TokensPrompt:
-        """A conversation as a prompt, for any method that takes one."""
-        template = self._pipeline.chat_template
-        if chat_template is not None:
-            template = ChatTemplate(self._pipeline.files, chat_template)
+        """A conversation as a prompt, for any method that takes one. A control token that is
+        typed into a message, such as `<|im_end|>`, is text unless `allow_control_tokens`."""
+        allow = checks.flag("allow_control_tokens", allow_control_tokens)
+        source = None if chat_template is None else checks.text("chat_template", chat_template)
+        template, encoder = self._chat_parts(source, allow)
+
+        def render(inputs: ChatInputs) -> str:
+            return template.render(
+                inputs.messages,
+                tools=inputs.tools,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
+                variables=inputs.variables,
+            )
+
         messages, images = take_images(messages)
-        text = template.render(
-            messages,
-            tools=tools,
-            add_generation_prompt=add_generation_prompt,
-            continue_final_message=continue_final_message,
-            variables=chat_template_kwargs,
-        )
-        token_ids = self._pipeline.prompts.encode(text, add_special_tokens=False)
+        inputs = ChatInputs(messages, tools, chat_template_kwargs)
+        text, token_ids = encoder.encode(render, inputs, self._pipeline.prompts)
         prompt: TokensPrompt = {"prompt": text, "prompt_token_ids": token_ids}
+        if add_generation_prompt and not continue_final_message:
+            prompt["new_turn"] = True
         if images:
             prompt["multi_modal_data"] = {"image": images}
             prompt["mm_processor_kwargs"] = mm_processor_kwargs
@@ -125,10 +136,19 @@ class Frontend:
             client.close()
             raise
         self._finalizer = weakref.finalize(self, self._pipeline.close)  # on collection, at exit
+        self._chat_parts = functools.lru_cache(8)(functools.partial(_chat_parts, self._pipeline))
         self._start()
 
     def _start(self) -> None:
         """Set up what a kind of frontend keeps beside its pipeline."""
+
+
+def _chat_parts(
+    pipeline: Pipeline, source: str | None, allow_control_tokens: bool
+) -> tuple[ChatTemplate, ChatEncoder]:
+    template = pipeline.chat_template if source is None else ChatTemplate(pipeline.files, source)
+    info = pipeline.client.info
+    return template, ChatEncoder(template, pipeline.files, info, allow_control_tokens)
 
 
 def _hosts(domains: Any) -> tuple[str, ...]:

@@ -1,7 +1,9 @@
 """A model's tokenizer, built from the files that its core sent. No code in them is ever run."""
 
+import contextlib
 import re
-from collections.abc import Iterator, Sequence
+import secrets
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import tokenizers
@@ -42,6 +44,7 @@ class Tokenizer:
         self._token_bytes: dict[int, bytes] = {}
         self._anchor = self.encode("a", add_special_tokens=False)[-1:]
         added = backend.get_added_tokens_decoder()
+        self.added_tokens: dict[int, str] = {each: token.content for each, token in added.items()}
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
@@ -72,6 +75,16 @@ class Tokenizer:
         which of the texts it is from (None for a special token)."""
         encoding = self._backend.encode(*texts)
         return list(zip(encoding.ids, encoding.type_ids, encoding.sequence_ids, strict=True))
+
+    def with_special_tokens(self, token_ids: list[int]) -> list[int]:
+        """With those that `encode` puts around a text."""
+        layout = self.lay_out("a")
+        inside = [at for at, (_, _, text) in enumerate(layout) if text is not None]
+        around = [token_id for token_id, _, _ in layout]
+        return [*around[: inside[0]], *token_ids, *around[inside[-1] + 1 :]]
+
+    def literal_encoder(self, control_ids: Collection[int]) -> "LiteralEncoder":
+        return LiteralEncoder(self._backend, control_ids)
 
     def decode(self, token_ids: list[int], skip_special_tokens: bool = False) -> str:
         text: str = self._backend.decode(token_ids, skip_special_tokens=skip_special_tokens)
@@ -120,6 +133,43 @@ def _kept_positions(owners: list[int | None], most: int) -> list[int]:
         if owner is None or lengths[owner] >= 0:
             kept.append(position)
     return kept
+
+
+class LiteralEncoder:
+    """Encodes a text in which some added tokens, the controls, are given by id and never spelled.
+
+    Encoding the stretches between them one by one would get SentencePiece's spaces wrong, and the
+    spaces that a token strips. So a twin of the tokenizer reads the whole text. It shares the
+    vocabulary, and knows each control only by a secret alias.
+    """
+
+    def __init__(self, backend: tokenizers.Tokenizer, control_ids: Collection[int]) -> None:
+        secret = secrets.token_hex(16)
+        self._aliases = {each: f"\uffff{secret}{each}\uffff" for each in control_ids}
+        added = backend.get_added_tokens_decoder()
+        for token_id, alias in self._aliases.items():
+            strips = {side: getattr(added[token_id], side) for side in ("lstrip", "rstrip")}
+            added[token_id] = tokenizers.AddedToken(alias, normalized=False, **strips)
+        twin = self._twin = tokenizers.Tokenizer(backend.model)
+        twin.normalizer, twin.pre_tokenizer = backend.normalizer, backend.pre_tokenizer
+        twin.add_tokens([added[token_id] for token_id in sorted(added)])
+
+        # A vocabulary may hold a control as a word like any other, as a Unigram model's does.
+        model, unknown = backend.model, set()
+        with contextlib.suppress(Exception):  # from a model that has no token for the unknown
+            unknown = {token.id for token in model.tokenize("\uffff")}
+        self._real_ids = {
+            token_id: [token.id for char in word for token in model.tokenize(char)]
+            for token_id in set(control_ids) - unknown
+            if (word := model.id_to_token(token_id))
+        }
+        self._real_ids |= {twin.token_to_id(token.content): [each] for each, token in added.items()}
+
+    def encode(self, pieces: Iterable[str | int]) -> list[int]:
+        """Texts and controls, without special tokens around them."""
+        text = "".join(each if isinstance(each, str) else self._aliases[each] for each in pieces)
+        [encoding] = self._twin.encode_batch_fast([text], add_special_tokens=False)
+        return [real for each in encoding.ids for real in self._real_ids.get(each, (each,))]
 
 
 def load_tokenizer(files: dict[str, bytes]) -> Tokenizer | None:

@@ -26,9 +26,9 @@ import psutil
 import uvloop
 from huggingface_hub import snapshot_download
 
-from engine_core.core.assembly import read_model_files
 from engine_core.core.engine import EngineCore
 from engine_core.core.loop import run_core
+from engine_core.models.text_files import read_model_files
 from engine_core.proto.config import EngineConfig, resolve_defaults
 from engine_core.proto.messages import CoreInfo, EngineCoreRequest
 from engine_core.proto.model_files import MODEL_FILE_NAMES

@@ -2,7 +2,15 @@
 
 import json
 
-from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+from tokenizers import (
+    AddedToken,
+    Tokenizer,
+    decoders,
+    models,
+    normalizers,
+    pre_tokenizers,
+    processors,
+)
 
 SPECIALS = ["<s>", "</s>", "<|say|>", "<|pause|>", "<|hang|>", "<|fail|>"]
 BOS, EOS, SAY, PAUSE, HANG, FAIL = range(len(SPECIALS))
@@ -23,7 +31,9 @@ def _bpe(alphabet, space, **options):
                 vocab[word[:length]] = len(vocab)
                 merges.append((word[: length - 1], word[length - 1]))
     tokenizer = Tokenizer(models.BPE(vocab, merges, **options))
-    tokenizer.add_special_tokens(SPECIALS)
+    tokenizer.add_special_tokens(SPECIALS[:SAY])
+    # These direct the fake core. Were they special, a chat message could not hold them.
+    tokenizer.add_tokens([AddedToken(each, normalized=False) for each in SPECIALS[SAY:]])
     tokenizer.post_processor = processors.TemplateProcessing(
         single="<s> $A", special_tokens=[("<s>", BOS)]
     )

@@ -22,6 +22,11 @@ from engine_core.proto.errors import (
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--allow-control-tokens",
+        action="store_true",
+        help="let a control token in a message, such as <|im_end|>, be one",
+    )
     add_answer_flags(parser)
 
 
@@ -39,7 +44,8 @@ def run(args: argparse.Namespace) -> None:
             elif line:
                 asked = [*messages, {"role": "user", "content": line}]
                 try:
-                    answer = print_answer(llm, llm.render_chat(asked), params)
+                    prompt = llm.render_chat(asked, allow_control_tokens=args.allow_control_tokens)
+                    answer = print_answer(llm, prompt, params)
                     messages = [*asked, {"role": "assistant", "content": answer}]
                 except KeyboardInterrupt:
                     print("\n[stopped; this turn is forgotten]", file=sys.stderr)

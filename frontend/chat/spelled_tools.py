@@ -2,11 +2,12 @@
 Hermes format, which is the one that such a model has most likely seen."""
 
 import json
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from engine_core.frontend.chat.parts import Tool
-
 Message = dict[str, Any]
+
+TAGS = ("<tools>", "</tools>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>")
 
 _INSTRUCTIONS = """You can call these functions:
 <tools>
@@ -18,11 +19,11 @@ To call one, reply with:
 </tool_call>"""
 
 
-def spell_out(messages: list[Message], tools: list[Tool]) -> list[Message]:
+def spell_out(messages: list[Message], tools: Sequence[Mapping[str, Any]] | None) -> list[Message]:
     """The messages must be as `plain_messages` leaves them."""
     spelled = [_spell_message(message) for message in messages]
     if tools:
-        listing = "\n".join(json.dumps(tool.definition, ensure_ascii=False) for tool in tools)
+        listing = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
         # Not a message of its own: some templates have no system role, or need roles to alternate.
         instructions, first = _INSTRUCTIONS.format(tools=listing), spelled[0]
         spelled[0] = first | {"content": _between(f"{instructions}\n\n", first["content"], "")}

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from engine_core.frontend.chat import formats
+from engine_core.frontend.chat.control_tokens import ChatInputs
 from engine_core.frontend.chat.forced_calls import ForcedCallReader, call_grammar
 from engine_core.frontend.chat.marked_reader import MarkedReader, Marking
 from engine_core.frontend.chat.parts import PlainReader, Reader, Tool
@@ -24,7 +25,12 @@ class Chat:
     tools: list[Tool] = field(default_factory=list)
     forced: list[Tool] = field(default_factory=list)  # if any, the reply is a call to one of these
     several_calls: bool = True
+    variables: dict[str, Any] = field(default_factory=dict)  # the template's
     template_options: dict[str, Any] = field(default_factory=dict)  # for `ChatTemplate.render`
+
+    @property
+    def inputs(self) -> ChatInputs:
+        return ChatInputs(self.messages, [tool.definition for tool in self.tools], self.variables)
 
 
 class ChatStyle:
@@ -57,15 +63,16 @@ class ChatStyle:
 
         self._specials = _specials_if_markers(tokenizer, described) if tokenizer else None
 
-    def render(self, chat: Chat) -> str:
-        messages = plain_messages(chat.messages)
+    def render(self, inputs: ChatInputs, **template_options: Any) -> str:
+        messages, tools = plain_messages(inputs.messages), inputs.tools
         for message in messages:
             if message["role"] == "developer" and not self._knows_developer:
                 message["role"] = "system"
         if not self._shows_tools:
-            return self._template.render(spell_out(messages, chat.tools), **chat.template_options)
-        tools = [tool.definition for tool in chat.tools]
-        return self._template.render(messages, tools=tools, **chat.template_options)
+            messages, tools = spell_out(messages, tools), None
+        return self._template.render(
+            messages, tools=tools, variables=inputs.variables, **template_options
+        )
 
     def plan_reply(
         self, chat: Chat, prompt: str, sampling: dict[str, Any]
@@ -73,7 +80,9 @@ class ChatStyle:
         """What to change in the sampling parameters, and how to make a reader for each sample."""
         if chat.forced:
             grammar = call_grammar(chat.forced, chat.several_calls)
-            return {"structured_outputs": grammar}, ForcedCallReader
+            # A stop would cut a call short, so only the grammar ends the reply.
+            unstopped = {"stop": None, "stop_token_ids": None}
+            return {"structured_outputs": grammar, **unstopped}, ForcedCallReader
         if sampling.get("structured_outputs"):  # its grammar leaves no room for markers
             return {}, PlainReader
         marking = self._markings[bool(chat.tools)]

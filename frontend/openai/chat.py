@@ -34,10 +34,9 @@ class ChatJob(Envelope):
         sampling = sampling_fields(body, request) | _chat_sampling(model, request)
         described = convert(body, ChatPrompt)
         chat = read_chat(described, body)
-        text = model.chat_style.render(chat)
-        prompt = chat_prompt(model, described, text, images)
+        prompt = chat_prompt(model, model.prompts, described, chat, images)
         prompt["cache_salt"] = request.cache_salt
-        changes, new_reader = model.chat_style.plan_reply(chat, text, sampling)
+        changes, new_reader = model.chat_style.plan_reply(chat, prompt["prompt"], sampling)
         self.requests = model.prepare(
             self._id, [prompt], sampling | changes, None, request.priority, self._adapter
         )

@@ -1,6 +1,7 @@
 """From OpenAI's messages and tools to the shapes that chat templates expect."""
 
 import contextlib
+import functools
 import json
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -9,7 +10,7 @@ from engine_core.frontend.chat.parts import Tool
 from engine_core.frontend.chat.style import Chat
 from engine_core.frontend.images.parts import take_images
 from engine_core.frontend.openai.requests import ChatPrompt, Message, PastCall
-from engine_core.frontend.prompts import TokensPrompt
+from engine_core.frontend.prompts import PromptReader, TokensPrompt
 from engine_core.frontend.serving.dialect import NeedsImages
 from engine_core.frontend.serving.errors import blaming
 from engine_core.frontend.serving.json_body import Body, check_value
@@ -40,11 +41,14 @@ def with_images(
 
 
 def chat_prompt(
-    model: ServedModel, request: ChatPrompt, text: str, images: list[Any]
+    model: ServedModel, reader: PromptReader, request: ChatPrompt, chat: Chat, images: list[Any]
 ) -> TokensPrompt:
+    render = functools.partial(model.chat_style.render, **chat.template_options)
+    text, ids = model.chat_encoder.encode(render, chat.inputs, reader, request.add_special_tokens)
     return {
         "prompt": text,
-        "prompt_token_ids": model.prompts.encode(text, request.add_special_tokens),
+        "prompt_token_ids": ids,
+        "new_turn": request.add_generation_prompt and not request.continue_final_message,
         "multi_modal_data": {"image": images},
         "mm_processor_kwargs": request.mm_processor_kwargs,
     }
@@ -64,10 +68,10 @@ def read_chat(request: ChatPrompt, body: Body) -> Chat:
         tools=[] if request.tool_choice == "none" else tools,
         forced=_forced(request, tools),
         several_calls=request.parallel_tool_calls and isinstance(request.tool_choice, str),
+        variables=variables,
         template_options={
             "add_generation_prompt": request.add_generation_prompt,
             "continue_final_message": request.continue_final_message,
-            "variables": variables,
         },
     )
 

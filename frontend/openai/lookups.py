@@ -32,15 +32,15 @@ def tokenize(model: ServedModel, body: Body, images: list[Any]) -> Body:
         else read_request(body, TokenizeRequest)
     )
     model.choose(request.model)
+    reader = model.prompts
     if isinstance(request, ChatPrompt):
-        text = model.chat_style.render(read_chat(request, body))
-        prompt = chat_prompt(model, request, text, images)
+        prompt = chat_prompt(model, reader, request, read_chat(request, body), images)
         tokens = prompt["prompt_token_ids"]
         if images:
             prompt["cache_salt"] = body.get("cache_salt")
             tokens = model.prompts.request_for(prompt, None, None).prompt_token_ids
     else:
-        tokens = model.prompts.encode(request.prompt, request.add_special_tokens)
+        tokens = reader.encode(request.prompt, request.add_special_tokens)
     return {"tokens": tokens, "count": len(tokens), "max_model_len": model.info.max_model_len}
 
 

@@ -25,6 +25,9 @@ class ModelOptions(msgspec.Struct, frozen=True, kw_only=True):
         Annotated[str, Meta(description="a Jinja file that replaces the model's chat template")]
         | None
     ) = None
+    allow_control_tokens: Annotated[
+        bool, Meta(description="let a control token in a message, such as <|im_end|>, be one")
+    ] = False
     tool_call_parser: (
         Annotated[
             Literal["hermes", "llama3_json", "mistral"],

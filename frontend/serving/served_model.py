@@ -9,6 +9,7 @@ from typing import Any
 
 import msgspec
 
+from engine_core.frontend.chat.control_tokens import ChatEncoder
 from engine_core.frontend.chat.style import ChatStyle
 from engine_core.frontend.chat_template import ChatTemplate
 from engine_core.frontend.input_processor import Order, PreparedRequest
@@ -40,6 +41,9 @@ class ServedModel:
         self.tokenizer = pipeline.tokenizer
         self.chat_template = ChatTemplate(pipeline.files, presentation.template)
         _try_template(self.chat_template, options.chat_template)
+        self.chat_encoder = ChatEncoder(
+            self.chat_template, pipeline.files, self.info, options.allow_control_tokens
+        )
         self.chat_style = ChatStyle(
             self.chat_template,
             pipeline.files,

@@ -3,9 +3,9 @@
 import pytest
 from msgspec.structs import replace
 
-from engine_core.core.assembly import read_model_files
 from engine_core.frontend.images.processor import ImageProcessor
 from engine_core.frontend.tokenizer import load_tokenizer
+from engine_core.models.text_files import read_model_files
 from engine_core.models.vision.tower import Tower
 from engine_core.runner.inputs.images import Images
 from tests.runner.driving import Driver, request

@@ -37,11 +37,11 @@ CLOCK = {"type": "function", "function": {"name": 'the "clock"'}}
 
 
 @contextlib.contextmanager
-def serving(folder, address, template, tokenizer=None):
+def serving(folder, address, template, tokenizer=None, flags=()):
     write_tokenizer(folder, tokenizer, chat_template=template)
     with (
         Core.fake(address, model=str(folder), pause_seconds=0.001) as core,
-        Server.on(core) as server,
+        Server.on(core, *flags) as server,
     ):
         yield server
 
@@ -157,7 +157,8 @@ def test_markers_that_are_special_tokens_are_read_and_other_specials_stay_hidden
     tokenizer = byte_level()
     tokenizer.add_special_tokens(["[TOOL_CALLS]", "[ARGS]"])
     template = TEMPLATE.replace("MARKER", "[TOOL_CALLS]")
-    with serving(tmp_path, new_address(), template, tokenizer) as server:
+    flags = ["--allow-control-tokens"]  # the fake core repeats the ids that it is given
+    with serving(tmp_path, new_address(), template, tokenizer, flags) as server:
         reply = f"Well<s>.[TOOL_CALLS]weather[ARGS]{PARIS[1]}[TOOL_CALLS]weather[ARGS]{OSLO[1]}"
         assert both_ways(server, messages=slowly(reply), tools=[WEATHER]) == [
             (None, "Well.", [PARIS, OSLO], "tool_calls")
