@@ -171,9 +171,8 @@ async def check_nothing_is_held(llm, saboteur):
 
 async def run_chaos(model, seed, requests, faults):
     options = {"threads": 1, "max_num_seqs": 8, "data_parallel_size": 3, "recovery_timeout": 120}
-    RawClient(
-        f"ipc://{socket_folder()}/nobody", hello=False
-    ).socket.close()  # its context stays open
+    # The raw clients' context opens descriptors with its first socket, and keeps them.
+    RawClient(f"ipc://{socket_folder()}/nobody", hello=False).socket.close()
     gc.collect()
     me = psutil.Process()
     before = me.children(), me.num_fds()
