@@ -155,6 +155,7 @@ def write_tiny_adapter(
     model: Path,
     *,
     targets: str = r"(self_attn|mlp)\.\w+_proj|attention\.self\.\w+",
+    head: bool = False,
     rank: int = 4,
     dtype: str = "float32",
     seed: int = 0,
@@ -162,14 +163,15 @@ def write_tiny_adapter(
 ) -> Path:
     """A LoRA adapter, as PEFT saves it, for the modules whose names end in a match of `targets`.
 
-    It is strong enough to change what the model says.
+    With `head` it also changes a decoder's head. It is strong enough to change what the model says.
     """
     made, modules = _Tensors(1000 + seed), []
     with safe_open(model / "model.safetensors", framework="numpy") as file:
         for name in sorted(file.keys()):
-            if re.search(rf"({targets})\.weight$", name):
+            is_head = head and name.endswith("embed_tokens.weight")  # a tied one is not stored
+            if is_head or re.search(rf"({targets})\.weight$", name):
                 outputs, inputs = file.get_slice(name).get_shape()
-                modules.append(module := name.removesuffix(".weight"))
+                modules.append(module := "lm_head" if is_head else name.removesuffix(".weight"))
                 made.linear(f"base_model.model.{module}.lora_A", rank, inputs)
                 made.linear(f"base_model.model.{module}.lora_B", outputs, rank)
     config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank / 4, "target_modules": modules}

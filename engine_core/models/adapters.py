@@ -1,6 +1,8 @@
 """LoRA adapters as PEFT saves them: read, checked against one model, and put in its slots.
 
-Whatever PEFT would do beyond adding low-rank products to linear layers is refused.
+Whatever PEFT would do beyond adding low-rank products to linear layers is refused. A tensor is left
+out only if it can change no result: it is for a part that never runs, it makes an update of zero,
+or it is a copy of one of the model's own weights, as PEFT saves of the embeddings and the head.
 """
 
 import hashlib
@@ -14,11 +16,10 @@ from typing import Annotated, Any
 import msgspec
 import numpy as np
 
-from engine_core.backends.interface import LowRank
+from engine_core.backends.interface import DTYPES, LowRank
 from engine_core.models import hub
 from engine_core.models.checkpoint import read_json
 from engine_core.models.interface import Adapter
-from engine_core.models.naming import Naming
 from engine_core.models.tensor_sources import StoredTensor, list_file
 from engine_core.models.weight_table import WeightTable
 from engine_core.models.weights import Target
@@ -26,11 +27,14 @@ from engine_core.proto.config import EngineConfig
 from engine_core.proto.errors import ConfigError, InvalidRequestError
 
 _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-_TENSOR_NAME = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
+_PREFIX = "base_model.model."
+_FACTOR_NAME = re.compile(
+    r"(?P<module>.+)\.lora_(?:(?P<linear>[AB])\.weight|embedding_(?P<embedding>[AB]))"
+)
+_MERGE = "Merge it into its model with PEFT's merge_and_unload, and run that model."
 
 _UNSUPPORTED = {
     "use_dora": "DoRA",
-    "modules_to_save": "replacing whole modules",
     "trainable_token_indices": "training embeddings",
     "target_parameters": "adapting experts or other bare parameters",
     "lora_bias": "a bias on the update",
@@ -43,10 +47,12 @@ _UNSUPPORTED = {
 }
 
 # The other ways to initialize one also change the base model's weights.
-_PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal")
+_PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal", "mica", "nora")
 
 _Rank = Annotated[int, msgspec.Meta(ge=1)]
 _Alpha = Annotated[float, msgspec.Meta(ge=-1e9, le=1e9)]
+_Factors = dict[str, StoredTensor]  # under "A" and "B"
+_Copies = list[tuple[str, StoredTensor]]  # each with the name of the model's own weight
 
 
 class _Config(msgspec.Struct):
@@ -56,24 +62,23 @@ class _Config(msgspec.Struct):
     use_rslora: bool = False
     rank_pattern: dict[str, _Rank] | None = None
     alpha_pattern: dict[str, _Alpha] | None = None
-    bias: str = "none"
     init_lora_weights: bool | str | None = True
 
 
-def open_adapters(
-    config: EngineConfig, targets: Mapping[str, Target], table: WeightTable
-) -> "LoraAdapters | None":
-    return LoraAdapters(targets, table.naming, config.max_lora_rank) if config.enable_lora else None
-
-
 class LoraAdapters:
-    def __init__(self, targets: Mapping[str, Target], naming: Naming, max_rank: int) -> None:
-        self._targets, self._naming, self._max_rank = targets, naming, max_rank
+    def __init__(self, targets: Mapping[str, Target], table: WeightTable, max_rank: int) -> None:
+        self._targets, self._table, self._max_rank = targets, table, max_rank
 
     def read(self, path: str) -> Adapter:
         try:
             folder = find_adapter(path)
-            updates = self._read_updates(_read_config(folder), list_file(folder / _WEIGHTS))
+            config, tensors = _read_config(folder), list_file(folder / _WEIGHTS)
+            factors, copies = self._sort(tensors)
+            updates = self._read_updates(config, factors)
+            _check_unchanged(self._table, copies)
+            if not updates:
+                which = " for any part of the model that runs" if tensors else ""
+                raise ConfigError(f"It holds no weights{which}.")
         except ConfigError as error:
             message = f"Cannot load the adapter {path!r}. {error}"
             raise InvalidRequestError(message, "lora_path") from None
@@ -93,35 +98,53 @@ class LoraAdapters:
             if target.first_output == 0:  # once for each matrix, so that the old adapter goes
                 target.matrix.adapt(slot, each[id(target.matrix)])
 
-    def _read_updates(self, config: _Config, tensors: list[StoredTensor]) -> dict[str, LowRank]:
-        halves: dict[str, dict[str, StoredTensor]] = defaultdict(dict)
+    def _sort(self, tensors: list[StoredTensor]) -> tuple[dict[str, _Factors], _Copies]:
+        """Each module's factors, and the rest. It drops what is for a part that never runs."""
+        factors: dict[str, _Factors] = defaultdict(dict)
+        copies: _Copies = []
         for tensor in tensors:
-            if not (match := _TENSOR_NAME.fullmatch(tensor.name)):
-                raise ConfigError(f"It holds {tensor.name}, which is no linear layer's LoRA.")
-            halves[match[1]][match[2]] = tensor
-        if not halves:
-            raise ConfigError("It holds no weights.")
+            name = tensor.name.removeprefix(_PREFIX)
+            if match := _FACTOR_NAME.fullmatch(name):
+                if self._table.slot_name(f"{match['module']}.weight"):
+                    factors[match["module"]][match["linear"] or match["embedding"]] = tensor
+            elif slot := self._table.slot_name(name.replace(".base_layer.", ".")):
+                copies.append((slot, tensor))
+        return factors, copies
+
+    def _read_updates(self, config: _Config, factors: dict[str, _Factors]) -> dict[str, LowRank]:
         ranks, alphas = _Patterns(config.rank_pattern), _Patterns(config.alpha_pattern)
         updates = {}
-        for stored, pair in halves.items():
-            module, rank = self._naming.rename(stored), int(ranks.get(stored, config.r))
-            self._check(stored, self._targets.get(module), pair, rank)
+        for stored, pair in factors.items():
+            module, rank = self._table.naming.rename(stored), int(ranks.get(stored, config.r))
+            if (target := self._targets.get(module)) is None:
+                self._check_untrained(stored, pair)
+                continue
+            self._check(stored, target, pair, rank)
             down, up = pair["A"].read(), pair["B"].read()
             if not (np.isfinite(down).all() and np.isfinite(up).all()):
                 raise ConfigError(f"Its weights for {stored} hold NaN or infinity.")
             alpha = alphas.get(stored, config.lora_alpha)
             scale = alpha / (math.sqrt(rank) if config.use_rslora else rank)
-            updates[module] = LowRank(self._targets[module].first_output, down, up, scale)
+            updates[module] = LowRank(target.first_output, down, up, scale)
         return updates
 
-    def _check(
-        self, module: str, target: Target | None, pair: dict[str, StoredTensor], rank: int
-    ) -> None:
-        if target is None:
-            raise ConfigError(
-                f"It changes {module}, which is not among this model's attention and dense MLP "
-                "layers. It is for another model, or it adapts the head, a tower or experts."
+    def _check_untrained(self, module: str, pair: _Factors) -> None:
+        """One factor starts at zero. A tower's stays so when training shows it no image."""
+        matrices = (each for each in pair.values() if len(each.shape) == 2 and all(each.shape))
+        if any(not each.read().any() for each in matrices):
+            return
+        if module.startswith(self._table.own_prefixes):
+            cause = "which is in the vision tower, and only the text model can be adapted"
+        elif any(".lora_embedding_" in each.name for each in pair.values()):
+            cause = "and embeddings cannot be adapted"
+        else:
+            cause = (
+                "which is not among this model's attention and dense MLP layers or its head. It is "
+                "for another model, or it adapts experts, a router or a classifier"
             )
+        raise ConfigError(f"It changes {module}, {cause}. {_MERGE}")
+
+    def _check(self, module: str, target: Target, pair: _Factors, rank: int) -> None:
         if rank > self._max_rank:
             raise ConfigError(
                 f"Its rank for {module} is {rank}, and max_lora_rank is {self._max_rank}. "
@@ -135,6 +158,39 @@ class LoraAdapters:
                     f"Its lora_{half} for {module} is {list(pair[half].shape)}, where this model "
                     f"and rank {rank} need {list(shape)}. Is it for another base model?"
                 )
+
+
+def open_adapters(
+    config: EngineConfig, targets: Mapping[str, Target], table: WeightTable
+) -> LoraAdapters | None:
+    return LoraAdapters(targets, table, config.max_lora_rank) if config.enable_lora else None
+
+
+def _check_unchanged(table: WeightTable, copies: _Copies) -> None:
+    """Against the launched checkpoint, since a backend's own weights may be quantized."""
+    originals = dict(table.place_checkpoint(table.origin)) if copies else {}
+    for slot, copy in copies:
+        if (original := originals.get(slot)) is None:
+            raise ConfigError(
+                f"It holds {copy.name}, which is no linear layer's LoRA "
+                "and no weight of this model."
+            )
+        if copy.shape != original.shape:
+            raise ConfigError(
+                f"Its {copy.name} is {list(copy.shape)}, and the model's is "
+                f"{list(original.shape)}. It is for another model, or tokens were added or "
+                f"removed for it. {_MERGE}"
+            )
+        dtype = DTYPES[copy.dtype]  # first, since it refuses a type that cannot be read
+        for (_, rows), (_, own) in zip(copy.runs(), original.runs(), strict=True):
+            # A trainer may have loaded the model in any type, and then widened it.
+            with np.errstate(over="ignore"):
+                roundings = (own.astype(each).astype(dtype) for each in (dtype, *DTYPES.values()))
+                if not any(np.array_equal(rows, rounded) for rounded in roundings):
+                    raise ConfigError(
+                        f"Its {copy.name} differs from the model's, and an adapter cannot replace "
+                        f"a weight. It is for another model, or that weight was trained. {_MERGE}"
+                    )
 
 
 class _Patterns:
@@ -152,6 +208,11 @@ class _Patterns:
 
 def find_adapter(path: str) -> Path:
     def check(folder: Path) -> Path:
+        if not (folder / _CONFIG).is_file() and (inner := sorted(folder.glob(f"*/{_CONFIG}"))):
+            raise ConfigError(
+                f"It has no {_CONFIG}. PEFT saves a named adapter in a folder of its own: "
+                f"give one such as {inner[0].parent}."
+            )
         for name in (_CONFIG, _WEIGHTS):
             if not (folder / name).is_file():
                 raise ConfigError(
@@ -175,8 +236,6 @@ def _read_config(folder: Path) -> _Config:
     for setting, meaning in _UNSUPPORTED.items():
         if raw.get(setting):
             raise ConfigError(f"It sets {setting}, and {meaning} is not supported.")
-    if config.bias != "none":
-        raise ConfigError(f"Its bias is {config.bias!r}, and trained biases are not supported.")
     if config.init_lora_weights not in _PLAIN_STARTS:
         raise ConfigError(
             f"Its init_lora_weights is {config.init_lora_weights!r}, which changes the base "

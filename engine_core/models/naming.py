@@ -25,10 +25,13 @@ class Naming:
             name = re.sub(pattern, replacement, name)
         return name
 
+    def ignores(self, name: str) -> bool:
+        return any(re.search(pattern, name) for pattern in self.ignored)
+
     def apply(self, stored: Iterable[StoredTensor]) -> dict[str, StoredTensor]:
         tensors: dict[str, StoredTensor] = {}
         for whole in stored:
-            if any(re.search(pattern, whole.name) for pattern in self.ignored):
+            if self.ignores(whole.name):
                 continue
             for name, tensor in self._unstack(self.rename(whole.name), whole):
                 if (other := tensors.setdefault(name, tensor)) is not tensor:

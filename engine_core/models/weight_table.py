@@ -49,6 +49,13 @@ class WeightTable:
             _ = tensor.dtype  # it refuses a type that cannot be read
         return list(placed)
 
+    def slot_name(self, stored: str) -> str | None:
+        """None for a tensor of a part that never runs. The model may have no slot of that name."""
+        if stored.startswith(self.own_prefixes):
+            return stored
+        name = self.naming.rename(stored)
+        return None if self.naming.ignores(stored) else self.aliases.get(name, name)
+
     def place_checkpoint(self, checkpoint: Checkpoint) -> Placement:
         if checkpoint is self.origin and self.dummies:
             return self.dummies

@@ -14,6 +14,7 @@ from engine_core.proto.messages import AdapterRef
 from tests.backends.batches import Chunk, make_batch
 from tests.cuda.conftest import ON_GPU
 from tests.runner.driving import Driver, request
+from tests.runner.test_overflow import LOUD, overflowing
 from tests.tiny_models import (
     write_pooling,
     write_tiny_adapter,
@@ -71,7 +72,7 @@ def request_mix():
 def test_experts_windows_and_an_adapter_match_the_reference(drive, unchecked, tmp_path):
     shape = {"num_hidden_layers": 1, "sliding_window": 3, **TWO_HEADS}
     model = write_tiny_model(tmp_path / "model", "mixtral", **shape)
-    path = str(write_tiny_adapter(tmp_path / "adapter", model, targets=r".*\.[qv]_proj"))
+    path = str(write_tiny_adapter(tmp_path / "adapter", model, targets=r"[qv]_proj", head=True))
     options = {"enable_lora": True, "max_loras": 1, "kv_cache_dtype": "float32", **SMALL}
     results = []
     for core in drive(model, **options), reference(model, **options):
@@ -151,3 +152,13 @@ def test_the_self_check_stops_tiles_that_round_differently(make_backend, monkeyp
     monkeypatch.setattr(CudaMatrix, "multiply", uneven)
     with pytest.raises(ConfigError, match=r"depends on the batch.*--no-batch-invariant"):
         self_check.check_kernels(backend, "float16")
+
+
+def test_a_key_that_overflows_the_cache_fails_its_request_alone(drive, unchecked, tmp_path):
+    model = write_tiny_model(tmp_path, "llama", num_hidden_layers=1, **TWO_HEADS)
+    core = drive(overflowing(model, "k_proj"), **SMALL)
+    loud, sound = (request([3, token_id, 4], max_tokens=2) for token_id in (LOUD, 5))
+    failed, beside = core.together([loud, sound])
+    assert "--kv-cache-dtype float32" in failed.failure.message
+    assert beside.finish_reason == "length"
+    assert [beside] == core.alone_and_cold([sound])

@@ -147,9 +147,9 @@ def ones(*shape):
     [
         ({"peft_type": "IA3"}, {}, "peft_type is 'IA3'"),
         ({"use_dora": True}, {}, "DoRA is not supported"),
-        ({"modules_to_save": ["lm_head"]}, {}, "sets modules_to_save"),
         ({"target_parameters": ["experts.down_proj"]}, {}, "adapting experts"),
-        ({"bias": "all"}, {}, "trained biases"),
+        ({"bias": "all"}, {f"{QUERY}.base_layer.bias": ones(64)}, "no weight of this model"),
+        ({}, {"lm_head.weight": np.ones((512, 64), np.int8)}, "type I8"),
         ({"init_lora_weights": "pissa"}, {}, "changes the base model's weights"),
         ({"lora_alpha": float("nan")}, {}, "lora_alpha"),
         ({"r": "four"}, {}, "adapter_config.json: Expected `int`"),

@@ -115,7 +115,8 @@ def test_an_adapter_is_divided_with_its_layers(tmp_path, family):
     folder = write_tiny_model(tmp_path, family)
     options = {"enable_lora": True, "kv_cache_dtype": "float32"}
     whole, divided = Model(folder, **options), Divided(folder, 3, **options)
-    adapter = whole.loaded.adapters.read(str(write_tiny_adapter(tmp_path / "lora", folder)))
+    write_tiny_adapter(tmp_path / "lora", folder, head=True)
+    adapter = whole.loaded.adapters.read(str(tmp_path / "lora"))
     for model in (whole.loaded, *divided.shares):
         assert model.adapters.read(str(tmp_path / "lora")).digest == adapter.digest
         model.adapters.install(0, adapter)

@@ -13,17 +13,16 @@ REMEDY = "--kv-cache-dtype float32"
 HEALTHY = list(range(10, 50))
 
 
-def overflowing(folder, embedding, projection):
+def overflowing(folder, projection):
     """Only the token LOUD has a first feature, which the projection multiplies by a million."""
-    weights = weights_of(folder)
-    table, matrix = weights[f"{embedding}.weight"].copy(), weights[f"{projection}.weight"].copy()
+    names = "model.embed_tokens.weight", f"model.layers.0.self_attn.{projection}.weight"
+    table, matrix = (weights_of(folder)[name].copy() for name in names)
     table[:, 0], table[LOUD, 0], matrix[0, 0] = 0, 1, -1e6
-    return rewrite(folder, {f"{embedding}.weight": table, f"{projection}.weight": matrix})
+    return rewrite(folder, {names[0]: table, names[1]: matrix})
 
 
 def decoder(folder, family="llama", projection="k_proj"):
-    write_tiny_model(folder, family)
-    return overflowing(folder, "model.embed_tokens", f"model.layers.0.self_attn.{projection}")
+    return overflowing(write_tiny_model(folder, family), projection)
 
 
 @pytest.mark.parametrize(
