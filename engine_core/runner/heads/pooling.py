@@ -28,7 +28,12 @@ class PoolingHead:
     def read(self, plan: Plan, batch: Batch, hidden: Any) -> PendingResults:
         starts = batch.row_starts.tolist()
         ending = {
-            index: Pooled(range(*starts[index : index + 2]), asked.dimensions, asked.use_activation)
+            index: Pooled(
+                range(*starts[index : index + 2]),
+                asked.dimensions,
+                asked.use_activation,
+                asked.skip_tokens,
+            )
             for index, chunk in enumerate(plan.chunks)
             if (asked := chunk.request.pooling_params) and chunk.end == len(chunk.token_ids)
         }
