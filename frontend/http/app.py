@@ -25,6 +25,7 @@ from engine_core.frontend.http.origins import RefuseForeignPages
 from engine_core.frontend.http.page import Page, build_page
 from engine_core.frontend.input_processor import read_trace_headers
 from engine_core.frontend.openai.routes import OPENAI
+from engine_core.frontend.serving.answer_memory import AnswerMemory
 from engine_core.frontend.serving.dialect import (
     Dialect,
     Endpoint,
@@ -51,6 +52,7 @@ class Site:
 
     service: Service
     admission: Admission
+    memory: AnswerMemory
     load: LoadWatch
     options: ServerOptions
 
@@ -110,11 +112,26 @@ class _Generate:
             for prepared in job.requests if "traceparent" in headers else ():
                 prepared.trace_headers.update(read_trace_headers(headers))
             with self.site.admission.room_for(job):
+                last_events = await self._run(job, reply := exchange.Reply(send))
+                if last_events:
+                    await reply.send_last(last_events)
+
+    async def _run(self, job: Job, reply: exchange.Reply) -> bytes | None:
+        """Return the events that must still be sent, if its stream was ended for its size. Any
+        other answer that is ended part of the way loses its connection."""
+        service = self.site.service
+        try:
+            async with self.site.memory.room_for(job) as states:
                 if is_streamed(job):
-                    await exchange.send_events(send, service.stream(job))
+                    await reply.send_events(service.stream(job, states))
                 else:
-                    response = Response(await service.answer(job), media_type=exchange.JSON)
-                    await response(scope, receive, send)
+                    await reply.send_json(await service.answer(job, states))
+        except StatusError as error:
+            if not reply.started:
+                raise
+            if is_streamed(job) and reply.between_events:
+                return job.last_events(error)
+        return None
 
 
 def _pin(job: Job, headers: Headers, service: Service) -> None:

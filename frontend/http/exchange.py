@@ -15,6 +15,8 @@ from engine_core.proto.errors import EngineError
 
 JSON = "application/json"
 
+PIECE_BYTES = 4 * 2**20
+
 _ERROR_HEADERS = {
     401: {"WWW-Authenticate": "Bearer"},
     429: {"Retry-After": "1"},
@@ -54,15 +56,44 @@ async def receive_body(request: Request, limit: int) -> bytes:
     return b"".join(pieces)
 
 
-async def send_events(send: Send, events: AsyncGenerator[bytes, None]) -> None:
-    """The status waits for the first event, so that a late refusal can still have its own."""
-    async with contextlib.aclosing(events):
-        first = await anext(events)
-        await send({"type": "http.response.start", "status": 200, "headers": [*_EVENT_HEADERS]})
-        await send({"type": "http.response.body", "body": first, "more_body": True})
-        async for event in events:
-            await send({"type": "http.response.body", "body": event, "more_body": True})
-    await send({"type": "http.response.body"})
+class Reply:
+    """Sends an answer only as fast as its client reads. The transport would buffer any amount,
+    and keep it where no limit on answers counts it."""
+
+    def __init__(self, send: Send) -> None:
+        self.started = False
+        self.between_events = False
+        self._send = send
+
+    async def send_json(self, answer: bytes) -> None:
+        length = (b"content-length", b"%d" % len(answer))
+        await self._start([length, (b"content-type", JSON.encode())])
+        await self.send_last(answer)
+
+    async def send_events(self, events: AsyncGenerator[bytes, None]) -> None:
+        """The status waits for the first event, so that a late refusal can still have its own."""
+        async with contextlib.aclosing(events):
+            async for event in events:
+                if not self.started:
+                    await self._start([*_EVENT_HEADERS])
+                    self.between_events = True
+                await self._write(event, more=True)
+                self.between_events = True
+        await self.send_last(b"")
+
+    async def send_last(self, content: bytes) -> None:
+        await self._write(content, more=False)
+
+    async def _start(self, headers: list[tuple[bytes, bytes]]) -> None:
+        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+        self.started = True
+
+    async def _write(self, content: bytes, more: bool) -> None:
+        for start in range(0, len(content) or 1, PIECE_BYTES):
+            piece = content[start : start + PIECE_BYTES]
+            follows = more or start + PIECE_BYTES < len(content)
+            await self._send({"type": "http.response.body", "body": piece, "more_body": follows})
+            self.between_events = False
 
 
 @contextlib.asynccontextmanager

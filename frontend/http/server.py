@@ -23,6 +23,7 @@ from engine_core.frontend.http.admission import Admission
 from engine_core.frontend.http.app import Site, build_app
 from engine_core.frontend.http.options import ServerOptions
 from engine_core.frontend.http.protocol import BoundedProtocol
+from engine_core.frontend.serving.answer_memory import AnswerMemory
 from engine_core.frontend.serving.load_watch import LoadWatch
 from engine_core.frontend.serving.metrics import Metrics
 from engine_core.frontend.serving.options import ModelOptions
@@ -58,7 +59,8 @@ def open_site(
     metrics = Metrics(name, client.cores, options.log_stats_interval, metrics_folder)
     service = Service(client, presentation, metrics)
     admission = Admission(options.max_num_queued_reqs)
-    return Site(service, admission, LoadWatch(service, metrics), options)
+    memory = AnswerMemory(client.info, presentation.options.max_answer_bytes)
+    return Site(service, admission, memory, LoadWatch(service, metrics), options)
 
 
 def log_stopping(options: ServerOptions) -> None:

@@ -2,7 +2,10 @@
 
 from typing import Any
 
+import msgspec
+
 from engine_core.frontend.detokenizer import Detokenizer
+from engine_core.frontend.input_processor import PreparedRequest
 from engine_core.frontend.openai.envelope import Envelope
 from engine_core.frontend.openai.logprobs import Scores, by_token_id
 from engine_core.frontend.openai.requests import (
@@ -13,17 +16,14 @@ from engine_core.frontend.openai.requests import (
 )
 from engine_core.frontend.outputs import CompletionOutput, RequestOutput
 from engine_core.frontend.prompts import Prompt, TokensPrompt
+from engine_core.frontend.serving.dialect import Echo
 from engine_core.frontend.serving.json_body import Body
 from engine_core.frontend.serving.served_model import ServedModel
 from engine_core.frontend.tokenizer import Tokenizer
 from engine_core.proto import checks
-from engine_core.proto.errors import InvalidRequestError
 from engine_core.proto.validation import check_context
 
 DEFAULT_MAX_TOKENS = 16
-
-MAX_PROMPT_LOGPROBS = 2**22
-"""In one answer. Each choice repeats its prompt's, so a small request could ask for gigabytes."""
 
 
 class CompletionJob(Envelope):
@@ -45,10 +45,18 @@ class CompletionJob(Envelope):
         )
         self._params = self.requests[0].request.sampling_params
         self._tokenizer = model.tokenizer
-        self._echo = request.echo
+        self._echoed = list(map(self._prompt_text, self.requests)) if request.echo else []
         self._begun: set[int] = set()
         self._offsets: dict[int, _Offsets] = {}
-        self._check_answer_size()
+
+    def echo(self) -> Echo:
+        """Each of the n choices describes its prompt."""
+        text_bytes = sum(len(msgspec.json.encode(text)) for text in self._echoed)
+        scores_text = bool(self._echoed) and self._params.logprobs is not None
+        copies = self._wants_prompt_logprobs + scores_text
+        return Echo(
+            self._params.n * (super().echo().json_bytes + text_bytes), self._params.n * copies
+        )
 
     def _choice(self, position: int, prompt: RequestOutput, completion: CompletionOutput) -> Body:
         index = position * self._params.n + completion.index
@@ -62,8 +70,8 @@ class CompletionJob(Envelope):
         echoed = None
         if index not in self._begun:
             self._begun.add(index)
-            if self._echo:
-                echoed = self._prompt_text(prompt)
+            if self._echoed:
+                echoed = self._echoed[position]
                 choice["text"] = echoed + completion.text
             if self._wants_prompt_logprobs:
                 choice["prompt_logprobs"] = by_token_id(prompt.prompt_logprobs or ())
@@ -90,24 +98,12 @@ class CompletionJob(Envelope):
             offsets = _prompt_offsets(self._tokenizer, prompt_ids, echoed) + offsets
         return self._logprobs.for_completion(token_ids, scores, offsets)
 
-    def _prompt_text(self, prompt: RequestOutput) -> str:
-        if prompt.prompt is not None or self._tokenizer is None:
-            return prompt.prompt or ""
+    def _prompt_text(self, prepared: PreparedRequest) -> str:
+        if prepared.prompt is not None or self._tokenizer is None:
+            return prepared.prompt or ""
         # As the output is decoded, so that a character which it completes appears once.
         detokenizer = Detokenizer(self._tokenizer, [], self._params.skip_special_tokens)
-        return "".join(map(detokenizer.push, prompt.prompt_token_ids))
-
-    def _check_answer_size(self) -> None:
-        if self._params.prompt_logprobs is None:
-            return
-        tokens = sum(len(each.request.prompt_token_ids) for each in self.requests)
-        count = tokens * self._params.n * (self._params.prompt_logprobs + 1)
-        if count > MAX_PROMPT_LOGPROBS:
-            raise InvalidRequestError(
-                f"The answer would hold {count} prompt logprobs; the limit is "
-                f"{MAX_PROMPT_LOGPROBS}. Ask for fewer prompts, samples or logprobs at once.",
-                "prompt",
-            )
+        return "".join(map(detokenizer.push, prepared.request.prompt_token_ids))
 
 
 class _Offsets:

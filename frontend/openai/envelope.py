@@ -2,6 +2,7 @@
 
 import time
 from abc import ABC, abstractmethod
+from dataclasses import replace
 from typing import ClassVar
 
 import msgspec
@@ -10,12 +11,15 @@ from engine_core.frontend.input_processor import PreparedRequest
 from engine_core.frontend.openai.logprobs import LogprobWriter
 from engine_core.frontend.openai.requests import GenerationRequest, StreamOptions
 from engine_core.frontend.outputs import CompletionOutput, RequestOutput
+from engine_core.frontend.serving.dialect import Echo
 from engine_core.frontend.serving.errors import StatusError
 from engine_core.frontend.serving.json_body import Body
 from engine_core.frontend.serving.served_model import ServedModel
 from engine_core.proto.validation import check_task
 
 _ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+
+_TOKEN_ID_JSON_BYTES = len("123456,")
 
 _encode = msgspec.json.Encoder().encode
 
@@ -54,8 +58,13 @@ class Envelope(ABC):
         self._return_token_ids = request.return_token_ids
         self._prompts: dict[int, RequestOutput] = {}  # the output that describes each prompt
         self._early: dict[int, list[CompletionOutput]] = {}
-        self._num_prompt_tokens = self._num_output_tokens = 0
+        self._num_prompt_tokens = self._num_output_tokens = self.num_sent_tokens = 0
         self._num_cached_tokens: dict[int, int] = {}
+
+    def echo(self) -> Echo:
+        """For an answer that describes each prompt once."""
+        tokens = sum(len(each.request.prompt_token_ids) for each in self.requests)
+        return Echo(tokens * _TOKEN_ID_JSON_BYTES if self._return_token_ids else 0, 1)
 
     def answer(self, outputs: list[RequestOutput]) -> Body:
         choices = [
@@ -66,10 +75,11 @@ class Envelope(ABC):
         return self._head | {"choices": choices, "usage": self._usage()}
 
     def events(self, position: int, output: RequestOutput) -> bytes:
-        events = b""
-        for completion in self._take(position, output):
-            events += self._chunk(self._choice(position, self._prompts[position], completion))
-        return events
+        self.num_sent_tokens = self._num_output_tokens
+        return b"".join(
+            self._chunk(self._choice(position, self._prompts[position], completion))
+            for completion in self._take(position, output)
+        )
 
     def last_events(self, error: StatusError | None) -> bytes:
         last = b""
@@ -106,7 +116,7 @@ class Envelope(ABC):
         if scored and output.prompt_logprobs is None:
             self._early.setdefault(position, []).extend(completions)
             return []
-        self._prompts[position] = output
+        self._prompts[position] = replace(output, outputs=[])
         self._num_prompt_tokens += len(output.prompt_token_ids)
         return self._early.pop(position, []) + completions
 

@@ -1,9 +1,13 @@
-"""Logprobs in the three shapes that clients read: completions', chat's and vLLM's by token id."""
+"""Logprobs in the three shapes that clients read: completions', chat's and vLLM's by token id.
+
+Each position is turned into JSON as soon as it is made, since as dicts it is five times the size.
+"""
 
 from collections.abc import Sequence
-from typing import Any
 
-from engine_core.frontend.outputs import PositionLogprobs
+import msgspec
+
+from engine_core.frontend.outputs import Logprob, PositionLogprobs
 from engine_core.frontend.serving.json_body import Body
 from engine_core.frontend.tokenizer import Tokenizer
 
@@ -25,7 +29,9 @@ class LogprobWriter:
                 position and max(position[token_id].logprob, FLOOR)
                 for token_id, position in zip(token_ids, scores, strict=True)
             ],
-            "top_logprobs": [position and self._by_spelling(position) for position in scores],
+            "top_logprobs": [
+                position and _json(self._by_spelling(position)) for position in scores
+            ],
             "text_offset": offsets,
         }
 
@@ -34,7 +40,7 @@ class LogprobWriter:
         for token_id, position in zip(token_ids, scores, strict=True):
             likeliest = sorted(position, key=lambda each: position[each].rank)[:top]
             alternatives = [self._entry(each, position) for each in likeliest]
-            content.append(self._entry(token_id, position) | {"top_logprobs": alternatives})
+            content.append(_json(self._entry(token_id, position) | {"top_logprobs": alternatives}))
         return {"content": content, "refusal": None}
 
     def _entry(self, token_id: int, position: PositionLogprobs) -> Body:
@@ -61,16 +67,16 @@ class LogprobWriter:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
 
 
-def by_token_id(scores: Scores) -> list[Any]:
+def by_token_id(scores: Scores) -> list[msgspec.Raw]:
+    def described(entry: Logprob) -> Body:
+        logprob = max(entry.logprob, FLOOR)
+        return {"logprob": logprob, "rank": entry.rank, "decoded_token": entry.decoded_token}
+
     return [
-        position
-        and {
-            token_id: {
-                "logprob": max(entry.logprob, FLOOR),
-                "rank": entry.rank,
-                "decoded_token": entry.decoded_token,
-            }
-            for token_id, entry in position.items()
-        }
+        _json(position and {token_id: described(entry) for token_id, entry in position.items()})
         for position in scores
     ]
+
+
+def _json(value: object) -> msgspec.Raw:
+    return msgspec.Raw(msgspec.json.encode(value))

@@ -3,7 +3,7 @@ waits, so the server and batch files can both run it, on any thread."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Generic, Protocol, TypeGuard, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeGuard, TypeVar
 
 from engine_core.frontend.input_processor import PreparedRequest
 from engine_core.frontend.outputs import RequestOutput
@@ -24,8 +24,19 @@ class Job(Protocol):
         """The whole answer, from each request's one output."""
 
 
+class Echo(NamedTuple):
+    """What an answer repeats of its prompts."""
+
+    json_bytes: int  # of their text and token ids, over all of its choices
+    logprob_copies: int  # how often it writes each prompt's logprobs, if it has them
+
+
 class StreamedJob(Job, Protocol):
-    """A job whose requests stream is answered with these."""
+    """A job that generates. If its requests stream, it is answered with its events."""
+
+    num_sent_tokens: int  # those of every call of `events` but the last
+
+    def echo(self) -> Echo: ...
 
     def events(self, position: int, output: RequestOutput) -> bytes:
         """The server-sent events for one output of `requests[position]`."""

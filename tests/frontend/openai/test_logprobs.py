@@ -1,5 +1,6 @@
 """Cases that no model produces on demand."""
 
+import json
 import math
 
 import msgspec
@@ -22,5 +23,5 @@ def test_minus_infinity_becomes_a_finite_floor_in_every_shape():
 def test_of_two_ids_that_are_spelt_alike_the_likelier_stands():
     unlikely, likely = Logprob(-5.0, 2, ""), Logprob(-1.0, 1, "")
     for position in ({510: unlikely, 511: likely}, {511: likely, 510: unlikely}):
-        written = WRITER.for_completion([510], [position], [0])
+        written = json.loads(msgspec.json.encode(WRITER.for_completion([510], [position], [0])))
         assert (written["token_logprobs"], written["top_logprobs"]) == ([-5.0], [{"": -1.0}])

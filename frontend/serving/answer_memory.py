@@ -1,0 +1,157 @@
+"""Bounds the memory that answers take, each by itself and all together.
+
+1. A request whose answer would be too large at the length that it asks for is refused at once.
+2. A large answer waits until there is room for its usual length.
+3. Answers are measured as they grow, and the one that passes a limit is ended with an error.
+
+The longest that an answer could be is never set aside. A chat with no `max_tokens` may fill the
+context, and few of those would then run at once.
+"""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncIterator
+from typing import Any, NamedTuple
+
+from engine_core.frontend.request_state import RequestState
+from engine_core.frontend.serving.answer_size import AnswerSize, answer_size
+from engine_core.frontend.serving.dialect import Job, is_streamed
+from engine_core.frontend.serving.errors import StatusError
+from engine_core.proto.messages import CoreInfo
+
+logger = logging.getLogger(__name__)
+
+MEASURE_SECONDS = 0.25
+
+# As multiples of the limit on one answer:
+ALL_ANSWERS = 4
+LARGE_ANSWERS = 3  # what may be set aside for them; the rest is for growth and for small ones
+SMALL_ANSWER = 1 / 256  # it never waits
+
+_ECHOES = "copies of its prompts and their logprobs"
+_REMEDY = "Ask for less at once, or raise --max-answer-bytes."
+
+
+class _Failure(NamedTuple):
+    """Not an error yet: with its traceback, that and the answer would keep each other in memory."""
+
+    status: int
+    code: str
+    message: str
+
+
+class _Answer:
+    def __init__(self, job: Job, size: AnswerSize, scope: asyncio.Timeout) -> None:
+        self.states: list[RequestState[Any]] = []
+        self.usual = size.whole(size.usual_tokens, size.unsent(size.usual_tokens))
+        self.extras = self.whole = 0
+        self.failure: _Failure | None = None
+        self._job, self._size, self._scope = job, size, scope
+
+    def measure(self) -> None:
+        made = sum(len(each.token_ids) for state in self.states for each in state.completions)
+        unsent = made - self._job.num_sent_tokens if is_streamed(self._job) else made
+        self.extras, self.whole = self._size.extras(unsent), self._size.whole(made, unsent)
+
+    def end(self, failure: _Failure) -> None:
+        logger.warning("Ended a request. %s", failure.message)
+        self.failure = failure
+        self._scope.reschedule(0)
+
+
+class AnswerMemory:
+    def __init__(self, info: CoreInfo, limit: int) -> None:
+        """`limit` is on the extras of one answer, in bytes."""
+        self._info = info
+        self._limit, self._total_limit = limit, ALL_ANSWERS * limit
+        self._answers: set[_Answer] = set()
+        self._large: set[_Answer] = set()
+        self._turn = asyncio.Lock()
+        self._freed = asyncio.Event()
+        self._timer: asyncio.TimerHandle | None = None
+
+    @contextlib.asynccontextmanager
+    async def room_for(self, job: Job) -> AsyncIterator[list[RequestState[Any]]]:
+        """Around making an answer and sending it. Give `Service` the list, to fill with the job's
+        states. Past a limit the block is cancelled, and raises `StatusError`."""
+        size = answer_size(job, self._info)
+        self._check(job, size)
+        answer = _Answer(job, size, scope := asyncio.timeout(None))
+        try:
+            async with scope:
+                await self._admit(answer)
+                yield answer.states
+        except TimeoutError:
+            if answer.failure is None:
+                raise
+            raise StatusError(*answer.failure) from None
+        finally:
+            self._answers.discard(answer)
+            self._large.discard(answer)
+            self._freed.set()
+
+    def _check(self, job: Job, size: AnswerSize) -> None:
+        request = job.requests[0].request
+        tokens, unsent = size.asked_tokens, size.unsent(size.asked_tokens)
+        of_prompts = ("vectors", "input") if request.pooling_params else (_ECHOES, "prompt")
+        counted = f"{tokens} tokens (prompts times n times max_tokens)"
+        if request.sampling_params.max_tokens is None:
+            counted += ", a guess since it has no max_tokens,"
+        for needed, limit, what, param in (
+            (size.fixed_extras, self._limit, *of_prompts),
+            (size.extras(unsent), self._limit, f"unstreamed logprobs for {counted}", "max_tokens"),
+            (size.whole(tokens, unsent), self._total_limit, counted, "max_tokens"),
+        ):
+            if needed > limit:
+                problem = (
+                    f"The answer's {what} would take {_mib(needed)}, and may take {_mib(limit)}."
+                )
+                raise StatusError(400, "answer_too_large", f"{problem} {_REMEDY}", param)
+
+    async def _admit(self, answer: _Answer) -> None:
+        if answer.usual > SMALL_ANSWER * self._limit:
+            async with self._turn:
+                while (
+                    self._large and self._set_aside() + answer.usual > LARGE_ANSWERS * self._limit
+                ):
+                    self._freed.clear()
+                    await self._freed.wait()
+            self._large.add(answer)
+        self._answers.add(answer)
+        self._measure_later()
+
+    def _set_aside(self) -> int:
+        return sum(max(each.usual, each.whole) for each in self._large)
+
+    def _measure_later(self) -> None:
+        if self._answers and not self._timer:
+            self._timer = asyncio.get_running_loop().call_later(MEASURE_SECONDS, self._measure)
+
+    def _measure(self) -> None:
+        for answer in list(self._answers):
+            answer.measure()
+            if answer.extras > self._limit or answer.whole > self._total_limit:
+                message = (
+                    f"The answer grew to {_mib(answer.whole)}, and may take "
+                    f"{_mib(self._total_limit)}, with {_mib(self._limit)} of unsent logprobs "
+                    "(--max-answer-bytes). Ask for less, or stream it and read it as it comes."
+                )
+                self._end(answer, _Failure(400, "answer_too_large", message))
+        while sum(each.whole for each in self._answers) > self._total_limit:
+            message = (
+                f"The answers in flight passed {_mib(self._total_limit)} ({ALL_ANSWERS} times "
+                "--max-answer-bytes), and this was the largest. Try again shortly."
+            )
+            largest = max(self._answers, key=lambda each: each.whole)
+            self._end(largest, _Failure(429, "queue_full", message))
+        self._timer = None
+        self._measure_later()
+
+    def _end(self, answer: _Answer, failure: _Failure) -> None:
+        self._answers.remove(answer)
+        answer.end(failure)
+
+
+def _mib(size: int) -> str:
+    return f"{size / 2**20:,.1f} MiB"
