@@ -28,7 +28,7 @@ if os.geteuid() == 0:
 
 
 class Browser(subprocess.Popen):
-    """One tab. Leaving the `with` block ends it."""
+    """One tab at a time. Leaving the `with` block ends it."""
 
     def __init__(self, profile):
         # Chromium reads commands from descriptor 3 and answers on 4.
@@ -42,10 +42,7 @@ class Browser(subprocess.Popen):
         )
         self.events = []
         self._ids, self._unread, self._tab = count(), b"", {}
-        target = self.command("Target.createTarget", url="about:blank")
-        self._tab = self.command("Target.attachToTarget", flatten=True, **target)
-        for domain in ("Page", "Runtime", "Log", "Network"):
-            self.command(f"{domain}.enable")
+        self._target = None
 
     def command(self, method, **params):
         message = {"id": next(self._ids), "method": method, "params": params} | self._tab
@@ -58,15 +55,20 @@ class Browser(subprocess.Popen):
     def seen(self, event):
         return [each["params"] for each in self.events if each["method"] == event]
 
-    def open(self, url, width=1280, height=720, scheme="light"):
-        screen = {"width": width, "height": height, "deviceScaleFactor": 1, "mobile": width < 600}
+    def open(self, url, width=1280, height=720, scheme="light", script=""):
+        """In a new tab, with a touch screen if it is narrow. `script` runs before the page's."""
+        self._replace_tab()
+        phone = width < 600
+        screen = {"width": width, "height": height, "deviceScaleFactor": 1, "mobile": phone}
         self.command("Emulation.setDeviceMetricsOverride", **screen)
+        self.command("Emulation.setTouchEmulationEnabled", enabled=phone)
         preference = {"name": "prefers-color-scheme", "value": scheme}
         self.command("Emulation.setEmulatedMedia", features=[preference])
-        self.events.clear()
-        self.command("Page.navigate", url=url)
-        while not self.seen("Page.loadEventFired"):
-            self.events.append(self._receive())
+        self.command("Page.addScriptToEvaluateOnNewDocument", source=script)
+        self._load("Page.navigate", url=url)
+
+    def reload(self):
+        self._load("Page.reload")
 
     def evaluate(self, expression):
         reply = self.command("Runtime.evaluate", expression=expression, returnByValue=True)
@@ -76,15 +78,49 @@ class Browser(subprocess.Popen):
     def each(self, selector, expression="it.textContent"):
         return self.evaluate(f"[...document.querySelectorAll({selector!r})].map(it=>{expression})")
 
-    def enter(self, selector, text):
-        """Type into a field, and press Enter."""
-        self.each(selector, "it.focus()")
+    def shown(self, selector):
+        """The text of each match that is displayed and has some."""
+        texts = self.each(selector, "it.checkVisibility() && it.textContent")
+        return list(filter(None, texts))
+
+    def fill(self, selector, text):
+        """Paste over what a field holds."""
+        self.each(selector, "it.focus() ?? it.select()")
         self.command("Input.insertText", text=text)
+
+    def enter(self, selector, text):
+        """Fill a field, and press Enter."""
+        self.fill(selector, text)
         key = {"key": "Enter", "text": "\r", "windowsVirtualKeyCode": 13}
         self.command("Input.dispatchKeyEvent", type="keyDown", **key)
 
+    def click(self, selector, times=1):
+        """With the mouse, so that each click goes to whatever is then at that place."""
+        boxes = self.each(selector, "it.getBoundingClientRect().toJSON()")
+        [box] = [box for box in boxes if box["width"]]
+        place = {"x": box["x"] + box["width"] / 2, "y": box["y"] + box["height"] / 2}
+        for number in range(1, times + 1):
+            for kind in ("mousePressed", "mouseReleased"):
+                press = {"type": kind, "button": "left", "clickCount": number}
+                self.command("Input.dispatchMouseEvent", **press, **place)
+
     def screenshot(self):
         return base64.b64decode(self.command("Page.captureScreenshot")["data"])
+
+    def _replace_tab(self):
+        old, self._tab = self._target, {}
+        self._target = self.command("Target.createTarget", url="about:blank")
+        if old:
+            self.command("Target.closeTarget", **old)
+        self._tab = self.command("Target.attachToTarget", flatten=True, **self._target)
+        for domain in ("Page", "Runtime", "Log", "Network"):
+            self.command(f"{domain}.enable")
+
+    def _load(self, method, **params):
+        self.events.clear()
+        self.command(method, **params)
+        while not self.seen("Page.loadEventFired"):
+            self.events.append(self._receive())
 
     def _receive(self):
         while b"\0" not in self._unread:

@@ -9,7 +9,17 @@ from importlib.resources import files
 from string import Template
 from typing import NamedTuple
 
-SCRIPTS = ("api.js", "cores.js", "chat.js")
+SCRIPTS = (
+    "elements.js",
+    "storage.js",
+    "api.js",
+    "settings.js",
+    "conversation.js",
+    "chat.js",
+    "cores.js",
+    "status.js",
+)
+"""They become one module, in which each uses only names from those before it."""
 
 
 class Page(NamedTuple):

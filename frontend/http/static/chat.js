@@ -1,98 +1,198 @@
-// The chat box. Whatever a user or a model wrote enters the page as text nodes only.
+// The chat box. It keeps two things true:
+//
+// - No message is lost. It is in the box or in the conversation, and both outlast a reload. One
+//   that gets no reply at all goes back to the box.
+// - The model is sent the conversation that is on screen, but for the turns marked as left out.
 
-let conversation = [];
-let answering = null; // the AbortController of the reply that is being written
+const NEAR_END_PIXELS = 40;
 
-function addMessage(role, text) {
-  const message = fromTemplate("message");
-  message.classList.add(role);
-  message.querySelector(".content").textContent = text;
-  byId("messages").append(message);
-  message.scrollIntoView({ block: "nearest" });
-  return message;
+const messageBox = byId("prompt");
+const log = byId("messages");
+
+let turns = []; // as conversation.js describes them
+let clearedTurns = []; // those that "New chat" removed, until the next message
+let answering = null; // while a reply is being written, its { controller, finished }
+
+const views = new WeakMap(); // each turn's element
+
+function addTurn(turn) {
+  const view = fromTemplate("turn");
+  view.querySelector(".user .content").textContent = turn.question;
+  view.querySelector(".assistant .reasoning").textContent = turn.reasoning;
+  view.querySelector(".assistant .content").textContent = turn.content;
+  view.querySelector(".retry").addEventListener("click", retry);
+  views.set(turn, view);
+  turns.push(turn);
+  log.append(view);
+  showEnding(turn);
 }
 
-// A reader who has scrolled up is left there.
-function write(element, text) {
-  const log = byId("messages");
-  const atEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 40;
-  if (text) element.append(text);
-  if (atEnd) log.scrollTop = log.scrollHeight;
+function removeLastTurn() {
+  const turn = turns.pop();
+  views.get(turn).remove();
+  return turn;
 }
 
-async function* events(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let unread = "";
-  for (;;) {
-    const { value, done } = await reader.read();
-    if (done) throw new Error("The connection closed before the reply ended.");
-    const complete = (unread + value).split("\n\n");
-    unread = complete.pop();
-    for (const event of complete) {
-      if (event === "data: [DONE]") return;
-      yield JSON.parse(event.slice("data: ".length));
-    }
-  }
+function showEnding(turn) {
+  const reply = views.get(turn).querySelector(".assistant");
+  const { kind, note } = turn.ending ?? { kind: "pending", note: "" };
+  reply.className = `message assistant ${kind}`;
+  reply.ariaBusy = !turn.ending; // so that a screen reader waits, and reads the reply whole
+  const label = ["stopped", "failed"].includes(kind) ? "Incomplete. " : "";
+  setText(reply.querySelector(".note"), label + note);
 }
 
-// Returns a line about how the reply went.
-async function streamReply(messages, reply, signal) {
-  const body = JSON.stringify({ messages, stream: true, stream_options: { include_usage: true } });
-  const sentAt = performance.now();
-  const response = await call("v1/chat/completions", { method: "POST", body, signal });
-  const firstAt = performance.now(); // the status comes with the first token
-  const facts = [`first token in ${whole(firstAt - sentAt)} ms`];
-  for await (const { error, usage, choices } of events(response)) {
-    if (error) throw new Error(error.message);
-    if (usage) facts.unshift(`${whole(usage.completion_tokens)} tokens`);
-    for (const { delta, finish_reason } of choices) {
-      write(reply.querySelector(".reasoning"), delta.reasoning);
-      write(reply.querySelector(".content"), delta.content);
-      if (finish_reason === "length") facts.push("cut off at the length limit");
-    }
-  }
-  return facts.join(" · ");
-}
-
-async function ask(content) {
-  const earlier = conversation; // which "New chat" may replace meanwhile
-  const question = { role: "user", content };
-  addMessage("user", content);
-  const reply = addMessage("assistant", "");
-  const { signal } = (answering = new AbortController());
-  reply.classList.add("pending");
-  byId("send").textContent = "Stop";
-  const note = await streamReply([...earlier, question], reply, signal).catch((error) => {
-    reply.classList.toggle("failed", !signal.aborted);
-    return signal.aborted ? "Stopped" : error.message;
+function setLeftOut(count) {
+  turns.forEach((turn, at) => {
+    turn.leftOut = at < count;
+    views.get(turn).classList.toggle("left-out", turn.leftOut);
   });
-  write(reply.querySelector(".note"), note);
-  // A question that got nothing, as one that is too long, must not spoil the next.
-  const answer = reply.querySelector(".content").textContent;
-  if (answer) earlier.push(question, { role: "assistant", content: answer });
-  reply.classList.remove("pending");
-  byId("send").textContent = "Send";
-  answering = null;
+  const messages = counted(2 * count, "message");
+  const note = `The model's context is full, so it no longer sees the first ${messages}.`;
+  setText(byId("context-note"), count ? note : "");
 }
 
-byId("compose").addEventListener("submit", () => {
-  const content = byId("prompt").value.trim();
-  if (answering) {
-    answering.abort();
-  } else if (content) {
-    byId("prompt").value = "";
-    ask(content);
+function showTurns(shown) {
+  turns = [];
+  log.replaceChildren();
+  shown.forEach(addTurn);
+  setLeftOut(shown.filter((turn) => turn.leftOut).length);
+  save("turns", turns);
+  scrollToEnd();
+}
+
+const distanceFromEnd = () => log.scrollHeight - log.scrollTop - log.clientHeight;
+
+function scrollToEnd() {
+  log.scrollTop = log.scrollHeight;
+}
+
+// Makes a change to the log and follows it down, unless the reader has scrolled up.
+function following(change) {
+  const atEnd = distanceFromEnd() < NEAR_END_PIXELS;
+  change();
+  if (atEnd) scrollToEnd();
+}
+
+// A notice, a growing message box or a phone's keyboard takes height from the log.
+function followResizing() {
+  let height = log.clientHeight;
+  new ResizeObserver(() => {
+    if (distanceFromEnd() < NEAR_END_PIXELS + height - log.clientHeight) scrollToEnd();
+    height = log.clientHeight;
+  }).observe(log);
+}
+
+function write(turn, delta) {
+  for (const part of ["reasoning", "content"].filter((each) => delta[each])) {
+    turn[part] += delta[part];
+    views.get(turn).querySelector(`.assistant .${part}`).append(delta[part]);
   }
-});
+}
 
-byId("prompt").addEventListener("keydown", (event) => {
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+function setDraft(text) {
+  messageBox.value = text;
+  save(messageBox.id, text);
+}
+
+function endLastTurn(ending) {
+  const turn = turns.at(-1);
+  if (turn.content || turn.reasoning) {
+    turn.ending = ending;
+    showEnding(turn);
+  } else {
+    removeLastTurn();
+    // Ahead of anything that was typed meanwhile, which is kept too.
+    setDraft([turn.question, messageBox.value].filter(Boolean).join("\n\n"));
+    const cause = ending.kind === "complete" ? "The model wrote nothing." : ending.note;
+    const tone = ending.kind === "failed" ? "bad" : "wary";
+    setTonedText(byId("problem"), tone, `${cause} Your message is back in the box.`);
+  }
+  save("turns", turns);
+}
+
+function ask(question) {
+  const earlier = [...turns];
+  const turn = { question, reasoning: "", content: "", ending: null, leftOut: false };
+  addTurn(turn);
+  save("turns", turns);
+  setText(byId("problem"), "");
+  setClearedTurns([]);
+  const controller = new AbortController();
+  const finished = answer(earlier, question, {
+    signal: controller.signal,
+    onAccepted: (leftOut) => following(() => setLeftOut(leftOut)),
+    onDelta: (delta) => following(() => write(turn, delta)),
+  }).then((ending) => {
+    following(() => endLastTurn(ending));
+    setAnswering(null);
+  });
+  setAnswering({ controller, finished });
+  scrollToEnd();
+}
+
+// Stop is a button of its own, beside Send, so that a double click on either does one thing.
+function setAnswering(value) {
+  answering = value;
+  if (document.activeElement === byId("stop")) messageBox.focus();
+  byId("stop").hidden = !answering;
+  byId("send").ariaDisabled = Boolean(answering); // `disabled` would drop the keyboard's focus
+}
+
+function setClearedTurns(value) {
+  clearedTurns = value;
+  byId("restore").hidden = !clearedTurns.length;
+}
+
+function send() {
+  const question = messageBox.value; // as it is, since its indent may be code's
+  if (answering || !question.trim() || !checkSettings()) return;
+  setDraft("");
+  ask(question);
+}
+
+function retry() {
+  if (answering || !checkSettings()) return;
+  log.focus(); // its button is about to go
+  ask(removeLastTurn().question);
+}
+
+async function stop() {
+  answering?.controller.abort();
+  await answering?.finished;
+}
+
+async function newChat() {
+  await stop();
+  if (turns.length) setClearedTurns(turns);
+  showTurns([]);
+  setText(byId("problem"), "");
+  messageBox.focus();
+}
+
+function restoreChat() {
+  showTurns(clearedTurns);
+  setClearedTurns([]);
+  messageBox.focus();
+}
+
+function sendOnEnter(event) {
+  // A touch screen's keyboard has no Shift+Enter, so there Enter begins a line.
+  const touch = matchMedia("(pointer: coarse)").matches;
+  if (event.key !== "Enter" || event.shiftKey || event.isComposing || touch) return;
   event.preventDefault();
-  if (!answering) byId("compose").requestSubmit();
-});
+  send();
+}
 
-byId("clear").addEventListener("click", () => {
-  answering?.abort();
-  conversation = [];
-  byId("messages").replaceChildren();
-});
+byId("compose").addEventListener("submit", send);
+byId("stop").addEventListener("click", stop);
+byId("clear").addEventListener("click", newChat);
+byId("restore").addEventListener("click", restoreChat);
+messageBox.addEventListener("keydown", sendOnEnter);
+// For the reply so far. A page is hidden before it is reloaded, and before a phone discards it.
+document.addEventListener("visibilitychange", () => save("turns", turns));
+
+followResizing();
+keepAcrossReloads(messageBox);
+showTurns(load("turns", []));
+if (turns.at(-1)?.ending === null) endLastTurn(INTERRUPTED);

@@ -1,11 +1,9 @@
 // A card for each core, with the last minute of its figures.
 
-const POLL_MS = 500;
-const PATIENCE_MS = 5000;
 const HISTORY_MS = 60_000;
+const MAX_GAP_MS = 5000;
 const SILENT_SECONDS = 2;
 
-const whole = (value) => Math.round(value).toLocaleString("en");
 const percent = (value) => `${+(100 * value).toFixed(1)}%`;
 
 // `least` is the lowest that the top of a chart's scale may be.
@@ -16,9 +14,15 @@ const CHARTS = [
   { name: "Prefix hit rate", fields: ["prefix_cache_hit_rate"], show: percent, least: 1 },
 ];
 
+// A core's condition is what it is doing if it is ready, and otherwise its state.
+const conditionOf = (core) => core.activity ?? core.state;
+const TONES = { serving: "good", down: "bad", refused: "bad", stale: "bad", unknown: "plain" };
+const toneOf = (condition) => TONES[condition] ?? "wary";
+
 class CoreCard {
   element = fromTemplate("core");
   history = [];
+  core = null; // its row in the last report
 
   constructor(rank) {
     this.element.querySelector("h2").textContent = `Core ${rank}`;
@@ -31,10 +35,12 @@ class CoreCard {
   }
 
   update(core, now) {
+    this.core = core;
+    const condition = conditionOf(core);
     const address = this.element.querySelector("code");
     setText(address, (address.title = core.address));
     setText(this.element.querySelector(".reason"), remark(core));
-    setBadge(this.element.querySelector(".badge"), core.state, core.state);
+    setTonedText(this.element.querySelector(".badge"), toneOf(condition), condition);
     this.history = this.history.filter(({ time }) => now - time <= HISTORY_MS);
     this.history.push({ time: now, load: core.load });
     CHARTS.forEach((chart, at) => draw(this.figures[at], chart, this.history));
@@ -42,7 +48,7 @@ class CoreCard {
 }
 
 function remark({ reason, load }) {
-  if (reason) return `${reason[0].toUpperCase()}${reason.slice(1)}.`;
+  if (reason) return sentence(reason);
   if (load?.age_seconds > SILENT_SECONDS) {
     return `It is in a step, so these figures are ${whole(load.age_seconds)} s old.`;
   }
@@ -70,7 +76,7 @@ function stretches(history, field, now, top) {
   let before = history[0].time;
   for (const { time, load } of history) {
     const value = load?.[field];
-    if (value == null || time - before > PATIENCE_MS) runs.push([]);
+    if (value == null || time - before > MAX_GAP_MS) runs.push([]);
     const point = [1 - (now - time) / HISTORY_MS, 1 - value / top];
     if (value != null) runs.at(-1).push(point.map((share) => (100 * share).toFixed(2)));
     before = time;
@@ -83,20 +89,9 @@ function roundUp(value) {
   return power * ([1, 2, 5].find((lead) => lead * power >= value) ?? 10);
 }
 
-// Only on a change, so that a selection lasts and a screen reader stays quiet.
-function setText(element, text) {
-  if (element.textContent !== text) element.textContent = text;
-}
+const cards = new Map(); // by rank
 
-function setBadge(badge, state, text) {
-  badge.dataset.state = state;
-  setText(badge, text);
-}
-
-const cards = new Map();
-
-function showReport({ model, cores }) {
-  setText(byId("model"), model);
+function showCores(cores) {
   for (const core of cores) {
     if (!cards.has(core.rank)) {
       cards.set(core.rank, new CoreCard(core.rank));
@@ -105,25 +100,14 @@ function showReport({ model, cores }) {
     cards.get(core.rank).update(core, performance.now());
   }
   for (const [rank, card] of cards) {
-    card.element.hidden = !cores.some((core) => core.rank === rank);
-  }
-  const ready = cores.filter((core) => core.state === "ready").length;
-  const state = ready === cores.length ? "ready" : ready ? "partial" : "down";
-  setBadge(byId("summary"), state, `${ready} of ${cores.length} ready`);
-}
-
-async function followCores() {
-  for (;;) {
-    if (!document.hidden) {
-      const report = await call("status", { signal: AbortSignal.timeout(PATIENCE_MS) })
-        .then((response) => response.json())
-        .catch(() => null);
-      byId("cores").classList.toggle("stale", !report);
-      if (report) showReport(report);
-      else if (!unlocking) setBadge(byId("summary"), "down", "No answer");
-    }
-    await (unlocking ?? new Promise((resolve) => setTimeout(resolve, POLL_MS)));
+    if (cores.some((core) => core.rank === rank)) continue;
+    card.element.remove();
+    cards.delete(rank);
   }
 }
 
-followCores();
+// With no report, the last state and figures must not pass for the present ones.
+function showCoresAsUnknown() {
+  const known = [...cards.values()].map((card) => card.core);
+  showCores(known.map(({ rank, address }) => ({ rank, address, state: "unknown" })));
+}

@@ -1,0 +1,62 @@
+// Follows GET /status, and says in the header and beside the message box how the engine is.
+
+const POLL_MS = 500;
+const PATIENCE_MS = 5000;
+
+let servedModel = null; // its entry in GET /v1/models, read again after each break in contact
+
+function showReport({ model, cores, waiting }) {
+  setText(byId("model"), (byId("model").title = model));
+  showCores(cores);
+  setTonedText(byId("summary"), ...summarize(cores));
+  setTonedText(byId("engine-note"), "wary", obstacles(cores, waiting).join(" "));
+}
+
+// A tone and a text, such as "1 of 2 serving" or "Paused".
+function summarize(cores) {
+  const conditions = cores.map(conditionOf);
+  const serving = conditions.filter((condition) => condition === "serving").length;
+  if (!serving && new Set(conditions).size === 1) {
+    return [toneOf(conditions[0]), capitalized(conditions[0])];
+  }
+  const tone = !serving ? "bad" : serving < cores.length ? "wary" : "good";
+  return [tone, `${serving} of ${cores.length} serving`];
+}
+
+// Sentences about whatever would keep a message from being answered now.
+function obstacles(cores, waiting) {
+  const found = [];
+  if (!servedModel.supported_tasks.includes("generate")) {
+    found.push("This model does not write text, so it cannot chat.");
+  }
+  if (!cores.some((core) => conditionOf(core) === "serving")) {
+    found.push("No core is serving.");
+    const example = cores.find((core) => core.reason);
+    if (example) found.push(sentence(`Core ${example.rank}: ${example.reason}`));
+  }
+  if (waiting) found.push(`${counted(waiting, "request")} waiting for a core.`);
+  return found;
+}
+
+function showNoReport(error) {
+  showCoresAsUnknown();
+  setTonedText(byId("summary"), "bad", "No answer");
+  setTonedText(byId("engine-note"), "bad", `${error.message} The page keeps trying.`);
+}
+
+async function refresh() {
+  const signal = AbortSignal.timeout(PATIENCE_MS);
+  try {
+    servedModel ??= await describeModel(signal);
+    showReport(await callForJson("status", { signal }));
+  } catch (error) {
+    if (!(error instanceof ApiError)) throw error;
+    servedModel = null; // the server may come back with another
+    if (!unlocking) showNoReport(error);
+  }
+}
+
+for (;;) {
+  if (!document.hidden) await refresh();
+  await (unlocking ?? new Promise((resolve) => setTimeout(resolve, POLL_MS)));
+}
