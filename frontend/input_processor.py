@@ -10,16 +10,18 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
-from msgspec.structs import replace
-
+from engine_core.frontend.lanes import charge
 from engine_core.frontend.prompts import UNSAMPLED, Prompt, PromptReader
-from engine_core.frontend.tokenizer import Encoded
-from engine_core.proto import checks
+from engine_core.frontend.text_encoder import Encoded, Text
+from engine_core.proto import checks, limits
 from engine_core.proto.errors import InvalidRequestError
 from engine_core.proto.messages import AdapterRef, CoreInfo, EngineCoreRequest
 from engine_core.proto.pooling_params import PoolingParams
 from engine_core.proto.sampling_params import RequestOutputKind, SamplingParams
 from engine_core.proto.validation import check_request, check_task
+
+SIZE_PER_REQUEST = 64
+"""About how many bytes take as long to tokenize as a request takes to check."""
 
 T = TypeVar("T")
 
@@ -52,19 +54,6 @@ class PreparedRequest:
     trace_headers: dict[str, str]
     new_turn: bool = False  # its output's text is decoded without the prompt
 
-    def children(self) -> list[EngineCoreRequest]:
-        """One request for each sample, holding only what the core acts on."""
-        parent = self.request
-        if parent.pooling_params:
-            return [parent]
-        first = parent.sampling_params.clone(n=1, stop=None, bad_words=None)
-        children = [replace(parent, sampling_params=first)]
-        if (n := parent.sampling_params.n) > 1:
-            others = first.clone(prompt_logprobs=None)  # so that they can share the first's blocks
-            indices = range(parent.child_index + 1, parent.child_index + n)
-            children += (replace(parent, sampling_params=others, child_index=i) for i in indices)
-        return children
-
 
 class InputProcessor:
     def __init__(
@@ -84,10 +73,8 @@ class InputProcessor:
         arrival_time = time.time()
         for task in {each.pooling.task if each.pooling else "generate" for each in orders}:
             check_task(task, self._info)
-        texts = _for_each(
-            lambda at: self._prompts.text_of(orders[at].prompt, self._most_tokens(orders[at])),
-            len(orders),
-        )
+        charge(SIZE_PER_REQUEST * len(orders))
+        texts = _for_each(lambda at: self._text(orders[at]), len(orders))
         encoded = self._prompts.encode_all([text for text in texts if text])
 
         def prepare(at: int) -> PreparedRequest:
@@ -98,15 +85,20 @@ class InputProcessor:
 
         return _for_each(prepare, len(orders))
 
+    def _text(self, order: Order) -> Text | None:
+        return self._prompts.text_of(order.prompt, order.pooling, self._most_tokens(order))
+
     def _request(self, order: Order, encoded: Encoded | None) -> EngineCoreRequest:
         request = self._prompts.request_for(order.prompt, encoded, self._most_tokens(order))
         if pooling := order.pooling:
-            request.pooling_params = pooling.clone(truncate_prompt_tokens=None)
+            request.pooling_params = self._prompts.pooling_for(pooling, encoded)
             request.sampling_params = UNSAMPLED
         else:
             request.pooling_params = None
             params = request.sampling_params = self._sampling(order)
             request.bad_words_token_ids += self._spelled(tuple(params.bad_words or ()))
+            lists = params.allowed_token_ids, params.logit_bias, params.stop_token_ids
+            charge(sum(len(ids or ()) for ids in (*lists, *request.bad_words_token_ids)))
         request.request_id = order.request_id
         request.priority = checks.integer("priority", order.priority, -(2**63)) or request.priority
         request.adapter = order.adapter or request.adapter
@@ -140,10 +132,14 @@ class InputProcessor:
     def _spell_bad_words(self, words: tuple[str, ...]) -> list[list[int]]:
         """A word has other tokens after a space than at the start of a line."""
         spellings = [lead + word.lstrip(" ") for word in words for lead in ("", " ")]
-        encoded = (
-            self._prompts.require_tokenizer("bad_words").encode(each, False) for each in spellings
-        )
-        return [token_ids for token_ids in encoded if token_ids]
+        charge(sum(SIZE_PER_REQUEST + len(each.encode()) for each in spellings))
+        spelled, num_tokens = [], 0
+        for each in spellings:
+            if token_ids := self._prompts.require_tokenizer("bad_words").encode(each, False):
+                spelled.append(token_ids)
+            if (num_tokens := num_tokens + len(token_ids)) > limits.MAX_BAD_WORD_TOKENS:
+                break  # the request will be refused
+        return spelled
 
 
 def read_trace_headers(headers: Mapping[str, str] | None) -> dict[str, str]:

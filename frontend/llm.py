@@ -93,15 +93,19 @@ class LLM(BlockingFrontend):
         *,
         pooling_task: PoolingTask | None = None,
         truncate_prompt_tokens: int | None = None,
+        prompt: str | None = None,
+        prompt_name: str | None = None,
         use_tqdm: bool = True,
         lora_request: OneOrEach[LoRARequest | None] = None,
         priority: OneOrEach[int] = 0,
         data_parallel_rank: int | None = None,
     ) -> list[Pooled]:
-        """As `generate`, but each prompt is pooled. `pooling_task` and `truncate_prompt_tokens`
-        replace those of the params."""
+        """As `generate`, but each prompt is pooled. `pooling_task`, `truncate_prompt_tokens`,
+        `prompt` and `prompt_name` replace those of the params."""
         given = {"task": pooling_task, "truncate_prompt_tokens": truncate_prompt_tokens}
         changes = {name: value for name, value in given.items() if value is not None}
+        if prompt is not None or prompt_name is not None:
+            changes |= {"prompt": prompt, "prompt_name": prompt_name}
         batch, params = _as_batch(prompts), []
         for each in _for_each("pooling_params", pooling_params, len(batch)):
             check_kind(each, PoolingParams)

@@ -3,20 +3,25 @@
 Nothing here shares a list with the caller, and any thread may use it.
 """
 
+import copy
 from collections.abc import Collection, Iterator, Mapping, Sequence, Sized
 from functools import cached_property
 from itertools import cycle
-from typing import TYPE_CHECKING, Any, NotRequired, TypedDict
+from typing import TYPE_CHECKING, Any, NotRequired, Self, TypedDict
 
 from msgspec.structs import replace
 
 from engine_core.frontend.images.download import download_images_blocking
-from engine_core.frontend.tokenizer import Encoded, Text, Tokenizer
+from engine_core.frontend.lanes import charge
+from engine_core.frontend.pooling_texts import PoolingTexts
+from engine_core.frontend.text_encoder import CHARS_AT_ONCE, Encoded, Text, position_past
+from engine_core.frontend.tokenizer import Tokenizer
 from engine_core.proto import checks
 from engine_core.proto.errors import ContextLengthError, InvalidRequestError
 from engine_core.proto.messages import CoreInfo, EngineCoreRequest
 from engine_core.proto.model_files import read_json
 from engine_core.proto.multimodal import MultiModalFeature
+from engine_core.proto.pooling_params import PoolingParams
 from engine_core.proto.sampling_params import RequestOutputKind, SamplingParams
 from engine_core.proto.validation import check_context, check_takes_images
 
@@ -26,6 +31,12 @@ if TYPE_CHECKING:
 MAX_CHARS_PER_TOKEN = 32
 MIN_CHARS_LIMIT = 2**18
 """A text longer than both limits is refused unread. Real text has about 4 characters a token."""
+
+BYTES_PER_TOKEN = 4
+"""A text with more, for each token of the context, is counted before it is tokenized whole."""
+
+MIN_COUNTED_TOKENS = 2**19
+"""A text that is only to be counted may have this many, however short the context is."""
 
 UNSAMPLED = SamplingParams(detokenize=False, output_kind=RequestOutputKind.FINAL_ONLY)
 """Those of a request that has no text and does not stream. Many short prompts to pool share them,
@@ -107,7 +118,14 @@ class PromptReader:
         self._files = files
         self._tokenizer = tokenizer
         self._max_chars = max(MIN_CHARS_LIMIT, MAX_CHARS_PER_TOKEN * info.max_model_len)
-        self._lowercases = bool(read_json(files, "sentence_bert_config.json").get("do_lower_case"))
+        self._max_tokens = info.max_model_len
+        self._ignored_at_end = _padding_of_scoring_decoder(info, files)
+
+    def for_counting(self) -> Self:
+        """A reader that also tokenizes texts which are far too long to run."""
+        reader = copy.copy(self)
+        reader._max_tokens = max(self._max_tokens, MIN_COUNTED_TOKENS)
+        return reader
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         # An empty text must stay empty, and not become a lone BOS.
@@ -121,23 +139,35 @@ class PromptReader:
             raise InvalidRequestError(message, param)
         return self._tokenizer
 
-    def text_of(self, prompt: Prompt, most_tokens: int | None) -> Text | None:
+    def text_of(
+        self, prompt: Prompt, pooling: PoolingParams | None, most_tokens: int | None
+    ) -> Text | None:
         """What must be tokenized for it, if anything. With `most_tokens` it is to be truncated."""
-        if isinstance(prompt, EngineCoreRequest):
+        if isinstance(prompt, EngineCoreRequest) or "prompt_token_ids" in as_fields(prompt):
+            if pooling and (asked := pooling.prompt or pooling.prompt_name):
+                name = "prompt" if pooling.prompt else "prompt_name"
+                checks.refuse(name, "unset beside token ids, which are run as they are", asked)
             return None
-        if "prompt_token_ids" in (fields := as_fields(prompt)):
-            return None
-        parts = [fields[name] for name in ("prompt", "text_pair") if name in fields]
-        if most_tokens:
-            parts = [each[: self._max_chars] if isinstance(each, str) else each for each in parts]
-        first, *second = map(self.checked, parts)
+        fields = as_fields(prompt)
+        read = self._cut if most_tokens else self.checked
+        first, *second = (read(fields[name]) for name in ("prompt", "text_pair") if name in fields)
         if not first:
             raise InvalidRequestError("The prompt is empty: it needs some text.", "prompt")
-        self.require_tokenizer("prompt")
-        return Text(first, second[0] if second else None, most_tokens)
+        texts, text = self._texts, Text(first, second[0] if second else None, most_tokens)
+        return texts.dress(text, read(texts.prompt(pooling))) if pooling else text
 
     def encode_all(self, texts: Sequence[Text]) -> Iterator[Encoded]:
-        return self.require_tokenizer("prompt").encode_all(texts) if texts else iter(())
+        return self._texts.encoder.encode_all(texts) if texts else iter(())
+
+    def pooling_for(self, params: PoolingParams, encoded: Encoded | None) -> PoolingParams:
+        """What is left for the core to do, once the prompt is tokens."""
+        skipped = self._texts.tokens_to_skip(self._texts.prompt(params), encoded) if encoded else 0
+        return params.clone(
+            truncate_prompt_tokens=None,
+            prompt=None,
+            prompt_name=None,
+            skip_tokens=max(params.skip_tokens, skipped),
+        )
 
     def request_for(
         self, prompt: Prompt, encoded: Encoded | None, most_tokens: int | None
@@ -149,13 +179,14 @@ class PromptReader:
         request = EngineCoreRequest("", [], UNSAMPLED, cache_salt=fields.get("cache_salt"))
         if encoded:
             request.prompt_token_ids = encoded.token_ids
-            # A tokenizer numbers the texts of a pair even for a model that has no use for that.
-            request.token_type_ids = encoded.type_ids if self._info.num_token_types > 1 else None
+            request.token_type_ids = encoded.type_ids if self._texts.has_token_types else None
         else:
             request.prompt_token_ids = fields["prompt_token_ids"]
             request.token_type_ids = fields.get("token_type_ids")
             request.mm_features = fields.get("mm_features") or []
             request = self._copy(request, most_tokens)
+        while len(ids := request.prompt_token_ids) > 1 and ids[-1] == self._ignored_at_end:
+            ids.pop()
         if images := images_of(fields):
             self._add_images(request, images, fields.get("mm_processor_kwargs"))
         elif "prompt" in fields and not request.mm_features:
@@ -163,15 +194,34 @@ class PromptReader:
         return request
 
     def checked(self, text: str) -> str:
-        """A text as it is to be tokenized. One that is too long to read is refused."""
+        """A text that is about to be tokenized. One that is surely too long is refused first."""
         if isinstance(text, str) and len(text) > self._max_chars:
-            raise ContextLengthError(
-                f"This model's maximum context length is {self._info.max_model_len} tokens, but "
-                f"the prompt has {len(text)} characters; at most {self._max_chars} are read.",
-                "prompt",
-            )
-        text = checks.text("prompt", text)
-        return text.lower() if self._lowercases else text
+            raise self._too_long(f"{len(text)} characters; at most {self._max_chars} are read")
+        size = len(checks.text("prompt", text).encode())
+        charge(size)
+        if size > max(CHARS_AT_ONCE, BYTES_PER_TOKEN * self._max_tokens):
+            tokenizer, most = self.require_tokenizer("prompt"), self._max_tokens
+            if position := position_past(tokenizer, text, most):
+                raise self._too_long(
+                    f"more than {most} in the first {position} of its {len(text)} characters"
+                )
+        return str(text)
+
+    def _cut(self, text: str) -> str:
+        """As `checked`, for a text that is to be truncated."""
+        if isinstance(text, str):
+            text = text[-self._max_chars :] if self._texts.keeps_end else text[: self._max_chars]
+        charge(len(checks.text("prompt", text).encode()))
+        return text
+
+    def _too_long(self, length: str) -> ContextLengthError:
+        generates = "generate" in self._info.supported_tasks
+        cut = "" if generates else ", or set truncate_prompt_tokens to -1 to have it cut"
+        return ContextLengthError(
+            f"This model's maximum context length is {self._info.max_model_len} tokens, but the "
+            f"prompt has {length}. Shorten it{cut}.",
+            "prompt",
+        )
 
     def _copy(self, request: EngineCoreRequest, most_tokens: int | None) -> EngineCoreRequest:
         token_ids, types = request.prompt_token_ids, request.token_type_ids
@@ -194,7 +244,9 @@ class PromptReader:
         if request.mm_features:
             checks.refuse("multi_modal_data", "unset beside mm_features", images)
         images = download_images_blocking(images, self.allowed_media_domains)
-        expanded = self._images.expand(request.prompt_token_ids, images, options)
+        expanded = self._images.expand(
+            request.prompt_token_ids, images, options, request.cache_salt
+        )
         request.prompt_token_ids, request.mm_features = expanded
 
     def _check_no_placeholder(self, token_ids: list[int]) -> None:
@@ -209,7 +261,19 @@ class PromptReader:
             )
 
     @cached_property
+    def _texts(self) -> PoolingTexts:
+        return PoolingTexts(self._info, self._files, self.require_tokenizer("prompt"))
+
+    @cached_property
     def _images(self) -> "ImageProcessor":
         from engine_core.frontend.images.processor import ImageProcessor  # it imports Pillow
 
         return ImageProcessor(self._files, self._tokenizer, self._info.max_model_len)
+
+
+def _padding_of_scoring_decoder(info: CoreInfo, files: dict[str, bytes]) -> int | None:
+    """transformers scores a decoder's last token that is not padding, which is often also EOS."""
+    if "score" not in info.supported_tasks or info.num_token_types:
+        return None
+    padding: int | None = read_json(files, "config.json").get("pad_token_id")
+    return padding

@@ -13,7 +13,6 @@ from engine_core.frontend.openai.requests import (
     PoolingRequest,
     RerankRequest,
     ScoreRequest,
-    Texts,
     read_job,
     split_prompts,
 )
@@ -25,8 +24,9 @@ from engine_core.frontend.serving.served_model import ServedModel
 from engine_core.proto import checks
 from engine_core.proto.pooling_params import PoolingParams
 
-MAX_PAIR_CHARS = 2**24
-"""Over all of a call's pairs. Each repeats the query, so a small body could ask for gigabytes."""
+MAX_CHARS = 2**24
+"""Over all of a call's texts. Each repeats the prompt, and each pair the query, so a small body
+could ask for gigabytes."""
 
 
 class _PoolingJob:
@@ -48,8 +48,14 @@ class _PoolingJob:
         pooling = PoolingParams(
             use_activation=request.use_activation,
             truncate_prompt_tokens=request.truncate_prompt_tokens,
+            prompt=request.prompt,
+            prompt_name=request.prompt_name,
             **params,
         )
+        texts = (each.get(name, "") for each in prompts for name in ("prompt", "text_pair"))
+        if (size := sum(map(len, texts)) + len(prompts) * len(request.prompt or "")) > MAX_CHARS:
+            wanted = f"at most {MAX_CHARS} characters, with any prompt and query for each"
+            checks.refuse(field, wanted, size)
         salted: list[Prompt] = [each | {"cache_salt": request.cache_salt} for each in prompts]
         orders = [Order(label, each, pooling, request.priority, adapter=adapter) for each in salted]
         with blaming(field, ["prompt"]):
@@ -86,7 +92,7 @@ class RerankJob(_PoolingJob):
     def __init__(self, model: ServedModel, body: Body) -> None:
         request = self._request = read_job(body, RerankRequest)
         self._texts = [each if isinstance(each, str) else each.text for each in request.documents]
-        pairs = _pairs(request.query, self._texts, ("query", "documents"))
+        pairs = text_pairs(request.query, self._texts, ("query", "documents"))
         super().__init__(model, request, "rerank-", "documents", pairs, task="score")
 
     def answer(self, outputs: list[Pooled]) -> Body:
@@ -104,20 +110,11 @@ class RerankJob(_PoolingJob):
 class ScoreJob(_PoolingJob):
     def __init__(self, model: ServedModel, body: Body) -> None:
         request = read_job(body, ScoreRequest)
-        pairs = _pairs(request.text_1, request.text_2, ("text_1", "text_2"))
+        pairs = text_pairs(request.text_1, request.text_2, ("text_1", "text_2"))
         super().__init__(model, request, "score-", "text_2", pairs, task="score")
 
     def answer(self, outputs: list[Pooled]) -> Body:
         return self._listing([{"object": "score", "score": _score(o)} for o in outputs], outputs)
-
-
-def _pairs(queries: Texts, documents: Texts, names: tuple[str, str]) -> Sequence[Any]:
-    pairs = text_pairs(queries, documents, names)
-    size = sum(len(pair["prompt"]) + len(pair["text_pair"]) for pair in pairs)
-    if size > MAX_PAIR_CHARS:
-        wanted = f"at most {MAX_PAIR_CHARS} characters, with the query for each"
-        checks.refuse(names[1], wanted, size)
-    return pairs
 
 
 def _score(output: Pooled) -> float:

@@ -138,6 +138,8 @@ class ChatRequest(GenerationRequest, kw_only=True):
 class PoolingRequest(JobRequest, kw_only=True):
     truncate_prompt_tokens: int | None = None
     use_activation: bool | None = None
+    prompt: str | None = None
+    prompt_name: str | None = None
 
 
 class EmbeddingRequest(PoolingRequest, kw_only=True):

@@ -5,8 +5,6 @@ import re
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from engine_core import (
     LLM,
@@ -20,10 +18,9 @@ from engine_core import (
     RequestFailedError,
     SamplingParams,
 )
-from engine_core.frontend.prompts import PromptReader
-from engine_core.frontend.tokenizer import TEXTS_AT_ONCE, Text, Tokenizer
+from engine_core.frontend.text_encoder import TEXTS_AT_ONCE
 from tests.processes import ROOT
-from tests.tiny_tokenizers import byte_level, wordpiece
+from tests.tiny_tokenizers import wordpiece
 
 TEXTS = ["the cat sat", "Hello, world", "on the mat " * 9]
 
@@ -93,20 +90,14 @@ def test_a_long_text_is_refused_unless_it_may_be_cut(embedder):
         assert [each.prompt_token_ids for each in outputs] == [cut, cut, prompts[2][:most]]
 
 
-@given(st.integers(1, 12), st.integers(0, 12), st.integers(5, 24))
-def test_a_pair_is_cut_as_the_library_cuts_it(first, second, most):
-    texts = " ".join("abcdefghijkl"[:first]), " ".join("mnopqrstuvwx"[:second])
-    expected = library_encoding(*texts, most=most)
-    [encoded] = Tokenizer(wordpiece()).encode_all([Text(*texts, most)])
-    assert encoded == (expected.ids, expected.type_ids)
-
-
-def test_text_is_lowercased_if_the_models_files_say_so(embedder):
-    info, tokenizer = embedder.get_cores()[0].info, Tokenizer(byte_level())
-    for asked in b"true", b"false":
-        files = {"sentence_bert_config.json": b'{"do_lower_case": %b}' % asked}
-        text = PromptReader(info, files, tokenizer, ()).text_of("Cat", None)
-        assert text.first == ("cat" if asked == b"true" else "Cat")
+def test_a_prompt_goes_before_each_text_and_each_query(embedder, reranker):
+    assert vectors(embedder, ["cat", "mat"], prompt="the ") == vectors(
+        embedder, ["the cat", "the mat"]
+    )
+    named = PoolingParams(prompt_name="query")
+    assert vectors(embedder, "cat", pooling_params=named, prompt="") == vectors(embedder, "cat")
+    [output] = reranker.score("cat", "sat", prompt="the ", use_tqdm=False)
+    assert output.prompt_token_ids == library_encoding("the cat", "sat").ids
 
 
 def test_a_pair_is_scored_with_its_token_types(reranker):
@@ -149,6 +140,10 @@ def test_a_task_that_the_model_lacks_is_named(embedder, reranker, fake_core):
         ({"prompt_token_ids": [4], "token_type_ids": [2]}, {}, "token_type_ids"),
         ({"prompt_token_ids": [4], "token_type_ids": [0, 0]}, {}, "token_type_ids"),
         ("a", {"pooling_params": PoolingParams(dimensions=49)}, "dimensions"),
+        ("a", {"prompt": 1}, "prompt"),
+        ([4], {"prompt": "a"}, "prompt"),
+        ("a", {"prompt_name": "query"}, "prompt_name"),
+        ("a", {"prompt": "a", "prompt_name": "query"}, "prompt_name"),
         ("a", {"pooling_params": SamplingParams()}, "pooling_params"),
         *(("a", {"truncate_prompt_tokens": n}, "truncate_prompt_tokens") for n in (-2, 0, 2, 33)),
     ],

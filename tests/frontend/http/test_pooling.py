@@ -85,6 +85,9 @@ def test_documents_are_ranked_by_their_scores(reranker, reranker_core):
         ("embeddings", {"input": "a", "ttft_deadline_ms": 50}, "ttft_deadline_ms"),
         ("embeddings", {"input": "a", "stream": True}, "stream"),
         ("embeddings", {"input": "a", "top_n": 1}, "top_n"),
+        ("embeddings", {"input": "a", "prompt_name": "query"}, "prompt_name"),
+        ("embeddings", {"input": "a", "prompt": ["a"]}, "prompt"),
+        ("embeddings", {"input": ["a"] * 4000, "prompt": "a" * 5000}, "input"),
         ("chat/completions", {"messages": ask("a")}, "model"),
         ("completions", {"prompt": "a"}, "model"),
         ("rerank", {"query": "", "documents": ["a"]}, "query"),
@@ -104,6 +107,11 @@ def test_bad_input_is_refused_by_its_field(embedder, reranker, path, body, param
     assert (reply.status, reply.error["param"]) == (400, param)
 
 
+def test_a_request_may_bring_a_prompt(embedder, embed):
+    [entry] = embedder.post("/v1/embeddings", {"input": "cat", "prompt": "the "}).json["data"]
+    assert [entry["embedding"]] == vectors(embed("the cat"))
+
+
 def test_another_routes_field_may_ask_for_nothing(embedder):
     idle = {"stream": False, "n": 1, "ttft_deadline_ms": None, "user": "u", "unheard_of": 1}
     assert embedder.post("/v1/embeddings", {"input": "a"} | idle).status == 200
@@ -111,7 +119,7 @@ def test_another_routes_field_may_ask_for_nothing(embedder):
 
 def test_a_batch_file_embeds(embedder_core, embed):
     requests = {
-        "a": ("embeddings", {"input": TEXTS}),
+        "a": ("embeddings", {"input": TEXTS, "prompt": "hello "}),
         "b": ("score", {"text_1": "a", "text_2": "b"}),
     }
     lines = [
@@ -124,5 +132,5 @@ def test_a_batch_file_embeds(embedder_core, embed):
     )
     rows = {row["custom_id"]: row for row in map(json.loads, done.stdout.splitlines())}
     answered = [each["embedding"] for each in rows["a"]["response"]["body"]["data"]]
-    assert answered == vectors(embed(TEXTS))
+    assert answered == vectors(embed(["hello " + text for text in TEXTS]))
     assert "does not support the task 'score'" in rows["b"]["error"]["message"]

@@ -1,0 +1,116 @@
+"""What sentence-transformers does to a text before its model reads it, as the model's files say.
+
+It puts a prompt, such as "query: ", before the text. For a model that was saved to take messages,
+the prompt and the text go into the chat template instead. The core has checked these files.
+"""
+
+import functools
+from typing import Any
+
+from engine_core.frontend.chat_template import ChatTemplate
+from engine_core.frontend.text_encoder import Encoded, Text, TextEncoder
+from engine_core.frontend.tokenizer import Tokenizer
+from engine_core.proto import checks
+from engine_core.proto.errors import InvalidRequestError
+from engine_core.proto.messages import CoreInfo
+from engine_core.proto.model_files import read_json, tokenizer_settings
+from engine_core.proto.pooling_params import PoolingParams
+
+
+class PoolingTexts:
+    def __init__(self, info: CoreInfo, files: dict[str, bytes], tokenizer: Tokenizer) -> None:
+        saved = read_json(files, "config_sentence_transformers.json")
+        self._prompts: dict[str, str | None] = saved.get("prompts") or {}
+        self._default_name: str | None = saved.get("default_prompt_name")
+        self._tokenizer = tokenizer
+
+        module = read_json(files, "sentence_bert_config.json")
+        self._message = (module.get("modality_config") or {}).get("message")
+        self._template = ChatTemplate(files)
+        self._variables = (module.get("processing_kwargs") or {}).get("chat_template") or {}
+        self._skips_prompt = not info.pools_prompt and not self._message
+
+        settings = tokenizer_settings(files)
+        kind = settings.get("tokenizer_class")
+        self._class_names_tokens = kind not in ("TokenizersBackend", "PreTrainedTokenizerFast")
+        extra = settings.get("extra_special_tokens") or settings.get("additional_special_tokens")
+        self._named_tokens = [*self._template.special_tokens.values(), *(extra or ())]
+        self.keeps_end = settings.get("truncation_side") == "left"
+        self.encoder = TextEncoder(tokenizer, keeps_end=self.keeps_end)
+        # A tokenizer numbers the texts of a pair even for a model that was never shown that.
+        inputs = settings.get("model_input_names")
+        typed = kind != "TokenizersBackend" if inputs is None else "token_type_ids" in inputs
+        self.has_token_types = typed and info.num_token_types > 1
+
+        # The texts of one call share their prompt.
+        self._closing = functools.lru_cache(8)(self._find_closing)
+        self._prompt_length = functools.lru_cache(8)(self._find_prompt_length)
+
+    def prompt(self, params: PoolingParams) -> str:
+        if params.prompt is not None:
+            return params.prompt
+        if params.prompt_name is not None and params.prompt_name not in self._prompts:
+            names = ", ".join(map(repr, self._prompts)) or "it has none, so give prompt instead"
+            checks.refuse(
+                "prompt_name", f"one of the model's prompts ({names})", params.prompt_name
+            )
+        return self._prompts.get(params.prompt_name or self._default_name or "") or ""
+
+    def dress(self, text: Text, prompt: str) -> Text:
+        """The text as the model is to read it."""
+        if not self._message:
+            return text._replace(first=prompt + text.first) if prompt else text
+        closing = self._closing(prompt, text.second is not None)
+        return Text(self._render(prompt, text.first, text.second), None, text.most_tokens, closing)
+
+    def tokens_to_skip(self, prompt: str, encoded: Encoded) -> int:
+        """How many of a text's first tokens are its prompt's, for a model that leaves those out."""
+        if not prompt or not self._skips_prompt:
+            return 0
+        if (length := self._prompt_length(prompt)) >= len(encoded.token_ids):
+            raise InvalidRequestError(
+                f"This model leaves the {length} tokens of its prompt out of a vector, and no "
+                "token follows them. Send a longer text, or let more of it be kept.",
+                "prompt",
+            )
+        return length
+
+    def _find_prompt_length(self, prompt: str) -> int:
+        """The library counts the prompt alone, less a last token that it knows as special."""
+        ids = self._tokenizer.encode(prompt)
+        named = self._tokenizer.decode(ids[-1:]) in self._named_tokens
+        added = ids[-1:] != self._tokenizer.encode(prompt, add_special_tokens=False)[-1:]
+        return len(ids) - (named or (added and self._class_names_tokens))
+
+    def _find_closing(self, prompt: str, paired: bool) -> list[int]:
+        """The tokens that the template puts after any text."""
+        first, second = (
+            self._tokenizer.encode(self._render(prompt, each, each if paired else None), False)
+            for each in ("0", "1 2 3 4")
+        )
+        for count, (a, b) in enumerate(zip(reversed(first), reversed(second), strict=False)):
+            if a != b:
+                return first[len(first) - count :]
+        roles = "'query' and 'document'" if paired else "'user'"
+        message = f"This model reads texts in its chat template, which leaves out those of {roles}."
+        raise InvalidRequestError(message, "model")
+
+    def _render(self, prompt: str, first: str, second: str | None) -> str:
+        from transformers.utils.chat_template_utils import render_jinja_template  # a slow import
+
+        turns = {"system": prompt} if prompt else {}
+        turns |= {"user": first} if second is None else {"query": first, "document": second}
+        flat = self._message["format"] == "flat"
+        messages: list[dict[str, Any]] = [
+            {"role": role, "content": text if flat else [{"type": "text", "text": text}]}
+            for role, text in turns.items()
+        ]
+        variables = self._template.special_tokens | self._variables
+        try:
+            [rendered], _ = render_jinja_template(
+                [messages], chat_template=self._template.source(), **variables
+            )
+        except Exception as error:  # a template is a program, and may raise anything
+            message = f"This model reads texts in its chat template, which failed: {error}"
+            raise InvalidRequestError(message, "prompt") from None
+        return rendered
