@@ -37,6 +37,11 @@ def open_model(checkpoint: Checkpoint, config: EngineConfig) -> ModelDescription
         _refuse_quantized(raw)
         architecture = _architecture(raw)
     scores, pools = architecture.endswith(_SCORES), _pools(checkpoint, config, architecture)
+    if pools:
+        with checkpoint.blaming("config.json"):
+            _refuse_own_class(raw, f"AutoModel{_SCORES if scores else ''}")
+    else:
+        checkpoint.fetch(["generation_config.json"])
     if config.model_impl != "transformers":
         try:
             if str(raw.get("model_type")) in ENCODERS:
@@ -66,6 +71,16 @@ def _refuse_quantized(raw: dict[str, Any]) -> None:
                     f"{key} is set, and quantized checkpoints cannot be read. "
                     "Use the original model, with --quantization."
                 )
+
+
+def _refuse_own_class(raw: dict[str, Any], loader: str) -> None:
+    """Such a class often has a decoder's config and weights, and attends in both directions."""
+    if isinstance(classes := raw.get("auto_map"), dict) and loader in classes:
+        raise ConfigError(
+            f"auto_map gives {loader} as {classes[loader]!r}, the checkpoint's own code, and "
+            f"embeddings and scores cannot run through that. If the code computes just what "
+            f"transformers' {raw.get('model_type')} does, take that entry out."
+        )
 
 
 def _refuse_ranks(checkpoint: Checkpoint, config: EngineConfig, reason: str) -> None:
@@ -176,6 +191,7 @@ def _pooled(model: ModelDescription, config: EngineConfig, spec: PoolingSpec) ->
         supported_tasks=(spec.task,),
         max_model_len=min(model.max_model_len, tuned or model.max_model_len),
         embedding_size=spec.width(model.hidden_size) if spec.task == "embed" else 0,
+        pools_prompt=spec.pools_prompt,
     )
 
 

@@ -3,7 +3,6 @@
 A step that we do not run is refused, since leaving it out would give plausible, wrong vectors.
 """
 
-import logging
 from pathlib import PurePosixPath
 from typing import Any, Literal
 
@@ -14,10 +13,25 @@ from engine_core.models.pooling import MODES, PoolingSpec, Projection
 from engine_core.models.settings import Size
 from engine_core.proto.errors import ConfigError
 
-logger = logging.getLogger(__name__)
-
 _TEXT_CONFIG = "sentence_bert_config.json"
+_OLDER_TEXT_CONFIGS = tuple(
+    f"sentence_{family}_config.json"
+    for family in ("roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
+)
 _MODEL_CONFIG = "config_sentence_transformers.json"
+_ADAPTER_CONFIG = "adapter_config.json"
+
+# For each task: what the library calls it, and which of the model's outputs it takes.
+_TASKS = {
+    "embed": ("feature-extraction", "last_hidden_state"),
+    "score": ("sequence-classification", "logits"),
+}
+
+# The library hands these on to transformers, and most of what they can hold changes a result.
+_PASSED_ON = ["model_args", "tokenizer_args", "config_args", "tokenizer_name_or_path"]
+_PASSED_ON += ["model_kwargs", "processor_kwargs", "config_kwargs", "processing_kwargs"]
+_HARMLESS = {"trust_remote_code", "dtype", "torch_dtype", "attn_implementation", "padding_side"}
+_NOT_TEMPLATE_VARIABLES = {"chat_template", "max_length", "restore_suffix", "truncation"}
 
 # Older files have a flag for each mode.
 _MODE_FLAGS = {"cls": "cls_token", "max": "max_tokens", "mean": "mean_tokens"}
@@ -39,22 +53,42 @@ class _Module(msgspec.Struct):
         return f"{self.path}/config.json"
 
 
-class _Dense(msgspec.Struct):
+class _OnVector(msgspec.Struct, kw_only=True):
+    module_input_name: Literal["sentence_embedding"] = "sentence_embedding"
+    module_output_name: Literal["sentence_embedding"] | None = None
+
+
+class _Dense(_OnVector):
     out_features: Size
     bias: bool = True
     activation_function: str = "torch.nn.Tanh"
-    module_input_name: Literal["sentence_embedding"] = "sentence_embedding"
-    module_output_name: Literal["sentence_embedding"] | None = None
     use_residual: bool = False
 
 
 class _Modes(msgspec.Struct):
     pooling_mode: str | list[str] | None = None
+    include_prompt: bool = True
+
+
+class _Modality(msgspec.Struct):
+    method: Literal["forward"]
+    method_output_name: str
+
+
+class _Message(_Modality):
+    format: Literal["flat", "structured"]
+
+
+class _Modalities(msgspec.Struct):
+    text: _Modality | None = None
+    message: _Message | None = None
 
 
 class _Text(msgspec.Struct):
     max_seq_length: Size | None = None
-    modality_config: dict[str, Any] | None = None
+    do_lower_case: bool | None = None
+    transformer_task: str | None = None
+    modality_config: _Modalities | None = None
 
 
 class _Saved(msgspec.Struct):
@@ -86,15 +120,22 @@ def read_embedding(checkpoint: Checkpoint, default_mode: str) -> PoolingSpec:
                 "Pooling, any number of Dense, and Normalize, in that order."
             )
     files = [modules[1].config, *(module.config for module in dense)]
-    checkpoint.fetch([*files, *(f"{module.path}/{WEIGHTS_FILE}" for module in dense)])
-    text, saved = _read_settings(checkpoint)
+    files += (f"{module.path}/{WEIGHTS_FILE}" for module in dense)
+    checkpoint.fetch(files, optional=[modules[-1].config])
+    if normalizes:
+        raw = checkpoint.read_json(modules[-1].config)
+        with checkpoint.blaming(modules[-1].config):
+            msgspec.convert(raw, _OnVector)
+    text, saved = _read_text(checkpoint, "embed"), _read_saved(checkpoint)
+    modes, pools_prompt = _read_modes(checkpoint, modules[1])
     return PoolingSpec(
         task="embed",
-        modes=_read_modes(checkpoint, modules[1]),
+        modes=modes,
         projections=tuple(_read_dense(checkpoint, module) for module in dense),
         activation=normalizes,
         max_seq_length=text.max_seq_length or _tokenizer_length(checkpoint),
         dimensions=saved.truncate_dim,
+        pools_prompt=pools_prompt,
     )
 
 
@@ -104,7 +145,7 @@ def read_scoring(checkpoint: Checkpoint, mode: str, head: tuple[Projection, ...]
         if len(modules) > 1:
             raise ConfigError(f"a classifier cannot be followed by {modules[1].kind}.")
     raw = checkpoint.read_json("config.json")
-    text, saved = _read_settings(checkpoint)
+    text, saved = _read_text(checkpoint, "score"), _read_saved(checkpoint)
     with checkpoint.blaming("config.json"):
         config = msgspec.convert(raw, _Classifier)
         labels = config.num_labels if config.id2label is None else len(config.id2label)
@@ -116,15 +157,15 @@ def read_scoring(checkpoint: Checkpoint, mode: str, head: tuple[Projection, ...]
             or config.sbert_ce_default_activation_function
         )
         sigmoid = _is(str(activation or "torch.nn.Sigmoid"), "Sigmoid")
-    length = (text.max_seq_length or _tokenizer_length(checkpoint)) if modules else None
+    length = text.max_seq_length or _tokenizer_length(checkpoint)
     return PoolingSpec(
         task="score", modes=(mode,), projections=head, activation=sigmoid, max_seq_length=length
     )
 
 
 def _read_modules(checkpoint: Checkpoint) -> list[_Module]:
-    # Another program may have cached the model without these.
-    checkpoint.fetch([MODULE_LIST, _TEXT_CONFIG, _MODEL_CONFIG])
+    """Without any Dropout, which acts only in training."""
+    checkpoint.fetch([MODULE_LIST], optional=[_ADAPTER_CONFIG])
     raw = read_json(checkpoint.folder / MODULE_LIST, [])
     with checkpoint.blaming(MODULE_LIST):
         modules = msgspec.convert(raw, list[_Module])
@@ -133,22 +174,31 @@ def _read_modules(checkpoint: Checkpoint) -> list[_Module]:
         for path in (module.path for module in modules[1:]):
             if PurePosixPath(path).name != path or path in ("", ".."):
                 raise ConfigError(f"the path {path!r} must name a folder beside it.")
-    return modules
+    if modules:
+        checkpoint.fetch([_TEXT_CONFIG, _MODEL_CONFIG], optional=_OLDER_TEXT_CONFIGS)
+        if (checkpoint.folder / _ADAPTER_CONFIG).exists():
+            raise ConfigError(
+                f"Cannot run {checkpoint.name!r}: sentence-transformers would apply the adapter "
+                f"that its {_ADAPTER_CONFIG} describes. Merge the adapter into the weights."
+            )
+    return [module for module in modules if module.kind != "Dropout"]
 
 
-def _read_modes(checkpoint: Checkpoint, module: _Module) -> tuple[str, ...]:
+def _read_modes(checkpoint: Checkpoint, module: _Module) -> tuple[tuple[str, ...], bool]:
+    """And whether the tokens of a prompt are pooled with those of the text."""
     raw = checkpoint.read_json(module.config)
     with checkpoint.blaming(module.config):
         if not raw:
             raise ConfigError(f"{MODULE_LIST} names this file, and it is missing or empty.")
-        named = msgspec.convert(raw, _Modes).pooling_mode
+        config = msgspec.convert(raw, _Modes)
+        named = config.pooling_mode
         flagged = [mode for mode in MODES if raw.get(f"pooling_mode_{_MODE_FLAGS.get(mode, mode)}")]
         modes = (named,) if isinstance(named, str) else tuple(named or flagged or ["mean"])
         if unknown := set(modes) - MODES.keys():
             raise ConfigError(
                 f"pooling_mode is {min(unknown)!r}; the supported ones are {', '.join(MODES)}."
             )
-    return modes
+    return modes, config.include_prompt
 
 
 def _read_dense(checkpoint: Checkpoint, module: _Module) -> Projection:
@@ -158,22 +208,55 @@ def _read_dense(checkpoint: Checkpoint, module: _Module) -> Projection:
         if dense.use_residual:
             raise ConfigError("use_residual is not supported.")
         tanh = _is(dense.activation_function, "Tanh")
+    if checkpoint.with_weights and not (checkpoint.folder / module.path / WEIGHTS_FILE).exists():
+        raise ConfigError(
+            f"The model {checkpoint.name!r} has no {module.path}/{WEIGHTS_FILE}. Pickled weights "
+            "are not read, since that can run code: save the model again, as safetensors."
+        )
     return Projection(f"{module.path}.linear", dense.out_features, dense.bias, tanh, module.path)
 
 
-def _read_settings(checkpoint: Checkpoint) -> tuple[_Text, _Saved]:
-    """Warns of what the library would add to each text, since here that is left to the caller."""
-    raw_text, raw_saved = map(checkpoint.read_json, (_TEXT_CONFIG, _MODEL_CONFIG))
-    with checkpoint.blaming(_TEXT_CONFIG):
-        text = msgspec.convert(raw_text, _Text)
+def _read_text(checkpoint: Checkpoint, task: str) -> _Text:
+    """The Transformer module's settings. A frontend acts on those that change a text."""
+    names = (name for name in (_TEXT_CONFIG, *_OLDER_TEXT_CONFIGS) if checkpoint.read_json(name))
+    name = next(names, _TEXT_CONFIG)
+    raw, (own_task, own_output) = checkpoint.read_json(name), _TASKS[task]
+    with checkpoint.blaming(name):
+        text = msgspec.convert(raw, _Text)
+        if text.do_lower_case and name != _TEXT_CONFIG:
+            raise ConfigError(f"do_lower_case is set. Rename the file to {_TEXT_CONFIG}.")
+        if text.transformer_task not in (None, own_task):
+            raise ConfigError(f"transformer_task is {text.transformer_task!r}, not {own_task!r}.")
+        if modalities := text.modality_config:
+            used = modalities.message or modalities.text
+            if (output := used and used.method_output_name) != own_output:
+                raise ConfigError(f"modality_config takes {output!r} for text, not {own_output!r}.")
+        for key in _PASSED_ON:
+            if changed := _changed_settings(raw.get(key)):
+                raise ConfigError(f"{key} sets {changed[0]}, which is not supported.")
+    return text
+
+
+def _changed_settings(settings: object) -> list[str]:
+    """Those that would change a result, but for a chat template's variables, which we pass on."""
+    if not isinstance(settings, dict):
+        return [repr(settings)] if settings else []
+    changed = settings.keys() - _HARMLESS
+    if isinstance(variables := settings.get("chat_template"), dict):
+        changed = changed - {"chat_template"} | variables.keys() & _NOT_TEMPLATE_VARIABLES
+    return sorted(changed)
+
+
+def _read_saved(checkpoint: Checkpoint) -> _Saved:
+    raw = checkpoint.read_json(_MODEL_CONFIG)
     with checkpoint.blaming(_MODEL_CONFIG):
-        saved = msgspec.convert(raw_saved, _Saved)
-    warning = "sentence-transformers would %s. To get its results, do that to the texts you send."
-    if prefix := (saved.prompts or {}).get(saved.default_prompt_name or ""):
-        logger.warning(warning, f"put {prefix!r} before each text for {checkpoint.name}")
-    if "message" in (text.modality_config or ()):
-        logger.warning(warning, f"put each text in the chat template of {checkpoint.name}")
-    return text, saved
+        saved = msgspec.convert(raw, _Saved)
+        # The library knows two names that a file need not list.
+        if saved.default_prompt_name not in (None, "query", "document", *(saved.prompts or ())):
+            raise ConfigError(
+                f"default_prompt_name {saved.default_prompt_name!r} is not in prompts."
+            )
+    return saved
 
 
 def _tokenizer_length(checkpoint: Checkpoint) -> int | None:
@@ -184,6 +267,8 @@ def _tokenizer_length(checkpoint: Checkpoint) -> int | None:
 
 def _is(activation: str, name: str) -> bool:
     """Whether torch's class of that name is meant. The only other choice is none."""
-    if activation.rpartition(".")[2] not in (name, "Identity"):
-        raise ConfigError(f"the activation is {activation!r}; it must be {name} or Identity.")
+    if not activation.startswith("torch.") or activation.split(".")[-1] not in (name, "Identity"):
+        raise ConfigError(
+            f"the activation is {activation!r}; it must be torch's {name} or Identity."
+        )
     return activation.endswith(name)

@@ -107,24 +107,17 @@ def test_a_saved_truncate_dim_cuts_the_vector(tmp_path, bert_states):
     (folder / "config_sentence_transformers.json").write_text('{"truncate_dim": 7}')
     model = Model(folder, **EXACT)
     assert model.description.embedding_size == 7
-    expected = unit([states.mean(axis=0)[:7] for states in bert_states])
+    expected = unit([states.mean(axis=0) for states in bert_states])[:, :7]
     assert_allclose(model.pooled(PROMPTS), expected, atol=1e-4)
+    assert_allclose(model.pooled(PROMPTS, activation=True), unit(expected), atol=1e-4)
+    assert_allclose(model.pooled(PROMPTS, dimensions=7), unit(expected), atol=1e-4)
 
 
-def test_there_is_a_warning_for_what_the_library_would_add_to_a_text(tmp_path, caplog):
-    folder = write_pooling(write_tiny_encoder(tmp_path))
-    text, saved = folder / "sentence_bert_config.json", folder / "config_sentence_transformers.json"
-    text.write_text(
-        '{"do_lower_case": true, "modality_config": {"text": {}}}'
-    )  # a frontend does it
-    saved.write_text('{"prompts": {"query": "Q: "}, "default_prompt_name": null}')
-    Model(folder)
-    assert not caplog.messages
-    edit_json(text, modality_config={"text": {}, "message": {}})
-    edit_json(saved, default_prompt_name="query")
-    Model(folder)
-    assert "put 'Q: ' before each text" in caplog.text
-    assert "in the chat template" in caplog.text
+def test_an_embedder_with_a_class_of_its_own_is_refused_but_may_generate(tmp_path):
+    folder = write_pooling(write_tiny_model(tmp_path, "qwen2", auto_map={"AutoModel": "my.Both"}))
+    with pytest.raises(ConfigError, match=r"auto_map gives AutoModel as 'my\.Both'"):
+        Model(folder)
+    assert Model(folder, runner="generate").description.supported_tasks == ("generate",)
 
 
 def test_the_pooling_files_are_part_of_the_digest(tmp_path):
