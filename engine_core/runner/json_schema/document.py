@@ -62,7 +62,7 @@ class Document:
         self._unread: list[tuple[str, Any, str]] = []
         dialect = str(written.get("$schema")) if isinstance(written, dict) else ""
         self._has_prefix_items = not re.search("draft-0|2019-09", dialect)
-        self._index = _Index(written, "id" if re.search("draft-0[34]", dialect) else "$id")
+        self._index = _Index(written, dialect)
 
         self.root = self._read(written, "#")
         while self._unread:
@@ -217,13 +217,17 @@ class Document:
 class _Index:
     """What each URI within a schema names."""
 
-    def __init__(self, root: Any, id_keyword: str) -> None:
+    def __init__(self, root: Any, dialect: str) -> None:
         self.is_dynamic = False  # whether a dynamic reference's target depends on the way to it
         self._named: dict[str, tuple[Any, str]] = {_ROOT_URI: (root, "#")}
         self._bases: dict[int, str] = {}
         self._dynamic_anchors: set[str] = set()
-        self._id_keyword = id_keyword
-        self._visit(root, _ROOT_URI, "#")
+        self._id_keyword = "id" if re.search("draft-0[34]", dialect) else "$id"
+        self._ref_hides_id = "draft-0" in dialect
+        # What an unknown keyword holds may be no schema, so its ids come after all others.
+        self._unvisited = [(root, _ROOT_URI, "#")]
+        for each in self._unvisited:
+            self._visit(*each)
 
     def find(self, holder: dict[str, Any], reference: str) -> tuple[Any, str] | None:
         """Generators often give a part an id and still refer from the root: that is tried too."""
@@ -252,7 +256,8 @@ class _Index:
                 self._visit(each, base, f"{place}/{index}")
         if not isinstance(at, dict):
             return
-        if isinstance(name := at.get(self._id_keyword), str):
+        hidden = self._ref_hides_id and "$ref" in at and place != "#"
+        if isinstance(name := at.get(self._id_keyword), str) and not hidden:
             base, anchor = _resolve(base, name)
             self._named.setdefault(f"{base}#{anchor}" if anchor else base, (at, place))
         for keyword in ("$anchor", "$dynamicAnchor", "$recursiveAnchor"):
@@ -268,8 +273,10 @@ class _Index:
             ):
                 for name, each in value.items():
                     self._visit(each, base, place + pointer(keyword, name))
-            elif isinstance(value, dict | list) and keyword not in _VALUES:
+            elif keyword in _ONE or keyword in _LISTS:
                 self._visit(value, base, place + pointer(keyword))
+            elif isinstance(value, dict | list) and keyword not in _VALUES:
+                self._unvisited.append((value, base, place + pointer(keyword)))
 
 
 def _resolve(base: str, reference: str) -> tuple[str, str]:

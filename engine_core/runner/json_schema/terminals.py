@@ -32,6 +32,11 @@ from engine_core.runner.json_schema.shapes import Bound, Number, Scalar, String,
 UNREACHABLE = 2**20
 """No output is this long, so a limit above it needs no place in the grammar."""
 
+MAX_DIVISOR = 4096
+"""llguidance's work to follow a remainder grows with the divisor."""
+
+LISTED_MULTIPLES = 1024
+
 BYTES = LLTokenizer("byte")
 
 _ESCAPED = '"\\' + "".join(map(chr, range(32)))
@@ -183,9 +188,10 @@ def number(shape: Number) -> str:
     syntax = rf"{_WHOLE}(\.[0-9]+)?"
     if shape.step:
         places = len(_digits(shape.step)[1])
-        if shape.step * 10**places != 1 and (rule := _multiples(shape)):
-            return rule
-        syntax = _WHOLE + rf"(\.[0-9]{{1,{places}}})?" * bool(places)
+        divisor = str(shape.step * 10**places)
+        if divisor.rstrip("0") != "1":
+            return _by_remainder(shape, places) or _first_multiples(shape)
+        syntax = f"(0|[1-9][0-9]*{divisor[1:]})" + rf"(\.[0-9]{{1,{places}}})?" * bool(places)
     parts = [f"/-?{syntax}/", r"~/-0(\.0*)?/"]
     if shape.fractional:
         parts.append(r"/.*\..*[1-9].*/")
@@ -209,20 +215,32 @@ def _within_doubles(shape: Number) -> Number:
     return shape.meet(inner) or shape
 
 
-def _multiples(shape: Number) -> str | None:
+def _by_remainder(shape: Number, places: int) -> str | None:
     """llguidance can follow a remainder, but it reads a schema's numbers as doubles."""
     assert shape.step
-    places = len(_digits(shape.step)[1])
-    if shape.step * 10**places >= 2**31 or places > 9:
+    limit = 10 ** (15 - places)
+    beyond = (shape.low and shape.low.value >= limit) or (shape.high and shape.high.value <= -limit)
+    if beyond or shape.step * 10**places > MAX_DIVISOR or places > 9:
         return None
     schema: dict[str, object] = {"type": "number" if places else "integer"}
-    limit = 10 ** (15 - places)
     for keyword, bound in (("minimum", shape.low), ("maximum", shape.high)):
         if bound:
             schema[keyword] = float(max(-limit, min(bound.value, limit)))
     schema |= {"multipleOf": float(shape.step), "x-guidance": {"whitespace_flexible": False}}
     rule = f"%json {json.dumps(schema)}"
     return None if LLMatcher.validate_grammar(f"start: {rule}") else rule
+
+
+def _first_multiples(shape: Number) -> str:
+    """Those nearest to 0, for a step that no grammar can follow."""
+    assert shape.step
+    first = -LISTED_MULTIPLES // 2 * shape.step
+    if shape.high:
+        first = min(first, shape.high.value - (LISTED_MULTIPLES - 1) * shape.step)
+    if shape.low:
+        first = max(first, shape.low.value)
+    multiples = (first + index * shape.step for index in range(LISTED_MULTIPLES))
+    return " | ".join(map(constant, filter(shape.admits, multiples)))
 
 
 def _below(bound: Fraction, inclusive: bool) -> str:
