@@ -70,10 +70,10 @@ class Tokenizer:
         encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
         return [encoding.ids for encoding in encodings]
 
-    def lay_out(self, *texts: str) -> list[tuple[int, int, int | None]]:
+    def lay_out(self, first: str, second: str | None = None) -> list[tuple[int, int, int | None]]:
         """For each token of a text or a pair, with its special tokens: its id, its type id, and
         which of the texts it is from (None for a special token)."""
-        encoding = self._backend.encode(*texts)
+        encoding = self._backend.encode(first, second)
         return list(zip(encoding.ids, encoding.type_ids, encoding.sequence_ids, strict=True))
 
     def with_special_tokens(self, token_ids: list[int]) -> list[int]:
@@ -163,7 +163,9 @@ class LiteralEncoder:
             for token_id in set(control_ids) - unknown
             if (word := model.id_to_token(token_id))
         }
-        self._real_ids |= {twin.token_to_id(token.content): [each] for each, token in added.items()}
+        real_ids = {token.content: token_id for token_id, token in added.items()}
+        for twin_id, token in twin.get_added_tokens_decoder().items():
+            self._real_ids[twin_id] = [real_ids[token.content]]
 
     def encode(self, pieces: Iterable[str | int]) -> list[int]:
         """Texts and controls, without special tokens around them."""

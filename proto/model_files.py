@@ -29,6 +29,7 @@ SLOW_TOKENIZER_FILE_NAMES = (
     "tokenizer.model",
     "sentencepiece.bpe.model",
     "spiece.model",
+    "tekken.json",
     "vocab.json",
     "vocab.txt",
     "merges.txt",

@@ -44,7 +44,7 @@ def complete_tokenizer(files: dict[str, bytes], pools: bool) -> bytes:
     try:
         # The vocabulary is most of the file, and is left unparsed.
         unparsed = msgspec.json.decode(text, type=dict[str, msgspec.Raw])
-        stored = {
+        stored: Json = {
             name: part if name == "model" else msgspec.json.decode(part)
             for name, part in unparsed.items()
         }
