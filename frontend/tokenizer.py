@@ -3,16 +3,12 @@
 import contextlib
 import re
 import secrets
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Iterable
 
 import tokenizers
 
-from engine_core.proto.errors import ConfigError, InvalidRequestError
+from engine_core.proto.errors import ConfigError
 from engine_core.proto.model_files import read_text, tokenizer_settings
-
-TEXTS_AT_ONCE = 256
-"""Enough to keep the library's threads busy, and few enough to hold all that it makes of them."""
 
 _BYTE_FALLBACK = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
@@ -22,17 +18,6 @@ _UNPRINTABLE = sorted(set(range(256)) - set(_PRINTABLE))
 _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(0x100 + index): byte for index, byte in enumerate(_UNPRINTABLE)
 }
-
-
-class Text(NamedTuple):
-    first: str
-    second: str | None = None
-    most_tokens: int | None = None  # cut it to this many, keeping its special tokens
-
-
-class Encoded(NamedTuple):
-    token_ids: list[int]
-    type_ids: list[int] | None  # for a pair
 
 
 class Tokenizer:
@@ -52,18 +37,6 @@ class Tokenizer:
         [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         ids: list[int] = encoding.ids
         return ids
-
-    def encode_all(self, texts: Sequence[Text]) -> Iterator[Encoded]:
-        """With special tokens. The error for a text is raised when that one is asked for."""
-        for start in range(0, len(texts), TEXTS_AT_ONCE):
-            batch = texts[start : start + TEXTS_AT_ONCE]
-            inputs = [each.first if each.second is None else each[:2] for each in batch]
-            for text, encoding in zip(batch, self._backend.encode_batch_fast(inputs), strict=True):
-                ids, types = encoding.ids, None if text.second is None else encoding.type_ids
-                if text.most_tokens and len(ids) > text.most_tokens:
-                    kept = _kept_positions(encoding.sequence_ids, text.most_tokens)
-                    ids, types = [ids[at] for at in kept], types and [types[at] for at in kept]
-                yield Encoded(ids, types)
 
     def encode_batch(self, texts: list[str]) -> list[list[int]]:
         """Without special tokens."""
@@ -110,29 +83,6 @@ class Tokenizer:
             if all(char in _BYTE_OF for char in spelling):
                 return bytes(_BYTE_OF[char] for char in spelling)
         return text.encode()
-
-
-def _kept_positions(owners: list[int | None], most: int) -> list[int]:
-    """Cut the end off the longer text first, as the library does. Its own truncation is a setting
-    that all threads would share. `owners` has 0 or 1 for a text's token, and None for the rest."""
-    lengths = [owners.count(0), owners.count(1)]
-    room = most - owners.count(None)
-    if room < sum(map(bool, lengths)):
-        raise InvalidRequestError(
-            f"truncate_prompt_tokens is {most}, which leaves no room for text beside the "
-            f"{most - room} special tokens.",
-            "truncate_prompt_tokens",
-        )
-    shorter = lengths.index(min(lengths))
-    lengths[shorter] = min(lengths[shorter], room // 2)
-    lengths[1 - shorter] = room - lengths[shorter]
-    kept = []
-    for position, owner in enumerate(owners):
-        if owner is not None:
-            lengths[owner] -= 1
-        if owner is None or lengths[owner] >= 0:
-            kept.append(position)
-    return kept
 
 
 class LiteralEncoder:

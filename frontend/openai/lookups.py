@@ -32,7 +32,7 @@ def tokenize(model: ServedModel, body: Body, images: list[Any]) -> Body:
         else read_request(body, TokenizeRequest)
     )
     model.choose(request.model)
-    reader = model.prompts
+    reader = model.prompts.for_counting()
     if isinstance(request, ChatPrompt):
         prompt = chat_prompt(model, reader, request, read_chat(request, body), images)
         tokens = prompt["prompt_token_ids"]

@@ -45,7 +45,10 @@ class Chats:
             backend.add_tokens(ADDED)
         files = tokenizer_files(backend, chat_template=template, **settings)
         info = SimpleNamespace(
-            max_model_len=4096, eos_token_ids=(EOS,), image_token_id=backend.token_to_id("<image>")
+            supported_tasks=("generate",),
+            max_model_len=4096,
+            eos_token_ids=(EOS,),
+            image_token_id=backend.token_to_id("<image>"),
         )
         self.tokenizer, template = load_tokenizer(files), ChatTemplate(files)
         self.render = ChatStyle(template, files, self.tokenizer, None, None).render
