@@ -13,7 +13,7 @@ from engine_core.proto.errors import ConfigError
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     for short, name, meaning in (
         ("-i", "--input-file", "the requests, as JSON, one a line"),
-        ("-o", "--output-file", "where rows are appended; ids that it has are not run again"),
+        ("-o", "--output-file", "where rows go; ids that it has answers for are not run again"),
     ):
         parser.add_argument(short, name, type=Path, required=True, metavar="FILE", help=meaning)
     add_flags(parser, ModelOptions, "the model, as requests see it")
@@ -25,10 +25,11 @@ def run(args: argparse.Namespace) -> None:
 
     options = read_flags(args, ModelOptions)
     tally = run_batch(lambda: open_core(args), args.input_file, args.output_file, options)
-    earlier = f" ({tally.earlier} of these in an earlier run)" if tally.earlier else ""
-    print(f"{tally.answered} answered, {tally.failed} failed{earlier}.", file=sys.stderr)
+    earlier = f" ({tally.earlier} in an earlier run)" if tally.earlier else ""
+    print(f"{tally.answered} answered{earlier}, {tally.failed} failed.", file=sys.stderr)
     if tally.first_failure:
         print(f"The first failure: {printable(tally.first_failure, 1000)}", file=sys.stderr)
+        print("Fix the causes and run this again to redo the failed lines.", file=sys.stderr)
     if tally.changed:
         raise ConfigError(
             f"{tally.changed} of the lines have changed since their ids were answered. Remove "

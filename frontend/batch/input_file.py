@@ -1,13 +1,80 @@
-"""Reads a batch's lines one at a time, so that a file of any size takes little memory."""
+"""Reads a batch's lines one at a time, so that a file of any size takes little memory.
 
+Lines often come from a table. A column with a gap holds its integers as floats and the gap as NaN
+or null, so in a line's own fields and its body's, `4.0` is 4 and NaN is absent.
+"""
+
+import hashlib
+import json
 from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import count
 from pathlib import Path
+from typing import Any, Literal
 
-from engine_core.frontend.batch.rows import Line
-from engine_core.proto.errors import ConfigError
+import msgspec
+
+from engine_core.frontend.batch.cells import is_missing, whole_as_int
+from engine_core.frontend.serving.json_body import Body, parse_object
+from engine_core.proto import checks
+from engine_core.proto.errors import ConfigError, InvalidRequestError
 
 MAX_LINE_CHARS = 16 * 2**20
+
+CustomId = str | int
+
+
+class Entry(msgspec.Struct):
+    """An input line, apart from its id."""
+
+    url: str
+    body: dict[str, Any]
+    method: Literal["POST"] = "POST"
+
+
+@dataclass(frozen=True)
+class Line:
+    number: int
+    text: str
+
+    @cached_property
+    def fields(self) -> Body:
+        """Raises `InvalidRequestError` if the line cannot be read."""
+        if len(self.text) > MAX_LINE_CHARS:
+            raise InvalidRequestError(f"The line has more than {MAX_LINE_CHARS} characters.")
+        try:
+            self.text.encode()
+        except UnicodeEncodeError as error:
+            message = f"The line is not UTF-8 at column {error.start + 1}. Save the file as UTF-8."
+            raise InvalidRequestError(message) from None
+        fields = _untabled(parse_object(self.text, "The line"))
+        if isinstance(fields.get("body"), dict):
+            fields["body"] = _untabled(fields["body"])
+        return fields
+
+    @property
+    def custom_id(self) -> CustomId:
+        """Raises `InvalidRequestError` if the line has none."""
+        given = self.fields.get("custom_id")
+        if type(given) is int:
+            return given
+        if not isinstance(given, str):
+            checks.refuse("custom_id", "a string or an integer", given)
+        return checks.phrase("custom_id", given)
+
+    @property
+    def digest(self) -> str:
+        """Of what it asks for, so that it survives the file's being loaded and saved again."""
+        try:
+            url, body = self.fields.get("url"), self.fields.get("body")
+            return _digest(json.dumps([url, sorted(body.items()) if type(body) is dict else body]))
+        except (InvalidRequestError, RecursionError):
+            return _digest(self.text)
+
+    def has_digest(self, digest: str) -> bool:
+        """Files of version 1 hold the digest of the text."""
+        return digest in (self.digest, _digest(self.text))
 
 
 def read_lines(path: Path) -> Iterator[Line]:
@@ -32,3 +99,12 @@ def count_lines(path: Path) -> int | None:
     if path.is_fifo() or path.is_char_device():
         return None
     return sum(1 for _ in read_lines(path))
+
+
+def _untabled(fields: Body) -> Body:
+    """Deeper values stay as they are: a template prints a tool's `1.0` and `1` differently."""
+    return {name: whole_as_int(value) for name, value in fields.items() if not is_missing(value)}
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="surrogateescape")).hexdigest()[:16]

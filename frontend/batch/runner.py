@@ -1,42 +1,58 @@
-"""Answers a batch file: every line gets one row, over however many runs that takes."""
+"""Answers a batch file: every line gets one row, over however many runs that takes.
+
+A row is a whole answer, or the line's own failure. Whatever passes, such as another client's pause
+or sleep, is waited out, and the line is run again from its start.
+"""
 
 import asyncio
 import contextlib
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
+from typing import NoReturn
 
 import uvloop
 from tqdm import tqdm
 
 from engine_core.client.core_client import CoreClient
-from engine_core.frontend.batch.input_file import MAX_LINE_CHARS, count_lines, read_lines
+from engine_core.frontend.batch.input_file import CustomId, Entry, Line, count_lines, read_lines
 from engine_core.frontend.batch.output_file import OutputFile
-from engine_core.frontend.batch.rows import Entry, Line, Row
+from engine_core.frontend.batch.provenance import Provenance
+from engine_core.frontend.batch.rows import Answer, Row
 from engine_core.frontend.openai.routes import OPENAI
+from engine_core.frontend.outputs import RequestAbortedError
 from engine_core.frontend.serving.dialect import Job, NeedsImages, is_streamed
 from engine_core.frontend.serving.errors import with_status
-from engine_core.frontend.serving.json_body import Body, checked_body, convert, parse_object
+from engine_core.frontend.serving.json_body import checked_body, convert
 from engine_core.frontend.serving.options import ModelOptions
 from engine_core.frontend.serving.presentation import present
 from engine_core.frontend.serving.service import Service
+from engine_core.frontend.terminal import printable
 from engine_core.proto import checks
 from engine_core.proto.errors import (
     ConfigError,
     EngineDeadError,
     EngineError,
+    EngineUnavailableError,
     InvalidRequestError,
 )
 
 LINES_PER_SEAT = 2
 """How many lines are in flight for each sequence that a core can run, so that it never waits."""
 
+WATCH_SECONDS = 0.2
+"""How often the cores' states are looked at, and the least time before a line is run again."""
+
+NOTICE_AFTER_TRIES = 10
+
 
 @dataclass(slots=True)
 class Tally:
     answered: int = 0
     failed: int = 0
-    earlier: int = 0  # of both, those that an earlier run wrote
+    earlier: int = 0  # of the answered, those that an earlier run wrote
     changed: int = 0  # of those, the ones whose line is no longer what it was
     first_failure: str | None = None
 
@@ -52,19 +68,35 @@ def run_batch(
         contextlib.closing(OutputFile(target)) as output,
         present(open_core, options) as (client, presentation),
         contextlib.closing(Service(client, presentation, None)) as service,
-        tqdm(total=total, desc="Answering", unit="line") as bar,
     ):
-        batch = _Batch(service, output, bar.update)
-        uvloop.run(batch.run(read_lines(source)))
+        model = service.model
+        provenance = Provenance(
+            str(target), output.origins, model.info, model.names, model.adapters
+        )
+        provenance.observe(states := [core.control for core in client.cores() if core.control])
+        provenance.check(max((state.weights_version for state in states), default=0))
+        if removed := output.remove_non_answers():
+            _say(f"Removed the rows that held no answer ({removed}), to run their lines again.")
+        with tqdm(total=total, desc="Answering", unit="line") as bar:
+            batch = _Batch(service, output, provenance, bar.update)
+            uvloop.run(batch.run(read_lines(source)))
     return batch.tally
 
 
 class _Batch:
-    def __init__(self, service: Service, output: OutputFile, on_line: Callable[[], object]) -> None:
+    def __init__(
+        self,
+        service: Service,
+        output: OutputFile,
+        provenance: Provenance,
+        on_line: Callable[[], object],
+    ) -> None:
         self.tally = Tally()
         self._service = service
         self._output = output
+        self._provenance = provenance
         self._on_line = on_line
+        self._may_retry = asyncio.Event()
 
     async def run(self, lines: Iterator[Line]) -> None:
         async def work() -> None:
@@ -76,68 +108,93 @@ class _Batch:
         usual = self._service.model.info
         seats = sum((core.info or usual).max_num_seqs for core in self._service.cores())
         try:
-            async with asyncio.TaskGroup() as workers:
-                for _ in range(LINES_PER_SEAT * seats):
-                    workers.create_task(work())
+            async with asyncio.TaskGroup() as tasks:
+                watcher = tasks.create_task(self._watch_cores())
+                await asyncio.wait(
+                    [tasks.create_task(work()) for _ in range(LINES_PER_SEAT * seats)]
+                )
+                watcher.cancel()
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
         finally:
             self._service.close()
 
+    async def _watch_cores(self) -> NoReturn:
+        """Hold retries back while no core serves, and say why. With no core at all they go ahead,
+        since it is a waiting request that starts the clock of the recovery timeout."""
+        told: list[str] = []
+        while True:
+            ready = [core for core in self._service.cores() if core.activity]
+            if ready and all(core.activity != "serving" for core in ready):
+                self._may_retry.clear()
+                reasons = [f"Core {core.rank}: {core.reason}." for core in ready]
+            else:
+                self._may_retry.set()
+                reasons = []
+            if reasons and reasons != told:
+                _say(f"Waiting; Ctrl-C loses no answer. {' '.join(reasons)}")
+            told = reasons
+            await asyncio.sleep(WATCH_SECONDS)
+
     async def _settle(self, line: Line) -> None:
         try:
-            custom_id, fields = self._identify(line)
+            custom_id = line.custom_id
+            if (first := self._output.claim(custom_id, line.number)) != line.number:
+                raise InvalidRequestError(f"The custom_id {custom_id!r} is taken by line {first}.")
         except InvalidRequestError as error:
-            if not self._settled_earlier(None, line):
-                self._write(line.unreadable(error))
+            self._write(Row.unreadable(line, error))
             return
-        if self._settled_earlier(custom_id, line):
+        if digest := self._output.answered_digest(custom_id):
+            self.tally.answered += 1
+            self.tally.earlier += 1
+            self.tally.changed += not line.has_digest(digest)
             return
+        for tries in count(1):
+            try:
+                self._write(await self._attempt(line, custom_id))
+                return
+            except (EngineUnavailableError, RequestAbortedError) as error:
+                if tries == NOTICE_AFTER_TRIES:
+                    _say(f"Line {line.number} is still being tried, after {tries} times: {error}")
+            await asyncio.sleep(WATCH_SECONDS)
+            await self._may_retry.wait()
+
+    async def _attempt(self, line: Line, custom_id: CustomId) -> Row:
+        """It raises whatever is no fault of the line's, which then stays to be done."""
         try:
-            job = await self._service.interpret(len(line.text), lambda: self._job(fields))
+            job = await self._service.interpret(len(line.text), lambda: self._job(line))
             if is_streamed(job):
                 checks.refuse("stream", "false in a batch", True)
-            row = line.answered(custom_id, await self._service.answer(job))
-        except EngineDeadError as error:  # no fault of the line's, so it stays to be done
+            body = await self._service.answer(job)
+        except EngineDeadError as error:
             raise EngineDeadError(f"{error} Run the same command to go on.") from None
+        except (EngineUnavailableError, RequestAbortedError):
+            raise
         except EngineError as error:
             refusal = with_status(error)
-            row = line.refused(custom_id, refusal, OPENAI.error_body(refusal))
-        self._write(row)
+            return Row.refused(line, custom_id, refusal, OPENAI.error_body(refusal))
+        answer = Answer.read(body)
+        self._provenance.observe(core.control for core in self._service.cores() if core.control)
+        fingerprint = answer.is_whole and self._provenance.admit(
+            answer.model, answer.weights_version
+        )
+        if not fingerprint:
+            raise RequestAbortedError("A pause, a sleep or an update of the weights cut it off.")
+        return Row.answered(line, custom_id, body, fingerprint)
 
-    def _identify(self, line: Line) -> tuple[str, Body]:
-        if len(line.text) > MAX_LINE_CHARS:
-            raise InvalidRequestError(f"The line has more than {MAX_LINE_CHARS} characters.")
-        try:
-            line.text.encode()
-        except UnicodeEncodeError as error:
-            message = f"The line is not UTF-8 at column {error.start + 1}. Save the file as UTF-8."
-            raise InvalidRequestError(message) from None
-        fields = parse_object(line.text, "The line")
-        custom_id = checks.phrase("custom_id", fields.get("custom_id"))
-        if (first := self._output.claim(custom_id, line.number)) != line.number:
-            raise InvalidRequestError(f"The custom_id {custom_id!r} is taken by line {first}.")
-        return custom_id, fields
-
-    def _job(self, fields: Body) -> Job | NeedsImages[Job]:
-        entry = convert({name: value for name, value in fields.items() if value is not None}, Entry)
+    def _job(self, line: Line) -> Job | NeedsImages[Job]:
+        entry = convert(line.fields, Entry)
         if entry.url not in OPENAI.endpoints:
             checks.refuse("url", " or ".join(OPENAI.endpoints), entry.url)
         return OPENAI.endpoints[entry.url](self._service.model, checked_body(entry.body))
 
-    def _settled_earlier(self, custom_id: str | None, line: Line) -> bool:
-        if earlier := self._output.earlier(custom_id, line.row_id):
-            self._count(earlier.failed)
-            self.tally.earlier += 1
-            self.tally.changed += earlier.digest != line.digest
-        return earlier is not None
-
     def _write(self, row: Row) -> None:
         self._output.append(row)
-        self._count(row.error is not None)
+        self.tally.failed += row.error is not None
+        self.tally.answered += row.error is None
         if row.error and not self.tally.first_failure:
             self.tally.first_failure = row.error.message
 
-    def _count(self, failed: bool) -> None:
-        self.tally.failed += failed
-        self.tally.answered += not failed
+
+def _say(notice: str) -> None:
+    tqdm.write(printable(notice, 1000), file=sys.stderr)

@@ -1,59 +1,13 @@
-import contextlib
 import json
 import signal
-import subprocess
 
 import psutil
 import pytest
 
 from engine_core.frontend.batch.input_file import MAX_LINE_CHARS
+from tests.frontend.batch.batches import Batch, line
 from tests.frontend.http.servers import ask, say
-from tests.processes import COMMAND, Core, wait_until
-
-
-def line(custom_id, url="/v1/completions", **body):
-    entry = {"custom_id": custom_id, "method": "POST", "url": url, "body": body}
-    return json.dumps(entry, ensure_ascii=False)
-
-
-class Batch:
-    def __init__(self, folder, core, *flags):
-        self.flags = flags
-        self.source, self.target, self.core = folder / "in.jsonl", folder / "out.jsonl", core
-
-    def write(self, lines):
-        self.source.write_bytes("\n".join(lines).encode(errors="surrogateescape"))
-
-    def command(self):
-        files = ["-i", self.source, "-o", self.target]
-        return [COMMAND, "batch", *files, *(self.flags or ["--connect", self.core.address])]
-
-    def run(self, status=0, **options):
-        result = subprocess.run(self.command(), capture_output=True, text=True, **options)
-        assert result.returncode == status and "Traceback" not in result.stderr, result.stderr
-        return result
-
-    @contextlib.contextmanager
-    def started(self):
-        """It is killed on leaving."""
-        with subprocess.Popen(self.command(), stderr=subprocess.PIPE, text=True) as process:
-            try:
-                yield process
-            finally:
-                process.kill()
-
-    def count(self):
-        return self.target.read_bytes().count(b"\n") if self.target.exists() else 0
-
-    def rows(self):
-        return [json.loads(row) for row in self.target.read_bytes().splitlines()]
-
-    def texts(self):
-        return sorted(
-            (row["custom_id"], row["response"]["body"]["choices"][0]["text"])
-            for row in self.rows()
-            if not row["error"]
-        )
+from tests.processes import Core, wait_until
 
 
 @pytest.fixture
@@ -80,8 +34,33 @@ def test_crlf_a_byte_order_mark_and_blank_lines_change_nothing(batch):
     batch.run()
     assert batch.texts() == [("2", "c"), ("é", "a\u2028b")]
     batch.write(lines)
-    assert "2 answered, 0 failed (2 of these in an earlier run)" in batch.run().stderr
+    assert "2 answered (2 in an earlier run), 0 failed" in batch.run().stderr
     assert batch.count() == 2
+
+
+def test_it_takes_what_pandas_writes(batch):
+    """The first two are as from `to_json`, and the third as from `json.dumps` of a record."""
+    batch.write(
+        [
+            r'{"custom_id":1,"url":"\/v1\/completions","body":{"prompt":"<|say|>abcdefg<|say|>",'
+            r'"max_tokens":4.0,"n":1.0,"seed":null,"logprobs":0.0,"temperature":1.0}}',
+            r'{"custom_id":2.0,"method":null,"url":"\/v1\/completions","body":{"prompt":"a",'
+            r'"seed":1.152921505e+18}}',
+            '{"custom_id": 3.0, "method": NaN, "url": "/v1/completions", "body": {"prompt": '
+            '"<|say|>abcdefg<|say|>", "max_tokens": NaN}}',
+            line(4, prompt="a", max_tokens=4.5),
+            line("1", prompt="a"),
+            line(True, prompt="a"),
+        ]
+    )
+    for earlier in (0, 2):
+        assert batch.run_here().earlier == earlier
+        assert batch.texts() == [("1", "abcd"), ("3", "abcdefg")]
+        rows = sorted(batch.rows(), key=lambda row: row["id"].rpartition("_")[2])
+        assert json.dumps([row["custom_id"] for row in rows]) == "[1, 2, 3, 4, null, null]"
+        causes = ["seed must be an integer", "got 4.5", "taken by line 1", "string or an integer"]
+        for row, cause in zip([row for row in rows if row["error"]], causes, strict=True):
+            assert cause in row["error"]["message"]
 
 
 def test_each_bad_line_gets_one_row_with_its_number_however_often_it_is_run(batch):
@@ -89,7 +68,7 @@ def test_each_bad_line_gets_one_row_with_its_number_however_often_it_is_run(batc
         ("{oops", None, "not valid JSON"),
         ("[]", None, "JSON object"),
         ("[" * 5000, None, "nested"),
-        (line(7, prompt="a"), None, "custom_id"),
+        (line(7.5, prompt="a"), None, "custom_id"),
         (line("good", prompt="b"), None, "taken by line 1"),
         (line("latin", prompt="caf\udce9"), None, "not UTF-8"),
         (line("long", prompt="a" * MAX_LINE_CHARS), None, "characters"),
@@ -101,8 +80,8 @@ def test_each_bad_line_gets_one_row_with_its_number_however_often_it_is_run(batc
         (line("fails", prompt="<|fail|>"), "fails", "told to fail"),
     ]
     batch.write([line("good", prompt=say("a")), "", *(text for text, _, _ in bad)])
-    for _ in range(2):
-        assert f"1 answered, {len(bad)} failed" in batch.run().stderr
+    for earlier in ("", " (1 in an earlier run)"):
+        assert f"1 answered{earlier}, {len(bad)} failed" in batch.run().stderr
         errors = sorted((r for r in batch.rows() if r["error"]), key=lambda r: r["error"]["line"])
         for number, (row, (_, custom_id, cause)) in enumerate(zip(errors, bad, strict=True), 3):
             assert row["custom_id"] == custom_id and cause in row["error"]["message"]
