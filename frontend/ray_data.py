@@ -6,6 +6,7 @@ that is refused, fails or is cut off gets an `error` and costs the others nothin
 
 import os
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 from engine_core.frontend.batch.cells import is_missing, whole_as_int
@@ -35,6 +36,8 @@ class BatchGenerator:
         self,
         model: str | os.PathLike[str],
         sampling_params: SamplingParams | None = None,
+        *,
+        allow_control_tokens: bool = False,
         **options: Any,
     ) -> None:
         """`options` are those of `LLM`. A row's `sampling_params` go on top of these."""
@@ -42,7 +45,9 @@ class BatchGenerator:
         if (cpus := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():
             options.setdefault("threads", int(cpus))
         check_kind(sampling_params, SamplingParams)
+        checks.flag("allow_control_tokens", allow_control_tokens)
         self._engine = LLMEngine(model, **options)
+        self._render = partial(self._engine.render_chat, allow_control_tokens=allow_control_tokens)
         self._params = sampling_params or self._engine.get_default_sampling_params()
 
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
@@ -82,7 +87,7 @@ class BatchGenerator:
         params = self._params_with(row.pop("sampling_params", {}))
         if len(row) != 1:
             checks.refuse("A row", f"filled in for one of {', '.join(INPUTS)}", list(row))
-        prompt: Any = self._engine.render_chat(row["messages"]) if "messages" in row else row
+        prompt: Any = self._render(row["messages"]) if "messages" in row else row
         self._engine.add_request(request_id, prompt, params)
 
     def _params_with(self, changes: Any) -> SamplingParams:

@@ -48,6 +48,11 @@ class Line:
         except UnicodeEncodeError as error:
             message = f"The line is not UTF-8 at column {error.start + 1}. Save the file as UTF-8."
             raise InvalidRequestError(message) from None
+        if self.text.startswith("["):
+            raise InvalidRequestError(
+                "The line must be a JSON object, and not an array. Write one request a line, as "
+                "pandas' to_json does with lines=True."
+            )
         fields = _untabled(parse_object(self.text, "The line"))
         if isinstance(fields.get("body"), dict):
             fields["body"] = _untabled(fields["body"])

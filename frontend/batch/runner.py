@@ -9,6 +9,7 @@ import contextlib
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from http import HTTPStatus
 from itertools import count
 from pathlib import Path
 from typing import NoReturn
@@ -23,6 +24,7 @@ from engine_core.frontend.batch.provenance import Provenance
 from engine_core.frontend.batch.rows import Answer, Row
 from engine_core.frontend.openai.routes import OPENAI
 from engine_core.frontend.outputs import RequestAbortedError
+from engine_core.frontend.serving.answer_memory import AnswerMemory
 from engine_core.frontend.serving.dialect import Job, NeedsImages, is_streamed
 from engine_core.frontend.serving.errors import with_status
 from engine_core.frontend.serving.json_body import checked_body, convert
@@ -78,7 +80,8 @@ def run_batch(
         if removed := output.remove_non_answers():
             _say(f"Removed the rows that held no answer ({removed}), to run their lines again.")
         with tqdm(total=total, desc="Answering", unit="line") as bar:
-            batch = _Batch(service, output, provenance, bar.update)
+            memory = AnswerMemory(model.info, options.max_answer_bytes)
+            batch = _Batch(service, memory, output, provenance, bar.update)
             uvloop.run(batch.run(read_lines(source)))
     return batch.tally
 
@@ -87,12 +90,14 @@ class _Batch:
     def __init__(
         self,
         service: Service,
+        memory: AnswerMemory,
         output: OutputFile,
         provenance: Provenance,
         on_line: Callable[[], object],
     ) -> None:
         self.tally = Tally()
         self._service = service
+        self._memory = memory
         self._output = output
         self._provenance = provenance
         self._on_line = on_line
@@ -165,13 +170,16 @@ class _Batch:
             job = await self._service.interpret(len(line.text), lambda: self._job(line))
             if is_streamed(job):
                 checks.refuse("stream", "false in a batch", True)
-            body = await self._service.answer(job)
+            async with self._memory.room_for(job) as states:
+                body = await self._service.answer(job, states)
         except EngineDeadError as error:
             raise EngineDeadError(f"{error} Run the same command to go on.") from None
         except (EngineUnavailableError, RequestAbortedError):
             raise
         except EngineError as error:
             refusal = with_status(error)
+            if refusal.status == HTTPStatus.TOO_MANY_REQUESTS:  # the other lines took its room
+                raise RequestAbortedError(str(refusal)) from None
             return Row.refused(line, custom_id, refusal, OPENAI.error_body(refusal))
         answer = Answer.read(body)
         self._provenance.observe(core.control for core in self._service.cores() if core.control)

@@ -16,6 +16,7 @@ from engine_core import (
 )
 from engine_core.frontend import ray_data
 from tests.cluster import real_ray
+from tests.tiny_tokenizers import EOS, SPECIALS
 
 PARAMS = SamplingParams(max_tokens=8, ignore_eos=True, seed=5)
 HELLO = [{"role": "user", "content": "hello"}]
@@ -87,6 +88,19 @@ def test_a_bad_row_gets_an_error_and_the_rest_their_answers(tiny_model, expected
     with pytest.raises(ConfigError, match=r"one of the columns .* but have \['text'\]"):
         generator({"text": ["hello"]})
     generator.close()
+
+
+def test_control_tokens_in_a_message_are_text_unless_they_are_allowed(fake_core, monkeypatch):
+    monkeypatch.setattr(
+        ray_data, "LLMEngine", lambda *_, **__: LLMEngine.connect(fake_core.address)
+    )
+    counts = []
+    for options in ({}, {"allow_control_tokens": True}):
+        generator = BatchGenerator("fake", PARAMS, **options)
+        answered = generator({"messages": [[{"role": "user", "content": SPECIALS[EOS]}]]})
+        generator.close()
+        counts += answered["num_input_tokens"]
+    assert counts[0] > counts[1] > 0
 
 
 def test_a_row_that_is_cut_off_is_an_error_and_no_answer(fake_core, monkeypatch):

@@ -5,6 +5,8 @@ import psutil
 import pytest
 
 from engine_core.frontend.batch.input_file import MAX_LINE_CHARS
+from engine_core.frontend.serving.errors import StatusError
+from engine_core.frontend.serving.service import Service
 from tests.frontend.batch.batches import Batch, line
 from tests.frontend.http.servers import ask, say
 from tests.processes import Core, wait_until
@@ -66,8 +68,9 @@ def test_it_takes_what_pandas_writes(batch):
 def test_each_bad_line_gets_one_row_with_its_number_however_often_it_is_run(batch):
     bad = [
         ("{oops", None, "not valid JSON"),
-        ("[]", None, "JSON object"),
-        ("[" * 5000, None, "nested"),
+        ("[]", None, "one request a line"),
+        ("7", None, "JSON object"),
+        ('{"a":' + "[" * 5000, None, "nested"),
         (line(7.5, prompt="a"), None, "custom_id"),
         (line("good", prompt="b"), None, "taken by line 1"),
         (line("latin", prompt="caf\udce9"), None, "not UTF-8"),
@@ -138,6 +141,28 @@ def test_there_are_enough_lines_in_flight_for_every_core(tmp_path, new_address, 
         with batch.started():
             wait_until(lambda: fake_core.stats()["num_running_reqs"] > 2)
     fake_core.wait_until_idle()
+
+
+def test_a_line_whose_answer_is_too_large_fails_alone(batch):
+    huge = line("huge", prompt="a", n=1024, logprobs=20, max_tokens=4000)
+    batch.write([huge, line("small", prompt=say("a"))])
+    batch.run_here()
+    assert [row["error"]["code"] for row in batch.rows() if row["error"]] == ["answer_too_large"]
+    assert batch.texts() == [("small", "a")]
+
+
+def test_a_line_that_the_others_crowd_out_is_run_again(batch, monkeypatch):
+    errors, answer = [StatusError(429, "queue_full", "Try again.")], Service.answer
+
+    async def crowded_once(*arguments):
+        if errors:
+            raise errors.pop()
+        return await answer(*arguments)
+
+    monkeypatch.setattr(Service, "answer", crowded_once)
+    batch.write([line("a", prompt=say("a"))])
+    batch.run_here()
+    assert batch.texts() == [("a", "a")] and not errors
 
 
 def test_new_lines_are_answered_and_changed_ones_are_pointed_out(batch):
