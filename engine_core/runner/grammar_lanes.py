@@ -123,7 +123,7 @@ class _Process:
         self.interrupt = self._child.terminate
         self.close = weakref.finalize(self, _end, self._child)
 
-    def ask(self, job: list[Any]) -> Any:
+    def ask(self, job: list[Any]) -> dict[str, Any] | None:
         """None if the process has ended."""
         assert self._child.stdin and self._child.stdout
         with contextlib.suppress(BrokenPipeError):

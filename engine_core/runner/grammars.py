@@ -27,6 +27,9 @@ CACHED_GRAMMARS = 64
 MAX_MASK_CPU_SECONDS = 0.25
 """Every stream waits while a mask is computed. An ordinary one takes about a millisecond."""
 
+LOOKED_AHEAD = 16
+"""How many earlier keys or items are tested, each step, for a repeat that could not be escaped."""
+
 _Source = tuple[str, str, str | None]  # its kind, its text and the request's cache salt
 
 
@@ -88,7 +91,8 @@ class Grammars:
         source = self._sources[key] = (*params.source(), salt)
         self._num_users[source] += 1
         if source not in self._in_use:
-            self._in_use[source] = self._recent.pop(source, None) or self._start(*source[:2])
+            cached = source in self._recent
+            self._in_use[source] = self._recent.pop(source) if cached else self._start(*source[:2])
         return self._in_use[source].future
 
     def mask(self, key: SequenceKey, num_prompt_tokens: int) -> "GrammarMask | None":
@@ -103,7 +107,7 @@ class Grammars:
         if not (mask := self._masks.get(key)) or not (values := mask.finish()):
             return None
         job = Job(["find_fault", *values], _verdict, urgent=True)
-        job.future.add_done_callback(lambda done: done.cancelled() and self._lanes.abandon(job))
+        job.future.add_done_callback(functools.partial(self._drop_if_cancelled, job))
         self._lanes.submit(job)
         return job.future
 
@@ -122,6 +126,10 @@ class Grammars:
             self._recent[source] = job
             if len(self._recent) > CACHED_GRAMMARS:
                 self._recent.popitem(last=False)
+
+    def _drop_if_cancelled(self, job: Job[None], verdict: Future[None]) -> None:
+        if verdict.cancelled():
+            self._lanes.abandon(job)
 
     def _start(self, kind: str, text: str) -> Job[Grammar]:
         job = Job(["translate", kind, text], functools.partial(self._compiler.compile, kind))
@@ -171,7 +179,7 @@ class GrammarMask:
         self._vocabulary = grammar.vocabulary
         self._matcher = grammar.matcher.deep_copy()
         self._num_read = num_prompt_tokens
-        self._repeats = Repeats(self._vocabulary.spellings, grammar.sets)
+        self._repeats = Repeats(grammar.sets)
 
     def edits(self, token_ids: list[int]) -> list[LogitEdit]:
         vocabulary, unread = self._vocabulary, token_ids[self._num_read :]
@@ -187,10 +195,25 @@ class GrammarMask:
         allowed = allowed & vocabulary.every_token
         if self._grammar.schemas:
             self._repeats.read(b"".join([vocabulary.token_bytes[each] for each in unread]))
-            if banned := self._repeats.banned():
+            if banned := self._repeating_tokens():
                 fresh = allowed & ~bitmask_of(np.array(banned, np.int32), vocabulary.size)
                 allowed = fresh if fresh.any() else allowed
         return [Allow(allowed)]
+
+    def _repeating_tokens(self) -> list[int]:
+        """Those that finish a repeat, and those after which the grammar would force its end."""
+        vocabulary, matcher, endings = self._vocabulary, self._matcher, self._repeats.endings()
+        banned = [token for ending in endings for token in vocabulary.spellings.starting(ending)]
+        for ending in endings[-LOOKED_AHEAD:]:
+            body = ending.rstrip(b'"]}')
+            tokens = vocabulary.tokenizer.greedy_tokenize(body.decode(errors="replace"))
+            # If the token may even come twice, it is in free text and forces nothing.
+            if len(tokens) == 1 and matcher.validate_tokens(tokens * 2) == 1:
+                ahead = matcher.deep_copy()
+                ahead.consume_tokens(tokens)
+                if ahead.compute_ff_bytes().startswith(ending[len(body) :]):
+                    banned += tokens
+        return banned
 
     def finish(self) -> list[tuple[str, str, list[str]]]:
         """Each schema that the output has values for, with its rule's name and those values."""

@@ -1,7 +1,7 @@
 """Steers JSON away from a repeated key, or a repeated item of a set. No grammar can say that.
 
-It follows the output's brackets and quotes, and bans the tokens that would finish a repeat. It is
-only steering: a repeat that gets past it, such as 1.0 after 1, is the validator's to report.
+It follows the output's brackets and quotes, and finds the tokens that would finish a repeat. It
+is only steering: a repeat that gets past it, such as 1.0 after 1, is the validator's to report.
 """
 
 import json
@@ -36,7 +36,6 @@ class _Container:
 
 @dataclass(slots=True)
 class Repeats:
-    spellings: Spellings
     sets: Collection[bytes]  # the keys whose arrays are sets, as `key_spelling` gives them
     text: bytearray = field(default_factory=bytearray)
     _open: list[_Container] = field(default_factory=list)
@@ -54,8 +53,9 @@ class Repeats:
                 self._in_string = mark != b'"'
                 self._escaped_at = at + 1 if mark == b"\\" else -1
 
-    def banned(self) -> list[int]:
-        banned: list[int] = []
+    def endings(self) -> list[bytes]:
+        """Each text that, coming next, would finish a repeat."""
+        endings: list[bytes] = []
         for container in self._open[-2:]:  # an item of a set may itself be a container
             if not container.seen or container.start is None:
                 continue
@@ -65,10 +65,9 @@ class Repeats:
                 if earlier.startswith(begun):
                     rest = earlier[len(begun) :]
                     # A number is not over until something else comes.
-                    endings = [rest] if earlier[-1:] in b'"]}' else [rest + b",", rest + b"]"]
-                    endings += [b" " + each for each in endings if not written]
-                    banned += (i for each in endings if each for i in self.spellings.starting(each))
-        return banned
+                    own = [rest] if earlier[-1:] in b'"]}' else [rest + b",", rest + b"]"]
+                    endings += own if written else own + [b" " + each for each in own]
+        return list(filter(None, endings))
 
     def _read_mark(self, mark: bytes, at: int) -> None:
         inner = self._open[-1] if self._open else None

@@ -11,6 +11,7 @@ from engine_core import (
     EngineCoreRequest,
     InvalidRequestError,
     LLMEngine,
+    RequestFailedError,
     SamplingParams,
 )
 from engine_core import StructuredOutputsParams as Shape
@@ -72,6 +73,52 @@ def test_the_other_kinds(llm, shape, pattern):
     made = texts(llm, shape)
     assert all(re.fullmatch(pattern, text) for text in made)
     assert len(set(made)) > 1
+
+
+def test_thousands_of_choices(llm):
+    choices = [f"item {index}" for index in range(2100)]
+    made = set(texts(llm, Shape(choice=choices)))
+    assert len(made) > 1 and made <= set(choices)
+
+
+def test_a_schema_within_a_lark_grammar_is_exact_too(llm):
+    lark = 'start: "%json " %json {"const": 1234567890123456789} // %json is a comment here'
+    assert texts(llm, Shape(grammar=lark)) == ["%json 1234567890123456789"] * 8
+
+
+def test_a_model_is_steered_away_from_repeating_a_key_or_an_item(llm):
+    letter = {"type": "string", "pattern": "^[a-c]$"}
+    items = {"type": "array", "items": letter, "uniqueItems": True, "minItems": 3, "maxItems": 3}
+    members = {"propertyNames": letter, "additionalProperties": {"type": "null"}}
+    members |= {"type": "object", "minProperties": 3, "maxProperties": 3}
+    for text in texts(llm, Shape(json=items)) + texts(llm, Shape(json=members)):
+        assert sorted(json.loads(text)) == ["a", "b", "c"]
+
+
+NEVER_VALID = {"type": "string", "pattern": r"^a\bb$"}  # a grammar cannot follow \b
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [Shape(json=NEVER_VALID), Shape(grammar=f"start: %json {json.dumps(NEVER_VALID)}")],
+    ids=["json", "lark"],
+)
+def test_an_output_that_breaks_its_schema_is_an_error_even_if_resumed(llm, shape):
+    begun = llm.get_tokenizer().encode('"a', add_special_tokens=False)
+    [whole] = llm.generate("hello", shaped(shape))
+    [resumed] = llm.generate(EngineCoreRequest("r", [9], shaped(shape), output_token_ids=begun))
+    for output, text in [(whole, '"ab"'), (resumed, 'b"')]:
+        assert (output.outputs[0].text, output.outputs[0].finish_reason) == (text, "error")
+        assert isinstance(output.error, RequestFailedError)
+        assert "does not meet `pattern` at #." in str(output.error)
+    [cut] = llm.generate("hello", shaped(shape, max_tokens=2))
+    assert (cut.outputs[0].finish_reason, cut.error) == ("length", None)
+
+
+def test_no_stop_cuts_json_short(llm):
+    commas = llm.get_tokenizer().encode(",", add_special_tokens=False)
+    stopped = texts(llm, Shape(json=SCHEMA), stop="pets", stop_token_ids=commas)
+    assert stopped == texts(llm, Shape(json=SCHEMA))
 
 
 def test_a_model_that_craves_whitespace_still_finishes(llm):

@@ -87,7 +87,7 @@ class Document:
         at: Any = self.whole()
         (place, written), rest = self._origins.get(id(self.root), ("#", {})), path
         for depth, step in enumerate(path[:-1], 1):
-            at = at[step] if isinstance(at, list) else at.get(str(step), {})
+            at = at[int(step)] if isinstance(at, list) else at.get(str(step), {})
             if id(at) in self._origins:
                 (place, written), rest = self._origins[id(at)], path[depth:]
         keyword = str(rest[0]) if rest else "false"
@@ -261,11 +261,11 @@ class _Index:
             base, anchor = _resolve(base, name)
             self._named.setdefault(f"{base}#{anchor}" if anchor else base, (at, place))
         for keyword in ("$anchor", "$dynamicAnchor", "$recursiveAnchor"):
-            if anchor := at.get(keyword):
+            if anchor := str(at.get(keyword) or ""):
                 self._named.setdefault(f"{base}#{anchor}", (at, place))
                 if keyword != "$anchor":
-                    self.is_dynamic |= str(anchor) in self._dynamic_anchors
-                    self._dynamic_anchors.add(str(anchor))
+                    self.is_dynamic |= anchor in self._dynamic_anchors
+                    self._dynamic_anchors.add(anchor)
         self._bases[id(at)] = base
         for keyword, value in at.items():
             if isinstance(value, dict) and (

@@ -305,10 +305,12 @@ class _Writer:
             most = shape.most - count if unnamed else 0
             if least <= most:
                 rests[count] = _list(unnamed, least, most, bool(count)) if most else ""
+        num_required = sum(member.required for member in named)
         for index, member in reversed(list(enumerate(named))):
             self._note_arrays(member.name, member.value)
             pair = f"{terminals.constant(member.name)} COLON {self._value(member.value)}"
-            fewest = min(sum(each.required for each in named[:index]), counts)
+            num_required -= member.required
+            fewest = min(num_required, counts)
             later, rests = rests, {}
             for count in range(fewest, min(index, counts) + 1):
                 after = later.get(min(count + 1, counts)) if count < shape.most else None

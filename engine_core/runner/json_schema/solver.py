@@ -246,7 +246,8 @@ class Solver:
         """A shape for each choice of which items or members meet its `some`."""
         if not isinstance(shape, Array | Object) or not shape.some:
             return [shape]
-        shapes: list[Any] = [replace(shape, some=())]
+        unsettled: Any = shape
+        shapes = [replace(unsettled, some=())]
         for some in shape.some:
             choose: Any = _with_item if isinstance(shape, Array) else _with_member
             chosen = [c for each in shapes for c in choose(each, some) if not self._is_empty(c)]
