@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import count
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 
@@ -30,7 +30,7 @@ class Entry(msgspec.Struct):
 
     url: str
     body: dict[str, Any]
-    method: Literal["POST"] = "POST"
+    method: str = "POST"
 
 
 @dataclass(frozen=True)

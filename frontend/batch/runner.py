@@ -192,6 +192,8 @@ class _Batch:
 
     def _job(self, line: Line) -> Job | NeedsImages[Job]:
         entry = convert(line.fields, Entry)
+        if entry.method != "POST":
+            checks.refuse("method", "POST", entry.method)
         if entry.url not in OPENAI.endpoints:
             checks.refuse("url", " or ".join(OPENAI.endpoints), entry.url)
         return OPENAI.endpoints[entry.url](self._service.model, checked_body(entry.body))

@@ -76,6 +76,7 @@ def test_each_bad_line_gets_one_row_with_its_number_however_often_it_is_run(batc
         (line("latin", prompt="caf\udce9"), None, "not UTF-8"),
         (line("long", prompt="a" * MAX_LINE_CHARS), None, "characters"),
         ('{"custom_id": "bare"}', "bare", "url"),
+        (line("get", prompt="a").replace("POST", "GET"), "get", "method must be POST"),
         (line("route", "/v1/images", prompt="a"), "route", "/v1/completions"),
         (line("hot", prompt="a", temperature=-1), "hot", "temperature"),
         (line("stream", prompt="a", stream=True), "stream", "stream"),

@@ -22,7 +22,7 @@ from tests.tiny_models import write_tiny_llama
 from tests.tiny_tokenizers import BOS, EOS, write_tokenizer
 
 VERSION_1 = Path(__file__).with_name("version_1")
-"""Release 0.1.0 wrote its out.jsonl on the fake core, which was put to sleep in mid-run."""
+"""Commit eb94376 wrote its out.jsonl on the fake core, which was put to sleep in mid-run."""
 
 
 @pytest.fixture
