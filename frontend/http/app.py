@@ -129,7 +129,7 @@ class _Generate:
         except StatusError as error:
             if not reply.started:
                 raise
-            if is_streamed(job) and reply.between_events:
+            if is_streamed(job) and not reply.inside_event:
                 return job.last_events(error)
         return None
 

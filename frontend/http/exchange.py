@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 
 import msgspec
 from starlette.requests import Request
@@ -22,6 +22,7 @@ _ERROR_HEADERS = {
     429: {"Retry-After": "1"},
     503: {"Retry-After": "1"},
 }
+_EVENT_END = b"\n\n"
 _EVENT_HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -62,7 +63,7 @@ class Reply:
 
     def __init__(self, send: Send) -> None:
         self.started = False
-        self.between_events = False
+        self.inside_event = False
         self._send = send
 
     async def send_json(self, answer: bytes) -> None:
@@ -76,9 +77,8 @@ class Reply:
             async for event in events:
                 if not self.started:
                     await self._start([*_EVENT_HEADERS])
-                    self.between_events = True
-                await self._write(event, more=True)
-                self.between_events = True
+                if event:
+                    await self._write(event, more=True)
         await self.send_last(b"")
 
     async def send_last(self, content: bytes) -> None:
@@ -89,11 +89,21 @@ class Reply:
         self.started = True
 
     async def _write(self, content: bytes, more: bool) -> None:
-        for start in range(0, len(content) or 1, PIECE_BYTES):
-            piece = content[start : start + PIECE_BYTES]
-            follows = more or start + PIECE_BYTES < len(content)
+        for piece, is_last in _pieces(content):
+            follows = more or not is_last
             await self._send({"type": "http.response.body", "body": piece, "more_body": follows})
-            self.between_events = False
+            self.inside_event = not piece.endswith(_EVENT_END)
+
+
+def _pieces(content: bytes) -> Iterator[tuple[bytes, bool]]:
+    """Each with whether it is the last. They end where an event does, if one fits."""
+    start = 0
+    while len(content) - start > PIECE_BYTES:
+        found = content.rfind(_EVENT_END, start, start + PIECE_BYTES)
+        end = start + PIECE_BYTES if found < 0 else found + len(_EVENT_END)
+        yield content[start:end], False
+        start = end
+    yield content[start:], True
 
 
 @contextlib.asynccontextmanager

@@ -169,6 +169,25 @@ def test_a_large_answer_is_handed_over_only_as_fast_as_it_is_read():
     assert b"".join(piece["body"] for piece in pieces) == answer
 
 
+def test_a_backlog_of_events_is_cut_between_them_so_that_an_error_can_follow(monkeypatch):
+    async def send(message):
+        pieces.append((message.get("body"), reply.inside_event))
+
+    async def events():
+        yield b"data: 1\n\ndata: 2\n\ndata: 3456789\n\n"
+
+    monkeypatch.setattr(exchange, "PIECE_BYTES", 12)
+    pieces, reply = [], exchange.Reply(send)
+    asyncio.run(reply.send_events(events()))
+    assert pieces[1:] == [
+        (b"data: 1\n\n", False),
+        (b"data: 2\n\n", False),
+        (b"data: 345678", False),
+        (b"9\n\n", True),
+        (b"", False),
+    ]
+
+
 @pytest.fixture(scope="module")
 def frugal(fake_core):
     with Server.on(fake_core, "--max-answer-bytes", 10 * 2**20) as server:

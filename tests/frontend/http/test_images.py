@@ -78,10 +78,11 @@ def test_python_fetches_only_from_listed_hosts(core, host, expected):
 
 
 def test_a_placeholder_in_a_text_needs_an_image(core, seeing):
-    chat = seeing.chat(messages=[{"role": "user", "content": "<image>What?"}])
-    for reply in chat, seeing.complete(prompt="<image>What?"):
-        assert reply.status == 400
-        assert "<image> and comes with no image" in reply.error["message"]
+    chat = seeing.chat(messages=[{"role": "user", "content": "<image>What?"}], max_tokens=1)
+    assert chat.status == 200  # in a message it is text
+    reply = seeing.complete(prompt="<image>What?")
+    assert reply.status == 400
+    assert "<image> and comes with no image" in reply.error["message"]
     with LLM.connect(core.address) as llm:
         with pytest.raises(InvalidRequestError, match="comes with no image"):
             llm.generate({"prompt": "<image>What?", "multi_modal_data": {"image": []}})
