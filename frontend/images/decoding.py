@@ -11,7 +11,7 @@ from PIL.JpegImagePlugin import JpegImageFile
 
 # Pillow takes memory in blocks, of 16 MiB by default. glibc keeps freed blocks of up to 32 MiB for
 # the thread that had them, so each thread would hold on to the largest image that it had decoded.
-Image.core.set_block_size(max(Image.core.get_block_size(), 64 * 2**20))
+Image.core.set_block_size(64 * 2**20)  # type: ignore[attr-defined]
 
 # A start-of-scan marker, its length, and how many components the scan has.
 _JPEG_SCAN = re.compile(rb"\xff\xda\x00[\x08\x0a\x0c\x0e]([\x01-\x04])")

@@ -1,5 +1,6 @@
 """`--api-server-count`: several server processes on one port."""
 
+import asyncio
 import contextlib
 import json
 import os
@@ -9,6 +10,7 @@ import subprocess
 
 import psutil
 
+from engine_core.frontend.http import worker
 from tests.frontend.http.servers import ENDLESS, SLOW, Server, on_core, parse_events, say
 from tests.processes import COMMAND, PATIENCE, Core, wait_until
 
@@ -111,6 +113,18 @@ def test_a_worker_that_stays_frozen_is_replaced(fake_core):
             assert not psutil.pid_exists(stuck)
         assert f"Server process {stuck} was frozen for 3 s" in server.log
         assert server.complete(prompt="a").status == 200
+
+
+def test_a_worker_whose_loop_is_stuck_does_not_answer_its_parent(capfd):
+    async def main():
+        echo.move_to_loop()
+        echo.answer()
+        assert capfd.readouterr().out == ""
+        await asyncio.sleep(0)
+        assert capfd.readouterr().out == "\n"
+
+    echo = worker._Echo()
+    asyncio.run(main())
 
 
 def test_a_worker_that_is_told_to_stop_leaves_new_connections_to_the_others(fake_core):
