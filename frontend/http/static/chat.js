@@ -5,6 +5,7 @@
 // - The model is sent the conversation that is on screen, but for the turns marked as left out.
 
 const NEAR_END_PIXELS = 40;
+const REPLY_PARTS = ["reasoning", "content"];
 
 const messageBox = byId("prompt");
 const log = byId("messages");
@@ -12,19 +13,18 @@ const log = byId("messages");
 let turns = []; // as conversation.js describes them
 let clearedTurns = []; // those that "New chat" removed, until the next message
 let answering = null; // while a reply is being written, its { controller, finished }
+let nextFrame = null;
 
 const views = new WeakMap(); // each turn's element
 
 function addTurn(turn) {
   const view = fromTemplate("turn");
   view.querySelector(".user .content").textContent = turn.question;
-  view.querySelector(".assistant .reasoning").textContent = turn.reasoning;
-  view.querySelector(".assistant .content").textContent = turn.content;
   view.querySelector(".retry").addEventListener("click", retry);
   views.set(turn, view);
   turns.push(turn);
   log.append(view);
-  showEnding(turn);
+  showReply(turn);
 }
 
 function removeLastTurn() {
@@ -33,8 +33,13 @@ function removeLastTurn() {
   return turn;
 }
 
-function showEnding(turn) {
+function showReply(turn) {
   const reply = views.get(turn).querySelector(".assistant");
+  for (const part of REPLY_PARTS) {
+    const element = reply.querySelector(`.${part}`);
+    const unshown = turn[part].slice(element.textContent.length);
+    if (unshown) element.append(unshown); // not all of it anew, which would end a selection
+  }
   const { kind, note } = turn.ending ?? { kind: "pending", note: "" };
   reply.className = `message assistant ${kind}`;
   reply.ariaBusy = !turn.ending; // so that a screen reader waits, and reads the reply whole
@@ -83,11 +88,11 @@ function followResizing() {
   }).observe(log);
 }
 
+// Tokens may come faster than a long reply can be laid out, so they are shown once a frame.
 function write(turn, delta) {
-  for (const part of ["reasoning", "content"].filter((each) => delta[each])) {
-    turn[part] += delta[part];
-    views.get(turn).querySelector(`.assistant .${part}`).append(delta[part]);
-  }
+  for (const part of REPLY_PARTS) turn[part] += delta[part] ?? "";
+  cancelAnimationFrame(nextFrame);
+  nextFrame = requestAnimationFrame(() => following(() => showReply(turn)));
 }
 
 function setDraft(text) {
@@ -99,7 +104,7 @@ function endLastTurn(ending) {
   const turn = turns.at(-1);
   if (turn.content || turn.reasoning) {
     turn.ending = ending;
-    showEnding(turn);
+    showReply(turn);
   } else {
     removeLastTurn();
     // Ahead of anything that was typed meanwhile, which is kept too.
@@ -122,7 +127,7 @@ function ask(question) {
   const finished = answer(earlier, question, {
     signal: controller.signal,
     onAccepted: (leftOut) => following(() => setLeftOut(leftOut)),
-    onDelta: (delta) => following(() => write(turn, delta)),
+    onDelta: (delta) => write(turn, delta),
   }).then((ending) => {
     following(() => endLastTurn(ending));
     setAnswering(null);

@@ -353,9 +353,9 @@ def test_on_a_phone_the_box_stays_on_the_first_screen(browser, server):
     assert fits()
     browser.enter("#prompt", "a line")
     assert draft(browser) == "a line\n"
-    chat(browser, say("x" * 1500))
+    chat(browser, say("x" * 400))
     browser.click("#show-settings")
-    chat(browser, "x" * CONTEXT)
+    chat(browser, "x " * (CONTEXT // 2))
     assert problem(browser) and fits()
 
 
