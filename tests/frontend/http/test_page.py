@@ -22,9 +22,10 @@ def chromium(tmp_path_factory):
 
 
 @pytest.fixture
-def browser(chromium):
+def browser(chromium, fake_core):
     yield chromium
     assert chromium.seen("Runtime.exceptionThrown") == []
+    fake_core.wait_until_idle()  # the page has hung up on whatever it stopped
 
 
 @pytest.fixture
@@ -135,7 +136,6 @@ def test_it_follows_each_core_and_then_a_lost_server(browser, fake_core, new_add
     chat(browser, "Anyone?")
     assert problem(browser).startswith("The server does not answer.")
     assert draft(browser) == "Anyone?"
-    fake_core.wait_until_idle()
 
 
 def test_all_text_stays_text_and_only_this_server_is_called(page, server):
