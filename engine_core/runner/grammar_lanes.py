@@ -11,7 +11,7 @@ import subprocess
 import sys
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -41,8 +41,8 @@ T = TypeVar("T")
 @dataclass(eq=False)
 class Job(Generic[T]):
     call: list[Any]  # the name of a function in `grammar_trial`, and its arguments
-    finish: Callable[[dict[str, Any]], T]  # from the reply to the result, on the lane's thread
-    urgent: bool = False
+    finish: Callable[[dict[str, Any]], T]  # from the reply to the result, off the core's loop
+    urgent: bool = False  # it goes before the others, and `finish` takes no time
     abandoned: bool = False
     future: Future[T] = field(default_factory=Future)  # it fails only with an `EngineError`
 
@@ -68,6 +68,7 @@ class _Lane:
         self._waiting: PriorityQueue[tuple[bool, int, Job[Any]]] = PriorityQueue()
         self._arrivals = itertools.count()
         self._thread = ThreadPoolExecutor(1, _FIELD)
+        self._finisher = ThreadPoolExecutor(1, _FIELD)  # so that the process can take the next job
         self._process: _Process | None = None
         self._running: Job[Any] | None = None
         self._lock = threading.Lock()
@@ -83,18 +84,16 @@ class _Lane:
 
     def _run_next(self) -> None:
         *_, job = self._waiting.get()
-        try:
+        with _failing(job):
             reply = self._ask(job)
             if job.abandoned:
                 return
             if not reply and self._slower:
                 self._slower.submit(job)
-            elif job.future.set_running_or_notify_cancel():
-                job.future.set_result(job.finish(reply))
-        except Exception as error:
-            known = isinstance(error, EngineError)
-            with contextlib.suppress(InvalidStateError):  # it was cancelled meanwhile
-                job.future.set_exception(error if known else unreadable(_FIELD, error))
+            elif job.urgent:
+                _finish(job, reply)
+            else:
+                self._finisher.submit(_finish, job, reply)
 
     def _ask(self, job: Job[Any]) -> dict[str, Any]:
         for _ in range(2):  # the process may have been killed since its last job
@@ -111,6 +110,22 @@ class _Lane:
             self._process = None
             process.close()
         raise ChildProcessError("the process that tries grammars ended twice without an answer")
+
+
+def _finish(job: Job[Any], reply: dict[str, Any]) -> None:
+    with _failing(job):
+        if not job.abandoned and job.future.set_running_or_notify_cancel():
+            job.future.set_result(job.finish(reply))
+
+
+@contextlib.contextmanager
+def _failing(job: Job[Any]) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        known = isinstance(error, EngineError)
+        with contextlib.suppress(InvalidStateError):  # it was cancelled meanwhile
+            job.future.set_exception(error if known else unreadable(_FIELD, error))
 
 
 class _Process:

@@ -4,8 +4,12 @@ import re
 
 from llguidance import LLParserLimits
 
-# An object with a thousand optional properties has that many ways to go on.
-LIMITS = LLParserLimits(max_items_in_row=20_000, step_max_items=200_000, verbose_errors=False)
+LIMITS = LLParserLimits(
+    max_items_in_row=20_000,  # an object has as many ways to go on as it has optional properties
+    step_max_items=200_000,
+    step_lexer_fuel=1_000_000,  # a pattern beside a maxLength can need more than the default
+    verbose_errors=False,
+)
 
 TOO_COSTLY = "it is too costly or too deeply nested. Simplify it."
 

@@ -111,7 +111,7 @@ def _walk(grammar: str) -> None:
 
 def _serve() -> None:
     jobs: dict[str, Callable[..., Any]] = {"translate": translate, "find_fault": find_fault}
-    for line in sys.stdin.buffer:
+    while (line := sys.stdin.buffer.readline()).endswith(b"\n"):  # a core may die in mid-line
         seconds, name, *arguments = json.loads(line)
         signal.setitimer(signal.ITIMER_PROF, seconds)  # it kills, even inside a library
         try:

@@ -284,6 +284,16 @@ def test_every_format_is_written_as_the_validator_wants_it(name):
     assert grammar.fault('"not one"')
 
 
+@pytest.mark.parametrize(
+    ("rule", "text"),
+    [({"format": "email"}, "ann@example.com"), ({"pattern": r"^(\S+\s+){0,99}\S+$"}, "a b")],
+)
+def test_a_rule_stays_affordable_beside_a_long_maximum_length(rule, text):
+    grammar = Grammar({"type": "string", "maxLength": 5000} | rule)
+    assert grammar.allows(json.dumps(text)) and not grammar.allows('" "')
+    assert grammar.samples(3)  # no walk runs out of fuel
+
+
 class Cat(pydantic.BaseModel):
     kind: Literal["cat"] = "cat"
     lives: Annotated[int, pydantic.Field(gt=0, lt=2**63)] = 9

@@ -1,7 +1,7 @@
 """The values of `format` that are enforced. Any other is an annotation, as the standard allows.
 
-Each pattern covers the usual spellings of its format and nothing outside it. It leaves out those
-that common parsers refuse, such as a leap second or the year 0.
+Each pattern covers the usual spellings of its format, and leaves out those that
+common parsers refuse, such as a leap second or the year 0.
 """
 
 _HEX = "[0-9a-fA-F]"
@@ -20,7 +20,7 @@ _IPV6 = "|".join(
     [f"({_GROUP}:){{7}}{_GROUP}", f"::({_GROUP}(:{_GROUP}){{0,6}})?", f"({_GROUP}:){{7}}:"]
     + [f"({_GROUP}:){{{n}}}(:|(:{_GROUP}){{1,{7 - n}}})" for n in range(1, 7)]
 )
-_LABEL = "[a-zA-Z0-9](-?[a-zA-Z0-9]){0,31}"
+_LABEL = "[a-zA-Z0-9]+(-[a-zA-Z0-9]+)*"
 _HOST = rf"{_LABEL}(\.{_LABEL})*"
 _ATOM = "[a-zA-Z0-9!#$%&'*+/=?^_`{|}~-]+"
 
@@ -47,7 +47,7 @@ FORMATS = VERSIONED_UUIDS | {
     "date": _DATE,
     "date-time": f"{_DATE}T{_TIME}",
     "duration": rf"P((\d+Y(\d+M(\d+D)?)?|\d+M(\d+D)?|\d+D)({_PERIOD})?|{_PERIOD}|\d+W)",
-    "email": rf"(?=[^@]{{1,64}}@){_ATOM}(\.{_ATOM})*@{_LABEL}(\.{_LABEL})+",
+    "email": rf"{_ATOM}(\.{_ATOM})*@{_LABEL}(\.{_LABEL})+",
     "hostname": _HOST,
     "ipv4": rf"({_OCTET}\.){{3}}{_OCTET}",
     "ipv6": _IPV6,
@@ -57,3 +57,9 @@ FORMATS = VERSIONED_UUIDS | {
     "uri-reference": f"{_URI}|{_RELATIVE}{_QUERY}",
     "uuid": _uuid(_HEX, _HEX),
 }
+
+PART_LENGTHS = {
+    "email": r"^[^@]{1,64}@([^.]{1,63}\.)*[^.]{1,63}$",
+    "hostname": r"^([^.]{1,63}\.)*[^.]{1,63}$",
+}
+"""A grammar can afford to count these only in a string that has no other rule."""

@@ -9,11 +9,12 @@ import json
 import math
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from fractions import Fraction
 
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-from engine_core.runner.json_schema.formats import FORMATS
+from engine_core.runner.json_schema.formats import FORMATS, PART_LENGTHS
 from engine_core.runner.json_schema.patterns import (
     EVERY_CHAR,
     Anchor,
@@ -39,6 +40,10 @@ LISTED_MULTIPLES = 1024
 
 BYTES = LLTokenizer("byte")
 
+# One byte's mask gets a small part of the work that a whole vocabulary's may take.
+_PROBE_LIMITS = LLParserLimits(step_lexer_fuel=40_000)
+_PROBED_BYTES = 6
+
 _ESCAPED = '"\\' + "".join(map(chr, range(32)))
 _CHAR = r'(?:[^"\\\x00-\x1f]|\\["\\bfnrt]|\\u00(?:0[0-7bef]|1[0-9a-f]))'
 _TEXT = f"/{_CHAR}*/"
@@ -62,10 +67,13 @@ def string(shape: String) -> str | None:
     """None if no string fits. Rules that are too costly together are left to the validator."""
     formats = [(read_pattern(f"^(?:{FORMATS[name]})$"), wanted) for name, wanted in shape.formats]
     rules = sorted([*shape.patterns, *formats], key=lambda rule: not rule[1])
+    for name, lengths in PART_LENGTHS.items():
+        if shape == String(formats=((name, True),)):
+            rules.append((read_pattern(lengths), True))
     while rules:
-        terminal = _string(shape, rules)
-        if (can_start := _can_start(terminal)) is not None:
-            return terminal if can_start else None
+        for tried in (shape, replace(shape, least=0, most=math.inf)):
+            if (can_start := _can_start(terminal := _string(tried, rules))) is not None:
+                return terminal if can_start else None
         rules.pop()
     return None if shape.most == 0 and "" in shape.excluded else _string(shape, [])
 
@@ -87,9 +95,13 @@ def _string(shape: String, rules: list[tuple[Pattern, bool]]) -> str:
 
 @functools.lru_cache(1024)
 def _can_start(terminal: str) -> bool | None:
-    """Whether anything matches, or None if llguidance cannot afford to find out."""
-    matcher = LLMatcher(BYTES, f"start: T\nT: {terminal}", log_level=0)
-    matcher.compute_bitmask()
+    """Whether anything matches, or None if llguidance cannot afford to follow it."""
+    matcher = LLMatcher(BYTES, f"start: T\nT: {terminal}", log_level=0, limits=_PROBE_LIMITS)
+    for _ in range(_PROBED_BYTES):
+        allowed = int.from_bytes(matcher.compute_bitmask(), "little")
+        if matcher.is_stopped():
+            break
+        matcher.consume_token((allowed % 2**128 or allowed).bit_length() - 1)
     if matcher.is_error():
         return False if "NoExtension" in matcher.get_error() else None
     return True
