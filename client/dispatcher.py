@@ -50,6 +50,7 @@ class _Entry:
     rank: int | None = None
     prompt_tokens: int = 0  # what the router still counts against that core for it
     answered: bool = False  # by that core
+    expects_refusal: bool = False  # since that core was unfit, and no other would take it
     displaced: bool = False  # it has lost a core, so it waits where a new request is refused
     deaths: int = 0  # of its cores, since its last token
     weights_version: int | None = None  # that it must resume on, if any
@@ -264,7 +265,7 @@ class Dispatcher:
         rank, first.prompt_tokens = self.router.pick(request, ranks, now, len(samples))
         for entry in samples:
             del self._queue_of(entry)[entry.handle]
-            entry.rank, entry.answered = rank, False
+            entry.rank, entry.answered, entry.expects_refusal = rank, False, rank in self.unfit
         if len(samples) > 1:
             params = params.clone(n=len(samples))
         if first.final_length < first.length_on(self.router.info(rank).max_model_len):
@@ -291,7 +292,8 @@ class Dispatcher:
 
     def _displace(self, entry: _Entry) -> None:
         self._release(entry, requests=1)
-        entry.rank, entry.displaced = None, True
+        entry.rank = None
+        entry.displaced |= entry.answered or not entry.expects_refusal
         self._queue_of(entry)[entry.handle] = entry
 
     def _end(self, entry: _Entry) -> None:
