@@ -8,22 +8,49 @@ CHART ?= docs/comparison.svg
 BIN := .venv/bin
 # Many tests wait on other processes, so even two cores keep three workers busy.
 PYTEST := $(BIN)/pytest --numprocesses 3 --dist loadfile
-INSTALLED := .venv/installed
+PIP := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
+SIDE_BY_SIDE := --jobs 2 --silent --no-print-directory
 KERNEL_SOURCES := $(shell find engine_core/backends -name '*.cpp' -o -name '*.h')
 
 # The tests start hundreds of interpreters, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install run test test-triton test-gpu test-ray soak lint format bench bench-gpu clean
+.PHONY: install install-light run test test-triton test-gpu test-ray soak lint format
+.PHONY: bench bench-gpu clean
 
-install: $(INSTALLED)
+# Everything: torch, the test tools, and the kernels of every instruction set.
+install:
+	@$(MAKE) $(SIDE_BY_SIDE) .venv/made-dev-packages .venv/made-all-kernels
 
-$(INSTALLED): pyproject.toml setup.py constraints.txt $(KERNEL_SOURCES)
+# Only what this machine needs to run a model on its CPU.
+install-light:
+	@$(MAKE) $(SIDE_BY_SIDE) .venv/made-packages .venv/made-native-kernels
+
+# Each of these empty files records when a step was done. A larger step also does the smaller one.
+.venv/made-venv:
+	echo "Making .venv"
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(PIP) --upgrade setuptools
 	touch $@
 
-run: install
+.venv/made-packages: pyproject.toml setup.py constraints.txt | .venv/made-venv
+	echo "Installing packages"
+	ENGINE_CORE_KERNELS=none $(PIP) --no-build-isolation --editable .
+	touch $@
+
+# pip would compile to bytecode on one core. Some packages have files for a later Python, which fail.
+.venv/made-dev-packages: pyproject.toml setup.py constraints.txt | .venv/made-venv
+	echo "Installing packages, with torch and the test tools"
+	ENGINE_CORE_KERNELS=none $(PIP) --no-build-isolation --editable '.[dev]'
+	$(BIN)/python -W ignore -m compileall -qq -j 0 .venv/lib || true
+	touch $@ .venv/made-packages
+
+.venv/made-%-kernels: setup.py $(KERNEL_SOURCES) | .venv/made-venv
+	echo "Building the CPU kernels ($*)"
+	ENGINE_CORE_KERNELS=$* $(BIN)/python setup.py --quiet build_ext --inplace
+	touch $@ .venv/made-native-kernels
+
+run: install-light
 	$(BIN)/engine-core generate --model $(MODEL) --temperature 0 "$(PROMPT)"
 
 test: install

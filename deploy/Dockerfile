@@ -3,11 +3,13 @@ FROM python:3.11-slim AS base
 
 FROM base AS build
 RUN apt-get update && apt-get install --yes --no-install-recommends g++
-# For GPUs: --build-arg EXTRAS='[cuda]'
+# For GPUs: --build-arg EXTRAS='[cuda]'. For images, and models that run through transformers'
+# modules: '[torch]'.
 ARG EXTRAS=""
 COPY . /source
+# The image may run on any processor, and must not be built without its kernels.
 RUN python -m venv /opt/engine-core \
-    && /opt/engine-core/bin/pip install --no-cache-dir \
+    && ENGINE_CORE_KERNELS=all /opt/engine-core/bin/pip install --no-cache-dir \
         --constraint /source/constraints.txt "/source${EXTRAS}"
 
 FROM base

@@ -33,6 +33,7 @@ from engine_core.proto.errors import (
     InvalidRequestError,
     RequestFailedError,
 )
+from engine_core.proto.extras import hide_missing_torch_notice as _hide_missing_torch_notice
 from engine_core.proto.messages import ControlState, EngineCoreRequest, SchedulerStats
 from engine_core.proto.multimodal import Array, MultiModalFeature
 from engine_core.proto.pooling_params import PoolingParams
@@ -78,6 +79,8 @@ __all__ = [
     "StatLogger",
     "StructuredOutputsParams",
 ]
+
+_hide_missing_torch_notice()
 
 
 class LLMEngine(_LLMEngine):

@@ -19,7 +19,7 @@ from pathlib import Path
 
 import numpy as np
 
-from engine_core.backends.cpu._portable import runnable_instruction_sets
+from engine_core.backends.cpu.instruction_sets import runnable_instruction_sets
 from engine_core.backends.cpu.memory import reserve
 from engine_core.backends.host import usable_cores
 

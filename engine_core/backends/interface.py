@@ -178,12 +178,18 @@ class WeightMemory(Protocol):
 
 
 class Backend(Protocol[Tensor]):
-    name: str
+    name: str  # for people and fingerprints; code asks for the properties below
     kernel_version: str  # differs wherever the bits may
     kv_cache_dtype: str
     threads: int
     block_size: int
     asynchronous: bool  # whether operations return before they are done
+    # Whether it has a device's memory to itself, up to gpu_memory_utilization. If not, it shares
+    # the host's memory with the machine's other cores and ranks.
+    dedicated_memory: bool
+    # Whether the first run of a kernel or of a recorded pass compiles it, which is slow and takes
+    # memory. A core then runs them all before it serves.
+    compiles_kernels: bool
 
     @property
     def recorded_rows(self) -> Sequence[int]:
@@ -195,6 +201,12 @@ class Backend(Protocol[Tensor]):
 
     def free_memory(self) -> int:
         """The bytes that weights and the KV pool could still take."""
+
+    def check_kernels(self, dtype: str) -> None:
+        """Raise ConfigError if a kernel that was compiled for the passes so far computes wrongly.
+
+        It may free their scratch space, so ask for `free_memory` first.
+        """
 
     def empty(self, *shape: int, at_least: str = "float32") -> Tensor:
         """`at_least` is one of DTYPES: the least precise type in which the tensor may be held."""

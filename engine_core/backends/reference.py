@@ -218,7 +218,7 @@ class ReferenceBackend:
     name = "reference"
     kernel_version = f"torch-{torch.__version__}"
     block_size = BLOCK_SIZE
-    asynchronous = False
+    asynchronous = dedicated_memory = compiles_kernels = False
     # Recording gains nothing here. The gaps make a model meet spare rows, as it does on a GPU.
     recorded_rows = (1, 2, 4, 8)
 
@@ -233,6 +233,9 @@ class ReferenceBackend:
 
     def free_memory(self) -> int:
         return host.free_memory()
+
+    def check_kernels(self, dtype: str) -> None:
+        pass
 
     def empty(self, *shape: int, at_least: str = "float32") -> Tensor:
         return torch.empty(shape, dtype=torch.float32)

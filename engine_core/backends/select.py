@@ -12,6 +12,7 @@ from engine_core.backends.host import usable_cores
 from engine_core.backends.interface import Backend
 from engine_core.proto.config import EngineConfig
 from engine_core.proto.errors import ConfigError
+from engine_core.proto.extras import require_torch, torch_obstacle
 
 logger = logging.getLogger(__name__)
 
@@ -26,6 +27,7 @@ def create_backend(config: EngineConfig) -> Backend[Any]:
 
     threads = config.threads or usable_cores()
     if config.backend == "reference":
+        require_torch("The reference backend")
         from engine_core.backends.reference import ReferenceBackend
 
         return ReferenceBackend(threads, kv_cache_dtype)
@@ -105,6 +107,8 @@ def _driver_obstacle() -> str | None:
 
 
 def _cuda_obstacle() -> str | None:
+    if obstacle := torch_obstacle("cuda"):
+        return obstacle
     import torch
 
     if torch.version.cuda is None:
@@ -115,7 +119,7 @@ def _cuda_obstacle() -> str | None:
             "driver. Update the driver, or install a build of torch for an older CUDA"
         )
     if find_spec("triton") is None:
-        return "Triton is not installed. Run: pip install 'engine-core[cuda]'"
+        return "Triton is not installed. Install the `cuda` extra: pip install 'engine-core[cuda]'"
     return None
 
 

@@ -23,11 +23,10 @@ from engine_core.models.interface import ModelDescription
 from engine_core.models.text_files import read_model_files
 from engine_core.proto.config import EngineConfig, ResolvedConfig, resolve_defaults
 from engine_core.proto.errors import ConfigError
+from engine_core.proto.extras import require_torch
 from engine_core.proto.limits import MAX_N
 from engine_core.proto.messages import CoreInfo
-from engine_core.proto.model_files import (
-    eos_token_ids,
-)
+from engine_core.proto.model_files import eos_token_ids
 from engine_core.runner.assembly import Loaded, assemble_runner
 from engine_core.scheduling.scheduler import Scheduler
 from engine_core.scheduling.select import create_policy
@@ -48,6 +47,8 @@ def assemble_engine(
     """
     # Everything that can refuse the config cheaply comes before the weights.
     create_policy(config)
+    if config.tensor_parallel_size > 1:
+        require_torch("A tensor_parallel_size above 1")
     extension = Extension(config.worker_extension_cls)
     checkpoint = _open_checkpoint(config)
     description = open_model(checkpoint, config)
@@ -62,7 +63,7 @@ def assemble_engine(
     config = replace(config, threads=max(1, threads // size))
     backend = create_backend(config)
     leading = load_on_ranks(config, checkpoint, description, backend, abandon) if size > 1 else None
-    config = resolve_defaults(config, gpu=backend.asynchronous, pools=pools)
+    config = resolve_defaults(config, gpu=backend.dedicated_memory, pools=pools)
     main = Loaded(description, leading or description.load(backend))
     drafts = [Loaded(each, each.load(backend)) for each in guessers]
     models = [each.model for each in (main, *drafts)]

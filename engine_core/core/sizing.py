@@ -1,6 +1,7 @@
 """How large the KV pool is, and how long a context that allows.
 
-On a GPU the pool takes what is left of the core's share after the largest step has run once.
+In a device's dedicated memory, the pool takes what is left of the core's share after the largest
+step has run once. In the host's memory, it leaves room for other programs.
 """
 
 import logging
@@ -47,22 +48,19 @@ def reserve_pool(
     whole_prompts: bool = False,
     free_memory: Callable[[], int] | None = None,
 ) -> PoolSize:
-    """Sizes and makes the models' pool. On a GPU it also checks kernels and captures graphs."""
-    block_size, on_gpu = backend.block_size, backend.name == "cuda"
+    """Sizes and makes the models' pool. Kernels that need it are also compiled and checked."""
+    dedicated = backend.dedicated_memory
     step_tokens = max(config.max_num_batched_tokens, context if whole_prompts else 0)
-    if on_gpu:
+    if backend.compiles_kernels:
         logger.info("Running the largest step. The first start compiles kernels, and is slower.")
         for model in models:
             _run_largest_step(config, backend, model, step_tokens, min(context, step_tokens))
 
     block_bytes = sum(model.kv_block_bytes for model in models)
-    free_bytes = (free_memory or backend.free_memory)() // (1 if on_gpu else machine_shares)
-    sizes = context, block_size, block_bytes, free_bytes
-    pool = size_pool(config, *sizes, on_gpu=on_gpu, inherited=inherited)
-    if on_gpu:  # only now, since it captures a graph, and that frees the step's scratch space
-        from engine_core.backends.cuda.self_check import check_kernels
-
-        check_kernels(backend, models[0].dtype)
+    free_bytes = (free_memory or backend.free_memory)() // (1 if dedicated else machine_shares)
+    sizes = context, backend.block_size, block_bytes, free_bytes
+    pool = size_pool(config, *sizes, dedicated=dedicated, inherited=inherited)
+    backend.check_kernels(models[0].dtype)
     make_pool(backend, models, pool, step_tokens)
     return pool
 
@@ -72,7 +70,7 @@ def make_pool(
 ) -> None:
     for model in models:
         model.reserve(pool.num_blocks, pool.max_model_len)
-        if backend.name == "cuda":  # the largest graph first, so that the rest fit in its scratch
+        if backend.compiles_kernels:  # the largest pass first, so that the rest fit in its scratch
             for rows in sorted({min(rows, step_tokens) for rows in backend.recorded_rows})[::-1]:
                 model.forward(_blank_batch(rows, 1, backend.block_size))
 
@@ -112,17 +110,17 @@ def size_pool(
     block_bytes: int,
     free_bytes: int,
     *,
-    on_gpu: bool = False,
+    dedicated: bool = False,
     inherited: bool = False,
 ) -> PoolSize:
     """The pool always holds one whole context, so pressure on it never ends a request.
 
-    On a CPU it leaves half of the free memory, unless it needs that for a context that it has
-    `inherited` from other cores, whose requests it must be able to take over.
+    It leaves half of any memory that is not `dedicated`, unless it needs that for a context that
+    it has `inherited` from other cores, whose requests it must be able to take over.
     """
     pool_bytes, remedy = config.kv_cache_memory_bytes, "Raise kv_cache_memory_bytes"
     context_bytes = -(-context // block_size) * block_bytes
-    if pool_bytes is None and on_gpu:
+    if pool_bytes is None and dedicated:
         pool_bytes = min(config.max_num_seqs * context_bytes, free_bytes)
         remedy = (
             "That is what the weights and the largest step leave of gpu_memory_utilization "

@@ -71,7 +71,7 @@ class Loader:
         needed, free = count * _BITS[config.quantization or dtype] / 8, backend.free_memory()
         if needed > free:
             remedy = (
-                "a higher gpu_memory_utilization" if backend.name == "cuda" else "--quantization"
+                "a higher gpu_memory_utilization" if backend.dedicated_memory else "--quantization"
             )
             raise ConfigError(
                 f"The weights of {self._checkpoint.name!r} need {needed / 1e6:,.0f} MB, "

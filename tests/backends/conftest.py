@@ -9,8 +9,8 @@ from functools import partial
 import numpy as np
 import pytest
 
-from engine_core.backends.cpu._portable import runnable_instruction_sets
 from engine_core.backends.cpu.backend import CpuBackend
+from engine_core.backends.cpu.instruction_sets import runnable_instruction_sets
 from tests.backends.traits import Traits
 
 INSTRUCTION_SETS = runnable_instruction_sets()

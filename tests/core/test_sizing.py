@@ -9,7 +9,7 @@ MIB, GIB = 2**20, 2**30
 
 def size(context, free, on_gpu=False, inherited=False, **options):
     config = resolve_defaults(make_config(model="m", **options), gpu=on_gpu)
-    return size_pool(config, context, 16, MIB, free, on_gpu=on_gpu, inherited=inherited)
+    return size_pool(config, context, 16, MIB, free, dedicated=on_gpu, inherited=inherited)
 
 
 def test_the_default_pool_fits_the_load_and_the_machine():

@@ -1,10 +1,10 @@
 """Binds the backend's operations to the C++ kernels of one instruction set."""
 
-import importlib
 import math
 import struct
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from engine_core.backends.batch import (
     apply_edit,
     resolve_picked,
 )
-from engine_core.backends.cpu._portable import BLOCK_SIZE, Kernels, runnable_instruction_sets
+from engine_core.backends.cpu.instruction_sets import best_instruction_set, kernel_module
 from engine_core.backends.cpu.launcher import Launcher
 from engine_core.backends.cpu.matrices import FORMATS, Arenas, CpuExperts, CpuMatrix
 from engine_core.backends.cpu.memory import reserve
@@ -30,6 +30,9 @@ from engine_core.backends.interface import (
     Rotation,
 )
 from engine_core.backends.noise import noise_key
+
+if TYPE_CHECKING:
+    from engine_core.backends.cpu._portable import Kernels
 
 # Raise this with any change that alters a bit of any result.
 KERNEL_REVISION = 2
@@ -65,18 +68,18 @@ class CpuKvCache:
 
 class CpuBackend:
     name = "cpu"
-    block_size = BLOCK_SIZE
-    asynchronous = False
+    asynchronous = dedicated_memory = compiles_kernels = False
     recorded_rows = range(1, 33)  # longer passes dwarf their Python
 
     def __init__(
         self, threads: int, kv_cache_dtype: str, instruction_set: str | None = None
     ) -> None:
-        instruction_set = instruction_set or runnable_instruction_sets()[0]
+        instruction_set = instruction_set or best_instruction_set()
         self.kernel_version = f"{KERNEL_REVISION}-{instruction_set}"
         self.kv_cache_dtype = kv_cache_dtype
         self.threads = threads
-        module = importlib.import_module(f"engine_core.backends.cpu._{instruction_set}")
+        module = kernel_module(instruction_set)
+        self.block_size: int = module.BLOCK_SIZE
         self._kernels: Kernels = module.Kernels(threads)
         self._launcher = Launcher(self._kernels)
         self._memory = Arenas()
@@ -84,6 +87,9 @@ class CpuBackend:
 
     def free_memory(self) -> int:
         return host.free_memory()
+
+    def check_kernels(self, dtype: str) -> None:
+        pass
 
     def empty(self, *shape: int, at_least: str = "float32") -> Floats:
         return reserve(4 * math.prod(shape)).view(np.float32).reshape(shape)

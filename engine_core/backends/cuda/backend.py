@@ -10,7 +10,7 @@ from torch import Tensor
 
 from engine_core.backends.batch import Draw, Floats, Scores
 from engine_core.backends.cuda import rows as row_kernels
-from engine_core.backends.cuda import sampling
+from engine_core.backends.cuda import sampling, self_check
 from engine_core.backends.cuda.adapters import AdapterLimits
 from engine_core.backends.cuda.device import Device, empty
 from engine_core.backends.cuda.experts import CudaExperts
@@ -30,7 +30,7 @@ GRAPH_ROWS = (1, 2, 4, 8, *range(16, 256, 16), *range(256, 513, 32))
 class CudaBackend:
     name = "cuda"
     block_size = BLOCK_SIZE
-    asynchronous = True
+    asynchronous = dedicated_memory = compiles_kernels = True
     threads = 1
 
     def __init__(
@@ -56,6 +56,9 @@ class CudaBackend:
 
     def free_memory(self) -> int:
         return self.device.free_memory()
+
+    def check_kernels(self, dtype: str) -> None:
+        self_check.check_kernels(self, dtype)
 
     def empty(self, *shape: int, at_least: str = "float32") -> Tensor:
         return empty(self.device, shape, _torch_dtype(at_least))

@@ -7,7 +7,7 @@ NVIDIA does not document that its matrix instructions of different shapes round 
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -15,7 +15,6 @@ import torch
 from engine_core.backends.batch import Add, Allow, Batch, Draw, Floats, Shrink, picked
 from engine_core.backends.cuda.adapters import Shrunk
 from engine_core.backends.cuda.attention_plan import SEGMENT
-from engine_core.backends.cuda.backend import CudaBackend
 from engine_core.backends.cuda.device import ceil_div
 from engine_core.backends.cuda.kv_cache import AttentionUse
 from engine_core.backends.cuda.tiles import tiles_for
@@ -23,15 +22,17 @@ from engine_core.backends.interface import Backend, ExpertsShape, LowRank, Matri
 from engine_core.backends.reference import ReferenceBackend
 from engine_core.proto.errors import ConfigError
 
+if TYPE_CHECKING:
+    from engine_core.backends.cuda.backend import CudaBackend
+
 _TOLERANCES = {"bfloat16": 0.03, "float16": 0.005, "float32": 0.001}  # of the largest value
 _WIDTH = 320
 _GATED = MatrixShape(2 * _WIDTH, _WIDTH, True, "silu")
 _CONTEXT = SEGMENT + 20
 
 
-def check_kernels(backend: Backend[Any], dtype: str) -> None:
+def check_kernels(backend: "CudaBackend", dtype: str) -> None:
     """Call it after a forward pass: it tries the kinds of attention that the pass has used."""
-    assert isinstance(backend, CudaBackend)
     reference = ReferenceBackend(torch.get_num_threads(), backend.kv_cache_dtype)
     tolerance = max(_TOLERANCES[dtype], _TOLERANCES[backend.kv_cache_dtype])
 
@@ -105,7 +106,7 @@ def _recorded_pass(backend: Backend[Any], dtype: str, adapted: bool) -> Floats:
     return backend.read(hidden[:3])
 
 
-def _linear_by_each_tile(backend: CudaBackend, dtype: str) -> list[Floats]:
+def _linear_by_each_tile(backend: "CudaBackend", dtype: str) -> list[Floats]:
     matrix = backend.new_matrix(_GATED, dtype)
     matrix.write(0, _normal(*_GATED[:2]))
     x, bias = _tensor(backend, _normal(20, _WIDTH), dtype), _tensor(backend, _normal(2 * _WIDTH))

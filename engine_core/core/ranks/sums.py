@@ -57,9 +57,10 @@ class ProcessGroup:
         """Returns when every rank has called it."""
         # Left alone, both libraries listen on an address that other machines can reach.
         os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
-        device = from_dlpack(backend.empty(1)).device
+        probe = backend.empty(1)
+        device = from_dlpack(probe).device
         on_gpu = device.type == "cuda"
-        if backend.name == "cpu":  # torch's threads would spin on the cores that ours need
+        if not isinstance(probe, torch.Tensor):  # torch's threads would spin on the kernels' cores
             torch.set_num_threads(1)
         try:
             distributed.init_process_group(

@@ -13,6 +13,7 @@ from engine_core.models.checkpoint import Checkpoint
 from engine_core.models.interface import VisionTower
 from engine_core.proto.config import EngineConfig
 from engine_core.proto.errors import ConfigError
+from engine_core.proto.extras import require_torch
 
 _TOWER_PREFIXES = {
     "idefics3": ("model.vision_model.", "model.connector."),
@@ -45,6 +46,7 @@ def open_wrapper(checkpoint: Checkpoint, config: EngineConfig) -> VisionWrapper 
                 f"The config.json of {checkpoint.name!r} must have a text_config, "
                 "a vision_config and an image_token_id."
             )
+    require_torch(f"The vision tower of {checkpoint.name!r}")
     shared = {name: declared[name] for name in ("dtype", "torch_dtype") if name in declared}
     tied = declared.get("tie_word_embeddings", False)
     text = {"model_type": "llama"} | shared | text | {"tie_word_embeddings": tied}

@@ -120,7 +120,8 @@ void destroy(PyObject* self) {
   Py_DECREF(type);
 }
 
-// Only the portable build is asked, since it alone is safe to load on any processor.
+// The portable build is asked if it is there, and otherwise the only one. So this function and
+// loading the module must stay free of vector code: give no global a constructor that computes.
 PyObject* runnable_instruction_sets(PyObject*, PyObject*) {
 #if defined(__x86_64__)
   // Every processor with AVX2 and FMA has F16C, which not every compiler can ask about.
