@@ -1,11 +1,12 @@
 # From the repository's root:  docker build --file deploy/Dockerfile --tag engine-core:0.1.0 .
+# For GPUs: --build-arg EXTRAS='[cuda]'. For a small image without torch: EXTRAS='[images]'.
+ARG EXTRAS="[torch]"
+
 FROM python:3.11-slim AS base
 
 FROM base AS build
+ARG EXTRAS
 RUN apt-get update && apt-get install --yes --no-install-recommends g++
-# For GPUs: --build-arg EXTRAS='[cuda]'. For images, and models that run through transformers'
-# modules: '[torch]'.
-ARG EXTRAS=""
 COPY . /source
 # The image may run on any processor, and must not be built without its kernels.
 RUN python -m venv /opt/engine-core \
@@ -13,7 +14,7 @@ RUN python -m venv /opt/engine-core \
         --constraint /source/constraints.txt "/source${EXTRAS}"
 
 FROM base
-ARG EXTRAS=""
+ARG EXTRAS
 # Triton compiles its launchers as it runs.
 RUN case "${EXTRAS}" in *cuda*) \
         apt-get update \

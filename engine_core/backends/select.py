@@ -2,7 +2,6 @@
 
 import ctypes
 import logging
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,7 @@ from engine_core.backends.host import usable_cores
 from engine_core.backends.interface import Backend
 from engine_core.proto.config import EngineConfig
 from engine_core.proto.errors import ConfigError
-from engine_core.proto.extras import require_torch, torch_obstacle
+from engine_core.proto.extras import missing, require_torch, torch_obstacle
 
 logger = logging.getLogger(__name__)
 
@@ -118,9 +117,7 @@ def _cuda_obstacle() -> str | None:
             f"torch was built for CUDA {torch.version.cuda}, which it cannot start with this "
             "driver. Update the driver, or install a build of torch for an older CUDA"
         )
-    if find_spec("triton") is None:
-        return "Triton is not installed. Install the `cuda` extra: pip install 'engine-core[cuda]'"
-    return None
+    return missing("triton", "cuda")
 
 
 def _cuda_backend(config: EngineConfig, index: int, kv_cache_dtype: str) -> Backend[Any]:

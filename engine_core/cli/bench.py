@@ -26,6 +26,7 @@ from engine_core.frontend.bench.workloads import WORKLOADS, PoissonOptions, Work
 from engine_core.frontend.serving.options import Text
 from engine_core.proto.config import EngineConfig
 from engine_core.proto.errors import ConfigError
+from engine_core.proto.extras import missing
 
 # Not the server's own variable: that key would go to whichever URL is being measured.
 API_KEY_VARIABLE = "ENGINE_CORE_BENCH_API_KEY"
@@ -96,6 +97,9 @@ def _measure_core(
 def _measure_url(
     args: argparse.Namespace, workloads: list[Workload], limits: LatencyLimits
 ) -> Report:
+    if obstacle := missing("aiohttp", "bench"):
+        raise ConfigError(f"--url cannot be measured, since {obstacle}")
+
     from engine_core.frontend.bench.http_target import HttpTarget  # slow, like rich
 
     model = vars(args).pop("model", None)

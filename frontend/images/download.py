@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from engine_core.frontend.images import limits
 from engine_core.proto import checks
 from engine_core.proto.errors import InvalidRequestError
+from engine_core.proto.extras import require_for_images
 
 if TYPE_CHECKING:
     from aiohttp import ClientResponse, ClientSession
@@ -33,6 +34,7 @@ async def download_images(
     if len(images) > limits.MAX_IMAGES:
         checks.refuse("messages", f"given at most {limits.MAX_IMAGES} images", len(images))
 
+    require_for_images("aiohttp", "messages")
     import aiohttp  # it takes a fifth of a second
 
     async with aiohttp.ClientSession(cookie_jar=aiohttp.DummyCookieJar()) as session:

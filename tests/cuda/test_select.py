@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 
 from engine_core import ConfigError
@@ -55,14 +57,14 @@ def test_an_impossible_device_is_refused(place, gpus, options, cause):
 
 @pytest.mark.parametrize(
     ("built_for", "starts", "cause"),
-    [(None, False, "without CUDA"), ("13.0", False, "Update the driver"), ("13.0", True, "Triton")],
+    [(None, False, "without CUDA"), ("13.0", False, "Update the driver"), ("13.0", True, "triton")],
 )
 def test_a_gpu_that_cannot_be_used_is_explained(
     place, monkeypatch, caplog, built_for, starts, cause
 ):
     monkeypatch.setattr("torch.version.cuda", built_for)
     monkeypatch.setattr("torch.cuda.is_available", lambda: starts)
-    monkeypatch.setattr(select, "find_spec", lambda name: None)
+    monkeypatch.setitem(sys.modules, "triton", None)
     assert place(1) == "cpu"
     assert cause in caplog.text
     with pytest.raises(ConfigError, match=cause):
