@@ -1,12 +1,13 @@
 """The socket to one core, and whether that core is still there.
 
-libzmq's own threads trade heartbeats, so a core in a long step is alive and a frozen one is not.
-A lost connection stays lost. Trying again takes a new socket, so that nothing meant for one core
-reaches its successor, and nothing from a core that thaws reaches us.
+libzmq's own threads trade heartbeats, so a core in a long step counts as alive and a frozen one
+does not. A lost connection stays lost. Trying again takes a new socket, so that no message meant
+for one core reaches its successor, and nothing from a core that thaws reaches the client.
 """
 
 import contextlib
 import uuid
+from typing import Protocol
 
 import zmq
 from zmq.utils.monitor import recv_monitor_message
@@ -71,3 +72,21 @@ class Connection:
 
 def _readable(socket: "zmq.Socket[bytes]") -> bool:
     return bool(int(socket.get(_EVENTS)) & _POLLIN)
+
+
+class Transport(Protocol):
+    """Carries frames, and never waits."""
+
+    reached: bool  # something that speaks ZMQ, and knows our secret, has answered
+    lost: bool  # for good; frames that came before may still be waiting
+
+    def send(self, frame: bytes) -> None: ...
+
+    def receive(self) -> list[bytes]:
+        """Some of the frames that have arrived."""
+
+    def filenos(self) -> tuple[int, ...]:
+        """They signal edges: when one is readable, and after every send, call `receive` until it
+        returns nothing."""
+
+    def close(self) -> None: ...

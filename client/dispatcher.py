@@ -108,6 +108,14 @@ class Dispatcher:
         return len(self._homeless) + len(self._on_probation) + len(self._suspects)
 
     @property
+    def is_paused(self) -> bool:
+        """Whether a request may be waiting for a core to be resumed, woken or given weights."""
+        return any(
+            (state.paused or _rests(state)) and (self.num_waiting or self.router.num_requests(rank))
+            for rank, state in self._states.items()
+        )
+
+    @property
     def stranded_since(self) -> float:
         """Since when some request has been too long for every ready core. Infinity if none is."""
         return min(self._stranded.values(), default=math.inf)
@@ -174,8 +182,9 @@ class Dispatcher:
         return failed
 
     def received(self, rank: int, message: EngineCoreOutputs, now: float) -> None:
-        """Afterwards the message holds what the requests' readers should see."""
-        state = self._states[rank] = message.state or self._states[rank]
+        """Afterwards the message holds what the requests' readers should see, and its core's
+        state."""
+        state = message.state = self._states[rank] = message.state or self._states[rank]
         message.outputs = [each for each in message.outputs if self._take(each, rank, state)]
         self.router.report(rank, message.stats, now)
         if self._trial and self._trial.rank == rank:

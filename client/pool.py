@@ -1,26 +1,135 @@
-"""Keeps links to a set of cores: dials them, vets them, notices their loss and dials again.
+"""A client's cores: dialling them, checking them, noticing their loss and dialling again.
 
-Only cores that give the same bits are ever ready together, so any can take over from any other.
+Only cores with one fingerprint are ever ready together, so any can take over from any other.
 """
 
 import logging
+import math
 import selectors
+import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass
 from itertools import count
-from typing import NamedTuple
+from typing import Literal, NamedTuple, NoReturn
 
-from engine_core.client.link import Link
-from engine_core.client.member import CoreState, Member
-from engine_core.client.supervisor import Supervisor
-from engine_core.client.transport import Transport
+import zmq
+
+from engine_core.client.connection import Connection, Transport
+from engine_core.client.control.state_sync import Activity
+from engine_core.client.launch.supervisor import Supervisor
+from engine_core.client.session import Session
 from engine_core.proto.errors import ConfigError, EngineDeadError
-from engine_core.proto.messages import ControlState, CoreInfo, EngineCoreOutputs
+from engine_core.proto.messages import ControlState, CoreInfo, EngineCoreOutputs, SchedulerStats
 from engine_core.proto.secret import Keys
 
 logger = logging.getLogger(__name__)
 
+REACH_SECONDS = 5.0
+"""By default, how long a new address may have nobody listening."""
+
+WELCOME_SECONDS = 120.0
+"""By default, how long a live core may take to answer, since it may be loading or in a step."""
+
+CoreState = Literal["starting", "ready", "down", "refused"]
+"""Whether a client can reach a core. Only a "ready" one has an `Activity`."""
+
 RETRY_SECONDS: dict[CoreState, float] = {"down": 0.1, "refused": 5.0}
 JOINING_TICK_SECONDS = 0.01
+
+RECOVERY_SECONDS = 10.0
+RECOVERY_LAUNCHES = 3
+"""By default, requests wait for a core that long, plus this many times what a launch took."""
+
+
+@dataclass(frozen=True, slots=True)
+class CoreStatus:
+    rank: int
+    address: str
+    state: CoreState
+    reason: str | None  # why it is not serving
+    stats: SchedulerStats | None  # its last report, while it is ready
+    pid: int | None  # of a core that this frontend launched
+    info: CoreInfo | None  # while it is ready
+    reported_at: float  # when `stats` came, by time.monotonic
+    control: ControlState | None = None  # while it is ready
+    activity: Activity | None = None  # while it is ready
+
+
+class PoolEntry:
+    """One core's place in the pool. It outlasts any one connection, and any one process."""
+
+    def __init__(
+        self,
+        rank: int,
+        address: str,
+        keys: Keys | None,
+        timeout: float | None,
+        supervisor: Supervisor | None,
+        dial: Callable[[], Transport] | None,
+    ) -> None:
+        self.rank = rank
+        self.address = address
+        self.keys = keys
+        self.dial = dial  # in place of a socket
+        self.supervisor = supervisor
+        self.joined: Future[int] = Future()  # the rank, once the core has first been accepted
+        self.joined.set_running_or_notify_cancel()
+        self.state: CoreState = "starting"
+        self.reason: str | None = None
+        self.has_served = False
+        self.is_late = False  # it was added after some core had served
+        self.session: Session | None = None
+        self.dial_at = 0.0  # when the session was made, or without one, when the next may be
+        self.stats: SchedulerStats | None = None
+        self.reported_at = 0.0
+        self.heard_at = 0.0  # when it last reported, or was asked to
+        self._timeout = timeout
+
+    def status(self) -> CoreStatus:
+        reason, pid = self.reason, None
+        if self.supervisor:
+            pid = self.supervisor.pid
+            reason = self.supervisor.exit_reason or reason if self.state == "down" else reason
+        elif self.state == "down" and self.session and self.session.transport.reached:
+            reason = "it is listening, but is still loading or in a long step"
+        info = self.session.info if self.session else None
+        control = self.session.state if self.session and info else None
+        report = self.stats, pid, info, self.reported_at, control
+        return CoreStatus(self.rank, self.address, self.state, reason, *report)
+
+    def expect(self) -> None:
+        """Treat it as a core that was lost and may return, so that it cannot fail to join."""
+        self.state, self.reason = "down", "nothing has answered there"
+        self.joined.set_result(self.rank)
+
+    def may_dial(self, now: float) -> bool:
+        launching = self.supervisor and not self.supervisor.started.done()
+        return self.session is None and not launching and now >= self.dial_at
+
+    def has_moved(self) -> bool:
+        """Whether its supervisor has started it again elsewhere, so that we dial in vain."""
+        lost = self.session is not None and self.state != "ready"
+        return lost and (self.supervisor or self).address != self.address
+
+    def failure_to_join(self, now: float) -> BaseException | None:
+        if self.supervisor:  # which goes on restarting a core that has once started
+            started = self.supervisor.started
+            return started.exception() if started.done() else None
+        if self.reason:
+            return EngineDeadError(f"Cannot use {self.address}: {self.reason}.")
+        reached = bool(self.session and self.session.transport.reached)
+        default = WELCOME_SECONDS if reached else REACH_SECONDS
+        allowed = default if self._timeout is None else self._timeout
+        if not self.session or now - self.dial_at <= allowed:
+            return None
+        return EngineDeadError(
+            f"Something is listening on {self.address} but did not answer in {allowed:g} s. If it "
+            "is a core that is still loading, raise the timeout."
+            if reached
+            else f"No core answered on {self.address} in {allowed:g} s. Check the address, or "
+            "start one with `engine-core --model MODEL`."
+        )
 
 
 class Joined(NamedTuple):
@@ -39,98 +148,109 @@ Event = Joined | Left | EngineCoreOutputs | None
 
 class Pool:
     def __init__(self) -> None:
-        self.members: dict[int, Member] = {}
+        self.cores: dict[int, PoolEntry] = {}
         self.info: CoreInfo | None = None  # of the first core that was accepted
-        self.selector = selectors.DefaultSelector()  # every link's sockets, behind one descriptor
+        self.selector = selectors.DefaultSelector()  # every socket, behind one descriptor
+        self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
         self._ranks = count()
         self._has_served = False
 
-    def ready(self) -> list[Member]:
-        return [member for member in self.members.values() if member.state == "ready"]
+    def ready(self) -> list[PoolEntry]:
+        return [core for core in self.cores.values() if core.state == "ready"]
+
+    def sessions(self) -> dict[int, Session]:
+        """Those of the ready cores, by rank."""
+        return {core.rank: core.session for core in self.ready() if core.session}
 
     def add(
         self,
         address: str,
-        dial: Callable[[str, Keys | None], Transport],
-        timeout: float | None = None,
-        supervisor: Supervisor | None = None,
         keys: Keys | None = None,
         rank: int | None = None,
-    ) -> Member:
-        if any(member.address == address for member in self.members.values()):
+        *,
+        timeout: float | None = None,
+        supervisor: Supervisor | None = None,
+        dial: Callable[[], Transport] | None = None,
+    ) -> PoolEntry:
+        if any(core.address == address for core in self.cores.values()):
             raise ConfigError(f"The core on {address} is already in use by this frontend.")
         rank = next(self._ranks) if rank is None else rank
-        member = Member(rank, address, dial, timeout, supervisor, keys)
-        member.is_late = self._has_served
-        self.members[member.rank] = member
-        return member
+        core = PoolEntry(rank, address, keys, timeout, supervisor, dial)
+        core.is_late = self._has_served
+        self.cores[core.rank] = core
+        return core
 
-    def remove(self, member: Member, error: BaseException | None = None) -> None:
-        del self.members[member.rank]
-        self._hang_up(member)
-        if member.supervisor:
-            member.supervisor.stop()
-        if not member.joined.done():
-            member.joined.set_exception(error or EngineDeadError("The core was removed."))
+    def remove(self, core: PoolEntry, error: BaseException | None = None) -> None:
+        del self.cores[core.rank]
+        self._hang_up(core)
+        if core.supervisor:
+            core.supervisor.stop()
+        if not core.joined.done():
+            core.joined.set_exception(error or EngineDeadError("The core was removed."))
 
     def close(self) -> None:
-        for member in list(self.members.values()):
-            self.remove(member, EngineDeadError("The engine has been closed."))
+        for core in list(self.cores.values()):
+            self.remove(core, EngineDeadError("The engine has been closed."))
         self.selector.close()
+        self._context.destroy(linger=0)
 
     def next_timer(self, now: float) -> float | None:
         """In how many seconds `advance` has something to do even if no socket stirs."""
         timers = [
-            JOINING_TICK_SECONDS if not member.joined.done() else max(0.0, member.dial_at - now)
-            for member in self.members.values()
-            if not member.link or not member.joined.done()
+            JOINING_TICK_SECONDS if not core.joined.done() else max(0.0, core.dial_at - now)
+            for core in self.cores.values()
+            if not core.session or not core.joined.done()
         ]
-        if any(each.supervisor and each.state != "ready" for each in self.members.values()):
+        if any(each.supervisor and each.state != "ready" for each in self.cores.values()):
             timers.append(RETRY_SECONDS["down"])  # it may come back on another address
         return min(timers, default=None)
 
     def advance(self, now: float) -> Iterator[tuple[int, Event]]:
         """Do what is due and read what has come, without waiting. Events carry their rank."""
-        for member in list(self.members.values()):
-            if member.link:
-                yield from ((member.rank, event) for event in self._read(member, member.link, now))
-            if member.rank not in self.members:
+        for core in list(self.cores.values()):
+            if core.session:
+                yield from ((core.rank, event) for event in self._read(core, core.session, now))
+            if core.rank not in self.cores:
                 continue
-            if not member.joined.done() and (error := member.failure_to_join(now)):
-                self.remove(member, error)
-                yield member.rank, None
-            elif member.may_dial(now) or member.has_moved():
-                self._hang_up(member)
-                member.address = (member.supervisor or member).address
-                member.link, member.dial_at = Link(member.dial(member.address, member.keys)), now
-                for fileno in member.link.transport.filenos():
-                    self.selector.register(fileno, selectors.EVENT_READ)
-                yield member.rank, None
+            if not core.joined.done() and (error := core.failure_to_join(now)):
+                self.remove(core, error)
+                yield core.rank, None
+            elif core.may_dial(now) or core.has_moved():
+                self._dial(core, now)
+                yield core.rank, None
 
-    def _read(self, member: Member, link: Link, now: float) -> Iterator[Event]:
-        if (messages := link.receive()) is not None:
+    def _dial(self, core: PoolEntry, now: float) -> None:
+        self._hang_up(core)
+        core.address = (core.supervisor or core).address
+        transport = core.dial() if core.dial else Connection(self._context, core.address, core.keys)
+        core.session, core.dial_at = Session(transport), now
+        for fileno in transport.filenos():
+            self.selector.register(fileno, selectors.EVENT_READ)
+
+    def _read(self, core: PoolEntry, session: Session, now: float) -> Iterator[Event]:
+        if (messages := session.receive()) is not None:
             yield None
-        if link.info and member.state != "ready":
-            if objection := self._objection(link.info):
-                self._lose(member, "refused", objection, now)
-                if not member.joined.done():
-                    self.remove(member, ConfigError(f"Cannot use {member.address}: {objection}."))
+        if session.info and core.state != "ready":
+            if objection := self._objection(session.info):
+                self._lose(core, "refused", objection, now)
+                if not core.joined.done():
+                    self.remove(core, ConfigError(f"Cannot use {core.address}: {objection}."))
                 return
-            is_newcomer = member.has_served or member.is_late
-            self._accept(member, link.info)
-            yield Joined(link.info, link.state, is_newcomer)
-        if member.state == "ready":
+            is_newcomer = core.has_served or core.is_late
+            self._accept(core, session.info)
+            yield Joined(session.info, session.state, is_newcomer)
+        if core.state == "ready":
             for message in messages or ():
-                member.stats, member.heard_at, member.reported_at = message.stats, now, now
+                core.stats, core.heard_at, core.reported_at = message.stats, now, now
                 yield message
-        if link.loss:
-            was_ready = member.state == "ready"
-            self._lose(member, "down", link.loss.reason, now)
-            yield Left(link.loss.died) if was_ready else None
+        if session.loss:
+            was_ready = core.state == "ready"
+            self._lose(core, "down", session.loss.reason, now)
+            yield Left(session.loss.died) if was_ready else None
 
     def _objection(self, info: CoreInfo) -> str | None:
         for other in self.ready():
-            if other.link and other.link.info and other.link.info.boot_id == info.boot_id:
+            if other.session and other.session.info and other.session.info.boot_id == info.boot_id:
                 return f"it is the same core as {other.address}"
         theirs, ours = info.fingerprint, (self.info or info).fingerprint
         differences = [
@@ -140,26 +260,89 @@ class Pool:
         ]
         return f"it would give other outputs: {'; '.join(differences)}" if differences else None
 
-    def _accept(self, member: Member, info: CoreInfo) -> None:
+    def _accept(self, core: PoolEntry, info: CoreInfo) -> None:
         self.info = self.info or info
-        member.state, member.reason = "ready", None
-        if member.joined.done():
-            news = "back" if member.has_served else "ready"
-            logger.info("Core %d on %s is %s.", member.rank, member.address, news)
+        core.state, core.reason = "ready", None
+        if core.joined.done():
+            news = "back" if core.has_served else "ready"
+            logger.info("Core %d on %s is %s.", core.rank, core.address, news)
         else:
-            member.joined.set_result(member.rank)
-        member.has_served = self._has_served = True
+            core.joined.set_result(core.rank)
+        core.has_served = self._has_served = True
 
-    def _lose(self, member: Member, state: CoreState, reason: str, now: float) -> None:
-        if member.joined.done() and member.state != state:
-            logger.warning("Core %d on %s is %s: %s.", member.rank, member.address, state, reason)
-        member.state, member.reason, member.stats = state, reason, None
-        member.dial_at = now + RETRY_SECONDS[state]
-        self._hang_up(member)
+    def _lose(self, core: PoolEntry, state: CoreState, reason: str, now: float) -> None:
+        if core.joined.done() and core.state != state:
+            logger.warning("Core %d on %s is %s: %s.", core.rank, core.address, state, reason)
+        core.state, core.reason, core.stats = state, reason, None
+        core.dial_at = now + RETRY_SECONDS[state]
+        self._hang_up(core)
 
-    def _hang_up(self, member: Member) -> None:
-        link, member.link = member.link, None
-        if link:
-            for fileno in link.transport.filenos():
+    def _hang_up(self, core: PoolEntry) -> None:
+        session, core.session = core.session, None
+        if session:
+            for fileno in session.transport.filenos():
                 self.selector.unregister(fileno)
-            link.close()
+            session.close()
+
+
+class RecoveryTimer:
+    """How long requests wait for a core to come back, and what they are told if none does."""
+
+    def __init__(
+        self, pool: Pool, timeout: float | None, troubles: Callable[[], list[str]]
+    ) -> None:
+        """`troubles` says what keeps the client from finding cores."""
+        self._pool, self._timeout, self._troubles = pool, timeout, troubles
+        self._began_at: float | None = None  # while no core is ready
+
+    def begin(self) -> None:
+        """Start the clock afresh, unless some core is ready."""
+        if not self._pool.ready():
+            self._began_at = time.monotonic()
+
+    def end(self) -> None:
+        self._began_at = None
+
+    @property
+    def timeout(self) -> float:
+        if self._timeout is not None:
+            return self._timeout
+        launches = [
+            core.supervisor.started.result()
+            for core in self._pool.cores.values()
+            if core.supervisor and core.joined.done()
+        ]
+        return RECOVERY_SECONDS + RECOVERY_LAUNCHES * max(launches, default=0)
+
+    @property
+    def timeout_for_missing(self) -> float:
+        """A request that is too long for every ready core waits only if another may return."""
+        return self.timeout if len(self._pool.ready()) < len(self._pool.cores) else 0
+
+    def time_left_since(self, stranded_at: float, now: float) -> float:
+        """For such a request. While no core is ready, it waits as any other does."""
+        if stranded_at == math.inf or self._began_at is not None:
+            return math.inf
+        return stranded_at - (now - self.timeout_for_missing)
+
+    def next_timer(self, now: float, stranded_at: float) -> float | None:
+        left = self.time_left_since(stranded_at, now)
+        if self._began_at is not None:
+            left = self._began_at + self.timeout - now
+        return max(left, 0.001) if left < math.inf else None
+
+    def check_some_ready(self) -> None:
+        if self._began_at is not None:
+            self.fail("No core is ready.")
+
+    def check_in_time(self) -> None:
+        if self._began_at is not None and time.monotonic() >= self._began_at + self.timeout:
+            self.fail(f"No core came back within {self.timeout:.0f} s (recovery_timeout).")
+
+    def fail(self, opening: str) -> NoReturn:
+        raise EngineDeadError(f"{opening} {self.reasons()}")
+
+    def reasons(self) -> str:
+        cores = (core.status() for core in self._pool.cores.values())
+        reasons = (f"Core {c.rank} on {c.address}: {c.reason or c.state}." for c in cores)
+        return " ".join([*self._troubles(), *reasons])

@@ -1,10 +1,10 @@
-"""The client's half of the protocol on one connection, from its hello to its end."""
+"""The client's half of the protocol on one connection: hello, acknowledgements and calls."""
 
 from collections.abc import Callable
 from itertools import count
 from typing import Any, NamedTuple
 
-from engine_core.client.transport import Transport
+from engine_core.client.connection import Transport
 from engine_core.proto import wire
 from engine_core.proto.messages import (
     Ack,
@@ -28,7 +28,7 @@ class Loss(NamedTuple):
     died: bool = False  # as against a core that let us go
 
 
-class Link:
+class Session:
     def __init__(self, transport: Transport) -> None:
         self.transport = transport
         self.info: CoreInfo | None = None
@@ -46,7 +46,7 @@ class Link:
         self.transport.send(wire.encode(message))
 
     def call(self, method: str, args: list[Any], on_reply: Callable[[Reply | None], None]) -> None:
-        """`on_reply` gets None if the link ends first."""
+        """`on_reply` gets None if the session ends first."""
         call_id = next(self._call_ids)
         self._calls[call_id] = on_reply
         self.send(Call(call_id, method, args))

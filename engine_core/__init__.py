@@ -5,22 +5,25 @@ import os as _os
 import typing as _typing
 
 from engine_core.client.core_client import CoreClient as _CoreClient
-from engine_core.client.member import CoreStatus
+from engine_core.client.pool import CoreStatus
 from engine_core.frontend.async_llm import AsyncLLM
 from engine_core.frontend.llm import LLM
 from engine_core.frontend.llm_engine import LLMEngine as _LLMEngine
-from engine_core.frontend.lora import LoRARequest
-from engine_core.frontend.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput
-from engine_core.frontend.pooling_outputs import (
+from engine_core.frontend.outputs import (
+    CompletionOutput,
     EmbeddingOutput,
     EmbeddingRequestOutput,
+    Logprob,
     PoolingOutput,
     PoolingRequestOutput,
+    RequestMetrics,
+    RequestOutput,
     ScoringOutput,
     ScoringRequestOutput,
 )
+from engine_core.frontend.pipeline.lora import LoRARequest
 from engine_core.frontend.ray_data import BatchGenerator
-from engine_core.frontend.stats import IterationStats, PrefixCacheMetrics, StatLogger
+from engine_core.frontend.telemetry.stats import IterationStats, PrefixCacheMetrics, StatLogger
 from engine_core.proto.config import make_config as _make_config
 from engine_core.proto.errors import (
     ConfigError,

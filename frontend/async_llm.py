@@ -7,15 +7,13 @@ import weakref
 from collections.abc import AsyncGenerator, Mapping
 from typing import Any, Self
 
-from engine_core.client.member import CoreStatus
-from engine_core.frontend.async_pipeline import AsyncPipeline
 from engine_core.frontend.base import Frontend
 from engine_core.frontend.controls import AsyncControls
-from engine_core.frontend.input_processor import Order, check_kind
-from engine_core.frontend.lora import LoRARequest
-from engine_core.frontend.outputs import RequestOutput
-from engine_core.frontend.pooling_outputs import Pooled
-from engine_core.frontend.prompts import Prompt
+from engine_core.frontend.outputs import Pooled, RequestOutput
+from engine_core.frontend.pipeline.async_pipeline import AsyncPipeline
+from engine_core.frontend.pipeline.input_processor import RawRequest, check_kind
+from engine_core.frontend.pipeline.lora import LoRARequest
+from engine_core.frontend.pipeline.prompts import Prompt
 from engine_core.proto.pooling_params import PoolingParams
 from engine_core.proto.sampling_params import SamplingParams
 
@@ -35,8 +33,8 @@ class AsyncLLM(Frontend, AsyncControls):
         trace_headers: Mapping[str, str] | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yield a request's outputs. Cancelling the reader or dropping the iterator aborts it."""
-        order = Order(_label(request_id), prompt, sampling_params, priority, data_parallel_rank)
-        return self._run(order._replace(trace_headers=trace_headers), SamplingParams, lora_request)
+        raw = RawRequest(_label(request_id), prompt, sampling_params, priority, data_parallel_rank)
+        return self._run(raw._replace(trace_headers=trace_headers), SamplingParams, lora_request)
 
     def encode(
         self,
@@ -51,8 +49,8 @@ class AsyncLLM(Frontend, AsyncControls):
     ) -> AsyncGenerator[Pooled, None]:
         """As `generate`, but it yields one output: the prompt's vector or score."""
         params = PoolingParams() if pooling_params is None else pooling_params
-        order = Order(_label(request_id), prompt, params, priority, data_parallel_rank)
-        return self._run(order._replace(trace_headers=trace_headers), PoolingParams, lora_request)
+        raw = RawRequest(_label(request_id), prompt, params, priority, data_parallel_rank)
+        return self._run(raw._replace(trace_headers=trace_headers), PoolingParams, lora_request)
 
     async def abort(self, request_id: str | list[str]) -> None:
         """End requests; each yields a last output with the finish reason "abort"."""
@@ -61,40 +59,6 @@ class AsyncLLM(Frontend, AsyncControls):
     async def check_health(self) -> None:
         """Raise `EngineDeadError` unless some core is ready. It never waits for a step."""
         self._driver.check_health()
-
-    async def get_supported_tasks(self) -> tuple[str, ...]:
-        return self._pipeline.client.info.supported_tasks
-
-    async def add_lora(self, lora_request: LoRARequest) -> bool:
-        """Have every core read an adapter now. It replaces any that has its id."""
-        with self._driver.client():
-            loaded = self._pipeline.adapters.load(lora_request)
-        await asyncio.wrap_future(loaded)
-        return True
-
-    async def remove_lora(self, lora_id: int) -> bool:
-        """Return whether there was such an adapter. Requests that use it go on."""
-        with self._driver.client():
-            return self._pipeline.adapters.remove(lora_id)
-
-    async def list_loras(self) -> set[int]:
-        return self._pipeline.adapters.ids()
-
-    async def get_cores(self) -> list[CoreStatus]:
-        """Each core's state and last report."""
-        with self._driver.client() as client:
-            return client.cores()
-
-    async def add_core(self, address: str | None = None, *, timeout: float | None = None) -> int:
-        """Attach to a core, or with no address launch one, and return its rank once it is ready."""
-        with self._driver.client() as client:
-            joined = client.add_core(address, timeout)
-        return await asyncio.wrap_future(joined)
-
-    async def remove_core(self, rank: int) -> None:
-        """Move a core's requests elsewhere, and stop the core if this launched it."""
-        with self._driver.client() as client:
-            client.remove_core(rank)
 
     def close(self) -> None:
         self._driver.stop()
@@ -107,14 +71,14 @@ class AsyncLLM(Frontend, AsyncControls):
         self.close()
 
     async def _run(
-        self, order: Order, kind: type[SamplingParams | PoolingParams], lora: LoRARequest | None
+        self, raw: RawRequest, kind: type[SamplingParams | PoolingParams], lora: LoRARequest | None
     ) -> AsyncGenerator[Any, None]:
-        check_kind(order.params, kind)
+        check_kind(raw.params, kind)
         if lora is not None:
             with self._driver.client():
                 loaded = self._pipeline.adapters.find(lora)
-            order = order._replace(adapter=await asyncio.wrap_future(loaded))
-        prepared = await self._driver.prepare(order)
+            raw = raw._replace(adapter=await asyncio.wrap_future(loaded))
+        prepared = await self._driver.prepare(raw)
         async with contextlib.aclosing(self._driver.follow([prepared])) as outputs:
             async for _, output in outputs:
                 yield output

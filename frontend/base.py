@@ -1,24 +1,38 @@
-"""What every frontend shares: getting a core, and letting go of it."""
+"""What the Python frontends share: getting cores, rendering chats, and letting go.
 
+`BlockingFrontend` adds what `LLM` and `LLMEngine` share: waiting on the caller's own thread.
+"""
+
+import contextlib
 import functools
 import os
+import select
+import threading
 import weakref
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from concurrent import futures
+from typing import Any, Self, TypeVar
 
 from engine_core.client.core_client import CoreClient
-from engine_core.frontend.chat.control_tokens import ChatEncoder, ChatInputs
-from engine_core.frontend.chat_template import ChatTemplate, Conversation
-from engine_core.frontend.images.parts import take_images
-from engine_core.frontend.pipeline import Pipeline
-from engine_core.frontend.prompts import TokensPrompt
-from engine_core.frontend.stats import PrefixCacheMetrics, StatLogger
-from engine_core.frontend.tokenizer import Tokenizer
-from engine_core.frontend.tracing import check_tracing
+from engine_core.frontend.chat.conversation import Chat, Conversation, Tool, take_images
+from engine_core.frontend.chat.turn import ChatModel
+from engine_core.frontend.controls import BlockingControls
+from engine_core.frontend.pipeline.input_processor import PreparedRequest
+from engine_core.frontend.pipeline.lora import LoRARequest, checked_lora
+from engine_core.frontend.pipeline.pipeline import Pipeline
+from engine_core.frontend.pipeline.prompts import TokensPrompt
+from engine_core.frontend.pipeline.tokenizer import Tokenizer
+from engine_core.frontend.telemetry.stats import PrefixCacheMetrics, StatLogger
+from engine_core.frontend.telemetry.tracing import check_tracing
 from engine_core.proto import checks
 from engine_core.proto.config import make_pool_config, split_options
-from engine_core.proto.errors import ConfigError
+from engine_core.proto.errors import ConfigError, EngineDeadError
+from engine_core.proto.messages import AdapterRef
 from engine_core.proto.sampling_params import SamplingParams
+
+T = TypeVar("T")
+
+PAUSED_POLL_SECONDS = 0.05
 
 
 class Frontend:
@@ -83,27 +97,17 @@ class Frontend:
         typed into a message, such as `<|im_end|>`, is text unless `allow_control_tokens`."""
         allow = checks.flag("allow_control_tokens", allow_control_tokens)
         source = None if chat_template is None else checks.text("chat_template", chat_template)
-        template, encoder = self._chat_parts(source, allow)
-
-        def render(inputs: ChatInputs) -> str:
-            return template.render(
-                inputs.messages,
-                tools=inputs.tools,
-                add_generation_prompt=add_generation_prompt,
-                continue_final_message=continue_final_message,
-                variables=inputs.variables,
-            )
-
         messages, images = take_images(messages)
-        inputs = ChatInputs(messages, tools, chat_template_kwargs)
-        text, token_ids = encoder.encode(render, inputs, self._pipeline.prompts)
-        prompt: TokensPrompt = {"prompt": text, "prompt_token_ids": token_ids}
-        if add_generation_prompt and not continue_final_message:
-            prompt["new_turn"] = True
-        if images:
-            prompt["multi_modal_data"] = {"image": images}
-            prompt["mm_processor_kwargs"] = mm_processor_kwargs
-        return prompt
+        chat = Chat(
+            messages=messages,
+            images=images,
+            tools=list(map(Tool.of, tools or ())),
+            variables=chat_template_kwargs,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            mm_processor_kwargs=mm_processor_kwargs,
+        )
+        return self._chat_model(source, allow).prompt(chat)
 
     def prefix_cache_metrics(self) -> PrefixCacheMetrics:
         """Hits and queries, in tokens, over this frontend's last 1,000 requests."""
@@ -136,19 +140,12 @@ class Frontend:
             client.close()
             raise
         self._finalizer = weakref.finalize(self, self._pipeline.close)  # on collection, at exit
-        self._chat_parts = functools.lru_cache(8)(functools.partial(_chat_parts, self._pipeline))
+        prompts = self._pipeline.prompts
+        self._chat_model = functools.lru_cache(8)(functools.partial(ChatModel, prompts))
         self._start()
 
     def _start(self) -> None:
         """Set up what a kind of frontend keeps beside its pipeline."""
-
-
-def _chat_parts(
-    pipeline: Pipeline, source: str | None, allow_control_tokens: bool
-) -> tuple[ChatTemplate, ChatEncoder]:
-    template = pipeline.chat_template if source is None else ChatTemplate(pipeline.files, source)
-    info = pipeline.client.info
-    return template, ChatEncoder(template, pipeline.files, info, allow_control_tokens)
 
 
 def _hosts(domains: Any) -> tuple[str, ...]:
@@ -156,3 +153,72 @@ def _hosts(domains: Any) -> tuple[str, ...]:
     if domains is not None and not (listed and all(isinstance(each, str) for each in domains)):
         raise ConfigError(f"allowed_media_domains must be a list of hosts, but got {domains!r}.")
     return tuple(domains or ())
+
+
+class BlockingFrontend(Frontend, BlockingControls):
+    """A frontend whose caller does the waiting. Threads take turns, as a socket requires."""
+
+    def close(self) -> None:
+        with self._lock:
+            super().close()
+
+    def _start(self) -> None:
+        self._lock = threading.RLock()
+        self._turns = threading.Condition(self._lock)
+
+    def _pump(self) -> None:
+        """Wait for outputs, with the lock held. If a core is paused, other threads get a turn."""
+        if not self._pipeline.pump(block=True):
+            self._turns.wait(PAUSED_POLL_SECONDS)
+
+    def _complete(self, start: Callable[[Pipeline], futures.Future[T]]) -> T:
+        with self._lock:
+            self._pipeline.client.advance()  # learn what has happened since we last looked
+            future = start(self._pipeline)
+        try:
+            return self._await(future)
+        finally:
+            with self._lock, contextlib.suppress(EngineDeadError):
+                if future.cancel():  # by Ctrl-C. The client must look once more, to end it.
+                    self._pipeline.client.advance()
+
+    def _await(self, future: futures.Future[T]) -> T:
+        """Wait without the lock, so that other threads stream on."""
+        client, sockets = self._pipeline.client, select.poll()
+        while not future.done():
+            with self._lock:
+                stirred = client.advance()
+                sockets.register(client, select.POLLIN)
+            if not stirred:
+                sockets.poll(10)  # briefly, since another thread may read what we are waiting for
+        return future.result()
+
+    def _adapters(self, loras: Sequence[LoRARequest | None]) -> list[AdapterRef | None]:
+        """Load those that are not loaded, each once."""
+        found: dict[LoRARequest | None, AdapterRef | None] = {None: None}
+        for lora in loras:
+            if lora is not None and checked_lora(lora) not in found:
+                with self._lock:
+                    loaded = self._pipeline.adapters.find(lora)
+                found[lora] = self._await(loaded)
+        return [found[lora] for lora in loras]
+
+    def _follow(self, prepared: PreparedRequest) -> Iterator[Any]:
+        """Run one request. Leaving early, for whatever reason, aborts it."""
+        with self._lock:
+            state = self._pipeline.submit(prepared)
+        try:
+            finished = False
+            while not finished:
+                with self._lock:
+                    if not state.has_output:
+                        self._pump()
+                        continue
+                    output = state.take()
+                if output.error:
+                    raise output.error
+                finished = output.finished
+                yield output
+        finally:
+            with self._lock:
+                self._pipeline.abort(state)

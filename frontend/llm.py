@@ -6,18 +6,18 @@ from itertools import count
 from numbers import Integral
 from typing import Any, TypeAlias, TypeVar, cast
 
-from engine_core.frontend.blocking import BlockingFrontend
-from engine_core.frontend.chat_template import Conversation
-from engine_core.frontend.input_processor import Order, check_kind
-from engine_core.frontend.lora import LoRARequest
-from engine_core.frontend.outputs import RequestOutput
-from engine_core.frontend.pooling_outputs import (
+from engine_core.frontend.base import BlockingFrontend
+from engine_core.frontend.chat.conversation import Conversation
+from engine_core.frontend.outputs import (
     EmbeddingRequestOutput,
     Pooled,
+    RequestOutput,
     ScoringRequestOutput,
 )
-from engine_core.frontend.prompts import Prompt, text_pairs
-from engine_core.frontend.request_state import RequestState
+from engine_core.frontend.pipeline.input_processor import RawRequest, check_kind
+from engine_core.frontend.pipeline.lora import LoRARequest
+from engine_core.frontend.pipeline.prompts import Prompt, text_pairs
+from engine_core.frontend.pipeline.request_state import RequestState
 from engine_core.proto import checks
 from engine_core.proto.pooling_params import PoolingParams, PoolingTask
 from engine_core.proto.sampling_params import RequestOutputKind, SamplingParams
@@ -50,8 +50,8 @@ class LLM(BlockingFrontend):
         params = _for_each("sampling_params", sampling_params, len(batch))
         for each in params:
             check_kind(each, SamplingParams)
-        orders = self._orders(batch, params, lora_request, priority, data_parallel_rank)
-        return self._run_all(orders, "Generating", use_tqdm)
+        raws = self._raw_requests(batch, params, lora_request, priority, data_parallel_rank)
+        return self._run_all(raws, "Generating", use_tqdm)
 
     def chat(
         self,
@@ -80,10 +80,10 @@ class LLM(BlockingFrontend):
     ) -> Iterator[RequestOutput]:
         """Yield what is new, as it is made. Dropping the iterator aborts the request."""
         check_kind(sampling_params, SamplingParams)
-        [order] = self._orders(
+        [raw] = self._raw_requests(
             [prompt], [sampling_params], lora_request, priority, data_parallel_rank
         )
-        streamed = order._replace(output_kind=RequestOutputKind.DELTA)
+        streamed = raw._replace(output_kind=RequestOutputKind.DELTA)
         return self._follow(self._pipeline.inputs.prepare(streamed))
 
     def encode(
@@ -110,8 +110,8 @@ class LLM(BlockingFrontend):
         for each in _for_each("pooling_params", pooling_params, len(batch)):
             check_kind(each, PoolingParams)
             params.append((each or PoolingParams()).clone(**changes))
-        orders = self._orders(batch, params, lora_request, priority, data_parallel_rank)
-        return self._run_all(orders, "Encoding", use_tqdm)
+        raws = self._raw_requests(batch, params, lora_request, priority, data_parallel_rank)
+        return self._run_all(raws, "Encoding", use_tqdm)
 
     def embed(self, prompts: OneOrEach[Prompt], **options: Any) -> list[EmbeddingRequestOutput]:
         """A vector for each prompt. The options are those of `encode`."""
@@ -130,28 +130,28 @@ class LLM(BlockingFrontend):
         super()._start()
         self._request_ids = count()
 
-    def _orders(
+    def _raw_requests(
         self,
         prompts: Sequence[Prompt],
         params: Sequence[SamplingParams | PoolingParams | None],
         lora_request: OneOrEach[LoRARequest | None],
         priority: OneOrEach[int],
         rank: int | None,
-    ) -> list[Order]:
+    ) -> list[RawRequest]:
         priorities = _for_each("priority", priority, len(prompts))
         adapters = self._adapters(_for_each("lora_request", lora_request, len(prompts)))
         kind = RequestOutputKind.FINAL_ONLY
         return [
-            Order(str(next(self._request_ids)), prompt, own, level, rank, adapter, kind)
+            RawRequest(str(next(self._request_ids)), prompt, own, level, rank, adapter, kind)
             for prompt, own, level, adapter in zip(
                 prompts, params, priorities, adapters, strict=True
             )
         ]
 
-    def _run_all(self, orders: list[Order], activity: str, use_tqdm: bool) -> list[Any]:
+    def _run_all(self, raws: list[RawRequest], activity: str, use_tqdm: bool) -> list[Any]:
         from tqdm import tqdm  # a slow import
 
-        prepared = self._pipeline.inputs.prepare_all(orders)
+        prepared = self._pipeline.inputs.prepare_all(raws)
         states: list[RequestState[Any]] = []
         with tqdm(total=len(prepared), desc=activity, unit="prompt", disable=not use_tqdm) as bar:
             try:

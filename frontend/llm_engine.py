@@ -4,13 +4,12 @@ import uuid
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
-from engine_core.frontend.blocking import BlockingFrontend
-from engine_core.frontend.input_processor import Order, check_kind
-from engine_core.frontend.lora import LoRARequest
-from engine_core.frontend.outputs import RequestOutput
-from engine_core.frontend.pooling_outputs import Pooled
-from engine_core.frontend.prompts import Prompt, as_fields
-from engine_core.frontend.request_state import RequestState
+from engine_core.frontend.base import BlockingFrontend
+from engine_core.frontend.outputs import Pooled, RequestOutput
+from engine_core.frontend.pipeline.input_processor import RawRequest, check_kind
+from engine_core.frontend.pipeline.lora import LoRARequest
+from engine_core.frontend.pipeline.prompts import Prompt, as_fields
+from engine_core.frontend.pipeline.request_state import RequestState
 from engine_core.proto import checks
 from engine_core.proto.multimodal import MultiModalFeature
 from engine_core.proto.pooling_params import PoolingParams
@@ -38,8 +37,8 @@ class LLMEngine(BlockingFrontend):
         if mm_features:
             prompt = cast(Prompt, {**as_fields(prompt), "mm_features": mm_features})
         [adapter] = self._adapters([lora_request])
-        order = Order(request_id, prompt, params, priority, data_parallel_rank, adapter)
-        prepared = self._pipeline.inputs.prepare(order._replace(trace_headers=trace_headers))
+        raw = RawRequest(request_id, prompt, params, priority, data_parallel_rank, adapter)
+        prepared = self._pipeline.inputs.prepare(raw._replace(trace_headers=trace_headers))
         with self._lock:
             if request_id in self._unfinished:  # `step` could not tell the two apart
                 checks.refuse("request_id", "unlike that of any unfinished request", request_id)
@@ -93,8 +92,8 @@ class LLMEngine(BlockingFrontend):
         check_kind(params, SamplingParams)
         [adapter] = self._adapters([lora_request])
         kind = RequestOutputKind.FINAL_ONLY
-        order = Order(label, prompt, params, priority, data_parallel_rank, adapter, kind)
-        [output] = self._follow(self._pipeline.inputs.prepare(order))
+        raw = RawRequest(label, prompt, params, priority, data_parallel_rank, adapter, kind)
+        [output] = self._follow(self._pipeline.inputs.prepare(raw))
         return cast(RequestOutput, output)
 
     def _start(self) -> None:

@@ -1,9 +1,16 @@
 """What callers get back, in vLLM's shape."""
 
+import math
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Generic, Self, TypeVar
 
 from engine_core.proto.errors import EngineError, RequestFailedError
 from engine_core.proto.messages import FinishReason
+
+if TYPE_CHECKING:
+    import numpy as np
+
+T = TypeVar("T")
 
 
 class RequestAbortedError(RequestFailedError):
@@ -61,3 +68,68 @@ class RequestOutput:
     error: EngineError | None = None  # why its finish reason is "error"
     weights_version: int = 0  # of the weights that made its latest token
     first_weights_version: int = 0  # and its first; they differ if it was kept across an update
+
+
+@dataclass(slots=True, eq=False)
+class PoolingOutput:
+    data: "np.ndarray[tuple[int], np.dtype[np.float32]]"  # empty if the request did not succeed
+
+    @classmethod
+    def of(cls, little_endian: bytes) -> Self:
+        import numpy as np  # a tenth of a second, which a frontend that generates never spends
+
+        return cls(np.frombuffer(little_endian, "<f4").astype(np.float32))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, PoolingOutput) and self.data.tolist() == other.data.tolist()
+
+
+@dataclass(slots=True)
+class EmbeddingOutput:
+    embedding: list[float]
+
+    @property
+    def hidden_size(self) -> int:
+        return len(self.embedding)
+
+
+@dataclass(slots=True)
+class ScoringOutput:
+    score: float  # NaN if the request did not succeed
+
+
+@dataclass(slots=True)
+class PoolingRequestOutput(Generic[T]):
+    request_id: str
+    outputs: T
+    prompt_token_ids: list[int]
+    num_cached_tokens: int
+    finished: bool = True
+    error: EngineError | None = None
+    weights_version: int = 0
+
+    @classmethod
+    def _like(cls, base: "PoolingRequestOutput[PoolingOutput]", outputs: T) -> Self:
+        return cls(
+            base.request_id,
+            outputs,
+            base.prompt_token_ids,
+            base.num_cached_tokens,
+            error=base.error,
+            weights_version=base.weights_version,
+        )
+
+
+class EmbeddingRequestOutput(PoolingRequestOutput[EmbeddingOutput]):
+    @classmethod
+    def from_base(cls, base: PoolingRequestOutput[PoolingOutput]) -> Self:
+        return cls._like(base, EmbeddingOutput(base.outputs.data.tolist()))
+
+
+class ScoringRequestOutput(PoolingRequestOutput[ScoringOutput]):
+    @classmethod
+    def from_base(cls, base: PoolingRequestOutput[PoolingOutput]) -> Self:
+        return cls._like(base, ScoringOutput(next(iter(base.outputs.data.tolist()), math.nan)))
+
+
+Pooled = PoolingRequestOutput[PoolingOutput]

@@ -10,9 +10,9 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from engine_core.frontend.batch.cells import is_missing, whole_as_int
-from engine_core.frontend.input_processor import check_kind
 from engine_core.frontend.llm_engine import LLMEngine
 from engine_core.frontend.outputs import RequestOutput
+from engine_core.frontend.pipeline.input_processor import check_kind
 from engine_core.proto import checks
 from engine_core.proto.errors import ConfigError, InvalidRequestError
 from engine_core.proto.sampling_params import RequestOutputKind, SamplingParams

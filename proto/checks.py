@@ -12,7 +12,7 @@ from numbers import Real
 from typing import Any, NoReturn
 
 from engine_core.proto.errors import InvalidRequestError
-from engine_core.proto.limits import MAX_PHRASE_CHARS
+from engine_core.proto.limits import MAX_JSON_DEPTH, MAX_PHRASE_CHARS
 
 INT64_MAX = 2**63 - 1
 
@@ -90,3 +90,25 @@ def within_vocabulary(name: str, ids: Iterable[int], vocab_size: int) -> None:
     for extreme in (min(ids, default=0), max(ids, default=0)):
         if not 0 <= extreme < vocab_size:
             refuse(name, f"token ids from 0 to {vocab_size - 1}", extreme)
+
+
+def json_value(name: str, value: Any) -> None:
+    """Parsed JSON must be shallow enough to recurse into, and fit to be encoded again."""
+    level = [value]
+    for _ in range(MAX_JSON_DEPTH):
+        inner: list[Any] = []
+        for each in level:
+            kind = type(each)
+            if kind is list:
+                inner += each
+            elif kind is dict:
+                inner += each.keys()
+                inner += each.values()
+            elif kind is str and not each.isascii():
+                text(name, each)
+            elif kind is float and not math.isfinite(each):
+                refuse(name, "finite", each)
+        if not inner:
+            return
+        level = inner
+    raise InvalidRequestError(f"{name} is nested more than {MAX_JSON_DEPTH} deep.", name)

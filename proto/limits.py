@@ -4,6 +4,7 @@ MAX_MESSAGE_BYTES = 64 * 2**20
 """The largest frame that a core accepts."""
 
 MAX_DEADLINE_MS = 1e9
+MAX_JSON_DEPTH = 64
 MAX_N = 1024
 MAX_STOP_STRINGS = 256
 MAX_BAD_WORDS = 1024

@@ -1,5 +1,6 @@
 """The small files that describe a model's text side. A core sends them to whoever asks."""
 
+from pathlib import PurePosixPath
 from typing import Any
 
 import msgspec
@@ -85,3 +86,33 @@ def eos_token_ids(files: dict[str, bytes]) -> set[int]:
     eos_token = special_tokens(files).get("eos_token")
     added = read_json(files, "tokenizer.json").get("added_tokens", [])
     return ids | {token["id"] for token in added if token["content"] == eos_token}
+
+
+class _NamedTemplate(msgspec.Struct):
+    name: str
+    template: str
+
+
+def chat_templates(files: dict[str, bytes]) -> dict[str, str]:
+    """By name. Files of their own come first, then a processor's, then the tokenizer's."""
+    paths = {PurePosixPath(path).stem: path for path in files if path.startswith(NAMED_TEMPLATES)}
+    if "chat_template.jinja" in files:
+        paths = {"default": "chat_template.jinja"} | paths
+    if paths:
+        return {name: read_text(files, path) for name, path in paths.items()}
+    for path in ("processor_config.json", "chat_template.json", "tokenizer_config.json"):
+        if declared := read_json(files, path).get("chat_template"):
+            return _declared_templates(path, declared)
+    return {}
+
+
+def _declared_templates(path: str, declared: object) -> dict[str, str]:
+    try:
+        found = msgspec.convert(declared, str | dict[str, str] | list[_NamedTemplate])
+    except msgspec.ValidationError as error:
+        raise ConfigError(
+            f"The chat_template in the model's {path} is unusable: {error}."
+        ) from None
+    if isinstance(found, list):
+        return {entry.name: entry.template for entry in found}
+    return {"default": found} if isinstance(found, str) else dict(found)

@@ -20,12 +20,12 @@ from typing import NamedTuple
 
 import uvloop
 
-from engine_core.frontend.bench.core_target import CoreTarget
-from engine_core.frontend.bench.driver import drive
-from engine_core.frontend.bench.target import Answer, Deadlines
-from engine_core.frontend.bench.timing import Chunk
-from engine_core.frontend.bench.workloads import WARM_UP, WORKLOADS
 from engine_core.proto.sampling_params import RequestOutputKind, SamplingParams
+from engine_core.tools.bench.core_target import CoreTarget
+from engine_core.tools.bench.driver import drive
+from engine_core.tools.bench.target import Answer, Deadlines
+from engine_core.tools.bench.timing import Chunk
+from engine_core.tools.bench.workloads import WARM_UP, WORKLOADS
 
 Figures = dict[str, float]
 Bits = dict[tuple[int, ...], tuple[list[int], float | None]]

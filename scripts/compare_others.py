@@ -21,15 +21,15 @@ import uvloop
 from compare_peers import HOST, our_command, read_shape, serving, unwind_on_signals
 
 from engine_core.backends.host import usable_cores
-from engine_core.frontend.bench.comparison import WEIGHTS
-from engine_core.frontend.bench.driver import Report, measure
-from engine_core.frontend.bench.http_target import HttpTarget
-from engine_core.frontend.bench.prompts import ordinary_ids
-from engine_core.frontend.bench.summary import LatencyLimits
-from engine_core.frontend.bench.target import Answer, Deadlines, Description, Target
-from engine_core.frontend.bench.timing import Chunk
-from engine_core.frontend.bench.workloads import WORKLOADS
 from engine_core.proto.errors import EngineError
+from engine_core.tools.bench.comparison import WEIGHTS
+from engine_core.tools.bench.driver import Report, measure
+from engine_core.tools.bench.http_target import HttpTarget
+from engine_core.tools.bench.prompts import ordinary_ids
+from engine_core.tools.bench.summary import LatencyLimits
+from engine_core.tools.bench.target import Answer, Deadlines, Description, Target
+from engine_core.tools.bench.timing import Chunk
+from engine_core.tools.bench.workloads import WORKLOADS
 
 RATED = [name for name, workload in WORKLOADS.items() if workload.streams]
 KV_GIB = 4

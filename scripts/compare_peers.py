@@ -25,17 +25,17 @@ import msgspec
 import uvloop
 
 from engine_core.backends.host import usable_cores
-from engine_core.frontend.bench.comparison import WEIGHTS, Case, Comparison, Round
-from engine_core.frontend.bench.driver import measure
-from engine_core.frontend.bench.http_target import HttpTarget
-from engine_core.frontend.bench.roofline import Machine, Shape
-from engine_core.frontend.bench.summary import LatencyLimits
-from engine_core.frontend.bench.target import BenchError
-from engine_core.frontend.bench.workloads import WORKLOADS
-from engine_core.frontend.terminal import printable
+from engine_core.frontend.telemetry.terminal import printable
 from engine_core.models.checkpoint import Checkpoint
 from engine_core.models.families import read_spec
 from engine_core.proto.errors import ConfigError, EngineError
+from engine_core.tools.bench.comparison import WEIGHTS, Case, Comparison, Round
+from engine_core.tools.bench.driver import measure
+from engine_core.tools.bench.http_target import HttpTarget
+from engine_core.tools.bench.roofline import Machine, Shape
+from engine_core.tools.bench.summary import LatencyLimits
+from engine_core.tools.bench.target import BenchError
+from engine_core.tools.bench.workloads import WORKLOADS
 
 HOST = "127.0.0.1"
 START_SECONDS = 600

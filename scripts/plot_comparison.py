@@ -10,9 +10,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from engine_core.frontend.bench.comparison import WEIGHTS, Comparison, Row
-from engine_core.frontend.bench.tables import number
-from engine_core.frontend.bench.workloads import WORKLOADS
+from engine_core.tools.bench.comparison import WEIGHTS, Comparison, Row
+from engine_core.tools.bench.tables import number
+from engine_core.tools.bench.workloads import WORKLOADS
 
 OURS, PEER, INK, FAINT_INK = "#1f6feb", "#b6bec8", "#1f2328", "#59636e"
 BAR = 0.36  # as a share of the distance between workloads

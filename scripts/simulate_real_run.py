@@ -24,15 +24,15 @@ import msgspec
 import uvloop
 
 from engine_core.client.core_client import CoreClient
-from engine_core.frontend.bench.core_target import CoreTarget
-from engine_core.frontend.bench.driver import drive
-from engine_core.frontend.bench.summary import LatencyLimits, summarize
-from engine_core.frontend.bench.timing import Delivery, Timing
-from engine_core.frontend.bench.workloads import WARM_UP, Request
 from engine_core.proto.config import PoolConfig, make_config
-from engine_core.simulation.calibration import measure_profile
-from engine_core.simulation.cluster import Cluster, play
-from engine_core.simulation.traffic import DeadlineClass, Shape, Traffic, make_traffic
+from engine_core.tools.bench.core_target import CoreTarget
+from engine_core.tools.bench.driver import drive
+from engine_core.tools.bench.summary import LatencyLimits, summarize
+from engine_core.tools.bench.timing import Delivery, Timing
+from engine_core.tools.bench.workloads import WARM_UP, Request
+from engine_core.tools.simulation.calibration import measure_profile
+from engine_core.tools.simulation.cluster import Cluster, play
+from engine_core.tools.simulation.traffic import DeadlineClass, Shape, Traffic, make_traffic
 
 LOADS = {"steady": (31, 1.0), "flood": (61, 6.0)}
 """How many requests, and how many a second."""

@@ -18,13 +18,13 @@ from rich.console import Console
 
 from engine_core.proto.errors import EngineError
 from engine_core.scheduling.step_time import StepLoad
-from engine_core.simulation.cluster import Cluster, simulate
-from engine_core.simulation.outcome import Outcome
-from engine_core.simulation.planning import Goal, highest_rate
-from engine_core.simulation.profile import CoreProfile
-from engine_core.simulation.tables import print_outcomes
-from engine_core.simulation.traces import read_trace
-from engine_core.simulation.traffic import DeadlineClass, Traffic, make_traffic
+from engine_core.tools.simulation.cluster import Cluster, simulate
+from engine_core.tools.simulation.outcome import Outcome
+from engine_core.tools.simulation.planning import Goal, highest_rate
+from engine_core.tools.simulation.profile import CoreProfile
+from engine_core.tools.simulation.tables import print_outcomes
+from engine_core.tools.simulation.traces import read_trace
+from engine_core.tools.simulation.traffic import DeadlineClass, Traffic, make_traffic
 
 MEASURED_MS = {64: 22.7, 128: 24.1, 256: 28.8, 512: 46.5, 1024: 74.7}
 """The authors' mean step times, by tokens in the step, for Mistral-7B on an RTX 6000 Ada."""
@@ -127,7 +127,7 @@ def main() -> None:
     if args.json:
         args.json.write_bytes(msgspec.json.encode({"capacities": capacities, "runs": runs}))
     if args.plot:
-        from engine_core.simulation.plot import plot  # an extra
+        from engine_core.tools.simulation.plot import plot  # an extra
 
         plot(runs, GOAL.max_median_ttft_ms, args.plot)
 

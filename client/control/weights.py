@@ -1,36 +1,59 @@
-"""An update of every core's weights, in phases: all check, all write, all agree, and all finish.
+"""Procedures that give every core new weights, or a LoRA adapter.
 
-If any core fails before the last phase, none takes the new version.
+An update has four phases: all cores check the tensors, all write them, all compare digests, and all
+take the new version. If any core fails before the last phase, none takes the version.
 """
 
 import math
 import os
 import uuid
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from engine_core.client.control import Crew, Procedure, Round
+from engine_core.client.control.fan_out import FanOutCall, Procedure, Targets
 from engine_core.proto import checks
-from engine_core.proto.errors import ControlError
-from engine_core.proto.messages import TensorSpec
+from engine_core.proto.errors import ControlError, EngineDeadError, InvalidRequestError
+from engine_core.proto.messages import AdapterRef, TensorSpec
 
 NamedTensors = Mapping[str, Any] | Iterable[tuple[str, Any]]
 Weights = str | os.PathLike[str] | NamedTensors
 
 PIECE_BYTES = 4 * 2**20
 PIECES_IN_FLIGHT = 8
+ADAPTER_ATTEMPTS = 3
+"""After that many losses of every core, the adapter may be their cause."""
 
 _ITEM_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
 _WANTED = "a checkpoint's folder, or pairs of a name and a torch or numpy tensor"
 
 
+def load_adapter(
+    await_targets: Callable[[], Procedure[Targets]], path: str
+) -> Procedure[AdapterRef]:
+    """The adapter that the cores read from `path`, provided that all found the same there."""
+    for attempts_left in reversed(range(ADAPTER_ATTEMPTS)):
+        targets = yield from await_targets()
+        try:
+            digests = set((yield targets.call("load_adapter", path)).values())
+            break
+        except ControlError as error:  # to its caller, it is the request that is at fault
+            raise next(e for e in error.results.values() if isinstance(e, Exception)) from None
+        except EngineDeadError:
+            if not attempts_left:
+                raise
+    if len(digests) > 1:
+        message = f"The cores found different adapters at {path}. Give each the same files."
+        raise InvalidRequestError(message, "lora_path")
+    return AdapterRef(path, digests.pop())
+
+
 def send_weights(
-    crew: Crew, weights: Weights | None, version: int | None
+    targets: Targets, weights: Weights | None, version: int | None
 ) -> Procedure[dict[int, Any]]:
     """With None the cores read the checkpoint that they read last. It gives their states."""
     if version is not None:
-        version = checks.integer("version", version, crew.newest_version + 1)
+        version = checks.integer("version", version, targets.newest_version + 1)
     tensors: dict[str, Any] = {}
     source: list[TensorSpec] | str | None = None
     if isinstance(weights, str | os.PathLike):
@@ -42,30 +65,32 @@ def send_weights(
 
     update = uuid.uuid4().hex
     try:
-        held = yield crew.call("begin_update", update, source, crew.newest_version, crew.timeout)
-        newest = max(crew.newest_version, *held.values())
+        held = yield targets.call(
+            "begin_update", update, source, targets.newest_version, targets.timeout
+        )
+        newest = max(targets.newest_version, *held.values())
         version = newest + 1 if version is None else checks.integer("version", version, newest + 1)
         if isinstance(source, list):
-            yield from _write(crew, update, source, tensors)
+            yield from _write(targets, update, source, tensors)
         else:
-            yield crew.call("read_weights", update)
-        digests = yield crew.call("check_update", update)
+            yield targets.call("read_weights", update)
+        digests = yield targets.call("check_update", update)
         if len(set(digests.values()) - {None}) > 1:
             message = "The cores ended with different weights. Give each the same files."
             raise ControlError(message, digests)
-        return (yield crew.call("finish_update", update, version))
+        return (yield targets.call("finish_update", update, version))
     except BaseException:
-        crew.call("cancel_update", update)
+        targets.call("cancel_update", update)
         raise
 
 
 def _write(
-    crew: Crew, update: str, specs: list[TensorSpec], tensors: dict[str, Any]
+    targets: Targets, update: str, specs: list[TensorSpec], tensors: dict[str, Any]
 ) -> Procedure[None]:
-    in_flight: deque[Round] = deque()
+    in_flight: deque[FanOutCall] = deque()
     for spec in specs:
         for first_row, content in _pieces(spec, tensors[spec.name]):
-            in_flight.append(crew.call("write_weights", update, spec.name, first_row, content))
+            in_flight.append(targets.call("write_weights", update, spec.name, first_row, content))
             if len(in_flight) == PIECES_IN_FLIGHT:
                 yield in_flight.popleft()
     while in_flight:

@@ -1,1 +1,1 @@
-"""Cores on a Ray cluster. Ray places them, and tokens go over our own sockets."""
+"""Starting cores and restarting them, on this machine or on a Ray cluster."""

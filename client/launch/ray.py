@@ -1,31 +1,40 @@
-"""Keeps one core running somewhere on a Ray cluster. Each life of the core has a new actor, which
-Ray places wherever there is room, and so a new address.
+"""Keeps one core running somewhere on a Ray cluster.
 
-Loss is told by our own heartbeats, which notice a lost node long before Ray does.
+A Ray actor holds the core's resources and runs the core as its child process. Each restart takes a
+new actor, which Ray places wherever there is room, so the core's address changes. The client's own
+heartbeats detect a loss, since they notice a dead node long before Ray does.
 """
 
+import importlib
 import logging
 import os
 import secrets
 import selectors
+import socket
 import time
+from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import zmq
 from msgspec.structs import replace
 
-from engine_core.client.bell import Bell
 from engine_core.client.connection import Connection
-from engine_core.client.core_process import EXIT_SECONDS
-from engine_core.client.ray.cluster import join_cluster, plan_claim
-from engine_core.client.ray.host import CoreHost
-from engine_core.client.supervisor import Supervisor
-from engine_core.client.usher import Usher
+from engine_core.client.control.state_sync import StateSync
+from engine_core.client.discovery import Wakeup
+from engine_core.client.launch.supervisor import (
+    EXIT_SECONDS,
+    CoreProcess,
+    Supervisor,
+    exit_reason,
+    send_line,
+    spawn_core,
+)
 from engine_core.proto.config import EngineConfig
 from engine_core.proto.errors import ConfigError, EngineDeadError, EngineError
-from engine_core.proto.secret import derive_keys
+from engine_core.proto.launch import Launched
+from engine_core.proto.secret import SECRET_VARIABLE, derive_keys
 
 logger = logging.getLogger(__name__)
 
@@ -40,91 +49,193 @@ _SECRET = secrets.token_hex(32)
 """For every core that this process launches. It is never written down."""
 
 
+class Resources(NamedTuple):
+    """One core's resources."""
+
+    cpus: int
+    gpus: int
+
+    def __str__(self) -> str:
+        gpus = {0: "", 1: " and a GPU"}.get(self.gpus, f" and {self.gpus} GPUs")
+        return f"{self.cpus} CPU{'s' * (self.cpus > 1)}{gpus}"
+
+
+def join_cluster() -> Any:
+    """The `ray` module, connected. It never starts a cluster, and uses the caller's connection if
+    there is one."""
+    try:
+        ray = importlib.import_module("ray")
+    except ImportError as error:
+        raise ConfigError(
+            f"data_parallel_backend is 'ray', but Ray cannot be imported: {error}. Install "
+            "engine-core with its `ray` extra, here and on every node."
+        ) from None
+    if not ray.is_initialized():
+        address = os.environ.get("RAY_ADDRESS") or "auto"
+        if address == "local":
+            raise ConfigError("RAY_ADDRESS is 'local', but must be a running cluster's address.")
+        try:
+            ray.init(address=address)
+        except (OSError, ValueError, RuntimeError) as error:
+            raise ConfigError(
+                f"Cannot join the Ray cluster at {address!r}: {str(error).rstrip('.')}. Start one "
+                "with `ray start --head`, or set RAY_ADDRESS."
+            ) from None
+    return ray
+
+
+def plan_resources(
+    config: EngineConfig, size: int, nodes: Sequence[Mapping[str, float]]
+) -> Resources:
+    """A GPU a rank if a node has any, and by default the most CPUs with which `size` cores fit."""
+    if config.device not in ("auto", "cpu", "cuda"):
+        raise ConfigError(
+            f"device is {config.device!r}, but Ray picks each core's GPU. Use 'cuda'."
+        )
+    if config.device != "auto":
+        on_gpus = config.device == "cuda"
+    elif config.backend in ("cpu", "cuda"):
+        on_gpus = config.backend == "cuda"
+    else:
+        on_gpus = any(node.get("GPU", 0) >= 1 for node in nodes)
+
+    ranks = config.tensor_parallel_size
+
+    def seats(cpus: int) -> float:
+        return sum(
+            min(node.get("CPU", 0) // cpus, node.get("GPU", 0) // ranks if on_gpus else size)
+            for node in nodes
+        )
+
+    # With GPUs, leave every one of them usable, whether by a replacement or by another job.
+    wanted = max(size, seats(1)) if on_gpus else size
+    most = int(max((node.get("CPU", 0) for node in nodes), default=0))
+    fitting = max((cpus for cpus in range(1, most + 1) if seats(cpus) >= wanted), default=1)
+    return Resources(config.threads or fitting, ranks if on_gpus else 0)
+
+
+class CoreActor:
+    """Its core exits when it does, and Ray ends it when the frontend that made it goes."""
+
+    _process: CoreProcess
+
+    def locate(self) -> tuple[str, str]:
+        """The id of this node, and a free address on it."""
+        ray = importlib.import_module("ray")
+        with socket.socket() as trial:
+            trial.bind((ray.util.get_node_ip_address(), 0))
+            host, port = trial.getsockname()
+        return ray.get_runtime_context().get_node_id(), f"tcp://{host}:{port}"
+
+    def start(self, launch: bytes, secret: str) -> None:
+        """The secret comes with a call, because Ray stores the arguments of a constructor."""
+        self._process = spawn_core(env=os.environ | {SECRET_VARIABLE: secret})
+        send_line(self._process, launch)
+
+    def await_launch(self, inherited_context: bytes) -> Launched:
+        assert self._process.stdout
+        send_line(self._process, inherited_context)
+        if line := self._process.stdout.readline():
+            return msgspec.json.decode(line, type=Launched)
+        return Launched(f"The core did not start: {exit_reason(self._process)}.")
+
+    def end(self) -> str:
+        """Say what became of a core that no longer answers. A frozen one must be killed, since it
+        would not see its pipe close."""
+        with self._process:
+            reason = exit_reason(self._process)
+            self._process.kill()
+        return reason
+
+
 class RaySupervisor(Supervisor):
     def __init__(
-        self, config: EngineConfig, usher: Usher, first: Supervisor | None, size: int
+        self, config: EngineConfig, state_sync: StateSync, first: Supervisor | None, size: int
     ) -> None:
         """For one of `size` cores."""
         self._ray = join_cluster()
-        self._claim = plan_claim(config, size, list(self._nodes().values()))
-        self._bell = Bell()
+        self._resources = plan_resources(config, size, list(self._nodes().values()))
+        self._wakeup = Wakeup()
         self.keys = derive_keys(_SECRET)
         if os.path.exists(config.model):  # an actor has a working folder of its own
             config = replace(config, model=os.path.abspath(config.model))
-        config = replace(config, threads=self._claim.cpus)
-        super().__init__(config, usher, first, size, f"ray://{secrets.token_hex(4)}")
+        config = replace(config, threads=self._resources.cpus)
+        super().__init__(config, state_sync, first, size, f"ray://{secrets.token_hex(4)}")
 
     def stop(self) -> None:
         self._stopping.set()
-        self._bell.ring()
+        self._wakeup.set()
         super().stop()
 
     def _supervise(self) -> None:
-        with closing(self._bell):
+        with closing(self._wakeup):
             super()._supervise()
 
     def _run_once(self) -> float:
-        launched_at, host = time.monotonic(), None
+        launched_at, actor = time.monotonic(), None
         try:
             self._check_wanted()
-            host = self._ray.remote(CoreHost).options(
-                num_cpus=self._claim.cpus,
-                num_gpus=self._claim.gpus,
+            actor = self._ray.remote(CoreActor).options(
+                num_cpus=self._resources.cpus,
+                num_gpus=self._resources.gpus,
                 scheduling_strategy="SPREAD",
                 max_concurrency=2,  # so that a core can be ended while it loads
             ).remote()  # fmt: skip
-            return self._run_on(host, launched_at)
+            return self._run_on(actor, launched_at)
         except EngineError:
             raise
         except Exception as error:  # Ray's errors have no one base
             raise EngineDeadError(f"Ray could not run the core: {error}") from None
         finally:
-            if host is not None and self._ray.is_initialized():
+            if actor is not None and self._ray.is_initialized():
                 with suppress(self._ray.exceptions.RayError):
-                    self._ray.kill(host)
+                    self._ray.kill(actor)
 
-    def _run_on(self, host: Any, launched_at: float) -> float:
-        node_id, address = self._await_placement(host)
-        seats = int(self._nodes().get(node_id, {}).get("CPU", 0)) // self._claim.cpus
-        shares = 1 if self._claim.gpus else max(1, min(seats, self._launch.machine_shares))
+    def _run_on(self, actor: Any, launched_at: float) -> float:
+        node_id, address = self._await_placement(actor)
+        seats = int(self._nodes().get(node_id, {}).get("CPU", 0)) // self._resources.cpus
+        shares = 1 if self._resources.gpus else max(1, min(seats, self._launch.machine_shares))
         launch = replace(self._launch, address=address, machine_shares=shares)
-        started = host.start.remote(msgspec.json.encode(launch), _SECRET)
+        started = actor.start.remote(msgspec.json.encode(launch), _SECRET)
         while not self._is_done(started):
             pass
         self._ray.get(started)
-        with zmq.Context() as context, closing(Connection(context, address, self.keys)) as pulse:
-            self._await_launch(host, pulse, address)
-            self._usher_in(context, address)
+        with (
+            zmq.Context() as context,
+            closing(Connection(context, address, self.keys)) as heartbeat,
+        ):
+            self._await_launch(actor, heartbeat, address)
+            self._sync_state(context, address)
             self.address, ready_at = address, time.monotonic()
             if not self.started.done():
                 self.started.set_result(ready_at - launched_at)
-            self._await_loss(pulse)
+            self._await_loss(heartbeat)
         served = time.monotonic() - ready_at
-        self.fate = self._end(host)
+        self.exit_reason = self._end(actor)
         return served
 
-    def _await_placement(self, host: Any) -> tuple[str, str]:
-        located, began = host.locate.remote(), time.monotonic()
-        no_room = f"Ray has found no node with {self._claim} to spare"
+    def _await_placement(self, actor: Any) -> tuple[str, str]:
+        located, began = actor.locate.remote(), time.monotonic()
+        no_room = f"Ray has found no node with {self._resources} to spare"
         while not self._is_done(located):
             if (waited := time.monotonic() - began) > PLACEMENT_SECONDS:
                 raise ConfigError(f"{no_room}. Add a node, or lower threads or data_parallel_size.")
-            if waited > PLACEMENT_NOTICE_SECONDS and self.fate != no_room:
-                self.fate = no_room
+            if waited > PLACEMENT_NOTICE_SECONDS and self.exit_reason != no_room:
+                self.exit_reason = no_room
                 logger.warning("A core is waiting: %s.", no_room)
         node_id, address = self._ray.get(located)
         return node_id, address
 
-    def _await_launch(self, host: Any, pulse: Connection, address: str) -> None:
+    def _await_launch(self, actor: Any, heartbeat: Connection, address: str) -> None:
         """There is no deadline, since a download may take any time."""
-        launched = host.await_launch.remote(self._inherited_context())
+        launched = actor.await_launch.remote(self._inherited_context())
         while not self._is_done(launched):
-            pulse.receive()
-            if pulse.lost and not self._is_done(launched, EXIT_SECONDS):
-                raise EngineDeadError(f"The core did not start: {self._end(host)}.")
+            heartbeat.receive()
+            if heartbeat.lost and not self._is_done(launched, EXIT_SECONDS):
+                raise EngineDeadError(f"The core did not start: {self._end(actor)}.")
         self._on_launched(self._ray.get(launched))
         deadline = time.monotonic() + REACH_SECONDS
-        while pulse.receive() or not pulse.reached:
+        while heartbeat.receive() or not heartbeat.reached:
             if time.monotonic() > deadline:
                 raise EngineDeadError(
                     f"The core listens on {address}, which cannot be reached from here. Let this "
@@ -133,17 +244,17 @@ class RaySupervisor(Supervisor):
             self._stopping.wait(TICK_SECONDS)
             self._check_wanted()
 
-    def _await_loss(self, pulse: Connection) -> None:
+    def _await_loss(self, heartbeat: Connection) -> None:
         with selectors.DefaultSelector() as selector:
-            for fileno in (*pulse.filenos(), self._bell.fileno()):
+            for fileno in (*heartbeat.filenos(), self._wakeup.fileno()):
                 selector.register(fileno, selectors.EVENT_READ)
-            while (pulse.receive() or not pulse.lost) and not self._stopping.is_set():
+            while (heartbeat.receive() or not heartbeat.lost) and not self._stopping.is_set():
                 selector.select()
 
-    def _end(self, host: Any) -> str:
-        """Return the core's fate."""
+    def _end(self, actor: Any) -> str:
+        """Return why the core ended."""
         self._check_wanted()
-        ended = host.end.remote()
+        ended = actor.end.remote()
         with suppress(self._ray.exceptions.RayError):
             if self._is_done(ended, 2 * EXIT_SECONDS):
                 return str(self._ray.get(ended))

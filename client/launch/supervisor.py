@@ -1,30 +1,29 @@
-"""Keeps one core running on one address: a thread launches it, and again whenever it dies or
-freezes. The core exits when we do, however we do, because its pipe closes.
+"""Keeps one core running as a child process: a thread launches it, and launches it again whenever
+it dies or freezes. The core exits when its launcher does, for any reason, because its pipe closes.
+
+A core starts as `python -m`. Forking is unsafe beside threads, and multiprocessing's spawn would
+run the user's script a second time.
 """
 
+import contextlib
 import logging
 import secrets
 import selectors
+import signal
+import subprocess
+import sys
 import threading
 import time
+from collections.abc import Mapping
 from concurrent.futures import Future
 from contextlib import closing
 
 import msgspec
 import zmq
 
-from engine_core.client.backoff import Backoff
 from engine_core.client.connection import Connection
-from engine_core.client.core_process import (
-    EXIT_SECONDS,
-    FROZEN,
-    CoreProcess,
-    fate_of,
-    send_line,
-    spawn_core,
-)
-from engine_core.client.link import Link
-from engine_core.client.usher import AT_WORK, Usher
+from engine_core.client.control.state_sync import SERVING, StateSync
+from engine_core.client.session import Session
 from engine_core.proto.address import remove_socket_files, socket_folder
 from engine_core.proto.config import EngineConfig
 from engine_core.proto.errors import ConfigError, EngineDeadError, EngineError
@@ -34,8 +33,57 @@ from engine_core.proto.secret import Keys
 
 logger = logging.getLogger(__name__)
 
-USHER_SECONDS = 5.0
+FIRST_DELAY_SECONDS = 0.1
+MAX_DELAY_SECONDS = 5.0
+EXIT_SECONDS = 1.0
+SYNC_SECONDS = 5.0
 TICK_SECONDS = 0.01
+FROZEN = "it stopped answering heartbeats"
+
+CoreProcess = subprocess.Popen[bytes]
+
+
+class Backoff:
+    """How long to wait before restarting a process that keeps ending. The delay doubles each time,
+    until a process has lasted for twice the longest delay."""
+
+    def __init__(self) -> None:
+        self._next = FIRST_DELAY_SECONDS
+
+    def delay_after(self, lasted_seconds: float) -> float:
+        delay = FIRST_DELAY_SECONDS if lasted_seconds > 2 * MAX_DELAY_SECONDS else self._next
+        self._next = min(2 * delay, MAX_DELAY_SECONDS)
+        return delay
+
+
+def spawn_core(*, env: Mapping[str, str] | None = None, own_session: bool = False) -> CoreProcess:
+    """It waits for the lines that `proto/launch.py` describes."""
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", "engine_core.core"],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        bufsize=0,
+        env=env,
+        start_new_session=own_session,
+    )
+
+
+def send_line(process: CoreProcess, line: bytes) -> None:
+    assert process.stdin
+    with contextlib.suppress(BrokenPipeError):  # it has exited, and `exit_reason` will say why
+        process.stdin.write(line + b"\n")
+
+
+def exit_reason(process: CoreProcess) -> str:
+    try:
+        status = process.wait(EXIT_SECONDS)
+    except subprocess.TimeoutExpired:
+        return FROZEN
+    if status == -signal.SIGKILL:
+        return "it was killed by SIGKILL, which may mean that the machine ran out of memory"
+    if status < 0:
+        return f"it was killed by signal {-status} ({signal.strsignal(-status)})"
+    return f"it exited with status {status}; see its standard error" if status else "it was stopped"
 
 
 class Supervisor:
@@ -44,7 +92,7 @@ class Supervisor:
     def __init__(
         self,
         config: EngineConfig,
-        usher: Usher,
+        state_sync: StateSync,
         first: "Supervisor | None",
         machine_shares: int,
         address: str | None = None,
@@ -53,12 +101,12 @@ class Supervisor:
         """`first` supervises the frontend's first core, whose context every later one inherits."""
         self.address = address or f"ipc://{socket_folder() / secrets.token_hex(6)}.sock"
         self.started: Future[float] = Future()  # how many seconds the first launch took
-        self.fate: str | None = None  # why the last core ended
+        self.exit_reason: str | None = None  # why the last core ended
         self.pid: int | None = None
         self.seat = seat
         level = logging.getLogger("engine_core").getEffectiveLevel()
         self._launch = Launch(config, self.address, level, machine_shares, seat)
-        self._usher = usher
+        self._state_sync = state_sync
         self._context: Future[int] = first._context if first else Future()
         self._is_first = first is None
         self._process: CoreProcess | None = None
@@ -66,6 +114,10 @@ class Supervisor:
         self._spawning = threading.Lock()
         self._thread = threading.Thread(target=self._supervise, name="supervisor", daemon=True)
         self._thread.start()
+
+    @property
+    def stopped(self) -> bool:
+        return self._stopping.is_set()
 
     def stop(self) -> None:
         # A core holds nothing that needs saving, and a kill also ends one that is frozen.
@@ -85,10 +137,10 @@ class Supervisor:
                 if not self.started.done():
                     self.started.set_exception(error)
                     return
-                served, self.fate = 0.0, f"it did not start again: {error}"
+                served, self.exit_reason = 0.0, f"it did not start again: {error}"
             delay = backoff.delay_after(served)
             if not self._stopping.is_set():
-                logger.warning("Restarting a core in %g s: %s.", delay, self.fate)
+                logger.warning("Restarting a core in %g s: %s.", delay, self.exit_reason)
             if self._stopping.wait(delay):
                 return
 
@@ -104,16 +156,17 @@ class Supervisor:
         try:
             with (
                 zmq.Context() as context,
-                closing(Connection(context, self.address, None)) as pulse,
+                closing(Connection(context, self.address, None)) as heartbeat,
             ):
                 send_line(process, msgspec.json.encode(self._launch))
                 send_line(process, self._inherited_context())
-                self._on_launched(_await_launch(process, pulse))
-                self._usher_in(context, self.address)
+                self._on_launched(_await_launch(process, heartbeat))
+                self._sync_state(context, self.address)
                 ready_at = time.monotonic()
                 if not self.started.done():
                     self.started.set_result(ready_at - launched_at)
-                self.fate = fate_of(process) if _await_pipe(process, pulse) else FROZEN
+                exited = _await_pipe(process, heartbeat)
+                self.exit_reason = exit_reason(process) if exited else FROZEN
             return time.monotonic() - ready_at
         finally:
             with process:
@@ -134,41 +187,42 @@ class Supervisor:
         if not self._context.done():
             self._context.set_result(launched.max_model_len)
 
-    def _usher_in(self, context: "zmq.Context[zmq.Socket[bytes]]", address: str) -> None:
-        """The client would, but a blocking one does not look while its caller trains."""
-        if (stance := self._usher.stance) == AT_WORK:
+    def _sync_state(self, context: "zmq.Context[zmq.Socket[bytes]]", address: str) -> None:
+        """Pause the new core, or put it to sleep, if the others are. The client would do that too,
+        but a blocking one does not look while its caller trains."""
+        if (run_state := self._state_sync.run_state) == SERVING:
             return
         replies: list[Reply | None] = []
-        deadline = time.monotonic() + USHER_SECONDS
-        with closing(Link(Connection(context, address, self.keys))) as link:
-            link.call("follow", list(stance), replies.append)
+        deadline = time.monotonic() + SYNC_SECONDS
+        with closing(Session(Connection(context, address, self.keys))) as session:
+            session.call("follow", list(run_state), replies.append)
             # A core that died just now is never reached, and so is never lost.
-            while not (replies or link.loss) and (link.info or time.monotonic() < deadline):
+            while not (replies or session.loss) and (session.info or time.monotonic() < deadline):
                 if self._stopping.wait(TICK_SECONDS):
                     return
-                link.receive()
+                session.receive()
 
 
-def _await_launch(process: CoreProcess, pulse: Connection) -> Launched:
+def _await_launch(process: CoreProcess, heartbeat: Connection) -> Launched:
     """There is no deadline, since a download may take any time. A core listens while it loads."""
     assert process.stdout
-    if not _await_pipe(process, pulse):
+    if not _await_pipe(process, heartbeat):
         raise EngineDeadError(f"The core did not start: {FROZEN}.")
     if not (line := process.stdout.readline()):
-        raise EngineDeadError(f"The core did not start: {fate_of(process)}.")
+        raise EngineDeadError(f"The core did not start: {exit_reason(process)}.")
     return msgspec.json.decode(line, type=Launched)
 
 
-def _await_pipe(process: CoreProcess, pulse: Connection) -> bool:
+def _await_pipe(process: CoreProcess, heartbeat: Connection) -> bool:
     """Wait for a core's standard output to have a line or close. False if the core froze first."""
     assert process.stdout
     with selectors.DefaultSelector() as selector:
         pipe = selector.register(process.stdout, selectors.EVENT_READ)
-        for fileno in pulse.filenos():
+        for fileno in heartbeat.filenos():
             selector.register(fileno, selectors.EVENT_READ)
-        while pulse.receive() or not pulse.lost:
+        while heartbeat.receive() or not heartbeat.lost:
             if pipe in dict(selector.select()):
                 return True
-        for fileno in pulse.filenos():
+        for fileno in heartbeat.filenos():
             selector.unregister(fileno)
         return bool(selector.select(EXIT_SECONDS))  # one that is leaving closes its socket first

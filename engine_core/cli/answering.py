@@ -10,7 +10,7 @@ from msgspec import Meta
 
 from engine_core.cli.options import add_core_choice, add_flags, given_flags
 from engine_core.frontend.llm import LLM
-from engine_core.frontend.prompts import Prompt
+from engine_core.frontend.pipeline.prompts import Prompt
 from engine_core.proto.errors import EngineUnavailableError
 from engine_core.proto.sampling_params import SamplingParams
 

@@ -5,8 +5,8 @@ import sys
 from pathlib import Path
 
 from engine_core.cli.options import add_core_choice, add_flags, open_core, read_flags
-from engine_core.frontend.serving.options import ModelOptions
-from engine_core.frontend.terminal import printable
+from engine_core.frontend.api.config import ModelOptions
+from engine_core.frontend.telemetry.terminal import printable
 from engine_core.proto.errors import ConfigError
 
 

@@ -18,15 +18,15 @@ from engine_core.cli.options import (
     read_flags,
 )
 from engine_core.cli.reports import STDOUT, check_writable, open_console, write_json
-from engine_core.frontend.bench.core_target import CoreTarget
-from engine_core.frontend.bench.driver import Report, measure
-from engine_core.frontend.bench.summary import LatencyLimits
-from engine_core.frontend.bench.target import Deadlines
-from engine_core.frontend.bench.workloads import WORKLOADS, PoissonOptions, Workload, poisson
-from engine_core.frontend.serving.options import Text
+from engine_core.frontend.api.config import Text
 from engine_core.proto.config import EngineConfig
 from engine_core.proto.errors import ConfigError
 from engine_core.proto.extras import missing
+from engine_core.tools.bench.core_target import CoreTarget
+from engine_core.tools.bench.driver import Report, measure
+from engine_core.tools.bench.summary import LatencyLimits
+from engine_core.tools.bench.target import Deadlines
+from engine_core.tools.bench.workloads import WORKLOADS, PoissonOptions, Workload, poisson
 
 # Not the server's own variable: that key would go to whichever URL is being measured.
 API_KEY_VARIABLE = "ENGINE_CORE_BENCH_API_KEY"
@@ -59,7 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from engine_core.frontend.bench.tables import print_report  # slow, and --help does not need it
+    from engine_core.tools.bench.tables import print_report  # slow, and --help does not need it
 
     workloads, limits = _choose_workloads(args), read_flags(args, LatencyLimits)
     check_writable("--json", args.json)
@@ -100,7 +100,7 @@ def _measure_url(
     if obstacle := missing("aiohttp", "bench"):
         raise ConfigError(f"--url cannot be measured, since {obstacle}")
 
-    from engine_core.frontend.bench.http_target import HttpTarget  # slow, like rich
+    from engine_core.tools.bench.http_target import HttpTarget  # slow, like rich
 
     model = vars(args).pop("model", None)
     if flags := "--connect" if args.connect else _given(args, EngineConfig):

@@ -11,7 +11,7 @@ from engine_core.cli.answering import (
     sampling_params,
 )
 from engine_core.cli.options import open_frontend
-from engine_core.frontend.chat_template import preloading_renderer
+from engine_core.frontend.chat.template import preloading_renderer
 from engine_core.frontend.llm import LLM
 from engine_core.proto.errors import (
     ContextLengthError,

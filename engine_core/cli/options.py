@@ -9,7 +9,7 @@ from msgspec import inspect
 
 from engine_core.client.core_client import CoreClient
 from engine_core.frontend.base import Frontend
-from engine_core.frontend.tracing import check_tracing
+from engine_core.frontend.telemetry.tracing import check_tracing
 from engine_core.proto.config import EngineConfig, PoolConfig, make_config
 from engine_core.proto.errors import ConfigError
 

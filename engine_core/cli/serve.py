@@ -6,8 +6,8 @@ import os
 import signal
 
 from engine_core.cli.options import add_core_choice, add_flags, open_core, read_flags
+from engine_core.frontend.api.config import ModelOptions
 from engine_core.frontend.http.options import API_KEY_VARIABLE, ServerOptions
-from engine_core.frontend.serving.options import ModelOptions
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,8 +18,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     # These are slow, and --help does not need them.
-    from engine_core.frontend.http.fleet import serve_with_workers
     from engine_core.frontend.http.server import serve
+    from engine_core.frontend.http.worker_pool import serve_with_workers
 
     # An empty variable is refused like an empty flag: it may be a secret that failed to load.
     if "api_key" not in args and API_KEY_VARIABLE in os.environ:

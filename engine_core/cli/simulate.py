@@ -15,12 +15,12 @@ from engine_core.client.core_client import CoreClient
 from engine_core.proto.config import EngineConfig, PoolConfig, make_config, make_pool_config
 from engine_core.proto.errors import ConfigError
 from engine_core.proto.limits import MAX_DEADLINE_MS
-from engine_core.simulation.calibration import measure_profile
-from engine_core.simulation.planning import MAX_CORES, Goal
-from engine_core.simulation.profile import CoreProfile, read_profile
-from engine_core.simulation.study import Report, conclusions, study
-from engine_core.simulation.traces import MAX_REQUESTS, MAX_TOKENS, Trace, read_trace
-from engine_core.simulation.traffic import DeadlineClass, Shape, Traffic, make_traffic
+from engine_core.tools.simulation.calibration import measure_profile
+from engine_core.tools.simulation.planning import MAX_CORES, Goal
+from engine_core.tools.simulation.profile import CoreProfile, read_profile
+from engine_core.tools.simulation.study import Report, conclusions, study
+from engine_core.tools.simulation.traces import MAX_REQUESTS, MAX_TOKENS, Trace, read_trace
+from engine_core.tools.simulation.traffic import DeadlineClass, Shape, Traffic, make_traffic
 
 DEFAULT_REQUESTS = 1000
 PLOT_SUFFIXES = (".svg", ".png")
@@ -221,7 +221,9 @@ def _profile(args: argparse.Namespace, source: SourceFlags) -> CoreProfile:
 
 
 def _publish(report: Report, question: QuestionFlags, *, quiet_stdout: bool) -> None:
-    from engine_core.simulation.tables import print_outcomes  # slow, and --help does not need it
+    from engine_core.tools.simulation.tables import (
+        print_outcomes,  # slow, and --help does not need it
+    )
 
     console = open_console(stderr=quiet_stdout)
     print_outcomes(report.runs, report.goal, console)
@@ -230,7 +232,7 @@ def _publish(report: Report, question: QuestionFlags, *, quiet_stdout: bool) -> 
     if question.json:
         write_json(report, "--json", question.json)
     if question.plot:
-        from engine_core.simulation.plot import plot  # an extra
+        from engine_core.tools.simulation.plot import plot  # an extra
 
         with writing("--plot", question.plot) as path:
             plot(report.runs, report.goal.max_median_ttft_ms, path)

@@ -15,11 +15,11 @@ from rich.live import Live
 
 from engine_core.cli.options import add_flags, read_flags
 from engine_core.frontend.http.options import API_KEY_VARIABLE
-from engine_core.frontend.status.report import CoreReport, Report
-from engine_core.frontend.status.sources import CoreSource, ServerSource, Source
-from engine_core.frontend.status.table import plain, render
+from engine_core.frontend.telemetry.status import CoreReport, Report
 from engine_core.proto.config import SECRET_FILE_HELP, make_pool_config
 from engine_core.proto.errors import ConfigError, EngineDeadError
+from engine_core.tools.status.sources import CoreSource, ServerSource, Source
+from engine_core.tools.status.table import plain, render
 
 WATCH_SECONDS = 1.0
 

@@ -58,9 +58,11 @@ def open_model(checkpoint: Checkpoint, config: EngineConfig) -> ModelDescription
             "they take no LoRA adapters, and do not embed or score."
         )
     _refuse_ranks(checkpoint, config, "would run through transformers' modules")
-    from engine_core.models.borrowed.description import open_borrowed  # it imports torch
+    from engine_core.models.transformers_impl.description import (
+        open_transformers_model,  # it imports torch
+    )
 
-    return open_borrowed(checkpoint, config)
+    return open_transformers_model(checkpoint, config)
 
 
 def _refuse_quantized(raw: dict[str, Any]) -> None:

@@ -1,12 +1,18 @@
-"""How a model is presented to clients. The server and batch files share these."""
+"""How a model is offered to API clients. The server and batch files share these options."""
 
+import contextlib
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Meta
 
-from engine_core.proto.errors import ConfigError
+from engine_core.client.core_client import CoreClient
+from engine_core.frontend.pipeline.lora import read_adapter
+from engine_core.proto import checks
+from engine_core.proto.errors import ConfigError, InvalidRequestError
+from engine_core.proto.messages import AdapterRef
 
 Text = Annotated[str, Meta(min_length=1)]
 
@@ -90,3 +96,35 @@ class ModelOptions(msgspec.Struct, frozen=True, kw_only=True):
         except UnicodeDecodeError as error:
             problem = f"is not UTF-8 (see byte {error.start}). Save it as UTF-8"
         raise ConfigError(f"--chat-template {self.chat_template} {problem}.")
+
+
+class ServingConfig(msgspec.Struct, frozen=True):
+    """The options, with the files that they name read. That is done once, so that server processes
+    agree even if one starts after a file has changed."""
+
+    options: ModelOptions
+    template: str | None = None  # replaces the model's chat template
+    adapters: dict[str, AdapterRef] = {}  # by name
+
+
+@contextlib.contextmanager
+def open_serving(
+    open_core: Callable[[], CoreClient], options: ModelOptions
+) -> Iterator[tuple[CoreClient, ServingConfig]]:
+    """Mistakes that need no model are found before it loads."""
+    template, paths = options.read_chat_template(), options.adapter_paths()
+    with contextlib.closing(open_core()) as client:
+        adapters = {}
+        for name, path in paths.items():
+            try:
+                check_adapter_name(name, options.names(client.info.model))
+                adapters[name] = client.wait(read_adapter(client, path))
+            except InvalidRequestError as error:
+                raise ConfigError(f"--lora-modules {name}={path}: {error}") from None
+        yield client, ServingConfig(options, template, adapters)
+
+
+def check_adapter_name(name: str, model_names: list[str]) -> None:
+    # The metrics list names with commas between them.
+    if checks.phrase("lora_name", name) in model_names or "," in name:
+        checks.refuse("lora_name", "unlike the model's own names, and free of commas", name)

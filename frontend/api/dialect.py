@@ -5,11 +5,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, Protocol, TypeGuard, TypeVar
 
-from engine_core.frontend.input_processor import PreparedRequest
+from engine_core.frontend.api.errors import StatusError
+from engine_core.frontend.api.json_body import Body
+from engine_core.frontend.api.served_model import ServedModel
 from engine_core.frontend.outputs import RequestOutput
-from engine_core.frontend.serving.errors import StatusError
-from engine_core.frontend.serving.json_body import Body
-from engine_core.frontend.serving.served_model import ServedModel
+from engine_core.frontend.pipeline.input_processor import PreparedRequest
 
 T = TypeVar("T", covariant=True)
 

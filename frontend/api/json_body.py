@@ -2,7 +2,6 @@
 again: it has no NaN, no infinity and no lone surrogate."""
 
 import json
-import math
 import re
 from typing import Any, TypeVar
 
@@ -10,8 +9,7 @@ import msgspec
 
 from engine_core.proto import checks
 from engine_core.proto.errors import InvalidRequestError
-
-MAX_DEPTH = 64
+from engine_core.proto.limits import MAX_JSON_DEPTH
 
 MAX_BRACKETS = 2**20
 """The parser holds the GIL, and would take seconds over millions of empty lists."""
@@ -32,7 +30,7 @@ def parse_object(raw: bytes | str, what: str) -> Body:
     try:
         value = json.loads(raw)
     except RecursionError:
-        raise InvalidRequestError(f"{what} is nested more than {MAX_DEPTH} deep.") from None
+        raise InvalidRequestError(f"{what} is nested more than {MAX_JSON_DEPTH} deep.") from None
     except ValueError as error:
         raise InvalidRequestError(f"{what} is not valid JSON: {error}.") from None
     if not isinstance(value, dict):
@@ -43,29 +41,8 @@ def parse_object(raw: bytes | str, what: str) -> Body:
 def checked_body(body: Body) -> Body:
     """Without its nulls, which mean "unset"."""
     for name, value in body.items():
-        check_value(checks.text("A field's name", name)[:100], value)
+        checks.json_value(checks.text("A field's name", name)[:100], value)
     return {name: value for name, value in body.items() if value is not None}
-
-
-def check_value(name: str, value: Any) -> None:
-    level = [value]
-    for _ in range(MAX_DEPTH):
-        inner: list[Any] = []
-        for each in level:
-            kind = type(each)
-            if kind is list:
-                inner += each
-            elif kind is dict:
-                inner += each.keys()
-                inner += each.values()
-            elif kind is str and not each.isascii():
-                checks.text(name, each)
-            elif kind is float and not math.isfinite(each):
-                checks.refuse(name, "finite", each)
-        if not inner:
-            return
-        level = inner
-    raise InvalidRequestError(f"{name} is nested more than {MAX_DEPTH} deep.", name)
 
 
 def convert(value: Body, struct: type[S], field: str | None = None, *, strict: bool = True) -> S:

@@ -9,14 +9,13 @@ from typing import Any
 
 import msgspec
 
-from engine_core.frontend.chat.control_tokens import ChatEncoder
-from engine_core.frontend.chat.style import ChatStyle
-from engine_core.frontend.chat_template import ChatTemplate
-from engine_core.frontend.input_processor import Order, PreparedRequest
-from engine_core.frontend.pipeline import Pipeline
-from engine_core.frontend.prompts import Prompt
-from engine_core.frontend.serving.errors import StatusError
-from engine_core.frontend.serving.presentation import Presentation
+from engine_core.frontend.api.config import ServingConfig
+from engine_core.frontend.api.errors import StatusError
+from engine_core.frontend.chat.template import ChatTemplate
+from engine_core.frontend.chat.turn import ChatModel
+from engine_core.frontend.pipeline.input_processor import PreparedRequest, RawRequest
+from engine_core.frontend.pipeline.pipeline import Pipeline
+from engine_core.frontend.pipeline.prompts import Prompt
 from engine_core.proto.errors import ConfigError, InvalidRequestError
 from engine_core.proto.messages import AdapterRef
 from engine_core.proto.sampling_params import SamplingParams
@@ -30,27 +29,25 @@ MAX_PARAMS_BYTES = 16 * 2**20
 
 
 class ServedModel:
-    def __init__(self, pipeline: Pipeline, presentation: Presentation) -> None:
-        options = presentation.options
+    def __init__(self, pipeline: Pipeline, serving: ServingConfig) -> None:
+        options = serving.options
         self.info = pipeline.client.info
         self.names = options.names(self.info.model)
-        self.adapters = presentation.adapters
+        self.adapters = serving.adapters
         self.created = int(time.time())
         self.inputs = pipeline.inputs
         self.prompts = pipeline.prompts
         self.tokenizer = pipeline.tokenizer
-        self.chat_template = ChatTemplate(pipeline.files, presentation.template)
-        _try_template(self.chat_template, options.chat_template)
-        self.chat_encoder = ChatEncoder(
-            self.chat_template, pipeline.files, self.info, options.allow_control_tokens
-        )
-        self.chat_style = ChatStyle(
-            self.chat_template,
-            pipeline.files,
-            self.tokenizer,
+        reasoning = options.reasoning_parser != "none" if options.reasoning_parser else None
+        self.chat = ChatModel(
+            pipeline.prompts,
+            serving.template,
+            options.allow_control_tokens,
             options.tool_call_parser,
-            options.reasoning_parser != "none" if options.reasoning_parser else None,
+            reasoning,
         )
+        _try_template(self.chat.template, options.chat_template)
+        _ = self.chat.markings  # a bad response template is found at start-up
 
     def choose(self, asked: str | None) -> tuple[str, AdapterRef | None]:
         """What to call the model in an answer, and the adapter that this name stands for."""
@@ -75,8 +72,8 @@ class ServedModel:
             defaults["max_tokens"] = max(most, sampling["min_tokens"])
         params = SamplingParams(**defaults | sampling)
         _check_size(len(prompts) * params.n, params)
-        orders = (Order(label, prompt, params, priority, adapter=adapter) for prompt in prompts)
-        requests = list(map(self.inputs.prepare, orders))
+        raws = (RawRequest(label, prompt, params, priority, adapter=adapter) for prompt in prompts)
+        requests = list(map(self.inputs.prepare, raws))
         if "max_tokens" in sampling:  # one who asks for a length is told that it cannot be had
             longest = max(len(each.request.prompt_token_ids) for each in requests)
             check_context(longest, sampling["max_tokens"], self.info.max_model_len)

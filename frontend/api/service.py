@@ -8,17 +8,16 @@ from typing import Any, TypeVar
 import msgspec
 
 from engine_core.client.core_client import CoreClient
-from engine_core.client.member import CoreStatus
-from engine_core.frontend.async_pipeline import AsyncPipeline
-from engine_core.frontend.outputs import RequestOutput
-from engine_core.frontend.pipeline import Pipeline
-from engine_core.frontend.pooling_outputs import Pooled
-from engine_core.frontend.request_state import RequestState
-from engine_core.frontend.serving.dialect import Job, NeedsImages, StreamedJob
-from engine_core.frontend.serving.errors import with_status
-from engine_core.frontend.serving.presentation import Presentation
-from engine_core.frontend.serving.served_model import ServedModel
-from engine_core.frontend.stats import StatLogger
+from engine_core.client.pool import CoreStatus
+from engine_core.frontend.api.config import ServingConfig
+from engine_core.frontend.api.dialect import Job, NeedsImages, StreamedJob
+from engine_core.frontend.api.errors import with_status
+from engine_core.frontend.api.served_model import ServedModel
+from engine_core.frontend.outputs import Pooled, RequestOutput
+from engine_core.frontend.pipeline.async_pipeline import AsyncPipeline
+from engine_core.frontend.pipeline.pipeline import Pipeline
+from engine_core.frontend.pipeline.request_state import RequestState
+from engine_core.frontend.telemetry.stats import StatLogger
 from engine_core.proto.errors import EngineError, InvalidRequestError
 
 SIZE_PER_TOKEN = 4
@@ -32,11 +31,11 @@ T = TypeVar("T")
 
 class Service:
     def __init__(
-        self, client: CoreClient, presentation: Presentation, stat_logger: StatLogger | None
+        self, client: CoreClient, serving: ServingConfig, stat_logger: StatLogger | None
     ) -> None:
-        hosts = presentation.options.allowed_media_domains or ()
+        hosts = serving.options.allowed_media_domains or ()
         self._pipeline = Pipeline(client, stat_logger, hosts)
-        self.model = ServedModel(self._pipeline, presentation)
+        self.model = ServedModel(self._pipeline, serving)
         self.driver = AsyncPipeline(self._pipeline)
 
     async def interpret(self, size: int, work: Callable[[], T | NeedsImages[T]]) -> T:

@@ -15,8 +15,8 @@ from typing import Any
 
 import msgspec
 
+from engine_core.frontend.api.json_body import Body, parse_object
 from engine_core.frontend.batch.cells import is_missing, whole_as_int
-from engine_core.frontend.serving.json_body import Body, parse_object
 from engine_core.proto import checks
 from engine_core.proto.errors import ConfigError, InvalidRequestError
 

@@ -6,9 +6,9 @@ from typing import Annotated, Self
 import msgspec
 from msgspec import Meta
 
+from engine_core.frontend.api.errors import StatusError
+from engine_core.frontend.api.json_body import Body
 from engine_core.frontend.batch.input_file import CustomId, Line
-from engine_core.frontend.serving.errors import StatusError
-from engine_core.frontend.serving.json_body import Body
 
 ROW_START = b'{"id":"batch_req_'
 """What every row begins with. The rest of its id is its input line's digest and number."""

@@ -18,20 +18,19 @@ import uvloop
 from tqdm import tqdm
 
 from engine_core.client.core_client import CoreClient
+from engine_core.frontend.api.answer_memory import AnswerMemory
+from engine_core.frontend.api.config import ModelOptions, open_serving
+from engine_core.frontend.api.dialect import Job, NeedsImages, is_streamed
+from engine_core.frontend.api.errors import with_status
+from engine_core.frontend.api.json_body import checked_body, convert
+from engine_core.frontend.api.openai.routes import OPENAI
+from engine_core.frontend.api.service import Service
 from engine_core.frontend.batch.input_file import CustomId, Entry, Line, count_lines, read_lines
 from engine_core.frontend.batch.output_file import OutputFile
 from engine_core.frontend.batch.provenance import Provenance
 from engine_core.frontend.batch.rows import Answer, Row
-from engine_core.frontend.openai.routes import OPENAI
 from engine_core.frontend.outputs import RequestAbortedError
-from engine_core.frontend.serving.answer_memory import AnswerMemory
-from engine_core.frontend.serving.dialect import Job, NeedsImages, is_streamed
-from engine_core.frontend.serving.errors import with_status
-from engine_core.frontend.serving.json_body import checked_body, convert
-from engine_core.frontend.serving.options import ModelOptions
-from engine_core.frontend.serving.presentation import present
-from engine_core.frontend.serving.service import Service
-from engine_core.frontend.terminal import printable
+from engine_core.frontend.telemetry.terminal import printable
 from engine_core.proto import checks
 from engine_core.proto.errors import (
     ConfigError,
@@ -68,8 +67,8 @@ def run_batch(
         raise ConfigError(f"{target} is the input file. Choose another output file.")
     with (
         contextlib.closing(OutputFile(target)) as output,
-        present(open_core, options) as (client, presentation),
-        contextlib.closing(Service(client, presentation, None)) as service,
+        open_serving(open_core, options) as (client, serving),
+        contextlib.closing(Service(client, serving, None)) as service,
     ):
         model = service.model
         provenance = Provenance(

@@ -4,7 +4,12 @@ A tokenizer may bring its own. Otherwise one is put together from the tables her
 option or by what the chat template writes.
 """
 
+import json
+import re
 from typing import Any
+
+from engine_core.frontend.chat.conversation import Tool
+from engine_core.proto.structured_outputs import StructuredOutputsParams
 
 Fields = dict[str, dict[str, Any]]
 
@@ -40,6 +45,8 @@ _THINKING: Fields = {"reasoning_content": {"open_pattern": r"\A\s*<think>", "clo
 # The reply starts where the prompt ends, unless the template has opened the reasoning for it.
 _REPLY_START = r"\A(?>.*?(?=(?:<think>\s*)?\Z))"
 
+_NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
+
 
 def tool_format_of(chat_template: str) -> str | None:
     found = (name for name, signs in _SIGNS.items() if all(s in chat_template for s in signs))
@@ -55,3 +62,24 @@ def response_template(tool_format: str | None, reasoning: bool) -> dict[str, Any
     fields |= _THINKING if reasoning else {}
     fields |= TOOL_FORMATS[tool_format] if tool_format else {}
     return {"start_anchor_pattern": _REPLY_START, "fields": fields}
+
+
+def call_grammar(tools: list[Tool], several: bool) -> StructuredOutputsParams:
+    """Forces any model to make calls whose arguments validate. The reply is one call a line,
+    `{"name": NAME, "arguments": ARGUMENTS}`, and has no other line break. Each schema is a grammar
+    of its own, so that its references keep their meaning."""
+    calls, schemas = [], []
+    for index, tool in enumerate(tools):
+        head = f'{{"name": {_to_json(tool.name)}, "arguments": '
+        rule = f"tool_{index}_{re.sub('[^a-z0-9]', '_', tool.name.lower())}"  # errors name it
+        calls.append(f'{_to_json(head)} {rule} "}}"')
+        schema = {"type": "object"} | (tool.parameters or _NO_PARAMETERS)
+        schemas.append(f"{rule}: %json {_to_json(schema)}")
+    start = r'start: call ("\n" call)*' if several else "start: call"
+    return StructuredOutputsParams(
+        grammar="\n".join([start, f"call: {' | '.join(calls)}", *schemas])
+    )
+
+
+def _to_json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)

@@ -1,27 +1,52 @@
-"""Reads a reply whose reasoning and tool calls are marked as a response template describes.
-
-transformers' parser raises on a call that is cut short or malformed, and is of no use afterwards.
-So it runs twice: once over the stream, only to find the regions, and once on each whole call. A
-call that does not parse is then returned as the text that it was.
-"""
+"""Readers turn a reply's text, as it arrives, into its parts: reasoning, text and tool calls."""
 
 import json
 import re
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Protocol
 
-from transformers.utils.chat_parsing import ResponseParser
-from transformers.utils.chat_parsing.response_templates import load_response_template
-
-from engine_core.frontend.chat.parts import Call, Part, Text, Tool
+from engine_core.frontend.chat.conversation import Tool
 
 _REASONING = ("reasoning_content", "reasoning", "thinking")
 _CALLS = "tool_calls"
+
+_HEAD = re.compile(r'\{"name": ("(?:[^"\\]|\\.)*"), "arguments": ')
+
+
+@dataclass(slots=True)
+class Text:
+    text: str
+    is_reasoning: bool = False
+
+
+@dataclass(slots=True)
+class Call:
+    """With no name, it continues the arguments of the call before."""
+
+    name: str | None
+    arguments: str  # JSON text
+
+
+Part = Text | Call
+
+
+class Reader(Protocol):
+    """Reads one reply. Joined up, its parts do not depend on how the text was divided."""
+
+    def read(self, text: str, last: bool) -> list[Part]: ...
+
+
+class PlainReader:
+    def read(self, text: str, last: bool) -> list[Part]:
+        return [Text(text)] if text else []
 
 
 class Marking:
     """A response template, compiled. It raises `ValueError` if the template is not valid."""
 
     def __init__(self, template: dict[str, Any], with_calls: bool) -> None:
+        from transformers.utils.chat_parsing.response_templates import load_response_template
+
         load_response_template(template)
         anchors = {key: value for key, value in template.items() if key.startswith("start_anchor")}
         fields: dict[str, Any] = template["fields"]
@@ -42,6 +67,13 @@ class Marking:
 
 
 class MarkedReader:
+    """Reads a reply whose reasoning and tool calls are marked as a response template describes.
+
+    transformers' parser raises on a call that is cut short or malformed, and is of no use after
+    that. So it runs twice: once over the stream, only to find the regions, and once on each whole
+    call. A call that does not parse is then returned as the text that it was.
+    """
+
     def __init__(
         self, marking: Marking, opening: str, tools: list[Tool], hidden: re.Pattern[str] | None
     ) -> None:
@@ -49,7 +81,7 @@ class MarkedReader:
         self._marking = marking
         self._tools = tools
         self._hidden = hidden
-        self._parser = ResponseParser(marking.regions, prefix=opening)
+        self._parser = _parser(marking.regions, opening)
         self._marked = any(event["field"] != "content" for event in self._parser.initial_events)
         self._spaces: dict[bool, str] = {}  # held back, by whether they are in the reasoning
         self._begun: set[bool] = set()
@@ -92,13 +124,19 @@ class MarkedReader:
     def _parse_calls(self, field: str, written: str) -> list[Part]:
         definitions: list[Any] = [tool.definition for tool in self._tools]
         try:
-            parser = ResponseParser(self._marking.calls[field], prefix="", tools=definitions)
+            parser = _parser(self._marking.calls[field], "", definitions)
             events = parser.feed(written) + parser.finalize()[1]
             [value] = [event["value"] for event in events if event["type"] == "region_close"]
             values = value if isinstance(value, list) else [value]
             return [_call(each, self._tools) for each in values]
         except (ValueError, KeyError, RecursionError):
             return []
+
+
+def _parser(template: Any, prefix: str, tools: list[Any] | None = None) -> Any:
+    from transformers.utils.chat_parsing import ResponseParser  # a slow import
+
+    return ResponseParser(template, prefix=prefix, tools=tools)
 
 
 def _call(value: Any, tools: list[Tool]) -> Call:
@@ -133,3 +171,28 @@ def _pattern(field: dict[str, Any], end: str) -> str | None:
     literals = field.get(end) or []
     literals = [literals] if isinstance(literals, str) else sorted(literals, key=len, reverse=True)
     return field.get(f"{end}_pattern") or "|".join(map(re.escape, literals))
+
+
+class ForcedCallReader:
+    """Reads a reply that `formats.call_grammar` has shaped. Arguments stream as they come."""
+
+    def __init__(self) -> None:
+        self._unread = ""
+        self._in_arguments = False
+
+    def read(self, text: str, last: bool) -> list[Part]:
+        parts: list[Part] = []
+        for index, line in enumerate(text.split("\n")):
+            if index:
+                self._unread, self._in_arguments = "", False
+            self._unread += line
+            name = None
+            if not self._in_arguments and (head := _HEAD.match(self._unread)):
+                name = json.loads(head[1])
+                self._unread, self._in_arguments = self._unread[head.end() :], True
+            if self._in_arguments:
+                arguments = self._unread.removesuffix("}")  # that one may close the call
+                self._unread = self._unread[len(arguments) :]
+                if name is not None or arguments:
+                    parts.append(Call(name, arguments))
+        return parts

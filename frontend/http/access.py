@@ -1,28 +1,36 @@
-"""Requires an API key on every path, including those that do not exist, but for the health probes
-and the page. A browser cannot send a key before it has the page, which holds no data.
-
-Keys share no cache, since a hit would confirm a guess at another's prompt. A request's
-`cache_salt` is replaced by one made of its key and that salt, so no choice of salt reaches another
-key's entries, and every server that has the key makes the same one.
-"""
+"""Who may call the server: holders of an API key, and
+among web pages only its own and those listed."""
 
 import hashlib
 import hmac
+import ipaddress
 import os
+import re
 from functools import cached_property
 
+from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from engine_core.frontend.api.dialect import Dialect
+from engine_core.frontend.api.errors import StatusError
+from engine_core.frontend.api.json_body import Body
 from engine_core.frontend.http.exchange import error_response
-from engine_core.frontend.serving.dialect import Dialect
-from engine_core.frontend.serving.errors import StatusError
-from engine_core.frontend.serving.json_body import Body
+from engine_core.frontend.http.options import ServerOptions
 from engine_core.proto import checks
 
 OPEN_PATHS = frozenset({"/", "/health", "/ready"})
 
+LOCAL_NAMES = frozenset({"localhost", "host.docker.internal", "host.containers.internal"})
+"""Nobody can own these, nor a name that ends in `.localhost`."""
+
+_PORT = re.compile(r":\d*$")
+
 
 class ApiKey:
+    """Keys share no cache, since a hit would confirm a guess at another's prompt. A request's
+    `cache_salt` is replaced by one made of its key and that salt. So no choice of salt reaches
+    another key's entries, and every server that has the key makes the same salt."""
+
     def __init__(self, key: str) -> None:
         self._key = os.fsencode(key)
         self.digest = _digest(self._key)
@@ -37,6 +45,9 @@ class ApiKey:
 
 
 class RequireApiKey:
+    """On every path, including those that do not exist, but for the health probes and the page. A
+    browser cannot send a key before it has the page, which holds no data."""
+
     def __init__(self, app: ASGIApp, keys: list[str], dialect: Dialect) -> None:
         self._app = app
         self._keys = list(map(ApiKey, keys))
@@ -69,3 +80,68 @@ def salted(body: Body, scope: Scope) -> Body:
 def _digest(key: bytes) -> bytes:
     """Digests have one length, so the time to compare them does not give away the key's."""
     return hashlib.sha256(key).digest()
+
+
+class RefuseForeignPages:
+    """Keeps other sites' pages from using the server through their visitors' browsers.
+
+    A page has two ways in. It can POST plain text to any address without asking first, and the
+    browser then names the page in `Origin`. Or its owner can point the page's own domain at
+    127.0.0.1 (DNS rebinding), and the browser then names that domain in `Host`. Programs such as
+    curl send no `Origin`, so the content type need not be checked.
+    """
+
+    def __init__(
+        self, app: ASGIApp, options: ServerOptions, address: str, dialect: Dialect
+    ) -> None:
+        """`address` is the IP address that the server listens on."""
+        self._app = app
+        self._dialect = dialect
+        self._origins = set(options.allowed_origins or ())
+        listed = options.allowed_hosts or []
+        self._hosts = LOCAL_NAMES | {_name(host) for host in [options.host, *listed]}
+        # A rebound page has no key, and a server that the network reaches has names of its own.
+        private = ipaddress.ip_address(address).is_loopback and not options.api_key
+        self._takes_any_host = "*" in listed or not (private or listed)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        refusal = self.refusal(Headers(scope=scope))
+        app = error_response(self._dialect, refusal) if refusal else self._app
+        await app(scope, receive, send)
+
+    def refusal(self, headers: Headers) -> StatusError | None:
+        host, origin = headers.get("host", ""), headers.get("origin")
+        if host and not self._takes_any_host and not self._is_ours(_name(host)):
+            message = (
+                f"This server does not answer to the Host {_quoted(host)}. Call it as localhost "
+                "or by its IP address, or start it with that name in --allowed-hosts."
+            )
+            return StatusError(403, "host_not_allowed", message)
+        if origin is None or self._origins & {origin, "*"}:
+            return None
+        # Behind a proxy that rewrites Host, only the browser knows that the page is our own.
+        own = origin.lower() in (f"http://{host.lower()}", f"https://{host.lower()}")
+        if own or headers.get("sec-fetch-site") == "same-origin":
+            return None
+        message = (
+            f"Pages from the Origin {_quoted(origin)} may not call this server. To let them, "
+            "start it with that origin in --allowed-origins."
+        )
+        return StatusError(403, "origin_not_allowed", message)
+
+    def _is_ours(self, name: str) -> bool:
+        if name in self._hosts or name.endswith(".localhost"):
+            return True
+        try:
+            ipaddress.ip_address(name.removeprefix("[").removesuffix("]"))
+        except ValueError:
+            return False
+        return True  # an address is not looked up, so it cannot be rebound
+
+
+def _name(host: str) -> str:
+    return _PORT.sub("", host).lower().removesuffix(".")
+
+
+def _quoted(header: str) -> str:
+    return repr(header[:200])

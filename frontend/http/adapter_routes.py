@@ -1,6 +1,8 @@
 """Loading and unloading adapters while serving. They make a core read a path that the caller
 names, so they work only if the operator has said so."""
 
+import asyncio
+import reprlib
 from collections.abc import Awaitable, Callable
 from functools import partial
 
@@ -9,12 +11,15 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
+from engine_core.frontend.api.config import check_adapter_name
+from engine_core.frontend.api.errors import StatusError
+from engine_core.frontend.api.json_body import Body, convert, read_body
+from engine_core.frontend.api.service import Service
 from engine_core.frontend.http import exchange
 from engine_core.frontend.http.options import ServerOptions
-from engine_core.frontend.serving import adapters
-from engine_core.frontend.serving.errors import StatusError
-from engine_core.frontend.serving.json_body import Body, convert, read_body
-from engine_core.frontend.serving.service import Service
+from engine_core.frontend.pipeline.lora import read_adapter, release_adapter
+from engine_core.proto.errors import InvalidRequestError
+from engine_core.proto.messages import AdapterRef
 
 MAX_BODY_BYTES = 2**14
 """Ample for a name and a path."""
@@ -48,12 +53,37 @@ async def _answer(
 
 
 async def _load(service: Service, body: Body) -> str:
-    request = convert(body, _Load)
-    await adapters.load(service, request.lora_name, request.lora_path, request.load_inplace)
-    return f"Loaded the adapter {request.lora_name!r}."
+    """Requests that have begun keep the adapter that the name stood for."""
+    model, request = service.model, convert(body, _Load)
+    name = request.lora_name
+
+    def check_free() -> None:
+        if name in model.adapters and not request.load_inplace:
+            message = f"{name!r} is loaded already. Unload it first, or set load_inplace."
+            raise InvalidRequestError(message, "lora_name")
+
+    check_adapter_name(name, model.names)
+    check_free()
+    with service.driver.client() as client:
+        read = read_adapter(client, request.lora_path)
+    adapter = await asyncio.wrap_future(read)
+    check_free()  # another call may have taken the name meanwhile
+    _replace(service, name, {name: adapter})
+    return f"Loaded the adapter {name!r}."
 
 
 async def _unload(service: Service, body: Body) -> str:
-    request = convert(body, _Unload)
-    adapters.unload(service, request.lora_name)
-    return f"Unloaded the adapter {request.lora_name!r}."
+    name = convert(body, _Unload).lora_name
+    if name not in service.model.adapters:
+        message = f"There is no adapter {reprlib.repr(name)} here."
+        raise StatusError(404, "model_not_found", message, "lora_name")
+    _replace(service, name, {})
+    return f"Unloaded the adapter {name!r}."
+
+
+def _replace(service: Service, name: str, new: dict[str, AdapterRef]) -> None:
+    before = service.model.adapters
+    after = service.model.adapters = {k: v for k, v in before.items() if k != name} | new
+    if name in before:
+        with service.driver.client() as client:
+            release_adapter(client, before[name], after.values())

@@ -5,7 +5,6 @@ What they change lives in the cores, which tell every client, so any server proc
 Only the set of cores belongs to one process.
 """
 
-import asyncio
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
@@ -15,12 +14,12 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from engine_core.frontend.async_pipeline import AsyncPipeline
+from engine_core.frontend.api.errors import StatusError
+from engine_core.frontend.api.json_body import Body, convert, read_body
 from engine_core.frontend.controls import AsyncControls
 from engine_core.frontend.http import exchange
 from engine_core.frontend.http.options import ServerOptions
-from engine_core.frontend.serving.errors import StatusError
-from engine_core.frontend.serving.json_body import Body, convert, read_body
+from engine_core.frontend.pipeline.async_pipeline import AsyncPipeline
 
 
 class _Call(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
@@ -64,16 +63,13 @@ class _Admin(AsyncControls):
     def __init__(self, driver: AsyncPipeline, options: ServerOptions) -> None:
         self._driver, self._options = driver, options
 
-    async def add_core(self, address: str | None, timeout: float | None) -> int:
+    async def add(self, address: str | None, timeout: float | None) -> int:
         self._check_alone()
-        with self._driver.client() as client:
-            joined = client.add_core(address, timeout)
-        return await asyncio.wrap_future(joined)
+        return await self.add_core(address, timeout=timeout)
 
-    async def remove_core(self, rank: int, timeout: float | None) -> int:
+    async def remove(self, rank: int, timeout: float | None) -> int:
         self._check_alone()
-        with self._driver.client() as client:
-            client.remove_core(rank)
+        await self.remove_core(rank)
         return rank
 
     def _check_alone(self) -> None:
@@ -101,8 +97,8 @@ def admin_routes(driver: AsyncPipeline, options: ServerOptions) -> list[Route]:
         "/stop_profile": ("POST", admin.stop_profile, _Call, "traces"),
         "/reset_prefix_cache": ("POST", admin.reset_prefix_cache, _Call, "success"),
         "/reset_encoder_cache": ("POST", admin.reset_encoder_cache, _Call, None),
-        "/add_core": ("POST", admin.add_core, _AddCore, "rank"),
-        "/remove_core": ("POST", admin.remove_core, _RemoveCore, "rank"),
+        "/add_core": ("POST", admin.add, _AddCore, "rank"),
+        "/remove_core": ("POST", admin.remove, _RemoveCore, "rank"),
     }
     return [
         Route(path, partial(_answer, options, call, arguments, key), methods=[method])

@@ -4,8 +4,8 @@ import asyncio
 import contextlib
 from collections.abc import Iterator
 
-from engine_core.frontend.serving.dialect import Job
-from engine_core.frontend.serving.errors import StatusError
+from engine_core.frontend.api.dialect import Job
+from engine_core.frontend.api.errors import StatusError
 from engine_core.proto.errors import InvalidRequestError
 
 

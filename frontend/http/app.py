@@ -15,18 +15,8 @@ from starlette.responses import HTMLResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from engine_core.frontend.http import exchange
-from engine_core.frontend.http.adapter_routes import adapter_routes
-from engine_core.frontend.http.admin_routes import admin_routes
-from engine_core.frontend.http.admission import Admission
-from engine_core.frontend.http.api_key import RequireApiKey, salted
-from engine_core.frontend.http.options import ServerOptions
-from engine_core.frontend.http.origins import RefuseForeignPages
-from engine_core.frontend.http.page import Page, build_page
-from engine_core.frontend.input_processor import read_trace_headers
-from engine_core.frontend.openai.routes import OPENAI
-from engine_core.frontend.serving.answer_memory import AnswerMemory
-from engine_core.frontend.serving.dialect import (
+from engine_core.frontend.api.answer_memory import AnswerMemory
+from engine_core.frontend.api.dialect import (
     Dialect,
     Endpoint,
     Job,
@@ -34,10 +24,20 @@ from engine_core.frontend.serving.dialect import (
     NeedsImages,
     is_streamed,
 )
-from engine_core.frontend.serving.errors import StatusError
-from engine_core.frontend.serving.json_body import Body, read_body
-from engine_core.frontend.serving.load_watch import LoadWatch
-from engine_core.frontend.serving.service import Service
+from engine_core.frontend.api.errors import StatusError
+from engine_core.frontend.api.json_body import Body, read_body
+from engine_core.frontend.api.openai.routes import OPENAI
+from engine_core.frontend.api.service import Service
+from engine_core.frontend.http import exchange
+from engine_core.frontend.http.access import RefuseForeignPages, RequireApiKey, salted
+from engine_core.frontend.http.adapter_routes import adapter_routes
+from engine_core.frontend.http.admin_routes import admin_routes
+from engine_core.frontend.http.admission import Admission
+from engine_core.frontend.http.options import ServerOptions
+from engine_core.frontend.http.page import Page, build_page
+from engine_core.frontend.pipeline.input_processor import read_trace_headers
+from engine_core.frontend.telemetry.metrics import Metrics
+from engine_core.frontend.telemetry.status import LoadWatch
 from engine_core.proto import checks
 from engine_core.proto.errors import EngineError
 
@@ -47,62 +47,65 @@ RANK_HEADER = "X-data-parallel-rank"
 
 
 @dataclass(frozen=True, slots=True)
-class Site:
+class AppState:
     """What the routes work with."""
 
     service: Service
     admission: Admission
     memory: AnswerMemory
+    metrics: Metrics
     load: LoadWatch
     options: ServerOptions
 
 
-def build_app(site: Site, address: str) -> ASGIApp:
+def build_app(state: AppState, address: str) -> ASGIApp:
     """`address` is the IP address that it is served on."""
     routes = [
         Route("/", partial(_page, build_page())),
-        Route("/status", partial(_status, site)),
-        Route("/health", partial(_health, site)),
-        Route("/ready", partial(_ready, site)),
-        Route("/metrics", partial(_metrics, site)),
+        Route("/status", partial(_status, state)),
+        Route("/health", partial(_health, state)),
+        Route("/ready", partial(_ready, state)),
+        Route("/metrics", partial(_metrics, state)),
         Route("/version", partial(_version, version("engine-core"))),
-        *adapter_routes(site.service, site.options),
-        *admin_routes(site.service.driver, site.options),
+        *adapter_routes(state.service, state.options),
+        *admin_routes(state.service.driver, state.options),
     ]
     for dialect in DIALECTS:
         for path, endpoint in dialect.endpoints.items():
-            routes.append(Route(path, _Generate(site, dialect, endpoint), methods=["POST"]))
+            routes.append(Route(path, _Generate(state, dialect, endpoint), methods=["POST"]))
         for (method, path), lookup in dialect.lookups.items():
-            routes.append(Route(path, partial(_look_up, site, dialect, lookup), methods=[method]))
+            routes.append(Route(path, partial(_look_up, state, dialect, lookup), methods=[method]))
     handlers = {HTTPException: _unrouted, EngineError: _refused, ClientDisconnect: _abandoned}
     routed = Starlette(routes=routes, exception_handlers=handlers)
     routed.router.redirect_slashes = False  # it would build a URL from the client's Host header
     app: ASGIApp = routed
-    if site.options.api_key:
-        app = RequireApiKey(app, site.options.api_key, OPENAI)
-    if origins := site.options.allowed_origins:  # a browser's preflight has no key
+    if state.options.api_key:
+        app = RequireApiKey(app, state.options.api_key, OPENAI)
+    if origins := state.options.allowed_origins:  # a browser's preflight has no key
         app = CORSMiddleware(app, origins, allow_methods=["GET", "POST"], allow_headers=["*"])
-    return RefuseForeignPages(app, site.options, address, OPENAI)
+    return RefuseForeignPages(app, state.options, address, OPENAI)
 
 
 @dataclass(frozen=True, slots=True)
 class _Generate:
     """A bare ASGI application, since it must listen to its client while it answers."""
 
-    site: Site
+    state: AppState
     dialect: Dialect
     endpoint: Endpoint
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            with contextlib.suppress(ClientDisconnect), self.site.admission.in_flight():
+            with contextlib.suppress(ClientDisconnect), self.state.admission.in_flight():
                 await self._answer(scope, receive, send)
         except EngineError as error:
             await exchange.error_response(self.dialect, error)(scope, receive, send)
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        service = self.site.service
-        raw = await exchange.receive_body(Request(scope, receive), self.site.options.max_body_bytes)
+        service = self.state.service
+        raw = await exchange.receive_body(
+            Request(scope, receive), self.state.options.max_body_bytes
+        )
         async with exchange.until_hangup(receive):
             job = await service.interpret(
                 len(raw), lambda: self.endpoint(service.model, salted(read_body(raw), scope))
@@ -111,7 +114,7 @@ class _Generate:
             _pin(job, headers, service)
             for prepared in job.requests if "traceparent" in headers else ():
                 prepared.trace_headers.update(read_trace_headers(headers))
-            with self.site.admission.room_for(job):
+            with self.state.admission.room_for(job):
                 last_events = await self._run(job, reply := exchange.Reply(send))
                 if last_events:
                     await reply.send_last(last_events)
@@ -119,9 +122,9 @@ class _Generate:
     async def _run(self, job: Job, reply: exchange.Reply) -> bytes | None:
         """Return the events that must still be sent, if its stream was ended for its size. Any
         other answer that is ended part of the way loses its connection."""
-        service = self.site.service
+        service = self.state.service
         try:
-            async with self.site.memory.room_for(job) as states:
+            async with self.state.memory.room_for(job) as states:
                 if is_streamed(job):
                     await reply.send_events(service.stream(job, states))
                 else:
@@ -145,37 +148,38 @@ def _pin(job: Job, headers: Headers, service: Service) -> None:
         prepared.request.data_parallel_rank = ranks[asked]
 
 
-async def _look_up(site: Site, dialect: Dialect, lookup: Lookup, request: Request) -> Response:
+async def _look_up(state: AppState, dialect: Dialect, lookup: Lookup, request: Request) -> Response:
     def work() -> Body | NeedsImages[Body]:
         body = salted(read_body(raw), request.scope) if posted else request.path_params
-        return lookup(site.service.model, body)
+        return lookup(state.service.model, body)
 
     posted = request.method == "POST"
     try:
-        raw = await exchange.receive_body(request, site.options.max_body_bytes) if posted else b""
-        return exchange.json_response(await site.service.interpret(len(raw), work))
+        raw = await exchange.receive_body(request, state.options.max_body_bytes) if posted else b""
+        return exchange.json_response(await state.service.interpret(len(raw), work))
     except EngineError as error:
         return exchange.error_response(dialect, error)
 
 
-async def _health(site: Site, _: Request) -> Response:
-    site.service.driver.check_health()
+async def _health(state: AppState, _: Request) -> Response:
+    state.service.driver.check_health()
     return Response()
 
 
-async def _ready(site: Site, _: Request) -> Response:
-    site.admission.check_ready()
-    with site.service.driver.client() as client:
+async def _ready(state: AppState, _: Request) -> Response:
+    state.admission.check_ready()
+    with state.service.driver.client() as client:
         client.check_serving()
     return Response()
 
 
-async def _metrics(site: Site, _: Request) -> Response:
-    return Response(await site.load.scrape(), media_type=CONTENT_TYPE_LATEST)
+async def _metrics(state: AppState, _: Request) -> Response:
+    scraped = state.metrics.render(await state.load.fresh_cores(), state.service.model.adapters)
+    return Response(scraped, media_type=CONTENT_TYPE_LATEST)
 
 
-async def _status(site: Site, _: Request) -> Response:
-    return exchange.json_response(await site.load.report())
+async def _status(state: AppState, _: Request) -> Response:
+    return exchange.json_response(await state.load.report(state.service.model.names[0]))
 
 
 async def _page(page: Page, _: Request) -> Response:

@@ -9,8 +9,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Send
 
-from engine_core.frontend.serving.dialect import Dialect
-from engine_core.frontend.serving.errors import StatusError, with_status
+from engine_core.frontend.api.dialect import Dialect
+from engine_core.frontend.api.errors import StatusError, with_status
 from engine_core.proto.errors import EngineError
 
 JSON = "application/json"

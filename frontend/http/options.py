@@ -5,7 +5,7 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta
 
-from engine_core.frontend.serving.options import Text
+from engine_core.frontend.api.config import Text
 from engine_core.proto.errors import ConfigError
 
 API_KEY_VARIABLE = "ENGINE_CORE_API_KEY"

@@ -10,8 +10,8 @@ import re
 import msgspec
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
-from engine_core.frontend.openai.envelope import error_body
-from engine_core.frontend.serving.errors import StatusError
+from engine_core.frontend.api.errors import StatusError
+from engine_core.frontend.api.openai.generation import error_body
 
 MAX_HEADER_BYTES = 2**16
 """httptools has no limit of its own, and would buffer a header for as long as one is sent."""

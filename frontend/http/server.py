@@ -18,17 +18,16 @@ import uvicorn
 import uvloop
 
 from engine_core.client.core_client import CoreClient
+from engine_core.frontend.api.answer_memory import AnswerMemory
+from engine_core.frontend.api.config import ModelOptions, ServingConfig, open_serving
+from engine_core.frontend.api.service import Service
 from engine_core.frontend.http import port
 from engine_core.frontend.http.admission import Admission
-from engine_core.frontend.http.app import Site, build_app
+from engine_core.frontend.http.app import AppState, build_app
 from engine_core.frontend.http.options import ServerOptions
 from engine_core.frontend.http.protocol import BoundedProtocol
-from engine_core.frontend.serving.answer_memory import AnswerMemory
-from engine_core.frontend.serving.load_watch import LoadWatch
-from engine_core.frontend.serving.metrics import Metrics
-from engine_core.frontend.serving.options import ModelOptions
-from engine_core.frontend.serving.presentation import Presentation, present
-from engine_core.frontend.serving.service import Service
+from engine_core.frontend.telemetry.metrics import Metrics
+from engine_core.frontend.telemetry.status import LoadWatch
 
 logger = logging.getLogger(__name__)
 
@@ -43,24 +42,27 @@ def serve(
     open_core: Callable[[], CoreClient], options: ServerOptions, model_options: ModelOptions
 ) -> None:
     """Serve until SIGTERM or SIGINT. Mistakes that need no model are found before it loads."""
-    with port.bind(options) as listener, present(open_core, model_options) as (client, shown):
-        site = open_site(client, options, shown)
-        announce = partial(port.announce, listener, site.service.model.names[0])
-        Server(site, listener, announce).run_until_stopped()
+    with (
+        port.bind(options) as listener,
+        open_serving(open_core, model_options) as (client, serving),
+    ):
+        state = open_app_state(client, options, serving)
+        announce = partial(port.announce, listener, state.service.model.names[0])
+        Server(state, listener, announce).run_until_stopped()
 
 
-def open_site(
+def open_app_state(
     client: CoreClient,
     options: ServerOptions,
-    presentation: Presentation,
+    serving: ServingConfig,
     metrics_folder: Path | None = None,
-) -> Site:
-    name = presentation.options.names(client.info.model)[0]
+) -> AppState:
+    name = serving.options.names(client.info.model)[0]
     metrics = Metrics(name, client.cores, options.log_stats_interval, metrics_folder)
-    service = Service(client, presentation, metrics)
+    service = Service(client, serving, metrics)
     admission = Admission(options.max_num_queued_reqs)
-    memory = AnswerMemory(client.info, presentation.options.max_answer_bytes)
-    return Site(service, admission, memory, LoadWatch(service, metrics), options)
+    memory = AnswerMemory(client.info, serving.options.max_answer_bytes)
+    return AppState(service, admission, memory, metrics, LoadWatch(service.driver.client), options)
 
 
 def log_stopping(options: ServerOptions) -> None:
@@ -71,9 +73,11 @@ def log_stopping(options: ServerOptions) -> None:
 class Server(uvicorn.Server):
     """uvicorn's own main loop wakes ten times a second, and stops listening before it drains."""
 
-    def __init__(self, site: Site, listener: socket.socket, on_ready: Callable[[], object]) -> None:
+    def __init__(
+        self, state: AppState, listener: socket.socket, on_ready: Callable[[], object]
+    ) -> None:
         config = uvicorn.Config(
-            build_app(site, listener.getsockname()[0]),
+            build_app(state, listener.getsockname()[0]),
             http=BoundedProtocol,
             ws="none",
             lifespan="off",
@@ -87,14 +91,14 @@ class Server(uvicorn.Server):
             timeout_keep_alive=KEEP_ALIVE_SECONDS,
         )
         super().__init__(config)
-        self._site = site
+        self._state = state
         self._listener = listener
         self._on_ready = on_ready
         self._signalled = False
 
     def run_until_stopped(self) -> None:
         _allow_many_connections()
-        port.listen(self._listener, self._site.options)
+        port.listen(self._listener, self._state.options)
         gc.freeze()  # a full collection would otherwise walk every imported module in mid-stream
         uvloop.run(self.serve([self._listener]))
 
@@ -108,25 +112,25 @@ class Server(uvicorn.Server):
         yield
 
     async def main_loop(self) -> None:
-        site = self._site
-        site.service.driver.watch()
+        state = self._state
+        state.service.driver.watch()
         self._on_ready()
-        await site.admission.drained.wait()
-        site.service.close()
+        await state.admission.drained.wait()
+        state.service.close()
 
     def _on_signal(self) -> None:
         if self._signalled:
             self._cut_off()
         else:
             self._signalled = True
-            log_stopping(self._site.options)
+            log_stopping(self._state.options)
             self._drain()
 
     def _drain(self) -> None:
         """A load balancer takes a while to look elsewhere, and does not move open connections."""
-        self._site.admission.leaving = True
+        self._state.admission.leaving = True
         self.server_state.default_headers.append((b"connection", b"close"))
-        if delay := self._site.options.shutdown_delay:
+        if delay := self._state.options.shutdown_delay:
             asyncio.get_running_loop().call_later(delay, self._shed_connections)
         else:
             self._stop_admitting()
@@ -137,11 +141,11 @@ class Server(uvicorn.Server):
         self._stop_admitting()
 
     def _stop_admitting(self) -> None:
-        self._site.admission.drain()
-        asyncio.get_running_loop().call_later(self._site.options.shutdown_timeout, self._cut_off)
+        self._state.admission.drain()
+        asyncio.get_running_loop().call_later(self._state.options.shutdown_timeout, self._cut_off)
 
     def _cut_off(self) -> None:
-        self._site.admission.drained.set()
+        self._state.admission.drained.set()
         asyncio.get_running_loop().call_later(FLUSH_SECONDS, self._hang_up)
 
     def _hang_up(self) -> None:

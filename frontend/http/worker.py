@@ -1,7 +1,7 @@
 """One of several server processes on a port. It runs as `python -m`, and exits with its parent.
 
-The parent writes a `Briefing` as a line of JSON, and then a line of `Place`s whenever its cores
-change, so that every worker has the same ranks. The worker answers with one `Launched` line.
+The parent writes a `WorkerConfig` as a line of JSON, and then a line of addresses whenever its
+cores change, so that every worker has the same ranks. The worker answers with one `Launched` line.
 
 The parent also writes a blank line twice a second, and the worker answers each with one. Once the
 worker serves, that answer comes from its event loop, so that it stops if the loop does.
@@ -24,11 +24,11 @@ from typing import BinaryIO, NoReturn
 import msgspec
 
 from engine_core.client.core_client import CoreClient
-from engine_core.client.roster import Place, Roster
+from engine_core.client.discovery import AddressBook, CoreAddress
+from engine_core.frontend.api.config import ServingConfig
 from engine_core.frontend.http.options import ServerOptions
-from engine_core.frontend.http.server import Server, open_site
-from engine_core.frontend.serving.metrics import FOLDER_VARIABLE
-from engine_core.frontend.serving.presentation import Presentation
+from engine_core.frontend.http.server import Server, open_app_state
+from engine_core.frontend.telemetry.metrics import FOLDER_VARIABLE
 from engine_core.proto.config import PoolConfig
 from engine_core.proto.errors import EngineError
 from engine_core.proto.launch import LOG_FORMAT, take_report_pipe
@@ -41,12 +41,12 @@ the parent's own must not count as a second signal."""
 BLANK = b"\n"
 
 
-class Briefing(msgspec.Struct):
+class WorkerConfig(msgspec.Struct):
     listener_fd: int
     like: CoreInfo
     pool: PoolConfig
     options: ServerOptions
-    presentation: Presentation
+    serving: ServingConfig
     log_level: int
 
 
@@ -88,12 +88,12 @@ def main() -> None:
     orders = open(sys.stdin.fileno(), "rb", closefd=False)  # noqa: SIM115
     if not (line := orders.readline()).endswith(b"\n"):
         _exit_as_orphan(folder)
-    briefing = msgspec.json.decode(line, type=Briefing)
+    config = msgspec.json.decode(line, type=WorkerConfig)
     logging.basicConfig(format=LOG_FORMAT)
     # A worker may be replacing another while some core is down, and must not need that one.
-    client = CoreClient.expect([], briefing.pool, briefing.like)
+    client = CoreClient.expect([], config.pool, config.like)
     echo = _Echo()
-    arguments = (orders, client.roster, echo, folder)
+    arguments = (orders, client.address_book, echo, folder)
     threading.Thread(target=_follow_parent, args=arguments, daemon=True).start()
 
     report = take_report_pipe()
@@ -103,7 +103,7 @@ def main() -> None:
         report(None)
 
     try:
-        _serve(client, briefing, folder, on_ready)
+        _serve(client, config, folder, on_ready)
     except EngineError as error:
         report(str(error))
         sys.exit(1)
@@ -116,23 +116,25 @@ def main() -> None:
 
 
 def _serve(
-    client: CoreClient, briefing: Briefing, folder: Path, on_ready: Callable[[], None]
+    client: CoreClient, config: WorkerConfig, folder: Path, on_ready: Callable[[], None]
 ) -> None:
-    with contextlib.closing(client), socket.socket(fileno=briefing.listener_fd) as listener:
+    with contextlib.closing(client), socket.socket(fileno=config.listener_fd) as listener:
         client.await_a_core()
-        site = open_site(client, briefing.options, briefing.presentation, folder)
-        logging.getLogger("engine_core").setLevel(briefing.log_level)
+        state = open_app_state(client, config.options, config.serving, folder)
+        logging.getLogger("engine_core").setLevel(config.log_level)
         # The parent tells of cores that come and go, which once is enough.
         logging.getLogger("engine_core.client").setLevel(logging.ERROR)
-        _Worker(site, listener, on_ready).run_until_stopped()
+        _Worker(state, listener, on_ready).run_until_stopped()
 
 
-def _follow_parent(orders: BinaryIO, roster: Roster, echo: _Echo, metrics_folder: Path) -> None:
+def _follow_parent(
+    orders: BinaryIO, address_book: AddressBook, echo: _Echo, metrics_folder: Path
+) -> None:
     while (line := orders.readline()).endswith(b"\n"):
         if line == BLANK:
             echo.answer()
         else:
-            roster.post("parent", msgspec.json.decode(line, type=list[Place]))
+            address_book.post("parent", msgspec.json.decode(line, type=list[CoreAddress]))
     _exit_as_orphan(metrics_folder)
 
 

@@ -19,14 +19,13 @@ from collections.abc import Callable
 
 import msgspec
 
-from engine_core.client.backoff import Backoff
 from engine_core.client.core_client import CoreClient
+from engine_core.client.launch.supervisor import Backoff
+from engine_core.frontend.api.config import ModelOptions, open_serving
 from engine_core.frontend.http import port, worker
 from engine_core.frontend.http.options import ServerOptions
 from engine_core.frontend.http.server import FLUSH_SECONDS, log_stopping
-from engine_core.frontend.serving.metrics import FOLDER_VARIABLE
-from engine_core.frontend.serving.options import ModelOptions
-from engine_core.frontend.serving.presentation import present
+from engine_core.frontend.telemetry.metrics import FOLDER_VARIABLE
 from engine_core.proto.address import socket_folder
 from engine_core.proto.errors import ConfigError, EngineDeadError
 from engine_core.proto.launch import Launched
@@ -47,28 +46,31 @@ def serve_with_workers(
     open_core: Callable[[], CoreClient], options: ServerOptions, model_options: ModelOptions
 ) -> None:
     """Serve until SIGTERM or SIGINT."""
-    with port.bind(options) as listener, present(open_core, model_options) as (client, shown):
-        briefing = worker.Briefing(
+    with (
+        port.bind(options) as listener,
+        open_serving(open_core, model_options) as (client, serving),
+    ):
+        config = worker.WorkerConfig(
             listener.fileno(),
             client.info,
             client.options,
             options,
-            shown,
+            serving,
             logger.getEffectiveLevel(),
         )
-        asyncio.run(_Fleet(listener, briefing, client).run())
+        asyncio.run(_WorkerPool(listener, config, client).run())
 
 
-class _Fleet:
+class _WorkerPool:
     def __init__(
-        self, listener: socket.socket, briefing: worker.Briefing, client: CoreClient
+        self, listener: socket.socket, config: worker.WorkerConfig, client: CoreClient
     ) -> None:
         self._listener = listener
-        self._briefing = briefing
+        self._config = config
         self._client = client
-        self._places = client.places()
+        self._addresses = client.addresses()
         self._workers: set[Process] = set()
-        self._num_starting = briefing.options.api_server_count
+        self._num_starting = config.options.api_server_count
         self._stopping = asyncio.Event()
 
     async def run(self) -> None:
@@ -77,9 +79,9 @@ class _Fleet:
         news = asyncio.create_task(self._follow_cores())
         with tempfile.TemporaryDirectory(prefix="metrics-", dir=socket_folder()) as folder:
             try:
-                async with asyncio.TaskGroup() as places:
+                async with asyncio.TaskGroup() as addresses:
                     for _ in range(self._num_starting):
-                        places.create_task(self._keep_a_worker(folder))
+                        addresses.create_task(self._keep_a_worker(folder))
             except ExceptionGroup as errors:
                 raise errors.exceptions[0] from None
             finally:
@@ -91,10 +93,10 @@ class _Fleet:
             with contextlib.suppress(EngineDeadError):
                 while self._client.poll(block=False):
                     pass
-            if (places := self._client.places()) != self._places:
-                self._places = places
+            if (addresses := self._client.addresses()) != self._addresses:
+                self._addresses = addresses
                 for process in self._workers:
-                    _write(process, places)
+                    _write(process, addresses)
             await asyncio.sleep(CORE_NEWS_SECONDS)
 
     async def _keep_a_worker(self, metrics_folder: str) -> None:
@@ -120,7 +122,7 @@ class _Fleet:
             *(sys.executable, "-P", "-m", worker.__name__),
             stdin=PIPE,
             stdout=PIPE,
-            pass_fds=[self._briefing.listener_fd],
+            pass_fds=[self._config.listener_fd],
             env=os.environ | {FOLDER_VARIABLE: metrics_folder},
             # Ctrl-C then reaches only us, and the kernel hangs up on a stopped worker if we die.
             process_group=0,
@@ -129,8 +131,8 @@ class _Fleet:
         try:
             if self._stopping.is_set():
                 _send(process, worker.DRAIN)
-            _write(process, self._briefing)
-            _write(process, self._places)
+            _write(process, self._config)
+            _write(process, self._addresses)
             if fate := await self._watch(process):
                 return fate
             status = await process.wait()
@@ -145,7 +147,7 @@ class _Fleet:
         """Return why it cannot serve, or None once it has exited. Silence is counted in pings and
         not by the clock, so that a machine that was suspended loses no worker."""
         assert process.stdin and process.stdout
-        timeout = self._briefing.options.api_server_timeout
+        timeout = self._config.options.api_server_timeout
         allowed, silence = timeout + STARTING_SECONDS, 0.0
         while silence < allowed:
             try:
@@ -171,7 +173,7 @@ class _Fleet:
         logger.info("Server process %d is ready.", process.pid)
         self._num_starting -= 1
         if self._num_starting == 0 and not self._stopping.is_set():
-            names = self._briefing.presentation.options.names(self._briefing.like.model)
+            names = self._config.serving.options.names(self._config.like.model)
             port.announce(self._listener, names[0])
 
     def _on_signal(self) -> None:
@@ -179,8 +181,8 @@ class _Fleet:
         if not self._stopping.is_set():
             self._stopping.set()
             self._listener.close()  # or connections would queue after the last worker had gone
-            log_stopping(self._briefing.options)
-            options = self._briefing.options
+            log_stopping(self._config.options)
+            options = self._config.options
             order, allowed = worker.DRAIN, options.shutdown_delay + options.shutdown_timeout
         self._tell_all(order)
         loop = asyncio.get_running_loop()

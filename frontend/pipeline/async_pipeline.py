@@ -8,19 +8,19 @@ from functools import partial
 from typing import Any
 
 from engine_core.client.core_client import CoreClient
-from engine_core.frontend.images.download import download_images
-from engine_core.frontend.input_processor import Order, PreparedRequest
-from engine_core.frontend.lanes import Lanes
-from engine_core.frontend.pipeline import Pipeline
-from engine_core.frontend.prompts import images_of
-from engine_core.frontend.request_state import RequestState
+from engine_core.frontend.pipeline.images.download import download_images
+from engine_core.frontend.pipeline.input_processor import PreparedRequest, RawRequest
+from engine_core.frontend.pipeline.lanes import Lanes
+from engine_core.frontend.pipeline.pipeline import Pipeline
+from engine_core.frontend.pipeline.prompts import images_of
+from engine_core.frontend.pipeline.request_state import RequestState
 from engine_core.proto.errors import EngineDeadError
 from engine_core.proto.validation import check_takes_images
 
 
 class AsyncPipeline:
     def __init__(self, pipeline: Pipeline) -> None:
-        self._pipeline = pipeline
+        self.pipeline = pipeline
         self._fileno = pipeline.client.fileno()
         self._loop: asyncio.AbstractEventLoop | None = None
         self._timer: asyncio.TimerHandle | None = None
@@ -28,19 +28,19 @@ class AsyncPipeline:
         self.lanes = Lanes()
         self.image_lanes = Lanes(inline=False)  # their threads wait for room to decode an image
 
-    async def prepare(self, order: Order) -> PreparedRequest:
-        prompt: Any = order.prompt
+    async def prepare(self, raw: RawRequest) -> PreparedRequest:
+        prompt: Any = raw.prompt
         if images := images_of(prompt):
             fetched = {"image": await self.download(images)}
             prompt = {**prompt, "multi_modal_data": fetched}
-            order = order._replace(prompt=prompt)
+            raw = raw._replace(prompt=prompt)
         lanes = self.image_lanes if images else self.lanes
-        return await lanes.run(0, partial(self._pipeline.inputs.prepare, order))
+        return await lanes.run(0, partial(self.pipeline.inputs.prepare, raw))
 
     async def download(self, images: list[Any]) -> list[Any]:
         """On the loop, so that a slow host holds no thread."""
-        check_takes_images(self._pipeline.client.info, "multi_modal_data")
-        return await download_images(images, self._pipeline.prompts.allowed_media_domains)
+        check_takes_images(self.pipeline.client.info, "multi_modal_data")
+        return await download_images(images, self.pipeline.prompts.allowed_media_domains)
 
     async def follow(
         self, requests: Sequence[PreparedRequest], states: list[RequestState[Any]] | None = None
@@ -62,11 +62,11 @@ class AsyncPipeline:
                 if position:
                     await asyncio.sleep(0)  # a long list must not hold up other streams
                 self._schedule_pump()
-                states.append(self._pipeline.submit(request, partial(announce, position)))
+                states.append(self.pipeline.submit(request, partial(announce, position)))
             unfinished = len(states)
             while unfinished:
                 while not news:
-                    self._pipeline.client.check_alive()
+                    self.pipeline.client.check_alive()
                     updated.clear()
                     await updated.wait()
                 position, _ = news.popitem(last=False)
@@ -81,7 +81,7 @@ class AsyncPipeline:
                 self._abort(state)
 
     def abort(self, request_ids: set[str]) -> None:
-        for state in list(self._pipeline.outputs.requests.values()):
+        for state in list(self.pipeline.outputs.requests.values()):
             if state.request_id in request_ids:
                 self._abort(state)
 
@@ -90,8 +90,8 @@ class AsyncPipeline:
         """The client, brought up to date. The loop follows up on whatever is done with it."""
         self.watch()
         try:
-            self._pipeline.client.advance()
-            yield self._pipeline.client
+            self.pipeline.client.advance()
+            yield self.pipeline.client
         finally:
             self._schedule_pump()
 
@@ -102,7 +102,7 @@ class AsyncPipeline:
 
     def watch(self) -> None:
         """Have the running loop read outputs. It may be a new one, as after `asyncio.run`."""
-        self._pipeline.client.check_open()
+        self.pipeline.client.check_open()
         loop = asyncio.get_running_loop()
         if loop is self._loop:
             return
@@ -122,7 +122,7 @@ class AsyncPipeline:
 
     def _abort(self, state: RequestState[Any]) -> None:
         if not state.finished:
-            self._pipeline.abort(state)
+            self.pipeline.abort(state)
             self._schedule_pump()
 
     def _schedule_pump(self) -> None:
@@ -138,13 +138,13 @@ class AsyncPipeline:
         if not self._loop:
             return
         try:
-            if self._pipeline.pump(block=False):
+            if self.pipeline.pump(block=False):
                 self._schedule_pump()  # for whatever remains, once readers have had a turn
         except EngineDeadError:
             self._wake_readers()
-        delay = self._pipeline.client.next_timer()
+        delay = self.pipeline.client.next_timer()
         self._timer = None if delay is None else self._loop.call_later(delay, self._pump)
 
     def _wake_readers(self) -> None:
-        for state in list(self._pipeline.outputs.requests.values()):
+        for state in list(self.pipeline.outputs.requests.values()):
             state.on_output()

@@ -10,9 +10,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
-from engine_core.frontend.lanes import charge
-from engine_core.frontend.prompts import UNSAMPLED, Prompt, PromptReader
-from engine_core.frontend.text_encoder import Encoded, Text
+from engine_core.frontend.pipeline.lanes import charge
+from engine_core.frontend.pipeline.prompts import UNSAMPLED, Prompt, PromptReader
+from engine_core.frontend.pipeline.text_encoder import Encoded, Text
 from engine_core.proto import checks, limits
 from engine_core.proto.errors import InvalidRequestError
 from engine_core.proto.messages import AdapterRef, CoreInfo, EngineCoreRequest
@@ -26,7 +26,7 @@ SIZE_PER_REQUEST = 64
 T = TypeVar("T")
 
 
-class Order(NamedTuple):
+class RawRequest(NamedTuple):
     """One request, as its caller gave it."""
 
     request_id: str
@@ -64,67 +64,67 @@ class InputProcessor:
         self._info = info
         self._spelled = functools.lru_cache(8)(self._spell_bad_words)  # prompts often share them
 
-    def prepare(self, order: Order) -> PreparedRequest:
+    def prepare(self, raw: RawRequest) -> PreparedRequest:
         """Raise `InvalidRequestError` unless the core will accept it."""
-        return self.prepare_all([order])[0]
+        return self.prepare_all([raw])[0]
 
-    def prepare_all(self, orders: Sequence[Order]) -> list[PreparedRequest]:
+    def prepare_all(self, raws: Sequence[RawRequest]) -> list[PreparedRequest]:
         """Their texts are tokenized together. The error for one of several gives its index."""
         arrival_time = time.time()
-        for task in {each.pooling.task if each.pooling else "generate" for each in orders}:
+        for task in {each.pooling.task if each.pooling else "generate" for each in raws}:
             check_task(task, self._info)
-        charge(SIZE_PER_REQUEST * len(orders))
-        texts = _for_each(lambda at: self._text(orders[at]), len(orders))
+        charge(SIZE_PER_REQUEST * len(raws))
+        texts = _for_each(lambda at: self._text(raws[at]), len(raws))
         encoded = self._prompts.encode_all([text for text in texts if text])
 
         def prepare(at: int) -> PreparedRequest:
-            request = self._request(orders[at], next(encoded) if texts[at] else None)
-            headers = read_trace_headers(orders[at].trace_headers)
-            prompt = orders[at].prompt
+            request = self._request(raws[at], next(encoded) if texts[at] else None)
+            headers = read_trace_headers(raws[at].trace_headers)
+            prompt = raws[at].prompt
             return PreparedRequest(request, _echo(prompt), arrival_time, headers, _new_turn(prompt))
 
-        return _for_each(prepare, len(orders))
+        return _for_each(prepare, len(raws))
 
-    def _text(self, order: Order) -> Text | None:
-        return self._prompts.text_of(order.prompt, order.pooling, self._most_tokens(order))
+    def _text(self, raw: RawRequest) -> Text | None:
+        return self._prompts.text_of(raw.prompt, raw.pooling, self._most_tokens(raw))
 
-    def _request(self, order: Order, encoded: Encoded | None) -> EngineCoreRequest:
-        request = self._prompts.request_for(order.prompt, encoded, self._most_tokens(order))
-        if pooling := order.pooling:
+    def _request(self, raw: RawRequest, encoded: Encoded | None) -> EngineCoreRequest:
+        request = self._prompts.request_for(raw.prompt, encoded, self._most_tokens(raw))
+        if pooling := raw.pooling:
             request.pooling_params = self._prompts.pooling_for(pooling, encoded)
             request.sampling_params = UNSAMPLED
         else:
             request.pooling_params = None
-            params = request.sampling_params = self._sampling(order)
+            params = request.sampling_params = self._sampling(raw)
             request.bad_words_token_ids += self._spelled(tuple(params.bad_words or ()))
             lists = params.allowed_token_ids, params.logit_bias, params.stop_token_ids
             charge(sum(len(ids or ()) for ids in (*lists, *request.bad_words_token_ids)))
-        request.request_id = order.request_id
-        request.priority = checks.integer("priority", order.priority, -(2**63)) or request.priority
-        request.adapter = order.adapter or request.adapter
-        if (rank := order.data_parallel_rank) is not None:
+        request.request_id = raw.request_id
+        request.priority = checks.integer("priority", raw.priority, -(2**63)) or request.priority
+        request.adapter = raw.adapter or request.adapter
+        if (rank := raw.data_parallel_rank) is not None:
             request.data_parallel_rank = checks.integer("data_parallel_rank", rank, 0)
         check_request(request, self._info)
         return request
 
-    def _sampling(self, order: Order) -> SamplingParams:
-        params = order.params
-        if params is None and isinstance(order.prompt, EngineCoreRequest):
-            params = order.prompt.sampling_params
+    def _sampling(self, raw: RawRequest) -> SamplingParams:
+        params = raw.params
+        if params is None and isinstance(raw.prompt, EngineCoreRequest):
+            params = raw.prompt.sampling_params
         elif params is None:
             params = SamplingParams(**self.model_defaults)
         if not isinstance(params, SamplingParams):
             checks.refuse("sampling_params", "a SamplingParams", params)
-        params = params.clone(output_kind=order.output_kind or params.output_kind)
+        params = params.clone(output_kind=raw.output_kind or params.output_kind)
         if params.seed is None:
             params.seed = secrets.randbits(63)
         if params.stop:
             self._prompts.require_tokenizer("stop")
         return params
 
-    def _most_tokens(self, order: Order) -> int | None:
+    def _most_tokens(self, raw: RawRequest) -> int | None:
         """How many tokens its prompt is cut to, if it asks for that."""
-        if not order.pooling or (most := order.pooling.truncate_prompt_tokens) is None:
+        if not raw.pooling or (most := raw.pooling.truncate_prompt_tokens) is None:
             return None
         checks.integer("truncate_prompt_tokens", most, -1, self._info.max_model_len)
         return self._info.max_model_len if most == -1 else most

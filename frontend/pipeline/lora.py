@@ -77,6 +77,20 @@ class LoadedAdapters:
         future.add_done_callback(partial(self._on_read, lora))
         return future
 
+    def add(self, lora: LoRARequest) -> Future[bool]:
+        """As `load`, with the result that vLLM's `add_lora` has."""
+        added: Future[bool] = Future()
+        added.set_running_or_notify_cancel()
+
+        def settle(loaded: Future[AdapterRef]) -> None:
+            if error := loaded.exception():
+                added.set_exception(error)
+            else:
+                added.set_result(True)
+
+        self.load(lora).add_done_callback(settle)
+        return added
+
     def remove(self, lora_id: int) -> bool:
         removed = self._loaded.pop(checks.integer("lora_id", lora_id, 0), None)
         if removed:

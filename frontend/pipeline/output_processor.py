@@ -6,19 +6,16 @@ A handle is never used twice, so an output for one that has ended is simply drop
 import logging
 import time
 from collections import defaultdict
-from copy import copy
 from itertools import count
 from typing import Any
 
-from engine_core.frontend.completion import Completion
-from engine_core.frontend.request_state import RequestState
-from engine_core.frontend.stats import (
-    FinishedRequestStats,
+from engine_core.frontend.pipeline.request_state import Completion, RequestState
+from engine_core.frontend.telemetry.stats import (
     IterationStats,
     PrefixCacheWindow,
     StatLogger,
 )
-from engine_core.frontend.tracing import RequestTracer
+from engine_core.frontend.telemetry.tracing import RequestTracer
 from engine_core.proto import wire
 from engine_core.proto.errors import EngineError, RequestFailedError
 from engine_core.proto.messages import EngineCoreOutput, EngineCoreOutputs, FinishReason
@@ -110,14 +107,7 @@ class OutputProcessor:
         for handle in handles:
             del self.requests[handle]
         if stats:
-            stats.finished_requests.append(
-                FinishedRequestStats(
-                    tuple(each.finish_reason or reason for each in state.completions),
-                    len(state.prompt_token_ids),
-                    sum(len(each.token_ids) for each in state.completions),
-                    copy(state.metrics),
-                )
-            )
+            stats.finished_requests.append(state.summary())
         if self._tracer:
             self._tracer.end(state)
         state.on_output()

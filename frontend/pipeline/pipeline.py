@@ -9,15 +9,14 @@ from typing import Any
 from msgspec.structs import replace
 
 from engine_core.client.core_client import CoreClient
-from engine_core.frontend.chat_template import ChatTemplate
-from engine_core.frontend.input_processor import InputProcessor, PreparedRequest
-from engine_core.frontend.lora import LoadedAdapters
-from engine_core.frontend.output_processor import OutputProcessor
-from engine_core.frontend.prompts import PromptReader
-from engine_core.frontend.request_state import GenerationState, PoolingState, RequestState
-from engine_core.frontend.stats import StatLogger
-from engine_core.frontend.tokenizer import load_tokenizer
-from engine_core.frontend.tracing import RequestTracer
+from engine_core.frontend.pipeline.input_processor import InputProcessor, PreparedRequest
+from engine_core.frontend.pipeline.lora import LoadedAdapters
+from engine_core.frontend.pipeline.output_processor import OutputProcessor
+from engine_core.frontend.pipeline.prompts import PromptReader
+from engine_core.frontend.pipeline.request_state import GenerationState, PoolingState, RequestState
+from engine_core.frontend.pipeline.tokenizer import load_tokenizer
+from engine_core.frontend.telemetry.stats import StatLogger
+from engine_core.frontend.telemetry.tracing import RequestTracer
 from engine_core.proto.messages import EngineCoreRequest
 from engine_core.proto.model_files import read_json
 
@@ -30,10 +29,9 @@ class Pipeline:
         allowed_media_domains: Collection[str] = (),
     ) -> None:
         self.client = client
-        [files] = client.wait(client.call("get_model_files", on_one=True)).values()
-        self.files: dict[str, bytes] = files
+        files: dict[str, bytes] = client.ask("get_model_files")
+        self.files = files
         self.tokenizer = load_tokenizer(self.files)
-        self.chat_template = ChatTemplate(self.files)
         self.prompts = PromptReader(client.info, files, self.tokenizer, allowed_media_domains)
         generation_config = read_json(self.files, "generation_config.json")
         self.inputs = InputProcessor(client.info, self.prompts, generation_config)
@@ -48,7 +46,9 @@ class Pipeline:
         kind = PoolingState if prepared.request.pooling_params else GenerationState
         state: RequestState[Any] = kind(prepared, self.tokenizer, on_output)
         if self._tracer:
-            self._tracer.begin(state, prepared)
+            self._tracer.begin(
+                state, prepared.request, prepared.arrival_time, prepared.trace_headers
+            )
         try:
             handles = self.outputs.register(state)
             self.client.add(handles[0], _for_core(prepared.request))

@@ -7,13 +7,17 @@ the prompt and the text go into the chat template instead. The core has checked 
 import functools
 from typing import Any
 
-from engine_core.frontend.chat_template import ChatTemplate
-from engine_core.frontend.text_encoder import Encoded, Text, TextEncoder
-from engine_core.frontend.tokenizer import Tokenizer
+from engine_core.frontend.pipeline.text_encoder import Encoded, Text, TextEncoder
+from engine_core.frontend.pipeline.tokenizer import Tokenizer
 from engine_core.proto import checks
 from engine_core.proto.errors import InvalidRequestError
 from engine_core.proto.messages import CoreInfo
-from engine_core.proto.model_files import read_json, tokenizer_settings
+from engine_core.proto.model_files import (
+    chat_templates,
+    read_json,
+    special_tokens,
+    tokenizer_settings,
+)
 from engine_core.proto.pooling_params import PoolingParams
 
 
@@ -26,7 +30,8 @@ class PoolingTexts:
 
         module = read_json(files, "sentence_bert_config.json")
         self._message = (module.get("modality_config") or {}).get("message")
-        self._template = ChatTemplate(files)
+        self._template = chat_templates(files).get("default")
+        self._special_tokens = special_tokens(files)
         self._variables = (module.get("processing_kwargs") or {}).get("chat_template") or {}
         self._skips_prompt = not info.pools_prompt and not self._message
 
@@ -34,7 +39,7 @@ class PoolingTexts:
         kind = settings.get("tokenizer_class")
         self._class_names_tokens = kind not in ("TokenizersBackend", "PreTrainedTokenizerFast")
         extra = settings.get("extra_special_tokens") or settings.get("additional_special_tokens")
-        self._named_tokens = [*self._template.special_tokens.values(), *(extra or ())]
+        self._named_tokens = [*self._special_tokens.values(), *(extra or ())]
         self.keeps_end = settings.get("truncation_side") == "left"
         self.encoder = TextEncoder(tokenizer, keeps_end=self.keeps_end)
         # A tokenizer numbers the texts of a pair even for a model that was never shown that.
@@ -105,10 +110,10 @@ class PoolingTexts:
             {"role": role, "content": text if flat else [{"type": "text", "text": text}]}
             for role, text in turns.items()
         ]
-        variables = self._template.special_tokens | self._variables
+        variables = self._special_tokens | self._variables
         try:
             [rendered], _ = render_jinja_template(
-                [messages], chat_template=self._template.source(), **variables
+                [messages], chat_template=self._template, **variables
             )
         except Exception as error:  # a template is a program, and may raise anything
             message = f"This model reads texts in its chat template, which failed: {error}"

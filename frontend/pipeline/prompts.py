@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any, NotRequired, Self, TypedDict
 
 from msgspec.structs import replace
 
-from engine_core.frontend.images.download import download_images_blocking
-from engine_core.frontend.lanes import charge
-from engine_core.frontend.pooling_texts import PoolingTexts
-from engine_core.frontend.text_encoder import CHARS_AT_ONCE, Encoded, Text, position_past
-from engine_core.frontend.tokenizer import Tokenizer
+from engine_core.frontend.pipeline.images.download import download_images_blocking
+from engine_core.frontend.pipeline.lanes import charge
+from engine_core.frontend.pipeline.pooling_texts import PoolingTexts
+from engine_core.frontend.pipeline.text_encoder import CHARS_AT_ONCE, Encoded, Text, position_past
+from engine_core.frontend.pipeline.tokenizer import Tokenizer
 from engine_core.proto import checks
 from engine_core.proto.errors import ContextLengthError, InvalidRequestError
 from engine_core.proto.messages import CoreInfo, EngineCoreRequest
@@ -26,7 +26,7 @@ from engine_core.proto.sampling_params import RequestOutputKind, SamplingParams
 from engine_core.proto.validation import check_context, check_takes_images
 
 if TYPE_CHECKING:
-    from engine_core.frontend.images.processor import ImageProcessor
+    from engine_core.frontend.pipeline.images.processor import ImageProcessor
 
 MAX_CHARS_PER_TOKEN = 32
 MIN_CHARS_LIMIT = 2**18
@@ -114,9 +114,9 @@ class PromptReader:
         allowed_media_domains: Collection[str],
     ) -> None:
         self.allowed_media_domains = allowed_media_domains
-        self._info = info
-        self._files = files
-        self._tokenizer = tokenizer
+        self.info = info
+        self.files = files
+        self.tokenizer = tokenizer
         self._max_chars = max(MIN_CHARS_LIMIT, MAX_CHARS_PER_TOKEN * info.max_model_len)
         self._max_tokens = info.max_model_len
         self._ignored_at_end = _padding_of_scoring_decoder(info, files)
@@ -134,10 +134,10 @@ class PromptReader:
         return self.require_tokenizer("prompt").encode(text, add_special_tokens)
 
     def require_tokenizer(self, param: str) -> Tokenizer:
-        if self._tokenizer is None:
+        if self.tokenizer is None:
             message = f"This model has no tokenizer, so {param} cannot be text. Give token ids."
             raise InvalidRequestError(message, param)
-        return self._tokenizer
+        return self.tokenizer
 
     def text_of(
         self, prompt: Prompt, pooling: PoolingParams | None, most_tokens: int | None
@@ -215,10 +215,10 @@ class PromptReader:
         return text
 
     def _too_long(self, length: str) -> ContextLengthError:
-        generates = "generate" in self._info.supported_tasks
+        generates = "generate" in self.info.supported_tasks
         cut = "" if generates else ", or set truncate_prompt_tokens to -1 to have it cut"
         return ContextLengthError(
-            f"This model's maximum context length is {self._info.max_model_len} tokens, but the "
+            f"This model's maximum context length is {self.info.max_model_len} tokens, but the "
             f"prompt has {length}. Shorten it{cut}.",
             "prompt",
         )
@@ -227,7 +227,7 @@ class PromptReader:
         token_ids, types = request.prompt_token_ids, request.token_type_ids
         features, words = request.mm_features, request.bad_words_token_ids
         if isinstance(token_ids, Sized) and not most_tokens:  # before the time that a copy takes
-            check_context(len(token_ids), 0, self._info.max_model_len)
+            check_context(len(token_ids), 0, self.info.max_model_len)
         if types is not None:
             types = checks.token_ids("token_type_ids", types)[:most_tokens]
         return replace(
@@ -240,7 +240,7 @@ class PromptReader:
         )
 
     def _add_images(self, request: EngineCoreRequest, images: list[Any], options: Any) -> None:
-        check_takes_images(self._info, "multi_modal_data")
+        check_takes_images(self.info, "multi_modal_data")
         if request.mm_features:
             checks.refuse("multi_modal_data", "unset beside mm_features", images)
         images = download_images_blocking(images, self.allowed_media_domains)
@@ -252,8 +252,8 @@ class PromptReader:
     def _check_no_placeholder(self, token_ids: list[int]) -> None:
         """In a text, one means a forgotten image, and the model would describe one it never saw.
         Bare token ids may hold it like any other token."""
-        if (placeholder := self._info.image_token_id) is not None and placeholder in token_ids:
-            shown = self._tokenizer.decode([placeholder]) if self._tokenizer else placeholder
+        if (placeholder := self.info.image_token_id) is not None and placeholder in token_ids:
+            shown = self.tokenizer.decode([placeholder]) if self.tokenizer else placeholder
             raise InvalidRequestError(
                 f"The prompt has the placeholder {shown} and comes with no image. Give an image "
                 "for each, or take the placeholder out.",
@@ -262,13 +262,15 @@ class PromptReader:
 
     @cached_property
     def _texts(self) -> PoolingTexts:
-        return PoolingTexts(self._info, self._files, self.require_tokenizer("prompt"))
+        return PoolingTexts(self.info, self.files, self.require_tokenizer("prompt"))
 
     @cached_property
     def _images(self) -> "ImageProcessor":
-        from engine_core.frontend.images.processor import ImageProcessor  # it imports Pillow
+        from engine_core.frontend.pipeline.images.processor import (
+            ImageProcessor,  # it imports Pillow
+        )
 
-        return ImageProcessor(self._files, self._tokenizer, self._info.max_model_len)
+        return ImageProcessor(self.files, self.tokenizer, self.info.max_model_len)
 
 
 def _padding_of_scoring_decoder(info: CoreInfo, files: dict[str, bytes]) -> int | None:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-from engine_core.frontend.tokenizer import Tokenizer
+from engine_core.frontend.pipeline.tokenizer import Tokenizer
 from engine_core.proto.errors import InvalidRequestError
 
 TEXTS_AT_ONCE = 256

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from engine_core.client.member import CoreStatus
+from engine_core.client.pool import CoreStatus
 from engine_core.proto.messages import AdapterRef, SchedulerStats
 
 LABELS = ("model_name", "engine")

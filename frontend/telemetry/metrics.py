@@ -21,16 +21,16 @@ from prometheus_client import (
 )
 from prometheus_client.multiprocess import MultiProcessCollector
 
-from engine_core.client.member import CoreStatus
-from engine_core.frontend.serving.core_metrics import (
+from engine_core.client.pool import CoreStatus
+from engine_core.frontend.telemetry.core_metrics import (
     COUNTERS,
     LABELS,
     adapters_in_use,
     core_counters,
     core_gauges,
 )
-from engine_core.frontend.serving.throughput_log import ThroughputLog
-from engine_core.frontend.stats import FinishedRequestStats, IterationStats
+from engine_core.frontend.telemetry.stats import FinishedRequestStats, IterationStats
+from engine_core.frontend.telemetry.throughput_log import ThroughputLog
 from engine_core.proto.messages import AdapterRef, FinishReason, SchedulerStats
 
 FOLDER_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"

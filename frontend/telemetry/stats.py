@@ -41,6 +41,7 @@ class FinishedRequestStats:
     num_prompt_tokens: int
     num_generation_tokens: int
     metrics: RequestMetrics
+    num_cached_tokens: int = 0
 
 
 @dataclass(slots=True)

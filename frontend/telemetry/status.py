@@ -1,15 +1,23 @@
-"""The figures that `engine-core status`, `GET /status` and the page share. No I/O and no clock.
+"""The figures that `engine-core status`, `GET /status` and the page share.
 
 A core reports running totals. Its speed comes from two of its reports, and never from two that
 have a restart between them.
 """
 
+import asyncio
+import contextlib
+import time
 from collections import deque
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 import msgspec
 
-from engine_core.client.member import Activity, CoreState, CoreStatus
+from engine_core.client.control.state_sync import Activity
+from engine_core.client.core_client import CoreClient
+from engine_core.client.pool import CoreState, CoreStatus
+from engine_core.proto.errors import EngineDeadError
 
 SPEED_WINDOW_SECONDS = 2.0
 MIN_SPEED_SECONDS = 0.4
@@ -17,6 +25,13 @@ MIN_SPEED_SECONDS = 0.4
 
 MAX_GAP_SECONDS = 30.0
 """Reports further apart than this say nothing of the present speed."""
+
+POLL_SECONDS = 0.25
+WATCH_SECONDS = 120.0
+"""How long polling outlasts a reading: longer than a scraper's interval."""
+
+FIRST_ANSWER_SECONDS = 0.2
+"""How long the reading that starts the polling gives the cores, since all it has is old."""
 
 
 class Load(msgspec.Struct):
@@ -103,3 +118,43 @@ def _speed(readings: deque[_Reading], now: float) -> float | None:
     if now - last.time > max(SPEED_WINDOW_SECONDS, last.time - first.time):
         return 0.0  # it is stuck in a step, and its last speed would hide that
     return (last.tokens - first.tokens) / (last.time - first.time)
+
+
+class LoadWatch:
+    """Keeps the cores' figures current while someone reads them, as metrics or as a report.
+
+    A core reports its load only with a client's own outputs, so a server that is idle on a shared
+    core has to ask. The core answers between steps, which a reader must not wait long for.
+    """
+
+    def __init__(self, client: Callable[[], AbstractContextManager[CoreClient]]) -> None:
+        self._client = client
+        self._reporter = Reporter()
+        self._began = self._until = 0.0
+        self._polling: asyncio.Task[None] | None = None
+
+    async def report(self, model: str) -> Report:
+        cores = await self.fresh_cores()
+        with self._client() as client:
+            return self._reporter.report(model, cores, time.monotonic(), client.num_waiting)
+
+    async def fresh_cores(self) -> list[CoreStatus]:
+        self._until = time.monotonic() + WATCH_SECONDS
+        if self._polling is None or self._polling.done():
+            self._began = time.monotonic()
+            self._polling = asyncio.create_task(self._poll())
+        while True:
+            with self._client() as client:
+                cores = client.cores()
+            silent = any(c.state == "ready" and c.reported_at < self._began for c in cores)
+            if not silent or time.monotonic() > self._began + FIRST_ANSWER_SECONDS:
+                return cores
+            await asyncio.sleep(0.002)
+
+    async def _poll(self) -> None:
+        with contextlib.suppress(EngineDeadError):  # the server is stopping
+            while time.monotonic() < self._until:
+                with self._client() as client:
+                    client.ask_for_stats()
+                    self._reporter.observe(client.cores())
+                await asyncio.sleep(POLL_SECONDS)

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 
-from engine_core.frontend.stats import IterationStats
+from engine_core.frontend.telemetry.stats import IterationStats
 from engine_core.proto.messages import SchedulerStats
 
 logger = logging.getLogger(__name__)

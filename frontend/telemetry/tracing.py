@@ -12,11 +12,10 @@ import threading
 import time
 from collections.abc import Mapping
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 from urllib.parse import urlsplit
 
-from engine_core.frontend.input_processor import PreparedRequest
-from engine_core.frontend.request_state import RequestState
+from engine_core.frontend.telemetry.stats import FinishedRequestStats
 from engine_core.proto.errors import ConfigError, EngineError
 from engine_core.proto.messages import EngineCoreRequest
 
@@ -28,6 +27,14 @@ FLUSH_SECONDS = 0.5
 """How long closing waits for the last spans to leave. The SDK would wait for 30."""
 
 _MAX_ID_CHARS = 200
+
+
+class Traced(Protocol):
+    """A request in a frontend."""
+
+    error: EngineError | None
+
+    def summary(self) -> FinishedRequestStats: ...
 
 
 def check_tracing(endpoint: str | None) -> None:
@@ -84,26 +91,31 @@ class RequestTracer:
         self._extract = TraceContextTextMapPropagator().extract
         self._kind, self._failed = trace.SpanKind.SERVER, trace.StatusCode.ERROR
         self._model = model
-        self._spans: dict[RequestState[Any], Span] = {}
+        self._spans: dict[Traced, Span] = {}
         # Closing may come at exit, when no thread can be started any more.
         self._closing, self._closed = threading.Event(), threading.Event()
         threading.Thread(target=self._flush_on_closing, name="last spans", daemon=True).start()
 
-    def begin(self, state: RequestState[Any], prepared: PreparedRequest) -> None:
+    def begin(
+        self,
+        state: Traced,
+        request: EngineCoreRequest,
+        arrival_time: float,
+        headers: dict[str, str],
+    ) -> None:
         """Without a `traceparent`, the parent is the span that is current in this program."""
-        headers = prepared.trace_headers
         self._spans[state] = self._tracer.start_span(
             "llm_request",
             self._extract(headers) if "traceparent" in headers else None,
             self._kind,
-            _present({"gen_ai.request.model": self._model} | _asked(prepared.request)),
-            start_time=int(prepared.arrival_time * 1e9),
+            _present({"gen_ai.request.model": self._model} | _asked(request)),
+            start_time=int(arrival_time * 1e9),
         )
 
-    def end(self, state: RequestState[Any]) -> None:
+    def end(self, state: Traced) -> None:
         if (span := self._spans.pop(state, None)) is None:
             return
-        span.set_attributes(_present(_outcome(state)))
+        span.set_attributes(_present(_outcome(state.summary())))
         # A reader that meets an error, such as the loss of every core, aborts on its way out.
         if isinstance(error := state.error or sys.exception(), EngineError):
             span.set_status(self._failed)  # with no message, since that may quote the request
@@ -128,15 +140,15 @@ def _asked(request: EngineCoreRequest) -> dict[str, Any]:
     return {"gen_ai.request.id": request.request_id[:_MAX_ID_CHARS]} | asked
 
 
-def _outcome(state: RequestState[Any]) -> dict[str, Any]:
-    times, completions = state.metrics, state.completions
+def _outcome(summary: FinishedRequestStats) -> dict[str, Any]:
+    times = summary.metrics
     first_token = _between(times.arrival_time, times.first_token_time)
     last_token = _between(times.arrival_time, times.last_token_time)
     return {
-        "gen_ai.response.finish_reasons": [each.finish_reason or "abort" for each in completions],
-        "gen_ai.usage.prompt_tokens": len(state.prompt_token_ids),
-        "gen_ai.usage.cached_tokens": state.num_cached_tokens,
-        "gen_ai.usage.completion_tokens": sum(len(each.token_ids) for each in completions),
+        "gen_ai.response.finish_reasons": list(summary.finish_reasons),
+        "gen_ai.usage.prompt_tokens": summary.num_prompt_tokens,
+        "gen_ai.usage.cached_tokens": summary.num_cached_tokens,
+        "gen_ai.usage.completion_tokens": summary.num_generation_tokens,
         "gen_ai.latency.e2e": (times.finished_time or time.time()) - times.arrival_time,
         "gen_ai.latency.time_in_queue": times.time_in_queue,
         "gen_ai.latency.time_to_first_token": first_token,

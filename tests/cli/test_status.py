@@ -11,7 +11,7 @@ import sys
 import pytest
 
 from engine_core import LLM, EngineCoreRequest, SamplingParams
-from engine_core.frontend.status.report import CoreReport, Load
+from engine_core.frontend.telemetry.status import CoreReport, Load
 from engine_core.proto.address import default_address
 from engine_core.proto.messages import Add
 from tests.frontend.http.servers import Server

@@ -73,7 +73,7 @@ def test_every_kind_of_request_keeps_its_bits(tiny_model, undisturbed, own_socke
 
 def test_cores_are_added_and_removed_while_serving(tiny_model, tiny_core, undisturbed, monkeypatch):
     launches = Mock(wraps=Launch)
-    monkeypatch.setattr("engine_core.client.supervisor.Launch", launches)
+    monkeypatch.setattr("engine_core.client.launch.supervisor.Launch", launches)
     with LLMEngine(tiny_model, **ONE_AT_A_TIME) as engine:
         first = engine.get_cores()[0].pid
 

@@ -6,8 +6,8 @@ import sys
 import pytest
 
 from engine_core import LLM, ConfigError, EngineDeadError, LLMEngine, SamplingParams
-from engine_core.client.ray import supervisor
-from engine_core.client.ray.cluster import plan_claim
+from engine_core.client.launch import ray as supervisor
+from engine_core.client.launch.ray import plan_resources
 from engine_core.proto.config import make_config
 from tests.cluster import real_ray
 from tests.cluster.conftest import NODES
@@ -137,18 +137,18 @@ GPU_NODES = [{"CPU": 4.0}, {"CPU": 64.0, "GPU": 8.0}]
 def test_a_core_claims_its_share_of_the_cpus_and_a_gpu_if_there_are_any(
     nodes, size, options, claim
 ):
-    assert plan_claim(make_config(model="any", **options), size, nodes) == claim
+    assert plan_resources(make_config(model="any", **options), size, nodes) == claim
 
 
 @pytest.mark.parametrize(("ranks", "words"), [(1, "8 CPUs and a GPU"), (2, "16 CPUs and 2 GPUs")])
 def test_a_claim_counts_its_gpus(ranks, words):
     config = make_config(model="any", tensor_parallel_size=ranks)
-    assert str(plan_claim(config, 2, GPU_NODES)) == words
+    assert str(plan_resources(config, 2, GPU_NODES)) == words
 
 
 def test_a_gpu_cannot_be_named():
     with pytest.raises(ConfigError, match="Ray picks each core's GPU"):
-        plan_claim(make_config(model="any", device="cuda:1"), 1, GPU_NODES)
+        plan_resources(make_config(model="any", device="cuda:1"), 1, GPU_NODES)
 
 
 def test_real_ray_is_not_started_beside_a_network(monkeypatch):

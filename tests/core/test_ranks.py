@@ -14,7 +14,7 @@ from numpy.testing import assert_allclose
 from transformers import AutoModelForCausalLM
 
 from engine_core import LLM, ConfigError, LLMEngine, LoRARequest, SamplingParams
-from tests.client.test_supervisor import alive
+from tests.client.launch.test_supervisor import alive
 from tests.models.decoding import random_prompts
 from tests.processes import COMMAND, PATIENCE, Core, wait_until
 from tests.tiny_models import write_tiny_adapter, write_tiny_llama

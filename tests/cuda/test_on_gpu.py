@@ -10,8 +10,8 @@ from numpy.testing import assert_allclose
 from safetensors.torch import load_file
 
 from engine_core import LLM, ConfigError, LLMEngine, SamplingParams
-from tests.control.engines import answers, open_engine
-from tests.models.borrowed import test_borrowed
+from tests.client.control.engines import answers, open_engine
+from tests.models.transformers_impl import test_transformers_impl as test_borrowed
 from tests.runner.driving import Driver, request
 from tests.tiny_models import TINY_FAMILIES, write_tiny_model
 from tests.tiny_vision import (

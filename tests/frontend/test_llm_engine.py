@@ -246,8 +246,8 @@ def test_a_stat_logger_sees_everything_and_cannot_change_a_token(fake_core, engi
 
 
 def test_without_a_stat_logger_no_stats_are_made(fake_core, monkeypatch):
-    monkeypatch.setattr("engine_core.frontend.output_processor.IterationStats", None)
-    monkeypatch.setattr("engine_core.frontend.output_processor.FinishedRequestStats", None)
+    monkeypatch.setattr("engine_core.frontend.pipeline.output_processor.IterationStats", None)
+    monkeypatch.setattr("engine_core.frontend.pipeline.request_state.FinishedRequestStats", None)
     with LLMEngine.connect(fake_core.address) as engine:
         assert engine.generate([9]).finished
 

@@ -18,7 +18,7 @@ from engine_core import (
     RequestFailedError,
     SamplingParams,
 )
-from engine_core.frontend.text_encoder import TEXTS_AT_ONCE
+from engine_core.frontend.pipeline.text_encoder import TEXTS_AT_ONCE
 from tests.processes import ROOT
 from tests.tiny_tokenizers import wordpiece
 

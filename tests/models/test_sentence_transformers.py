@@ -54,7 +54,9 @@ def write_base(folder, family, draw, scores=False):
             edit_json(folder / "config.json", architectures=[name], id2label={"0": "yes"})
         tokenizer = TokenizersBackend(
             tokenizer_object=draw.choice([byte_level, sentencepiece])(),
-            **{"bos_token": "<s>", "eos_token": "</s>", "pad_token": "</s>"},
+            bos_token="<s>",
+            eos_token="</s>",
+            pad_token="</s>",
             **draw.choice([{}, {"add_bos_token": True, "add_eos_token": True}]),
             chat_template=draw.choice([None, None, *TEMPLATES]),
             **options,

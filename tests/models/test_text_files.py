@@ -11,8 +11,8 @@ import transformers
 from tokenizers import AddedToken, normalizers, pre_tokenizers
 
 from engine_core import ConfigError, InvalidRequestError
-from engine_core.frontend.chat_template import ChatTemplate
-from engine_core.frontend.tokenizer import load_tokenizer
+from engine_core.frontend.chat.template import ChatTemplate
+from engine_core.frontend.pipeline.tokenizer import load_tokenizer
 from engine_core.models.families import FAMILIES
 from engine_core.models.text_files import read_model_files
 from engine_core.proto.model_files import eos_token_ids

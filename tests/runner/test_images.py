@@ -3,8 +3,8 @@
 import pytest
 from msgspec.structs import replace
 
-from engine_core.frontend.images.processor import ImageProcessor
-from engine_core.frontend.tokenizer import load_tokenizer
+from engine_core.frontend.pipeline.images.processor import ImageProcessor
+from engine_core.frontend.pipeline.tokenizer import load_tokenizer
 from engine_core.models.text_files import read_model_files
 from engine_core.models.vision.tower import Tower
 from engine_core.runner.inputs.images import Images

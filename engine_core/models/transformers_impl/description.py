@@ -13,15 +13,15 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 from transformers.utils import logging
 
 from engine_core.backends.interface import DTYPES, Backend
-from engine_core.models.borrowed import linears
-from engine_core.models.borrowed.attention import UnsupportedError
-from engine_core.models.borrowed.context import Context, settle_context
-from engine_core.models.borrowed.model import BorrowedModel
-from engine_core.models.borrowed.trial import Trial
 from engine_core.models.checkpoint import Checkpoint
 from engine_core.models.interface import ModelDescription
 from engine_core.models.tensor_sources import list_tensors
 from engine_core.models.torch_bridge import Bridge, to_host
+from engine_core.models.transformers_impl import linears
+from engine_core.models.transformers_impl.attention import UnsupportedError
+from engine_core.models.transformers_impl.context import Context, settle_context
+from engine_core.models.transformers_impl.model import TransformersModel
+from engine_core.models.transformers_impl.trial import Trial
 from engine_core.models.weights import Formats
 from engine_core.proto.config import EngineConfig
 from engine_core.proto.errors import ConfigError
@@ -29,7 +29,7 @@ from engine_core.proto.errors import ConfigError
 _ATTENTION_LAYERS = ("full_attention", "sliding_attention", "attention")
 
 
-def open_borrowed(checkpoint: Checkpoint, config: EngineConfig) -> ModelDescription:
+def open_transformers_model(checkpoint: Checkpoint, config: EngineConfig) -> ModelDescription:
     with _refusing(checkpoint):
         settings = _read_settings(checkpoint, config.trust_remote_code)
         context = settle_context(settings.get_text_config(), config.max_model_len)
@@ -100,7 +100,7 @@ def _load(
     settings: Any,
     context: Context,
     backend: Backend[Any],
-) -> BorrowedModel:
+) -> TransformersModel:
     bridge = Bridge(backend)
     with _refusing(checkpoint), bridge.running(between_kernels=False):
         if config.load_format != "dummy":
@@ -117,7 +117,7 @@ def _load(
         with bridge.running(between_kernels=True):
             if exact:
                 pack()
-            borrowed = BorrowedModel(model, bridge, context.max_model_len, dtype, digest)
+            borrowed = TransformersModel(model, bridge, context.max_model_len, dtype, digest)
             trial.judge(borrowed)
             if not exact:
                 pack()

@@ -15,14 +15,14 @@ from transformers import PreTrainedModel
 
 from engine_core.backends.batch import Batch
 from engine_core.backends.interface import MatrixShape
-from engine_core.models.borrowed.attention import PagedAttention
 from engine_core.models.interface import Extras
 from engine_core.models.torch_bridge import Bridge
+from engine_core.models.transformers_impl.attention import PagedAttention
 
 _ID_WIDTH = 16
 
 
-class BorrowedModel:
+class TransformersModel:
     weights: Any = None
     pooler: Any = None
     adapters: Any = None

@@ -13,9 +13,9 @@ from torch.utils.dlpack import from_dlpack
 from transformers import PreTrainedModel
 
 from engine_core.backends.batch import Batch, Ints
-from engine_core.models.borrowed.attention import UnsupportedError
-from engine_core.models.borrowed.model import BorrowedModel
 from engine_core.models.torch_bridge import Bridge
+from engine_core.models.transformers_impl.attention import UnsupportedError
+from engine_core.models.transformers_impl.model import TransformersModel
 
 _SEQUENCES = 2
 _CHUNK_EDGES = (0, 7, 8, 19, 20)
@@ -32,7 +32,7 @@ class Trial:
         token_ids = torch.tensor(self._token_ids, dtype=torch.int64, device=bridge.device)
         self._expected: Tensor = model(token_ids, use_cache=False).logits
 
-    def judge(self, model: BorrowedModel) -> None:
+    def judge(self, model: TransformersModel) -> None:
         backend = self._bridge.backend
         blocks = -(-self._edges[-1] // backend.block_size)
         model.reserve(_SEQUENCES * blocks, self._edges[-1])

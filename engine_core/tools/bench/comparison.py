@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import msgspec
 
-from engine_core.frontend.bench.roofline import Bits, Machine, Shape, speed_limits
-from engine_core.frontend.bench.tables import number
-from engine_core.frontend.bench.workloads import WORKLOADS
 from engine_core.proto.errors import ConfigError
+from engine_core.tools.bench.roofline import Bits, Machine, Shape, speed_limits
+from engine_core.tools.bench.tables import number
+from engine_core.tools.bench.workloads import WORKLOADS
 
 
 class Weights(NamedTuple):

@@ -3,10 +3,10 @@
 import time
 
 from engine_core.frontend.async_llm import AsyncLLM
-from engine_core.frontend.bench.prompts import ordinary_ids
-from engine_core.frontend.bench.target import Answer, Deadlines, Description
-from engine_core.frontend.bench.timing import Chunk
 from engine_core.proto.sampling_params import RequestOutputKind, SamplingParams
+from engine_core.tools.bench.prompts import ordinary_ids
+from engine_core.tools.bench.target import Answer, Deadlines, Description
+from engine_core.tools.bench.timing import Chunk
 
 
 class CoreTarget(AsyncLLM):

@@ -10,12 +10,12 @@ from collections.abc import Callable, Sequence
 import msgspec
 from tqdm import tqdm
 
-from engine_core.frontend.bench.prompts import draw_prompts
-from engine_core.frontend.bench.summary import LatencyLimits, Summary, summarize
-from engine_core.frontend.bench.target import BenchError, Deadlines, Description, Target
-from engine_core.frontend.bench.timing import Timing, count_deliveries
-from engine_core.frontend.bench.workloads import WARM_UP, Figures, Workload
 from engine_core.proto.errors import ConfigError
+from engine_core.tools.bench.prompts import draw_prompts
+from engine_core.tools.bench.summary import LatencyLimits, Summary, summarize
+from engine_core.tools.bench.target import BenchError, Deadlines, Description, Target
+from engine_core.tools.bench.timing import Timing, count_deliveries
+from engine_core.tools.bench.workloads import WARM_UP, Figures, Workload
 
 
 class Result(msgspec.Struct, frozen=True):

@@ -4,9 +4,9 @@ from typing import Any
 
 import msgspec
 
-from engine_core.frontend.bench.target import Answer, BenchError
-from engine_core.frontend.bench.timing import Chunk
-from engine_core.frontend.terminal import printable
+from engine_core.frontend.telemetry.terminal import printable
+from engine_core.tools.bench.target import Answer, BenchError
+from engine_core.tools.bench.timing import Chunk
 
 MAX_LINE_BYTES = 2**24
 

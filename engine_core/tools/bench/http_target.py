@@ -10,11 +10,11 @@ from urllib.parse import urlsplit
 import aiohttp
 import msgspec
 
-from engine_core.frontend.bench.event_stream import EventStream, complaint
-from engine_core.frontend.bench.prompts import USUAL_VOCAB_SIZE, ordinary_ids
-from engine_core.frontend.bench.target import Answer, BenchError, Deadlines, Description
-from engine_core.frontend.terminal import printable
+from engine_core.frontend.telemetry.terminal import printable
 from engine_core.proto.errors import ConfigError
+from engine_core.tools.bench.event_stream import EventStream, complaint
+from engine_core.tools.bench.prompts import USUAL_VOCAB_SIZE, ordinary_ids
+from engine_core.tools.bench.target import Answer, BenchError, Deadlines, Description
 
 CONNECT_SECONDS = 30
 SILENCE_SECONDS = 900

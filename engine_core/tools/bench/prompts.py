@@ -3,7 +3,7 @@
 import random
 from collections.abc import Container, Iterator, Sequence
 
-from engine_core.frontend.bench.workloads import Workload
+from engine_core.tools.bench.workloads import Workload
 
 USUAL_VOCAB_SIZE = 32_000
 """Few models have fewer tokens, so it is safe to assume of a server that does not say."""

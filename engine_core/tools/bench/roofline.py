@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from engine_core.frontend.bench.workloads import Figures, Workload
+from engine_core.tools.bench.workloads import Figures, Workload
 
 KV_BYTES = 2  # float16
 

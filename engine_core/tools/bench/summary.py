@@ -8,7 +8,7 @@ import numpy as np
 from msgspec import Meta
 from numpy.typing import NDArray
 
-from engine_core.frontend.bench.timing import Timing
+from engine_core.tools.bench.timing import Timing
 
 
 def _limit(description: str) -> Meta:

@@ -6,9 +6,9 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from engine_core.frontend.bench.driver import Report, Result
-from engine_core.frontend.bench.summary import Percentiles
-from engine_core.frontend.terminal import printable
+from engine_core.frontend.telemetry.terminal import printable
+from engine_core.tools.bench.driver import Report, Result
+from engine_core.tools.bench.summary import Percentiles
 
 CLUMPED = 1.1
 """Above this many tokens a delivery, it is more than a reader that was now and then late."""

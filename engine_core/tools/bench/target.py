@@ -6,9 +6,9 @@ from typing import Annotated, NamedTuple, Protocol
 import msgspec
 from msgspec import Meta
 
-from engine_core.frontend.bench.timing import Chunk
 from engine_core.proto.errors import EngineError
 from engine_core.proto.limits import MAX_DEADLINE_MS
+from engine_core.tools.bench.timing import Chunk
 
 
 class BenchError(EngineError):

@@ -12,9 +12,9 @@ from typing import Annotated, NamedTuple
 import msgspec
 from msgspec import Meta
 
-from engine_core.frontend.bench.summary import duration, worst_gap_ms
-from engine_core.frontend.bench.target import Deadlines
-from engine_core.frontend.bench.timing import Timing
+from engine_core.tools.bench.summary import duration, worst_gap_ms
+from engine_core.tools.bench.target import Deadlines
+from engine_core.tools.bench.timing import Timing
 
 Figures = dict[str, float | None]
 """By name, which ends in the unit. None where each answer came all at once."""

@@ -11,13 +11,13 @@ from itertools import count
 import msgspec
 
 from engine_core.client.core_client import CoreClient
-from engine_core.frontend.bench.prompts import ordinary_ids
 from engine_core.proto import wire
 from engine_core.proto.messages import CoreInfo, EngineCoreRequest
 from engine_core.proto.sampling_params import RequestOutputKind, SamplingParams
-from engine_core.simulation.fitting import fit_costs
-from engine_core.simulation.profile import MAX_CONTEXT, CoreProfile
-from engine_core.simulation.traffic import Shape
+from engine_core.tools.bench.prompts import ordinary_ids
+from engine_core.tools.simulation.fitting import fit_costs
+from engine_core.tools.simulation.profile import MAX_CONTEXT, CoreProfile
+from engine_core.tools.simulation.traffic import Shape
 
 FIRST_PROMPT, LAST_PROMPT, SHORT_PROMPT = 128, 32_768, 16
 LONGEST_OUTPUT = 48
@@ -39,7 +39,7 @@ def measure_profile(client: CoreClient, seconds: float) -> CoreProfile:
             longest = min(2 * longest, LAST_PROMPT)
         elif now + (now - started) > stop:
             break
-    [reply] = client.wait(client.call("get_step_time_model", on_one=True)).values()
+    reply = client.ask("get_step_time_model")
     sizes = {
         "max_num_seqs": info.max_num_seqs,
         "max_num_batched_tokens": info.max_num_batched_tokens,

@@ -21,10 +21,10 @@ from engine_core.proto.messages import (
     SchedulerStats,
 )
 from engine_core.proto.sampling_params import RequestOutputKind, SamplingParams
-from engine_core.simulation.outcome import Outcome, Record, summarize
-from engine_core.simulation.profile import CoreProfile
-from engine_core.simulation.traffic import PREFIX_BLOCK_TOKENS, Arrival, Shape, Traffic
-from engine_core.simulation.virtual_core import OUTPUT_TOKEN, StepSeconds, VirtualCore
+from engine_core.tools.simulation.outcome import Outcome, Record, summarize
+from engine_core.tools.simulation.profile import CoreProfile
+from engine_core.tools.simulation.traffic import PREFIX_BLOCK_TOKENS, Arrival, Shape, Traffic
+from engine_core.tools.simulation.virtual_core import OUTPUT_TOKEN, StepSeconds, VirtualCore
 
 NO_NEWS = SchedulerStats()
 """A core's report tells the router of other frontends' load, and here there is none."""

@@ -7,9 +7,9 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from engine_core.frontend.bench.summary import Percentiles, percentiles_ms
 from engine_core.proto.messages import SchedulerStats
-from engine_core.simulation.traffic import Arrival, DeadlineClass, Traffic
+from engine_core.tools.bench.summary import Percentiles, percentiles_ms
+from engine_core.tools.simulation.traffic import Arrival, DeadlineClass, Traffic
 
 ROUNDING_SECONDS = 1e-9
 """A wait that is exactly its deadline must not miss it by the clock's rounding."""

@@ -13,9 +13,9 @@ import msgspec
 from msgspec import Meta
 
 from engine_core.proto.errors import ConfigError
-from engine_core.simulation.cluster import Cluster, simulate
-from engine_core.simulation.outcome import Outcome
-from engine_core.simulation.traffic import Traffic
+from engine_core.tools.simulation.cluster import Cluster, simulate
+from engine_core.tools.simulation.outcome import Outcome
+from engine_core.tools.simulation.traffic import Traffic
 
 MAX_CORES = 1024
 IDLE = 0.01

@@ -12,7 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
-from engine_core.simulation.outcome import Outcome
+from engine_core.tools.simulation.outcome import Outcome
 
 STYLES = {"fifo": ("#59636e", "s"), "slai": ("#d4760a", "^"), "deadline": ("#1f6feb", "o")}
 DASHES = ("-", "--", ":", "-.")

@@ -7,11 +7,11 @@ from typing import Literal
 import msgspec
 from tqdm import tqdm
 
-from engine_core.simulation.cluster import Cluster, simulate
-from engine_core.simulation.outcome import Outcome
-from engine_core.simulation.planning import Goal, fewest_cores, highest_rate
-from engine_core.simulation.profile import CoreProfile
-from engine_core.simulation.traffic import Traffic
+from engine_core.tools.simulation.cluster import Cluster, simulate
+from engine_core.tools.simulation.outcome import Outcome
+from engine_core.tools.simulation.planning import Goal, fewest_cores, highest_rate
+from engine_core.tools.simulation.profile import CoreProfile
+from engine_core.tools.simulation.traffic import Traffic
 
 Search = Literal["cores", "capacity"]
 

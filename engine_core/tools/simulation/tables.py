@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from rich.console import Console
 from rich.table import Table
 
-from engine_core.frontend.bench.tables import new_table, number
-from engine_core.simulation.outcome import Outcome, Waits
-from engine_core.simulation.planning import Goal
+from engine_core.tools.bench.tables import new_table, number
+from engine_core.tools.simulation.outcome import Outcome, Waits
+from engine_core.tools.simulation.planning import Goal
 
 RUN_HEADINGS = ("cores", "req/s")
 

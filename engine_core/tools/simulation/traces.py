@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, NoReturn
 import msgspec
 
 from engine_core.proto.errors import ConfigError
-from engine_core.simulation.traffic import PREFIX_BLOCK_TOKENS, Shape
+from engine_core.tools.simulation.traffic import PREFIX_BLOCK_TOKENS, Shape
 
 PROMPT_NAMES = ("ContextTokens", "input_length", "num_prefill_tokens")
 OUTPUT_NAMES = ("GeneratedTokens", "output_length", "num_decode_tokens")

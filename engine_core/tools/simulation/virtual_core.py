@@ -12,7 +12,7 @@ from engine_core.proto.messages import Add, CoreInfo, EngineCoreOutput, EngineCo
 from engine_core.scheduling.plan import ChunkResult, Plan, SequenceKey
 from engine_core.scheduling.scheduler import Scheduler
 from engine_core.scheduling.step_time import StepLoad, load_of
-from engine_core.simulation.profile import CoreProfile
+from engine_core.tools.simulation.profile import CoreProfile
 
 StepSeconds = Callable[[StepLoad], float]
 """What a step truly takes."""

@@ -12,7 +12,7 @@ import msgspec
 
 from engine_core.client.core_client import CoreClient
 from engine_core.frontend.http.options import API_KEY_VARIABLE
-from engine_core.frontend.status.report import Report, Reporter
+from engine_core.frontend.telemetry.status import Report, Reporter
 from engine_core.proto import wire
 from engine_core.proto.address import default_address
 from engine_core.proto.config import PoolConfig

@@ -5,8 +5,8 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
-from engine_core.frontend.status.report import CoreReport, Load, Report
-from engine_core.frontend.terminal import printable
+from engine_core.frontend.telemetry.status import CoreReport, Load, Report
+from engine_core.frontend.telemetry.terminal import printable
 
 SILENT_SECONDS = 2.0
 """Figures older than this are pointed out."""

@@ -1,29 +1,40 @@
-"""/v1/chat/completions. An unstreamed message is worded as a stream's only delta would be."""
+"""/v1/chat/completions: from OpenAI's messages and tools to a `Chat`, and from a reply's parts to
+choices. An unstreamed message is worded as a stream's only delta would be."""
 
 import secrets
 import string
 from collections import defaultdict
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
-from engine_core.frontend.chat.parts import Call, Reader
-from engine_core.frontend.openai.conversation import chat_prompt, read_chat
-from engine_core.frontend.openai.envelope import Envelope
-from engine_core.frontend.openai.logprobs import by_token_id
-from engine_core.frontend.openai.requests import (
+from engine_core.frontend.api.dialect import NeedsImages
+from engine_core.frontend.api.errors import blaming
+from engine_core.frontend.api.json_body import Body, convert
+from engine_core.frontend.api.openai.generation import GenerationJob, by_token_id
+from engine_core.frontend.api.openai.requests import (
     ChatPrompt,
     ChatRequest,
+    Message,
+    PastCall,
     read_job,
     sampling_fields,
 )
+from engine_core.frontend.api.served_model import ServedModel
+from engine_core.frontend.chat.conversation import Chat, Tool, take_images
+from engine_core.frontend.chat.readers import Call, Reader
 from engine_core.frontend.outputs import CompletionOutput, RequestOutput
-from engine_core.frontend.serving.json_body import Body, convert
-from engine_core.frontend.serving.served_model import ServedModel
 from engine_core.proto import checks
+from engine_core.proto.errors import InvalidRequestError
+from engine_core.proto.validation import check_takes_images
 
 _EMPTY_MESSAGE: Body = {"role": "assistant", "content": "", "refusal": None}
 
+_IMAGE_FIELDS = ("multi_modal_data", "image", "mm_features")
 
-class ChatJob(Envelope):
+T = TypeVar("T")
+
+
+class ChatJob(GenerationJob):
     ID_PREFIX = "chatcmpl-"
     OBJECT = "chat.completion"
     CHUNK_OBJECT = "chat.completion.chunk"
@@ -32,11 +43,10 @@ class ChatJob(Envelope):
         request = read_job(body, ChatRequest, ChatPrompt)
         super().__init__(model, request)
         sampling = sampling_fields(body, request) | _chat_sampling(model, request)
-        described = convert(body, ChatPrompt)
-        chat = read_chat(described, body)
-        prompt = chat_prompt(model, model.prompts, described, chat, images)
+        chat = read_chat(convert(body, ChatPrompt), body, images)
+        prompt = model.chat.prompt(chat)
         prompt["cache_salt"] = request.cache_salt
-        changes, new_reader = model.chat_style.plan_reply(chat, prompt["prompt"], sampling)
+        changes, new_reader = model.chat.plan_reply(chat, prompt["prompt"], sampling)
         self.requests = model.prepare(
             self._id, [prompt], sampling | changes, None, request.priority, self._adapter
         )
@@ -146,3 +156,67 @@ def _chat_sampling(model: ServedModel, request: ChatRequest) -> dict[str, Any]:
     if top and not request.logprobs:
         checks.refuse("top_logprobs", "unset unless logprobs is true", top)
     return {"logprobs": top} if request.logprobs else {}
+
+
+def with_images(
+    route: Callable[[ServedModel, Body, list[Any]], T], model: ServedModel, body: Body
+) -> T | NeedsImages[T]:
+    """Call a route with the images taken out of the body's messages."""
+    messages, images = take_images(body.get("messages"))
+    if not images:
+        return route(model, body, [])
+
+    def resume(fetched: list[Any]) -> T:
+        with blaming("messages", _IMAGE_FIELDS):
+            return route(model, body | {"messages": messages}, fetched)
+
+    check_takes_images(model.info, "messages")
+    return NeedsImages(images, resume)
+
+
+def read_chat(request: ChatPrompt, body: Body, images: list[Any]) -> Chat:
+    """`body` has the fields that only a template knows, and in the order that they were sent."""
+    tools = [
+        Tool(tool.function.name, tool.function.parameters, {"type": "function"} | given)
+        for tool, given in zip(request.tools, body.get("tools", ()), strict=True)
+    ]
+    variables = request.chat_template_kwargs
+    if request.reasoning_effort:
+        variables = {"reasoning_effort": request.reasoning_effort} | variables
+    return Chat(
+        messages=list(map(_message, request.messages, body["messages"])),
+        tools=[] if request.tool_choice == "none" else tools,
+        forced=_forced(request, tools),
+        several_calls=request.parallel_tool_calls and isinstance(request.tool_choice, str),
+        variables=variables,
+        images=images,
+        add_generation_prompt=request.add_generation_prompt,
+        continue_final_message=request.continue_final_message,
+        add_special_tokens=request.add_special_tokens,
+        mm_processor_kwargs=request.mm_processor_kwargs,
+    )
+
+
+def _forced(request: ChatPrompt, tools: list[Tool]) -> list[Tool]:
+    choice = request.tool_choice
+    if choice == "required" and not tools:
+        raise InvalidRequestError("tool_choice is 'required', but there are no tools.", "tools")
+    if isinstance(choice, str):
+        return tools if choice == "required" else []
+    named = [tool for tool in tools if tool.name == choice.function.name]
+    if not named:
+        checks.refuse("tool_choice", "the name of one of the tools", choice.function.name)
+    return named[:1]
+
+
+def _message(message: Message, given: Body) -> Body:
+    if message.content is None and message.role in ("system", "developer", "user"):
+        raise InvalidRequestError(
+            f"In messages, a {message.role} message has no content.", "messages"
+        )
+    return given | {"tool_calls": [_past_call(call) for call in message.tool_calls or ()]}
+
+
+def _past_call(call: PastCall) -> Body:
+    function = {"name": call.function.name, "arguments": call.function.arguments}
+    return ({"id": call.id} if call.id else {}) | {"type": "function", "function": function}

@@ -4,29 +4,28 @@ from typing import Any
 
 import msgspec
 
-from engine_core.frontend.detokenizer import Detokenizer
-from engine_core.frontend.input_processor import PreparedRequest
-from engine_core.frontend.openai.envelope import Envelope
-from engine_core.frontend.openai.logprobs import Scores, by_token_id
-from engine_core.frontend.openai.requests import (
+from engine_core.frontend.api.dialect import Echo
+from engine_core.frontend.api.json_body import Body
+from engine_core.frontend.api.openai.generation import GenerationJob, Scores, by_token_id
+from engine_core.frontend.api.openai.requests import (
     CompletionRequest,
     read_job,
     sampling_fields,
     split_prompts,
 )
+from engine_core.frontend.api.served_model import ServedModel
 from engine_core.frontend.outputs import CompletionOutput, RequestOutput
-from engine_core.frontend.prompts import Prompt, TokensPrompt
-from engine_core.frontend.serving.dialect import Echo
-from engine_core.frontend.serving.json_body import Body
-from engine_core.frontend.serving.served_model import ServedModel
-from engine_core.frontend.tokenizer import Tokenizer
+from engine_core.frontend.pipeline.detokenizer import Detokenizer
+from engine_core.frontend.pipeline.input_processor import PreparedRequest
+from engine_core.frontend.pipeline.prompts import Prompt, TokensPrompt
+from engine_core.frontend.pipeline.tokenizer import Tokenizer
 from engine_core.proto import checks
 from engine_core.proto.validation import check_context
 
 DEFAULT_MAX_TOKENS = 16
 
 
-class CompletionJob(Envelope):
+class CompletionJob(GenerationJob):
     ID_PREFIX = "cmpl-"
     OBJECT = CHUNK_OBJECT = "text_completion"
 

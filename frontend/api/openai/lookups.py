@@ -2,15 +2,15 @@
 
 from typing import Any
 
-from engine_core.frontend.openai.conversation import chat_prompt, read_chat
-from engine_core.frontend.openai.requests import (
+from engine_core.frontend.api.json_body import Body
+from engine_core.frontend.api.openai.chat import read_chat
+from engine_core.frontend.api.openai.requests import (
     ChatPrompt,
     DetokenizeRequest,
     TokenizeRequest,
     read_request,
 )
-from engine_core.frontend.serving.json_body import Body
-from engine_core.frontend.serving.served_model import ServedModel
+from engine_core.frontend.api.served_model import ServedModel
 from engine_core.proto import checks
 from engine_core.proto.messages import AdapterRef
 
@@ -34,7 +34,7 @@ def tokenize(model: ServedModel, body: Body, images: list[Any]) -> Body:
     model.choose(request.model)
     reader = model.prompts.for_counting()
     if isinstance(request, ChatPrompt):
-        prompt = chat_prompt(model, reader, request, read_chat(request, body), images)
+        prompt = model.chat.prompt(read_chat(request, body, images), reader)
         tokens = prompt["prompt_token_ids"]
         if images:
             prompt["cache_salt"] = body.get("cache_salt")
@@ -53,7 +53,7 @@ def detokenize(model: ServedModel, body: Body) -> Body:
 
 def tokenizer_info(model: ServedModel, _: Body) -> Body:
     always = dict.fromkeys(("bos_token", "eos_token", "pad_token"))
-    template = model.chat_template
+    template = model.chat.template
     return always | template.special_tokens | {"chat_template": template.source()}
 
 

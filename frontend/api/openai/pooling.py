@@ -7,8 +7,9 @@ from typing import Any
 
 import msgspec
 
-from engine_core.frontend.input_processor import Order
-from engine_core.frontend.openai.requests import (
+from engine_core.frontend.api.errors import blaming
+from engine_core.frontend.api.json_body import Body
+from engine_core.frontend.api.openai.requests import (
     EmbeddingRequest,
     PoolingRequest,
     RerankRequest,
@@ -16,11 +17,10 @@ from engine_core.frontend.openai.requests import (
     read_job,
     split_prompts,
 )
-from engine_core.frontend.pooling_outputs import Pooled
-from engine_core.frontend.prompts import Prompt, text_pairs
-from engine_core.frontend.serving.errors import blaming
-from engine_core.frontend.serving.json_body import Body
-from engine_core.frontend.serving.served_model import ServedModel
+from engine_core.frontend.api.served_model import ServedModel
+from engine_core.frontend.outputs import Pooled
+from engine_core.frontend.pipeline.input_processor import RawRequest
+from engine_core.frontend.pipeline.prompts import Prompt, text_pairs
 from engine_core.proto import checks
 from engine_core.proto.pooling_params import PoolingParams
 
@@ -57,9 +57,11 @@ class _PoolingJob:
             wanted = f"at most {MAX_CHARS} characters, with any prompt and query for each"
             checks.refuse(field, wanted, size)
         salted: list[Prompt] = [each | {"cache_salt": request.cache_salt} for each in prompts]
-        orders = [Order(label, each, pooling, request.priority, adapter=adapter) for each in salted]
+        raws = [
+            RawRequest(label, each, pooling, request.priority, adapter=adapter) for each in salted
+        ]
         with blaming(field, ["prompt"]):
-            self.requests = model.inputs.prepare_all(orders)
+            self.requests = model.inputs.prepare_all(raws)
 
     def _listing(self, entries: list[Body], outputs: list[Pooled]) -> Body:
         data = [{"index": index} | entry for index, entry in enumerate(entries)]

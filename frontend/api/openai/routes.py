@@ -2,13 +2,12 @@
 
 from functools import partial
 
-from engine_core.frontend.openai import lookups
-from engine_core.frontend.openai.chat import ChatJob
-from engine_core.frontend.openai.completions import CompletionJob
-from engine_core.frontend.openai.conversation import with_images
-from engine_core.frontend.openai.envelope import error_body
-from engine_core.frontend.openai.pooling import EmbeddingJob, RerankJob, ScoreJob
-from engine_core.frontend.serving.dialect import Dialect
+from engine_core.frontend.api.dialect import Dialect
+from engine_core.frontend.api.openai import lookups
+from engine_core.frontend.api.openai.chat import ChatJob, with_images
+from engine_core.frontend.api.openai.completions import CompletionJob
+from engine_core.frontend.api.openai.generation import error_body
+from engine_core.frontend.api.openai.pooling import EmbeddingJob, RerankJob, ScoreJob
 
 OPENAI = Dialect(
     endpoints={

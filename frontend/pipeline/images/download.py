@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from engine_core.frontend.images import limits
+from engine_core.frontend.pipeline.images import limits
 from engine_core.proto import checks
 from engine_core.proto.errors import InvalidRequestError
 from engine_core.proto.extras import require_for_images

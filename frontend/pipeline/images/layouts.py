@@ -12,7 +12,7 @@ import msgspec
 from msgspec import Meta, Struct
 from PIL import Image
 
-from engine_core.frontend.images.limits import MAX_PIXELS
+from engine_core.frontend.pipeline.images.limits import MAX_PIXELS
 from engine_core.proto import checks
 
 Size = tuple[int, int]  # width and height

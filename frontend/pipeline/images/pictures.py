@@ -16,9 +16,9 @@ from urllib.parse import unquote
 
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from engine_core.frontend.images.decoding import decoder_bytes, jpeg_scans
-from engine_core.frontend.images.layouts import Size
-from engine_core.frontend.images.limits import (
+from engine_core.frontend.pipeline.images.decoding import decoder_bytes, jpeg_scans
+from engine_core.frontend.pipeline.images.layouts import Size
+from engine_core.frontend.pipeline.images.limits import (
     MAX_DECODER_BYTES,
     MAX_EDGE,
     MAX_FILE_BYTES,

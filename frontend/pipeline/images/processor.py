@@ -11,16 +11,16 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from engine_core.frontend.images.decoding import MemoryGate
-from engine_core.frontend.images.layouts import Layout, Size, model_layout, with_options
-from engine_core.frontend.images.limits import (
+from engine_core.frontend.pipeline.images.decoding import MemoryGate
+from engine_core.frontend.pipeline.images.layouts import Layout, Size, model_layout, with_options
+from engine_core.frontend.pipeline.images.limits import (
     MAX_DECODING_BYTES,
     MAX_IMAGES,
     MAX_REQUEST_PIXELS,
     MAX_REQUEST_SCALED_PIXELS,
 )
-from engine_core.frontend.images.pictures import Picture
-from engine_core.frontend.tokenizer import Tokenizer
+from engine_core.frontend.pipeline.images.pictures import Picture
+from engine_core.frontend.pipeline.tokenizer import Tokenizer
 from engine_core.proto import checks
 from engine_core.proto.errors import InvalidRequestError
 from engine_core.proto.model_files import read_json

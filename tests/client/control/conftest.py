@@ -1,6 +1,6 @@
 import pytest
 
-from tests.control.engines import answers, open_engine
+from tests.client.control.engines import answers, open_engine
 from tests.tiny_models import write_tiny_llama
 from tests.tiny_tokenizers import BOS, EOS
 

@@ -16,13 +16,13 @@ from transformers import (
 
 from engine_core import ConfigError, InvalidRequestError, RequestFailedError
 from engine_core.core import profiler
-from tests.control.engines import PARAMS, PROMPT, answers, bits, finish, open_engine, start
+from tests.client.control.engines import PARAMS, PROMPT, answers, bits, finish, open_engine, start
 
 
 def test_only_the_extensions_public_methods_can_be_called(tiny_model, engine, old):
     with pytest.raises(InvalidRequestError, match="--worker-extension-cls"):
         engine.collective_rpc("describe")
-    engine = open_engine(tiny_model, worker_extension_cls="tests.control.engines.Probe")
+    engine = open_engine(tiny_model, worker_extension_cls="tests.client.control.engines.Probe")
     [result] = engine.collective_rpc("describe", args=(1, b"x"), kwargs={"a": None})
     assert result.items() >= {"dtype": "float32"}.items()
     assert (result["args"], result["kwargs"]) == ([1, b"x"], {"a": None})
@@ -37,7 +37,7 @@ def test_only_the_extensions_public_methods_can_be_called(tiny_model, engine, ol
     assert answers(engine) == old
 
 
-@pytest.mark.parametrize("name", ["tests.control.engines.Missing", "os.getpid", "no such"])
+@pytest.mark.parametrize("name", ["tests.client.control.engines.Missing", "os.getpid", "no such"])
 def test_an_extension_that_cannot_be_made_stops_the_launch(tiny_model, name):
     with pytest.raises(ConfigError, match="worker_extension_cls"):
         open_engine(tiny_model, worker_extension_cls=name)

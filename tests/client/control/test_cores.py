@@ -20,7 +20,7 @@ from engine_core import (
     SamplingParams,
 )
 from engine_core.proto.messages import Add, Call, EngineCoreRequest, Reply
-from tests.control.engines import PARAMS, PROMPT, answers, bits, finish, tensors_of
+from tests.client.control.engines import PARAMS, PROMPT, answers, bits, finish, tensors_of
 from tests.frontend.http.servers import ENDLESS, SLOW, Server
 from tests.processes import Core, RawClient, wait_until
 

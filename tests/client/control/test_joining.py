@@ -10,7 +10,7 @@ from engine_core.client.core_client import CoreClient
 from engine_core.core.assembly import assemble_engine
 from engine_core.core.in_process import InProcessCore
 from engine_core.proto.config import make_config
-from tests.control.engines import PARAMS, PROMPT, answers, bits, finish, start
+from tests.client.control.engines import PARAMS, PROMPT, answers, bits, finish, start
 from tests.processes import RawClient, wait_until
 
 
@@ -29,7 +29,7 @@ class Cores:
 
     def add(self):
         rank = len(self.running)
-        self.client.wait(self.client._pool.add(str(rank), lambda *_: self._start(rank)).joined)
+        self.client.wait(self.client._pool.add(str(rank), dial=lambda: self._start(rank)).joined)
 
     def restart(self, rank):
         lost = self.running[rank]
@@ -38,7 +38,7 @@ class Cores:
 
     def tell(self, rank, method, *args):
         """As a client of that core alone would."""
-        self.client._pool.members[rank].link.call(method, list(args), lambda _: None)
+        self.client._pool.cores[rank].session.call(method, list(args), lambda _: None)
 
     def states(self):
         while self.client.advance():
@@ -109,8 +109,8 @@ def test_a_request_kept_through_a_sleep_outlasts_its_core(cores, old, level):
 
 
 def test_a_core_that_joins_during_a_call_follows_its_outcome(cores):
-    def pause(crew):
-        yield crew.call("pause", "wait", True)
+    def pause(targets):
+        yield targets.call("pause", "wait", True)
 
     first = cores.running[0]
     first.receive = list  # it is in a long step
@@ -148,7 +148,7 @@ def test_a_launched_core_sleeps_again_while_its_frontend_is_not_looking(tiny_mod
     with LLMEngine(tiny_model, threads=1) as engine:
         engine.sleep(2)
         [core] = engine.get_cores()
-        supervisor = engine._pipeline.client._pool.members[0].supervisor
+        supervisor = engine._pipeline.client._pool.cores[0].supervisor
         os.kill(core.pid, signal.SIGKILL)
         wait_until(lambda: supervisor.pid not in (None, core.pid))
         with RawClient(core.address) as raw:

@@ -10,7 +10,7 @@ from engine_core import (
     LoRARequest,
     SamplingParams,
 )
-from tests.control.engines import (
+from tests.client.control.engines import (
     PARAMS,
     PROMPT,
     answers,
@@ -99,7 +99,7 @@ def test_adapters_and_the_draft_model_are_right_after_waking(tiny_model, tiny_ad
     engine, lora = open_engine(tiny_model, **options), LoRARequest("a", 1, tiny_adapters[0])
 
     def draft_head():
-        core = engine._pipeline.client._pool.members[0].link.transport
+        core = engine._pipeline.client._pool.cores[0].session.transport
         draft = core._sessions._engine.host._models[1]
         return draft._head.packed[0].tobytes()
 

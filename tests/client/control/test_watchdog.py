@@ -11,13 +11,13 @@ from engine_core.core.sessions import Sessions
 from engine_core.proto import wire
 from engine_core.proto.config import make_config
 from engine_core.proto.messages import Call, Hello, Reply
-from tests.control.engines import tensors_of
+from tests.client.control.engines import tensors_of
 from tests.processes import PATIENCE, ROOT, Core
 
 
 @pytest.mark.parametrize("method", ["sleep", "wake_weights", "write"])
 def test_a_call_that_never_ends_kills_the_core_and_shows_where(tiny_model, new_address, method):
-    flags = ("--step-timeout", "1", "--worker-extension-cls", "tests.control.engines.Probe")
+    flags = ("--step-timeout", "1", "--worker-extension-cls", "tests.client.control.engines.Probe")
     options = {"stderr": subprocess.PIPE, "env": os.environ | {"PYTHONPATH": str(ROOT)}}
     with Core.real(tiny_model, new_address(), "--threads", "1", *flags, **options) as core:
         with LLMEngine.connect(core.address) as engine:

@@ -9,8 +9,8 @@ import torch
 from transformers import AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel
 
 from engine_core import EngineUnavailableError, InvalidRequestError, PoolingParams
-from engine_core.client import weight_sender
-from tests.control.engines import (
+from engine_core.client.control import weights
+from tests.client.control.engines import (
     PARAMS,
     PROMPT,
     answers,
@@ -29,7 +29,7 @@ NORM, DOWN = "model.norm.weight", "model.layers.1.mlp.down_proj.weight"
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
     """So that every matrix is larger than a message, and is cut at odd rows."""
-    monkeypatch.setattr(weight_sender, "PIECE_BYTES", 7000)
+    monkeypatch.setattr(weights, "PIECE_BYTES", 7000)
 
 
 def test_a_checkpoint_replaces_the_weights_and_the_cache(engine, trained, old, new):

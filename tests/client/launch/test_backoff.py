@@ -1,4 +1,4 @@
-from engine_core.client.backoff import Backoff
+from engine_core.client.launch.supervisor import Backoff
 
 
 def test_delays_double_up_to_a_limit_and_start_over_after_a_long_life():

@@ -5,8 +5,8 @@ import json
 import subprocess
 
 from engine_core.client.core_client import CoreClient
+from engine_core.frontend.api.config import ModelOptions
 from engine_core.frontend.batch.runner import run_batch
-from engine_core.frontend.serving.options import ModelOptions
 from engine_core.proto.config import PoolConfig
 from tests.processes import COMMAND
 

@@ -4,9 +4,9 @@ import signal
 import psutil
 import pytest
 
+from engine_core.frontend.api.errors import StatusError
+from engine_core.frontend.api.service import Service
 from engine_core.frontend.batch.input_file import MAX_LINE_CHARS
-from engine_core.frontend.serving.errors import StatusError
-from engine_core.frontend.serving.service import Service
 from tests.frontend.batch.batches import Batch, line
 from tests.frontend.http.servers import ask, say
 from tests.processes import Core, wait_until

@@ -10,11 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers
 
-from engine_core.frontend.chat.control_tokens import ChatEncoder, ChatInputs
-from engine_core.frontend.chat.style import ChatStyle
-from engine_core.frontend.chat_template import ChatTemplate
-from engine_core.frontend.prompts import PromptReader
-from engine_core.frontend.tokenizer import load_tokenizer
+from engine_core.frontend.chat.control_tokens import ChatInputs
+from engine_core.frontend.chat.conversation import Chat, Tool
+from engine_core.frontend.chat.turn import ChatModel
+from engine_core.frontend.pipeline.prompts import PromptReader
+from engine_core.frontend.pipeline.tokenizer import load_tokenizer
 from tests.tiny_tokenizers import BOS, EOS, WORDS, byte_level, sentencepiece, tokenizer_files
 
 SPECIAL = ["<|start|>", "<|end|>", "<image>", "[RESULT]", "SPEAKER:"]
@@ -37,6 +37,11 @@ TEMPLATE = """
 {%- endfor %}"""
 
 
+def chat_of(inputs, **options):
+    tools = list(map(Tool.of, inputs.tools or ()))
+    return Chat(messages=inputs.messages, tools=tools, variables=inputs.variables, **options)
+
+
 class Chats:
     def __init__(self, backend=None, template=TEMPLATE, allow=False, **settings):
         if backend is None:
@@ -50,13 +55,17 @@ class Chats:
             eos_token_ids=(EOS,),
             image_token_id=backend.token_to_id("<image>"),
         )
-        self.tokenizer, template = load_tokenizer(files), ChatTemplate(files)
-        self.render = ChatStyle(template, files, self.tokenizer, None, None).render
-        self._reader = PromptReader(info, files, self.tokenizer, ())
-        self._encoder = ChatEncoder(template, files, info, allow)
+        self.tokenizer = load_tokenizer(files)
+        prompts = PromptReader(info, files, self.tokenizer, ())
+        self._model = ChatModel(prompts, allow_control_tokens=allow)
+        self._unguarded = ChatModel(prompts, allow_control_tokens=True)
+
+    def render(self, inputs):
+        return self._unguarded.prompt(chat_of(inputs))["prompt"]
 
     def encode(self, inputs, add_special_tokens=False):
-        return self._encoder.encode(self.render, inputs, self._reader, add_special_tokens)
+        prompt = self._model.prompt(chat_of(inputs, add_special_tokens=add_special_tokens))
+        return prompt["prompt"], prompt["prompt_token_ids"]
 
     def tokens(self, inputs):
         """The added tokens in its prompt."""

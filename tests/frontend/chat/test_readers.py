@@ -2,12 +2,14 @@
 
 import json
 import random
+from types import SimpleNamespace
 
 import pytest
 
-from engine_core.frontend.chat.parts import Call, Tool
-from engine_core.frontend.chat.style import Chat, ChatStyle
-from engine_core.frontend.chat_template import ChatTemplate
+from engine_core.frontend.chat.conversation import Chat, Tool
+from engine_core.frontend.chat.readers import Call
+from engine_core.frontend.chat.turn import ChatModel
+from engine_core.frontend.pipeline.prompts import PromptReader
 from engine_core.proto.errors import ConfigError, InvalidRequestError
 from tests.tiny_tokenizers import tokenizer_files
 
@@ -38,12 +40,15 @@ OWN = {
 
 def style(template, tool_format=None, reasoning=None, **config):
     files = tokenizer_files(chat_template=template, **config)
-    return ChatStyle(ChatTemplate(files), files, None, tool_format, reasoning)
+    info = SimpleNamespace(supported_tasks=("generate",), max_model_len=4096)
+    model = ChatModel(PromptReader(info, files, None, ()), None, False, tool_format, reasoning)
+    assert model.markings
+    return model
 
 
 def read(chat_style, text, prompt="", **chat):
     """The reasoning, the content and the calls."""
-    _, new_reader = chat_style.plan_reply(Chat([], **{"tools": TOOLS} | chat), prompt, {})
+    _, new_reader = chat_style.plan_reply(Chat(messages=[], **{"tools": TOOLS} | chat), prompt, {})
 
     def in_pieces(cuts):
         reader, texts, calls = new_reader(), {True: "", False: ""}, []

@@ -1,6 +1,6 @@
 import json
 
-from engine_core.frontend.chat_template import ChatTemplate
+from engine_core.frontend.chat.template import ChatTemplate
 
 PARTS_ONLY = (
     "{% for m in messages %}{% for part in m.content %}"

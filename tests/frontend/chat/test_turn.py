@@ -1,3 +1,5 @@
+from openai.types.chat import ChatCompletionMessageToolCall
+
 from engine_core import LLM
 from tests.tiny_tokenizers import EOS
 
@@ -20,3 +22,26 @@ def test_only_a_reply_that_opens_a_turn_is_a_text_of_its_own(fake_core):
     with LLM.connect(fake_core.address) as llm:
         assert llm.render_chat(TYPED)["new_turn"]
         assert "new_turn" not in llm.render_chat(TYPED, continue_final_message=True)
+
+
+def test_tools_and_past_calls_reach_a_template_that_ignores_them_as_over_http(fake_core):
+    def weather(city: str) -> str:
+        """Tells the weather.
+
+        Args:
+            city: Where to look.
+        """
+
+    function = {"name": "weather", "arguments": '{"city": "Oslo"}'}
+    call = ChatCompletionMessageToolCall(id="1", type="function", function=function)
+    messages = [
+        {"role": "developer", "content": "Be brief."},
+        {"role": "assistant", "tool_calls": [call]},
+        {"role": "tool", "content": "Rain"},
+    ]
+    template = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
+    with LLM.connect(fake_core.address) as llm:
+        text = llm.render_chat(messages, tools=[weather], chat_template=template)["prompt"]
+    assert text.startswith("system: ") and "Where to look." in text
+    assert '"arguments": {"city": "Oslo"}' in text
+    assert "<tool_response>\nRain" in text

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from engine_core import LLM, ConfigError, LoRARequest, SamplingParams
-from engine_core.frontend.serving.options import ModelOptions
+from engine_core.frontend.api.config import ModelOptions
 from tests.frontend.http.servers import Server, ask
 from tests.processes import COMMAND, wait_until
 

@@ -9,16 +9,15 @@ import pytest
 from msgspec.structs import replace
 
 from engine_core.client.core_client import CoreClient
+from engine_core.frontend.api import answer_memory
+from engine_core.frontend.api.answer_memory import AnswerMemory
+from engine_core.frontend.api.config import ModelOptions, ServingConfig
+from engine_core.frontend.api.errors import StatusError
+from engine_core.frontend.api.openai.routes import OPENAI
+from engine_core.frontend.api.served_model import ServedModel
 from engine_core.frontend.http import exchange
-from engine_core.frontend.openai.routes import OPENAI
 from engine_core.frontend.outputs import CompletionOutput, RequestMetrics, RequestOutput
-from engine_core.frontend.pipeline import Pipeline
-from engine_core.frontend.serving import answer_memory
-from engine_core.frontend.serving.answer_memory import AnswerMemory
-from engine_core.frontend.serving.errors import StatusError
-from engine_core.frontend.serving.options import ModelOptions
-from engine_core.frontend.serving.presentation import Presentation
-from engine_core.frontend.serving.served_model import ServedModel
+from engine_core.frontend.pipeline.pipeline import Pipeline
 from engine_core.proto.config import PoolConfig
 from tests.frontend.http.servers import Server, ask, parse_events
 from tests.processes import wait_until
@@ -36,7 +35,7 @@ def model(fake_core):
         wide = SimpleNamespace(
             info=info, options=client.options, call=client.call, wait=client.wait
         )
-        yield ServedModel(Pipeline(wide, None), Presentation(ModelOptions()))
+        yield ServedModel(Pipeline(wide, None), ServingConfig(ModelOptions()))
 
 
 def job_for(model, body):

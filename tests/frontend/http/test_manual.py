@@ -3,8 +3,8 @@
 import re
 import subprocess
 
+from engine_core.frontend.api.config import ModelOptions
 from engine_core.frontend.http.options import ServerOptions
-from engine_core.frontend.serving.options import ModelOptions
 from tests.processes import COMMAND, ROOT
 
 SERVING = (ROOT / "docs/serving.md").read_text()

@@ -21,17 +21,17 @@ TEMPLATE = (
 )
 
 
-class Place(pydantic.BaseModel):
+class CoreAddress(pydantic.BaseModel):
     city: Literal["Paris", "Oslo"]
 
 
 class Trip(pydantic.BaseModel):
-    start: Place
-    end: Place | None
+    start: CoreAddress
+    end: CoreAddress | None
     by_train: bool
 
 
-WEATHER = openai.pydantic_function_tool(Place, name="weather")
+WEATHER = openai.pydantic_function_tool(CoreAddress, name="weather")
 TRIP = openai.pydantic_function_tool(Trip, name="trip")
 CLOCK = {"type": "function", "function": {"name": 'the "clock"'}}
 
@@ -99,7 +99,7 @@ def test_the_sdk_parses_a_streamed_call_into_its_model(qwen):
     request = {"model": qwen.model, "messages": slowly(hermes("Oslo")), "tools": [WEATHER]}
     with qwen.sdk.chat.completions.stream(**request) as stream:
         [call] = stream.get_final_completion().choices[0].message.tool_calls
-    assert call.function.parsed_arguments == Place(city="Oslo")
+    assert call.function.parsed_arguments == CoreAddress(city="Oslo")
     assert qwen.sdk.chat.completions.parse(**request).choices[0].message.content is None
 
 
@@ -166,7 +166,7 @@ def test_markers_that_are_special_tokens_are_read_and_other_specials_stay_hidden
 
 
 def test_required_makes_even_a_random_model_call_validly(tiny_server):
-    schemas = {"weather": Place, "trip": Trip}
+    schemas = {"weather": CoreAddress, "trip": Trip}
     request = {"messages": ask("hi"), "tools": [WEATHER, TRIP, CLOCK], "tool_choice": "required"}
     choices = both_ways(tiny_server, **request, n=12)
     finished = [calls for _, _, calls, reason in choices if reason == "tool_calls"]

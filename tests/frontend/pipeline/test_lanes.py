@@ -6,12 +6,11 @@ import threading
 import pytest
 
 from engine_core import LLM
-from engine_core.frontend.lanes import MAX_INLINE_SIZE, Lanes, charge
-from engine_core.frontend.openai.completions import CompletionJob
-from engine_core.frontend.openai.pooling import EmbeddingJob, RerankJob, ScoreJob
-from engine_core.frontend.serving.options import ModelOptions
-from engine_core.frontend.serving.presentation import Presentation
-from engine_core.frontend.serving.served_model import ServedModel
+from engine_core.frontend.api.config import ModelOptions, ServingConfig
+from engine_core.frontend.api.openai.completions import CompletionJob
+from engine_core.frontend.api.openai.pooling import EmbeddingJob, RerankJob, ScoreJob
+from engine_core.frontend.api.served_model import ServedModel
+from engine_core.frontend.pipeline.lanes import MAX_INLINE_SIZE, Lanes, charge
 
 
 def test_large_work_runs_one_at_a_time_and_holds_up_no_small_work():
@@ -70,6 +69,6 @@ QUERY = "the cat " * 100
 )
 def test_a_short_body_that_asks_for_much_work_leaves_the_loop(request, core, job, body, many):
     with LLM.connect(request.getfixturevalue(core).address) as llm:
-        model = ServedModel(llm._pipeline, Presentation(ModelOptions()))
+        model = ServedModel(llm._pipeline, ServingConfig(ModelOptions()))
         assert on_the_loop(lambda: job(model, body | {many: ["a"]}))
         assert not on_the_loop(lambda: job(model, body | {many: ["a"] * 50}))

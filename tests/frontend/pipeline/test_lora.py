@@ -3,12 +3,12 @@
 import asyncio
 import re
 import shutil
-from concurrent.futures import Future
+from unittest.mock import Mock
 
 import pytest
 
 from engine_core import LLM, AsyncLLM, InvalidRequestError, LLMEngine, LoRARequest, SamplingParams
-from engine_core.client.calls import agreed_adapter
+from engine_core.client.control.weights import load_adapter
 from tests.processes import ROOT
 from tests.tiny_models import write_tiny_adapter, write_tiny_llama
 
@@ -108,10 +108,13 @@ def test_an_adapter_that_does_not_load_replaces_nothing(llm, loras, expected, tm
 
 
 def test_cores_that_find_different_files_at_a_path_are_refused():
-    digests = Future()
-    digests.set_result({0: "one", 1: "another"})
+    def await_targets():
+        return Mock()
+        yield
+
+    next(procedure := load_adapter(await_targets, "/a"))
     with pytest.raises(InvalidRequestError, match="different adapters at /a"):
-        agreed_adapter("/a", digests).result()
+        procedure.send({0: "one", 1: "another"})
 
 
 def test_bad_requests_for_adapters_are_refused(llm, fake_core, loras):

@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from engine_core import EngineCoreRequest, SamplingParams
-from engine_core.frontend.completion import Completion
-from engine_core.frontend.stop_strings import StopStrings
-from engine_core.frontend.tokenizer import load_tokenizer
+from engine_core.frontend.pipeline.detokenizer import StopStrings
+from engine_core.frontend.pipeline.request_state import Completion
+from engine_core.frontend.pipeline.tokenizer import load_tokenizer
 from engine_core.proto.messages import EngineCoreOutput, TokenLogprobs
 from tests.tiny_tokenizers import (
     BOS,

@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from engine_core import ContextLengthError
-from engine_core.frontend.prompts import PromptReader
-from engine_core.frontend.text_encoder import CHARS_AT_ONCE, Text, TextEncoder
-from engine_core.frontend.tokenizer import Tokenizer
+from engine_core.frontend.pipeline.prompts import PromptReader
+from engine_core.frontend.pipeline.text_encoder import CHARS_AT_ONCE, Text, TextEncoder
+from engine_core.frontend.pipeline.tokenizer import Tokenizer
 from tests.tiny_tokenizers import WORDS, byte_level, sentencepiece, wordpiece
 
 

@@ -3,7 +3,7 @@
 from types import SimpleNamespace
 
 from engine_core import CoreStatus, SchedulerStats
-from engine_core.frontend.status.report import Reporter
+from engine_core.frontend.telemetry.status import Reporter
 
 
 def speeds(*readings):

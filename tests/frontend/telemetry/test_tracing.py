@@ -25,7 +25,7 @@ from engine_core import (
     SamplingParams,
     StructuredOutputsParams,
 )
-from engine_core.frontend import tracing
+from engine_core.frontend.telemetry import tracing
 from tests.frontend.http.servers import ENDLESS, SLOW, Server, ask
 from tests.processes import PATIENCE, Core
 

@@ -3,7 +3,7 @@ import transformers
 from PIL import Image, ImageDraw
 
 from engine_core import LLMEngine, SamplingParams
-from engine_core.frontend.images.processor import ImageProcessor
+from engine_core.frontend.pipeline.images.processor import ImageProcessor
 from engine_core.models.checkpoint import Checkpoint
 from tests.tiny_vision import random_image
 

@@ -9,11 +9,11 @@ import psutil
 import pytest
 from pytest import approx
 
-from engine_core.frontend.bench.comparison import WEIGHTS, Case, Comparison, Round
-from engine_core.frontend.bench.roofline import Machine, Shape, speed_limits
-from engine_core.frontend.bench.target import BenchError
-from engine_core.frontend.bench.workloads import WORKLOADS
 from engine_core.proto.errors import ConfigError
+from engine_core.tools.bench.comparison import WEIGHTS, Case, Comparison, Round
+from engine_core.tools.bench.roofline import Machine, Shape, speed_limits
+from engine_core.tools.bench.target import BenchError
+from engine_core.tools.bench.workloads import WORKLOADS
 from tests.processes import COMMAND, ROOT
 
 MACHINE = Machine(instruction_set="avx2", threads=2, read_gb_per_s=26.7, fma_gflop_per_s=189)

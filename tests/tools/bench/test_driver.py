@@ -3,11 +3,11 @@ import time
 
 import pytest
 
-from engine_core.frontend.bench.driver import drive
-from engine_core.frontend.bench.event_stream import EventStream
-from engine_core.frontend.bench.target import Answer, BenchError
-from engine_core.frontend.bench.timing import Chunk
-from engine_core.frontend.bench.workloads import WORKLOADS, PoissonOptions, poisson
+from engine_core.tools.bench.driver import drive
+from engine_core.tools.bench.event_stream import EventStream
+from engine_core.tools.bench.target import Answer, BenchError
+from engine_core.tools.bench.timing import Chunk
+from engine_core.tools.bench.workloads import WORKLOADS, PoissonOptions, poisson
 
 
 class Turnstile:

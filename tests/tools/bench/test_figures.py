@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pytest import approx
 
-from engine_core.frontend.bench.prompts import draw_prompts, ordinary_ids
-from engine_core.frontend.bench.summary import LatencyLimits, summarize
-from engine_core.frontend.bench.timing import Chunk, Delivery, Timing, count_deliveries
-from engine_core.frontend.bench.workloads import WORKLOADS, PoissonOptions, poisson
+from engine_core.tools.bench.prompts import draw_prompts, ordinary_ids
+from engine_core.tools.bench.summary import LatencyLimits, summarize
+from engine_core.tools.bench.timing import Chunk, Delivery, Timing, count_deliveries
+from engine_core.tools.bench.workloads import WORKLOADS, PoissonOptions, poisson
 
 
 def steady(prompt_len, output_len, *, sent=0.0, ttft=1.0, gap=0.1, clump=1):

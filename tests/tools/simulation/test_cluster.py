@@ -5,10 +5,16 @@ import pytest
 from msgspec.structs import replace
 
 from engine_core.proto.errors import ConfigError
-from engine_core.simulation.cluster import Cluster, play, simulate
-from engine_core.simulation.planning import Goal, fewest_cores, highest_rate
-from engine_core.simulation.profile import CoreProfile
-from engine_core.simulation.traffic import Arrival, DeadlineClass, Shape, Traffic, make_traffic
+from engine_core.tools.simulation.cluster import Cluster, play, simulate
+from engine_core.tools.simulation.planning import Goal, fewest_cores, highest_rate
+from engine_core.tools.simulation.profile import CoreProfile
+from engine_core.tools.simulation.traffic import (
+    Arrival,
+    DeadlineClass,
+    Shape,
+    Traffic,
+    make_traffic,
+)
 
 CORE = CoreProfile(step_fixed_ms=10, step_token_ms=1, max_num_batched_tokens=100)
 ONE_AT_A_TIME = CoreProfile(step_fixed_ms=100, max_num_seqs=1)

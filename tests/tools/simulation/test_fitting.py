@@ -3,8 +3,8 @@ from itertools import product
 import pytest
 
 from engine_core.scheduling.step_time import StepLoad
-from engine_core.simulation.fitting import fit_costs
-from engine_core.simulation.profile import CoreProfile
+from engine_core.tools.simulation.fitting import fit_costs
+from engine_core.tools.simulation.profile import CoreProfile
 
 COSTS = {
     "step_fixed_ms": 5,

@@ -4,9 +4,9 @@ from itertools import pairwise
 import pytest
 
 from engine_core.proto.errors import ConfigError
-from engine_core.simulation import traces
-from engine_core.simulation.traces import read_trace
-from engine_core.simulation.traffic import DeadlineClass, Shape, make_traffic
+from engine_core.tools.simulation import traces
+from engine_core.tools.simulation.traces import read_trace
+from engine_core.tools.simulation.traffic import DeadlineClass, Shape, make_traffic
 
 AZURE = """TIMESTAMP,ContextTokens,GeneratedTokens
 2023-11-16 23:59:59.2500000,300,40

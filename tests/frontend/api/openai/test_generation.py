@@ -4,11 +4,10 @@ import contextlib
 from dataclasses import replace
 
 from engine_core.client.core_client import CoreClient
-from engine_core.frontend.openai.completions import CompletionJob
-from engine_core.frontend.pipeline import Pipeline
-from engine_core.frontend.serving.options import ModelOptions
-from engine_core.frontend.serving.presentation import Presentation
-from engine_core.frontend.serving.served_model import ServedModel
+from engine_core.frontend.api.config import ModelOptions, ServingConfig
+from engine_core.frontend.api.openai.completions import CompletionJob
+from engine_core.frontend.api.served_model import ServedModel
+from engine_core.frontend.pipeline.pipeline import Pipeline
 from engine_core.proto.config import PoolConfig
 from tests.frontend.http.servers import parse_events
 
@@ -17,7 +16,7 @@ def test_a_sample_that_overtakes_the_prompts_logprobs_waits_for_them(fake_core):
     with contextlib.closing(CoreClient.connect([fake_core.address], None, PoolConfig())) as client:
         pipeline = Pipeline(client, None)
         body = {"prompt": [7, 8, 9], "n": 2, "echo": True, "logprobs": 0, "stream": True}
-        job = CompletionJob(ServedModel(pipeline, Presentation(ModelOptions())), body)
+        job = CompletionJob(ServedModel(pipeline, ServingConfig(ModelOptions())), body)
         state = pipeline.submit(job.requests[0])
         while not state.finished:
             pipeline.pump(None)

@@ -6,8 +6,8 @@ import math
 import msgspec
 
 from engine_core import Logprob
-from engine_core.frontend.openai.logprobs import LogprobWriter, by_token_id
-from engine_core.frontend.tokenizer import Tokenizer
+from engine_core.frontend.api.openai.generation import LogprobWriter, by_token_id
+from engine_core.frontend.pipeline.tokenizer import Tokenizer
 from tests.tiny_tokenizers import byte_level
 
 WRITER = LogprobWriter(Tokenizer(byte_level()), as_token_ids=False)

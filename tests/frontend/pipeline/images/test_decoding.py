@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from engine_core.frontend.images import pictures
-from engine_core.frontend.images.decoding import MemoryGate
-from engine_core.frontend.images.pictures import Picture
+from engine_core.frontend.pipeline.images import pictures
+from engine_core.frontend.pipeline.images.decoding import MemoryGate
+from engine_core.frontend.pipeline.images.pictures import Picture
 from engine_core.proto.errors import InvalidRequestError
 from tests.processes import PATIENCE, wait_until
 from tests.tiny_vision import file_bytes, random_image

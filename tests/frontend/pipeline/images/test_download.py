@@ -3,8 +3,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from engine_core.frontend.images import limits
-from engine_core.frontend.images.download import download_images_blocking
+from engine_core.frontend.pipeline.images import limits
+from engine_core.frontend.pipeline.images.download import download_images_blocking
 from engine_core.proto.errors import InvalidRequestError
 
 

@@ -6,11 +6,11 @@ import pytest
 import transformers
 from PIL import Image
 
-from engine_core.frontend.images import layouts, processor
-from engine_core.frontend.images.parts import take_images
-from engine_core.frontend.images.pictures import Picture
-from engine_core.frontend.images.processor import ImageProcessor
-from engine_core.frontend.tokenizer import load_tokenizer
+from engine_core.frontend.chat.conversation import take_images
+from engine_core.frontend.pipeline.images import layouts, processor
+from engine_core.frontend.pipeline.images.pictures import Picture
+from engine_core.frontend.pipeline.images.processor import ImageProcessor
+from engine_core.frontend.pipeline.tokenizer import load_tokenizer
 from engine_core.proto.errors import ContextLengthError, InvalidRequestError
 from engine_core.proto.multimodal import check_features
 from tests.tiny_vision import (

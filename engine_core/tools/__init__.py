@@ -1,0 +1,1 @@
+"""Commands that measure or watch an engine. No request passes through them."""

@@ -1,0 +1,1 @@
+"""The path of a request through a frontend: prompts in, and text or vectors out."""

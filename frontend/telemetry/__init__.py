@@ -1,0 +1,1 @@
+"""What a frontend measures and reports: statistics, metrics, traces, a log line and a status."""
