@@ -9,6 +9,7 @@ Each line of the standard input is a job, `[seconds, name, *arguments]`. Each ge
 """
 
 import contextlib
+import functools
 import gc
 import json
 import os
@@ -72,14 +73,20 @@ def translate(kind: Any, text: str) -> dict[str, Any]:
     return {"grammar": grammar, "schemas": schemas, "sets": [key for key in arrays if arrays[key]]}
 
 
-def find_fault(*values: tuple[str, str, list[str]]) -> str | None:
-    """Each argument is a rule's name, its schema, and the values that were written for it."""
+def find_fault(compilation: int, *values: tuple[str, str, list[str]]) -> str | None:
+    """Each of `values` is a rule's name, its schema, and the values that were written for it."""
     for rule, schema, texts in values:
-        validator = Validator(Document(schema))
+        validator = _validator(compilation, schema)
         for text in texts:
             if fault := validator.fault(text):
                 return f"The output{f' for {rule}' if rule else ''} {fault}."
     return None
+
+
+@functools.lru_cache(16)
+def _validator(compilation: int, schema: str) -> Validator:
+    """Shared only by the requests that share a compilation, and so a cache salt."""
+    return Validator(Document(schema))
 
 
 def _replace_schemas(lark: str, rules_for: Callable[[str, str], str]) -> str:

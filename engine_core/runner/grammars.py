@@ -2,6 +2,7 @@
 against its schema, also off the loop, since a grammar cannot enforce every keyword."""
 
 import functools
+import sys
 import threading
 import time
 from collections import Counter, OrderedDict
@@ -48,7 +49,10 @@ class Vocabulary:
             raise _refusal("needs a model that has an EOS token.")
         source = described | {"added_tokens": added, "padding": None, "truncation": None}
         text = msgspec.json.encode(source).decode()
-        self.tokenizer = LLTokenizer(text, n_vocab=max(size, known), eos_token=eos)
+        try:
+            self.tokenizer = LLTokenizer(text, n_vocab=max(size, known), eos_token=eos)
+        except ValueError as error:
+            raise _refusal(f"cannot be used with this model's tokenizer: {error}") from None
         self.every_token = bitmask_of(np.arange(size, dtype=np.int32), size)
         self.size = size
         self.token_bytes = [
@@ -88,11 +92,12 @@ class Grammars:
     ) -> Future[Grammar]:
         """The future fails with `InvalidRequestError` if the grammar does not compile."""
         self.forget(key)
-        source = self._sources[key] = (*params.source(), salt)
+        kind, text = params.source()
+        source = self._sources[key] = kind, sys.intern(text), salt  # n samples keep one copy
         self._num_users[source] += 1
         if source not in self._in_use:
             cached = source in self._recent
-            self._in_use[source] = self._recent.pop(source) if cached else self._start(*source[:2])
+            self._in_use[source] = self._recent.pop(source) if cached else self._start(kind, text)
         return self._in_use[source].future
 
     def mask(self, key: SequenceKey, num_prompt_tokens: int) -> "GrammarMask | None":
@@ -106,7 +111,7 @@ class Grammars:
         with `RequestFailedError` if the output is not valid. Cancel it if nobody waits for it."""
         if not (mask := self._masks.get(key)) or not (values := mask.finish()):
             return None
-        job = Job(["find_fault", *values], _verdict, urgent=True)
+        job = Job(["find_fault", id(mask.grammar), *values], _verdict, urgent=True)
         job.future.add_done_callback(functools.partial(self._drop_if_cancelled, job))
         self._lanes.submit(job)
         return job.future
@@ -175,7 +180,7 @@ class GrammarMask:
     """Allows the tokens that keep an output within its grammar, and EOS once it is complete."""
 
     def __init__(self, grammar: Grammar, num_prompt_tokens: int) -> None:
-        self._grammar = grammar
+        self.grammar = grammar
         self._vocabulary = grammar.vocabulary
         self._matcher = grammar.matcher.deep_copy()
         self._num_read = num_prompt_tokens
@@ -193,7 +198,7 @@ class GrammarMask:
             raise _refusal(f"cannot go on: {explain(self._matcher.get_error())}")
         allowed = np.frombuffer(computed, np.int32, vocabulary.every_token.size)
         allowed = allowed & vocabulary.every_token
-        if self._grammar.schemas:
+        if self.grammar.schemas:
             self._repeats.read(b"".join([vocabulary.token_bytes[each] for each in unread]))
             if banned := self._repeating_tokens():
                 fresh = allowed & ~bitmask_of(np.array(banned, np.int32), vocabulary.size)
@@ -217,8 +222,8 @@ class GrammarMask:
 
     def finish(self) -> list[tuple[str, str, list[str]]]:
         """Each schema that the output has values for, with its rule's name and those values."""
-        schemas = self._grammar.schemas
-        if self._grammar.is_json:
+        schemas = self.grammar.schemas
+        if self.grammar.is_json:
             written = [(name, bytes(self._repeats.text)) for name in schemas]
         else:
             if self._matcher.is_accepting():  # a last number is not over until the text is

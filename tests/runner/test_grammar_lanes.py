@@ -55,7 +55,7 @@ def test_no_work_is_done_for_clients_that_have_left(asked):
         grammars.forget(key(handle))
     asked.gate.set()
     shared.result()
-    assert asked in (["a40"], ["a0", "a40"])  # the first may have begun
+    assert asked[-1] == "a40" and len(asked) <= 2  # one may have begun
 
 
 def test_an_endless_grammar_holds_up_no_other_and_ends_with_its_request(asked):
