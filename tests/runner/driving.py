@@ -32,7 +32,8 @@ class Driver:
         return self.engine.scheduler.stats().num_preemptions
 
     def add(self, handle, request):
-        self.engine.add((b"test", handle), request)
+        [sample] = self.engine.accept(request)
+        self.engine.add((b"test", handle), sample)
         answer = self.answers[handle] = Answer()
         return answer
 
