@@ -103,7 +103,9 @@ class LLM(BlockingFrontend):
         """As `generate`, but each prompt is pooled. `pooling_task`, `truncate_prompt_tokens`,
         `prompt` and `prompt_name` replace those of the params."""
         given = {"task": pooling_task, "truncate_prompt_tokens": truncate_prompt_tokens}
-        changes = {name: value for name, value in given.items() if value is not None}
+        changes: dict[str, Any] = {
+            name: value for name, value in given.items() if value is not None
+        }
         if prompt is not None or prompt_name is not None:
             changes |= {"prompt": prompt, "prompt_name": prompt_name}
         batch, params = _as_batch(prompts), []

@@ -29,7 +29,7 @@ class PoolingTexts:
         self._tokenizer = tokenizer
 
         module = read_json(files, "sentence_bert_config.json")
-        self._message = (module.get("modality_config") or {}).get("message")
+        self._message = (module.get("modality_config") or {}).get("message") or {}
         self._template = chat_templates(files).get("default")
         self._special_tokens = special_tokens(files)
         self._variables = (module.get("processing_kwargs") or {}).get("chat_template") or {}
@@ -110,11 +110,11 @@ class PoolingTexts:
             {"role": role, "content": text if flat else [{"type": "text", "text": text}]}
             for role, text in turns.items()
         ]
-        variables = self._special_tokens | self._variables
+        variables: dict[str, Any] = self._special_tokens | self._variables
         try:
-            [rendered], _ = render_jinja_template(
-                [messages], chat_template=self._template, **variables
-            )
+            rendered = render_jinja_template([messages], chat_template=self._template, **variables)[
+                0
+            ][0]
         except Exception as error:  # a template is a program, and may raise anything
             message = f"This model reads texts in its chat template, which failed: {error}"
             raise InvalidRequestError(message, "prompt") from None

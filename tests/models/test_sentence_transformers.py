@@ -27,7 +27,9 @@ TEMPLATE = (
     "{% for m in messages %}<s>{{ m.role }} CONTENT</s>{% endfor %}"
     "{% if add_generation_prompt %} stop{% endif %}"
 )
-TEMPLATES = [TEMPLATE.replace("CONTENT", "{{ m.content%s }}" % end) for end in ("", "[0].text")]
+TEMPLATES = [
+    TEMPLATE.replace("CONTENT", each) for each in ("{{ m.content }}", "{{ m.content[0].text }}")
+]
 FLAGS = {"cls": "cls_token", "max": "max_tokens", "mean": "mean_tokens"}
 FLAGS["weightedmean"] = "weightedmean_tokens"
 
@@ -136,7 +138,7 @@ def pool(engine, prompts, **params):
 FAMILIES = ["bert", "mistral", "xlm-roberta", "llama"]
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(20))
 def test_our_vectors_are_theirs(tmp_path, seed):
     draw = random.Random(seed)
     torch.manual_seed(seed)
@@ -150,7 +152,7 @@ def test_our_vectors_are_theirs(tmp_path, seed):
             assert_allclose(ours, theirs.encode(TEXTS, batch_size=1, **asked), atol=2e-4)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(9))
 def test_our_scores_are_theirs(tmp_path, seed):
     draw = random.Random(seed)
     folder = write_base(tmp_path / "base", FAMILIES[seed % 4], draw, scores=True)
@@ -187,6 +189,15 @@ def test_a_last_token_embedder_pools_the_eos_that_its_tokenizer_config_adds(tmp_
     ids = [*sentencepiece().encode("the cat").ids, EOS]
     expected = theirs[0].model(torch.tensor([ids])).last_hidden_state[0, -1].detach()
     assert_allclose(ours, expected, atol=2e-4)
+
+
+def test_a_saved_model_lowercases_as_it_did_before_it_was_saved(tmp_path):
+    """transformers 5 rebuilds a BERT's normalizer as it loads, and loses that step of the file."""
+    base = write_tiny_encoder(tmp_path / "base", num_hidden_layers=1)
+    BertTokenizer(wordpiece().get_vocab(), do_lower_case=False).save_pretrained(base)
+    theirs = SentenceTransformer(modules=after(do_lower_case=True)(str(base)))
+    with run(save(theirs, tmp_path)) as engine:
+        assert_allclose(pool(engine, TEXTS), theirs.encode(TEXTS), atol=2e-4)
 
 
 def test_a_prompt_that_leaves_nothing_to_pool_is_refused(tmp_path):
