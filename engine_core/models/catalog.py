@@ -23,6 +23,7 @@ from engine_core.models.vision.wrappers import VisionWrapper, open_wrapper
 from engine_core.models.weights import Weights
 from engine_core.proto.config import EngineConfig
 from engine_core.proto.errors import ConfigError
+from engine_core.proto.extras import require_torch
 
 logger = logging.getLogger(__name__)
 
@@ -58,6 +59,7 @@ def open_model(checkpoint: Checkpoint, config: EngineConfig) -> ModelDescription
             "they take no LoRA adapters, and do not embed or score."
         )
     _refuse_ranks(checkpoint, config, "would run through transformers' modules")
+    require_torch(f"Running {checkpoint.name!r} through transformers' modules")
     from engine_core.models.transformers_impl.description import (
         open_transformers_model,  # it imports torch
     )
@@ -215,7 +217,7 @@ def _load_decoder(
     tables = 1 if pooling or spec.tied_embeddings else 2
     shard = ranks and Shard(spec, ranks)
     own = shard.spec if shard else spec
-    held = own if backend.name == "cuda" else spec  # on CPUs the ranks share one memory
+    held = own if backend.dedicated_memory else spec  # otherwise the ranks share one memory
     count = held.layer_weights(every_expert=True) + tables * spec.vocab_size * spec.hidden_size
     weights = loader.empty_weights(backend, count, shard.weights if shard else Weights)
     decoder = Decoder(own, weights, generates=pooling is None)
