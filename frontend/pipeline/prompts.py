@@ -18,6 +18,7 @@ from engine_core.frontend.pipeline.text_encoder import CHARS_AT_ONCE, Encoded, T
 from engine_core.frontend.pipeline.tokenizer import Tokenizer
 from engine_core.proto import checks
 from engine_core.proto.errors import ContextLengthError, InvalidRequestError
+from engine_core.proto.extras import require_for_images
 from engine_core.proto.messages import CoreInfo, EngineCoreRequest
 from engine_core.proto.model_files import read_json
 from engine_core.proto.multimodal import MultiModalFeature
@@ -241,6 +242,7 @@ class PromptReader:
 
     def _add_images(self, request: EngineCoreRequest, images: list[Any], options: Any) -> None:
         check_takes_images(self.info, "multi_modal_data")
+        require_for_images("PIL", "multi_modal_data")
         if request.mm_features:
             checks.refuse("multi_modal_data", "unset beside mm_features", images)
         images = download_images_blocking(images, self.allowed_media_domains)
