@@ -1,6 +1,6 @@
 """What LoRA costs: a batch in which every request has one of four adapters, against one with none.
 
-    python scripts/bench_adapters.py [--model X] [--rank 16] [--modules q_proj v_proj]
+    python -m scripts.bench.adapters [--model X] [--rank 16] [--modules q_proj v_proj]
 
 The adapters are random, in PEFT's format, and by default change every linear layer of the blocks.
 Two cores take turns on the same prompts: one with the adapters, and one without enable_lora.
@@ -8,11 +8,9 @@ Two cores take turns on the same prompts: one with the adapters, and one without
 
 import argparse
 import json
-import random
 import statistics
 import tempfile
 import time
-from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -20,24 +18,13 @@ import numpy as np
 from safetensors import safe_open
 from safetensors.numpy import save_file
 
-from engine_core import LLM, LoRARequest, SamplingParams
+from engine_core import LLM, LoRARequest
 from engine_core.backends.interface import DTYPES
 from engine_core.models.checkpoint import Checkpoint
+from scripts.harness import SMOLLM2_360M, greedy, new_parser, positive, random_prompt
+from scripts.rounds import alternate, median_ratio
 
 MODULES = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
-
-
-def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-    parser.add_argument("--adapters", type=int, default=4)
-    parser.add_argument("--rank", type=int, default=16)
-    parser.add_argument("--modules", nargs="+", choices=MODULES, default=MODULES)
-    parser.add_argument("--dtype", choices=DTYPES, default="float32", help="as PEFT saves them")
-    parser.add_argument("--streams", type=int, default=16)
-    parser.add_argument("--tokens", type=int, default=128, help="in, and out")
-    parser.add_argument("--rounds", type=int, default=3)
-    return parser.parse_args()
 
 
 def layer_shapes(model: str, modules: list[str]) -> dict[str, list[int]]:
@@ -71,37 +58,44 @@ def write_adapter(folder: Path, seed: int, args: argparse.Namespace) -> LoRARequ
 
 
 def main() -> None:
-    args = parse_arguments()
-    params = SamplingParams(temperature=0, max_tokens=args.tokens, ignore_eos=True)
+    parser = new_parser(__doc__, SMOLLM2_360M)
+    parser.add_argument("--adapters", type=positive, default=4)
+    parser.add_argument("--rank", type=positive, default=16)
+    parser.add_argument("--modules", nargs="+", choices=MODULES, default=MODULES)
+    parser.add_argument("--dtype", choices=DTYPES, default="float32", help="as PEFT saves them")
+    parser.add_argument("--streams", type=positive, default=16)
+    parser.add_argument("--tokens", type=positive, default=128, help="of each prompt, and answer")
+    parser.add_argument("--rounds", type=positive, default=3)
+    args = parser.parse_args()
     options: dict[str, Any] = {"num_speculative_tokens": 0, "enable_prefix_caching": False}
-    seconds = defaultdict(list)
+    streams = range(args.streams)
+    prompts = [[random_prompt(args.tokens) for _ in streams] for _ in range(args.rounds)]
+    outputs = {}
     with (
         tempfile.TemporaryDirectory() as folder,
         LLM(args.model, **options) as plain,
         LLM(args.model, enable_lora=True, max_loras=args.adapters, **options) as adapted,
     ):
         adapters = [write_adapter(Path(folder, f"a{i}"), i, args) for i in range(args.adapters)]
-        chosen = [adapters[stream % args.adapters] for stream in range(args.streams)]
-        sides = [("none", plain, None), ("adapters", adapted, chosen)]
-        for _, llm, loras in sides:  # the first use reads and installs them
-            few = params.clone(max_tokens=2)
-            llm.generate([[1000]] * args.streams, few, lora_request=loras, use_tqdm=False)
-        for turn in range(args.rounds):
-            prompts = [random.choices(range(1000, 30000), k=args.tokens) for _ in chosen]
-            made = []
-            for name, llm, loras in sides[:: -1 if turn % 2 else 1]:
-                started = time.perf_counter()
-                outputs = llm.generate(prompts, params, lora_request=loras, use_tqdm=False)
-                seconds[name].append(time.perf_counter() - started)
-                made.append([output.outputs[0].token_ids for output in outputs])
-            if made[0] == made[1]:
-                raise SystemExit("The adapters changed no token, so they cannot have been used.")
-    ratios = [a / b for a, b in zip(seconds["adapters"], seconds["none"], strict=True)]
+        chosen = [adapters[stream % args.adapters] for stream in streams]
+        sides = {"none": (plain, None), "adapters": (adapted, chosen)}
+        for llm, loras in sides.values():  # the first use reads and installs the adapters
+            llm.generate([[1000]] * args.streams, greedy(2), lora_request=loras, use_tqdm=False)
+
+        def measure(side: str, number: int) -> float:
+            (llm, loras), params, started = sides[side], greedy(args.tokens), time.perf_counter()
+            made = llm.generate(prompts[number], params, lora_request=loras, use_tqdm=False)
+            outputs[side, number] = [each.outputs[0].token_ids for each in made]
+            return time.perf_counter() - started
+
+        seconds = alternate(sides, args.rounds, measure)
+    if any(outputs["none", n] == outputs["adapters", n] for n in range(args.rounds)):
+        raise SystemExit("The adapters changed no token, so they cannot have been used.")
     speeds = {
         name: round(args.streams * args.tokens / statistics.median(each), 1)
         for name, each in seconds.items()
     }
-    extra = round(statistics.median(ratios) - 1, 3)
+    extra = round(median_ratio(seconds["adapters"], seconds["none"])[0] - 1, 3)
     print(json.dumps(vars(args) | {"output_tokens_per_second": speeds, "extra_time": extra}))
 
 

@@ -1,14 +1,12 @@
 """How long an update of the weights takes, and how much memory sleep returns.
 
-    python scripts/bench_control.py [--model NAME] [--repeats 3] [--kv-tokens 1024]
+    python -m scripts.bench.control [--model NAME] [--repeats 3] [--kv-tokens 1024]
 
-Updates run from the call to its return, on an idle core, with the checkpoint in the page cache.
-The core's weights are the size of the checkpoint, and its KV is what a prompt has filled.
+An update is timed from the call to its return, on an idle core, with the checkpoint in the page
+cache. The memory returned is compared with the checkpoint's size plus the KV cache of one prompt.
 """
 
-import argparse
 import statistics
-import time
 from collections.abc import Callable
 
 import psutil
@@ -16,28 +14,21 @@ from safetensors.torch import load_file
 
 from engine_core import LLM, SamplingParams
 from engine_core.models.checkpoint import Checkpoint
-
-
-def seconds(work: Callable[[], object]) -> float:
-    began = time.perf_counter()
-    work()
-    return time.perf_counter() - began
+from scripts.harness import SMOLLM2_360M, kv_bytes_per_token, new_parser, positive
+from scripts.rounds import alternate, seconds
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--kv-tokens", type=int, default=1024)
+    parser = new_parser(__doc__, SMOLLM2_360M)
+    parser.add_argument("--repeats", type=positive, default=3)
+    parser.add_argument("--kv-tokens", type=positive, default=1024)
     args = parser.parse_args()
 
     checkpoint = Checkpoint.open(args.model, None, with_weights=True)
     files = [checkpoint.folder / name for name in checkpoint.weight_files()]
     tensors = {name: each.clone() for file in files for name, each in load_file(file).items()}
-    config = checkpoint.read_json("config.json")
-    head_dim = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
-    token_bytes = 2 * 2 * config["num_hidden_layers"] * config["num_key_value_heads"] * head_dim
-    held = sum(each.nbytes for each in tensors.values()) + args.kv_tokens * token_bytes
+    held = sum(each.nbytes for each in tensors.values())
+    held += args.kv_tokens * kv_bytes_per_token(checkpoint)
 
     with LLM(args.model, device="cpu") as llm:
         core = psutil.Process(llm.get_cores()[0].pid)
@@ -50,14 +41,14 @@ def main() -> None:
         before = answer()
         answer(args.kv_tokens)
         awake = core.memory_info().rss
-        took, asleep = seconds(lambda: llm.sleep(2)), core.memory_info().rss
+        took, asleep = seconds(llm.sleep, 2), core.memory_info().rss
         print(
             f"sleep(2) took {took:.2f} s, and the core went from {awake / 1e6:.0f} to "
             f"{asleep / 1e6:.0f} MB: {(awake - asleep) / held:.0%} of its {held / 1e6:.0f} MB of "
             "weights and KV."
         )
         llm.wake_up()
-        took = seconds(lambda: llm.update_weights(tensors))
+        took = seconds(llm.update_weights, tensors)
         print(f"The first update after it took {took:.2f} s. Same bits: {answer() == before}.")
 
         updates: dict[str, Callable[[], object]] = {
@@ -65,8 +56,8 @@ def main() -> None:
             "tensors": lambda: llm.update_weights(tensors),
             "one tensor a call": lambda: [llm.update_weights([each]) for each in tensors.items()],
         }
-        for name, update in updates.items():
-            times = [seconds(update) for _ in range(args.repeats)]
+        results = alternate(updates, args.repeats, lambda name, _: seconds(updates[name]))
+        for name, times in results.items():
             print(f"From {name}: median {statistics.median(times):.2f} s, worst {max(times):.2f} s")
 
 

@@ -1,11 +1,10 @@
 """Several cores behind one frontend: how soon a loss is noticed, how they scale, and routing.
 
-    python scripts/bench_cores.py [notice] [scaling] [conversations] [--model X]
+    python -m scripts.bench.cores [notice] [scaling] [conversations] [--model X]
 
 Each core has one thread, and speculation is off.
 """
 
-import argparse
 import asyncio
 import json
 import logging
@@ -16,21 +15,15 @@ import time
 from collections import Counter
 from typing import Any
 
-from engine_core import AsyncLLM, IterationStats, RequestOutput, SamplingParams, SchedulerStats
+from engine_core import AsyncLLM, IterationStats, RequestOutput, SchedulerStats
+from scripts.harness import SMOLLM2_135M, choose_parts, greedy, random_prompt
+from scripts.rounds import alternate
 
 Figures = dict[str, Any]
 
 
 def launch(model: str, cores: int, **options: Any) -> AsyncLLM:
     return AsyncLLM(model, data_parallel_size=cores, threads=1, num_speculative_tokens=0, **options)
-
-
-def tokens(count: int) -> list[int]:
-    return random.choices(range(1000, 30000), k=count)
-
-
-def greedy(length: int) -> SamplingParams:
-    return SamplingParams(temperature=0, max_tokens=length, ignore_eos=True)
 
 
 async def complete(llm: AsyncLLM, prompt: list[int], length: int) -> RequestOutput:
@@ -44,7 +37,7 @@ async def notice(model: str) -> Figures:
         for name in ["SIGKILL", "SIGSTOP"] * 3:
             while any(core.state != "ready" for core in await llm.get_cores()):
                 await asyncio.sleep(0.05)
-            stream = llm.generate(tokens(128), greedy(1000), data_parallel_rank=0)
+            stream = llm.generate(random_prompt(128), greedy(1000), data_parallel_rank=0)
             await anext(stream)
             await asyncio.sleep(random.uniform(0, 0.5))  # anywhere between two heartbeats
             pid = (await llm.get_cores())[0].pid
@@ -54,26 +47,25 @@ async def notice(model: str) -> Figures:
             while (await llm.get_cores())[0].state == "ready":
                 await asyncio.sleep(0.001)
             figures.setdefault(f"{name}_noticed_s", []).append(time.perf_counter() - struck)
-            await anext(stream)  # what had come before
+            await anext(stream)  # this output had arrived before the signal
             await anext(stream)
             figures.setdefault(f"{name}_resumed_s", []).append(time.perf_counter() - struck)
             await stream.aclose()
     return {name: round(max(times), 3) for name, times in figures.items()}
 
 
-async def scaling(model: str) -> Figures:
-    """Output tokens a second at 16 streams a core, 128 tokens in and out. The better of two."""
-    best = {1: 0.0, 2: 0.0}
-    for cores in (1, 2, 1, 2):
+def scaling(model: str) -> Figures:
+    """Output tokens a second at 16 streams a core, 128 tokens in and out: the best of 2 rounds."""
+
+    async def rate(cores: int) -> float:
         async with launch(model, cores) as llm:
-            started = time.perf_counter()
-            await asyncio.gather(*(complete(llm, tokens(128), 128) for _ in range(16 * cores)))
-            best[cores] = max(best[cores], 16 * cores * 128 / (time.perf_counter() - started))
-    return {
-        "one": round(best[1], 1),
-        "two": round(best[2], 1),
-        "ratio": round(best[2] / best[1], 2),
-    }
+            prompts, started = [random_prompt(128) for _ in range(16 * cores)], time.perf_counter()
+            await asyncio.gather(*(complete(llm, prompt, 128) for prompt in prompts))
+            return len(prompts) * 128 / (time.perf_counter() - started)
+
+    rates = alternate((1, 2), 2, lambda cores, _: asyncio.run(rate(cores)))
+    one, two = map(max, rates.values())
+    return {"one": round(one, 1), "two": round(two, 1), "ratio": round(two / one, 2)}
 
 
 class Work(Counter[int]):
@@ -86,14 +78,14 @@ class Work(Counter[int]):
 
 async def conversations(model: str) -> Figures:
     """16 users hold 6 turns each after one system prompt, on two cores."""
-    system, totals, work = tokens(128), Counter[str](), Work()
+    system, totals, work = random_prompt(128), Counter[str](), Work()
 
     async def talk(llm: AsyncLLM) -> None:
         said = system
         for turn in range(6):
             await asyncio.sleep(random.uniform(0, 1))
             output = await complete(
-                llm, said + tokens(random.randint(20, 60)), random.randint(20, 50)
+                llm, said + random_prompt(random.randint(20, 60)), random.randint(20, 50)
             )
             if turn:
                 totals.update(history=len(said), hits=output.num_cached_tokens)
@@ -109,14 +101,11 @@ async def conversations(model: str) -> Figures:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (notice, scaling, conversations)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help=", ".join(parts))
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    args = parser.parse_args()
     logging.getLogger("engine_core").setLevel(logging.ERROR)
-    for name in args.parts or parts:
-        print(json.dumps({"part": name} | asyncio.run(parts[name](args.model))), flush=True)
+    parts, model = choose_parts(__doc__, SMOLLM2_135M, notice, scaling, conversations)
+    for part in parts:
+        figures = asyncio.run(result) if asyncio.iscoroutine(result := part(model)) else result
+        print(json.dumps({"part": part.__name__} | figures), flush=True)
 
 
 if __name__ == "__main__":

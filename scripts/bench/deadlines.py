@@ -1,31 +1,32 @@
 """What the deadline policy gains on `burst` and costs on `batch`, as ratios to fifo.
 
-    python scripts/bench_deadlines.py burst      # fifo, and deadline at 250 ms
-    python scripts/bench_deadlines.py default    # burst again: fifo, and deadline with no flag
-    python scripts/bench_deadlines.py batch      # fifo, and deadline with no flag
+    python -m scripts.bench.deadlines burst      # fifo, and deadline at 250 ms
+    python -m scripts.bench.deadlines default    # burst again: fifo, and deadline with no flag
+    python -m scripts.bench.deadlines batch      # fifo, and deadline with no flag
 
-Parts that are named together share fifo's runs. A core of each policy takes turns on the same
-prompts, so both see the same machine. A ratio is the median of each round's own. Tokens and
-logprobs must be equal. Neither core speculates, since random prompts would flatter that.
+Each argument names a *part*: one workload under one setting. Parts with the same workload share
+fifo's runs. A core of each policy takes turns on the same prompts, and their tokens and logprobs
+must be equal. Neither core speculates, since random prompts would flatter speculation.
 """
 
-import argparse
+import asyncio
 import json
 import statistics
 import sys
-import time
-from collections.abc import Callable
+from collections.abc import AsyncGenerator, Callable
 from dataclasses import replace
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import uvloop
 
-from engine_core.proto.sampling_params import RequestOutputKind, SamplingParams
+from engine_core import RequestOutput
 from engine_core.tools.bench.core_target import CoreTarget
 from engine_core.tools.bench.driver import drive
-from engine_core.tools.bench.target import Answer, Deadlines
-from engine_core.tools.bench.timing import Chunk
+from engine_core.tools.bench.target import Deadlines
 from engine_core.tools.bench.workloads import WARM_UP, WORKLOADS
+from scripts.harness import SMOLLM2_360M, new_parser, positive
+from scripts.rounds import alternate
 
 Figures = dict[str, float]
 Bits = dict[tuple[int, ...], tuple[list[int], float | None]]
@@ -54,29 +55,22 @@ TARGETS: dict[str, dict[str, Callable[[float], bool]]] = {
 }
 
 
-class Witness(CoreTarget):
-    """A target that keeps what it was answered."""
+class RecordingTarget(CoreTarget):
+    """A core that keeps its answers, so that the two policies' answers can be compared."""
 
     bits: Bits
 
-    async def complete(self, prompt: list[int], output_len: int, deadlines: Deadlines) -> Answer:
-        params = SamplingParams(
-            max_tokens=output_len,
-            temperature=0,
-            ignore_eos=True,
-            logprobs=0,
-            output_kind=RequestOutputKind.DELTA,
-        ).clone(**deadlines.as_params())
-        chunks: list[Chunk] = []
+    async def generate(self, *given: Any, **named: Any) -> AsyncGenerator[RequestOutput, None]:
+        prompt, params = given
         token_ids: list[int] = []
-        async for output in self.generate({"prompt_token_ids": prompt}, params):
+        async for output in super().generate(prompt, params.clone(logprobs=0), **named):
             token_ids += output.outputs[0].token_ids
-            chunks.append(Chunk(time.perf_counter(), len(token_ids)))
-        self.bits[tuple(prompt)] = token_ids, output.outputs[0].cumulative_logprob
-        return Answer(chunks, len(token_ids))
+            yield output
+        key = tuple(prompt["prompt_token_ids"])
+        self.bits[key] = token_ids, output.outputs[0].cumulative_logprob
 
 
-async def run_side(core: Witness, side: Side, seed: int) -> tuple[Figures, Bits]:
+async def run_side(core: RecordingTarget, side: Side, seed: int) -> tuple[Figures, Bits]:
     token_ids = (await core.describe()).token_ids
     core.bits = {}
     await drive(core, WARM_UP, token_ids)
@@ -103,19 +97,20 @@ def rounded(figures: Figures) -> Figures:
     return {name: round(value, 3 if value < 10 else 1) for name, value in figures.items()}
 
 
-async def race(cores: dict[str, Witness], parts: list[str], rounds: int) -> bool:
-    """Print each run and each part's result. Return whether all outputs kept their bits."""
+def race(cores: dict[str, RecordingTarget], parts: list[str], rounds: int) -> bool:
+    """Print each run and each part's result. Return whether the policies gave equal outputs."""
     baseline = {part: Side(PARTS[part].workload, "fifo") for part in parts}
     sides = list(dict.fromkeys(side for part in parts for side in (baseline[part], PARTS[part])))
-    figures: dict[Side, list[Figures]] = {side: [] for side in sides}
     bits: dict[Side, list[Bits]] = {side: [] for side in sides}
-    for turn in range(rounds):
-        for side in sides[:: -1 if turn % 2 else 1]:
-            measured, made = await run_side(cores[side.policy], side, seed=turn)
-            figures[side].append(measured)
-            bits[side].append(made)
-            print(f"round {turn + 1}", *side, rounded(measured), file=sys.stderr)
 
+    def measure(side: Side, number: int) -> Figures:
+        measured, made = loop.run(run_side(cores[side.policy], side, seed=number))
+        bits[side].append(made)
+        print(f"round {number + 1}", *side, rounded(measured), file=sys.stderr)
+        return measured
+
+    with asyncio.Runner(loop_factory=uvloop.new_event_loop) as loop:
+        figures = alternate(sides, rounds, measure)
     same = {part: bits[PARTS[part]] == bits[baseline[part]] for part in parts}
     for part in parts:
         each = list(map(compare, figures[PARTS[part]], figures[baseline[part]]))
@@ -130,19 +125,14 @@ async def race(cores: dict[str, Witness], parts: list[str], rounds: int) -> bool
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = new_parser(__doc__, SMOLLM2_360M)
     parser.add_argument("parts", nargs="+", choices=list(PARTS))
-    parser.add_argument("--rounds", type=int, default=3, choices=range(1, 100), metavar="N")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--rounds", type=positive, default=3)
     args = parser.parse_args()
-    with (
-        Witness(args.model, scheduling_policy="fifo", num_speculative_tokens=0) as fifo,
-        Witness(args.model, scheduling_policy="deadline", num_speculative_tokens=0) as deadline,
-    ):
+    launch = partial(RecordingTarget, args.model, num_speculative_tokens=0)
+    with launch(scheduling_policy="fifo") as fifo, launch(scheduling_policy="deadline") as deadline:
         cores = {"fifo": fifo, "deadline": deadline}
-        if not uvloop.run(race(cores, list(dict.fromkeys(args.parts)), args.rounds)):
+        if not race(cores, list(dict.fromkeys(args.parts)), args.rounds):
             sys.exit("The policy changed an output.")
 
 

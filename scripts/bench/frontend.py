@@ -1,15 +1,15 @@
 """Measures one HTTP frontend over a model that costs nothing.
 
-    python scripts/bench_frontend.py speed     tokens a second over many streams
-    python scripts/bench_frontend.py memory    resident memory over many short requests
+    python -m scripts.bench.frontend speed     tokens a second over many streams
+    python -m scripts.bench.frontend memory    resident memory over many short requests
 
 It starts a real core around a runner that only counts, a real `engine-core serve`, and the clients.
 All three share this machine, so the server's CPU time is reported beside the rate.
 """
 
-import argparse
 import asyncio
 import contextlib
+import itertools
 import json
 import multiprocessing
 import random
@@ -22,6 +22,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import httptools
+import msgspec
 import psutil
 import uvloop
 from huggingface_hub import snapshot_download
@@ -30,86 +31,52 @@ from engine_core.core.engine import EngineCore
 from engine_core.core.loop import run_core
 from engine_core.models.text_files import read_model_files
 from engine_core.proto.config import EngineConfig, resolve_defaults
-from engine_core.proto.messages import CoreInfo, EngineCoreRequest
 from engine_core.proto.model_files import MODEL_FILE_NAMES
-from engine_core.scheduling.plan import ChunkResult, Plan, SequenceKey
-from engine_core.scheduling.scheduler import Scheduler
+from engine_core.scheduling.plan import ChunkResult
+from engine_core.tools.simulation.profile import CoreProfile
+from engine_core.tools.simulation.virtual_core import VirtualRunner, weightless_parts
+from scripts.harness import COMMAND, SMOLLM2_135M, new_parser, positive
 
-TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCAB_SIZE = 49152
-BLOCK_SIZE, NUM_BLOCKS, CONTEXT = 16, 2**16, 2048
+PROFILE = CoreProfile(block_size=16, kv_cache_tokens=2**20, max_model_len=2048)
 
 
-class FreeRunner:
-    """Its steps start at least `step_seconds` apart."""
+class FreeRunner(VirtualRunner):
+    """A runner that makes up tokens. Its steps end at least `pace` seconds apart."""
 
-    def __init__(self, step_seconds: float) -> None:
-        self._step_seconds = step_seconds
-        self._next_step = 0.0
-        self._count = 0
-
-    def prepare(self, key: SequenceKey, request: EngineCoreRequest) -> None:
-        pass
-
-    def forget(self, key: SequenceKey) -> None:
-        pass
-
-    def submit(self, plan: Plan) -> None:
-        self._plan = plan
+    def __init__(self, pace: float) -> None:
+        super().__init__(lambda _: 0)
+        self._pace, self._next_step = pace, 0.0
+        self._tokens = itertools.cycle(range(1000, 31000))
 
     def result(self) -> list[ChunkResult]:
         time.sleep(max(0, self._next_step - time.monotonic()))
-        self._next_step = time.monotonic() + self._step_seconds
-        return [ChunkResult([self._token()] if each.samples else []) for each in self._plan.chunks]
-
-    def _token(self) -> int:
-        self._count += 1
-        return 1000 + self._count % 30000
+        self._next_step = time.monotonic() + self._pace
+        chunks = self._plans.popleft().chunks
+        return [ChunkResult([next(self._tokens)] if each.samples else []) for each in chunks]
 
 
-def free_engine(config: EngineConfig, step_seconds: float) -> EngineCore:
-    config = resolve_defaults(config, gpu=False)
-    info = CoreInfo(
-        boot_id="free",
-        model="free",
-        fingerprint={},
-        supported_tasks=("generate",),
-        vocab_size=VOCAB_SIZE,
-        eos_token_ids=(),
-        max_model_len=CONTEXT,
-        max_logprobs=config.max_logprobs,
-        max_num_seqs=config.max_num_seqs,
-        block_size=BLOCK_SIZE,
-        num_blocks=NUM_BLOCKS,
-        enable_prefix_caching=True,
-        max_backlog_bytes=config.max_client_backlog_bytes,
-    )
-    scheduler = Scheduler(
-        config,
-        num_blocks=NUM_BLOCKS,
-        block_size=BLOCK_SIZE,
-        max_model_len=CONTEXT,
-        eos_token_ids=frozenset(),
-    )
-    files = read_model_files(Path(config.model))
-    return EngineCore(info, scheduler, FreeRunner(step_seconds), files)
+def free_engine(config: EngineConfig, pace: float) -> EngineCore:
+    scheduler, info = weightless_parts(PROFILE, resolve_defaults(config, gpu=False))
+    info = msgspec.structs.replace(info, boot_id="free", vocab_size=VOCAB_SIZE)
+    return EngineCore(info, scheduler, FreeRunner(pace), read_model_files(Path(config.model)))
 
 
 @contextlib.contextmanager
-def running_server(seats: int, step_seconds: float) -> Iterator[tuple[int, psutil.Process]]:
-    """Its port and its process."""
-    model = snapshot_download(TOKENIZER, allow_patterns=list(MODEL_FILE_NAMES))
-    config = EngineConfig(model=model, max_num_seqs=seats, max_num_batched_tokens=CONTEXT)
+def running_server(max_num_seqs: int, pace: float) -> Iterator[tuple[int, psutil.Process]]:
+    """Start a core and a server, and yield the server's port and process."""
+    model = snapshot_download(SMOLLM2_135M, allow_patterns=list(MODEL_FILE_NAMES))
+    config = EngineConfig(model=model, max_num_seqs=max_num_seqs, max_num_batched_tokens=2048)
     with contextlib.ExitStack() as stack:
         address = f"ipc://{stack.enter_context(tempfile.TemporaryDirectory(dir='/tmp'))}/core"
         core = multiprocessing.get_context("fork").Process(
             target=run_core,
-            args=(config, address, lambda _: free_engine(config, step_seconds), lambda _: None),
+            args=(config, address, lambda _: free_engine(config, pace), lambda _: None),
         )
         core.start()
         stack.callback(core.kill)
-        command = [str(Path(sys.executable).with_name("engine-core")), "serve", "--port", "0"]
-        server = subprocess.Popen([*command, "--connect", address], stdout=subprocess.PIPE)
+        command = [COMMAND, "serve", "--port", "0", "--connect", address]
+        server = subprocess.Popen(command, stdout=subprocess.PIPE)
         stack.enter_context(server)
         stack.callback(server.kill)
         assert server.stdout
@@ -141,7 +108,7 @@ class Load:
         if count != self.max_tokens:
             raise RuntimeError(f"Asked for {self.max_tokens} tokens, and got {count}.")
         self.tokens += count
-        self.events += len(events[1:])  # the first has only the role
+        self.events += len(events[1:])  # the first event has only the role
 
 
 class Client(asyncio.Protocol):
@@ -210,11 +177,9 @@ def memory(port: int, server: psutil.Process, connections: int) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = new_parser(__doc__)
     parser.add_argument("measure", choices=["speed", "memory"])
-    parser.add_argument("--connections", type=int, default=256)
+    parser.add_argument("--connections", type=positive, default=256)
     parser.add_argument(
         "--step-ms",
         type=float,

@@ -1,12 +1,11 @@
 """The cuda backend on this machine's first GPU, with Llama-3.1-8B's shape in bfloat16.
 
-    python scripts/bench_gpu.py [--toy] [--peer-seconds N]
+    python -m scripts.bench.gpu [--toy] [--peer-seconds N]
 
 It needs no network: the weights are random and the tokenizer is made on the spot. It prints one
 line of JSON for each part, as that part ends. docs/gpu.md says what each figure means.
 """
 
-import argparse
 import json
 import os
 import random
@@ -23,7 +22,9 @@ from typing import Any
 import torch
 from tokenizers import Tokenizer, models
 
-from engine_core import LLM, EngineError, SamplingParams
+from engine_core import LLM, EngineError
+from scripts.harness import greedy, new_parser
+from scripts.rounds import seconds
 
 Figures = dict[str, Any]
 Load = list[tuple[list[int], int]]  # each request's prompt, and how many tokens it asks for
@@ -83,14 +84,12 @@ def write_model(setup: Setup, folder: Path) -> None:
 
 def machine_limits(setup: Setup) -> Figures:
     def best_seconds(work: Callable[[], object]) -> float:
-        times = []
-        for _ in range(5):
-            started = time.perf_counter()
+        def twenty_times() -> None:
             for _ in range(20):
                 work()
             torch.get_device_module(setup.device).synchronize()
-            times.append((time.perf_counter() - started) / 20)
-        return min(times)
+
+        return min(seconds(twenty_times) for _ in range(5)) / 20
 
     side = 2 * setup.hidden
     square = torch.randn(side, side, device=setup.device, dtype=getattr(torch, setup.dtype))
@@ -130,8 +129,8 @@ def measure_engine(
         llm = LLM(folder, load_format="dummy", num_speculative_tokens=0, **options)
         return llm, time.perf_counter() - started
 
-    def seconds(load: Load) -> float:
-        params = [SamplingParams(temperature=0, max_tokens=n, ignore_eos=True) for _, n in load]
+    def run(load: Load) -> float:
+        params = [greedy(n) for _, n in load]
         started = time.perf_counter()
         outputs = llm.generate([prompt for prompt, _ in load], params, use_tqdm=False)
         elapsed = time.perf_counter() - started
@@ -139,7 +138,7 @@ def measure_engine(
         return elapsed
 
     def median_seconds(count: int, prompt: int, output: int) -> float:
-        return statistics.median(seconds(setup.load(count, prompt, output)) for _ in range(3))
+        return statistics.median(run(setup.load(count, prompt, output)) for _ in range(3))
 
     llm, first_ready = start()  # fills the kernel cache
     llm.close()
@@ -151,11 +150,11 @@ def measure_engine(
         )
         prefill_rate = 16 * long / median_seconds(16, long, 1)
         with busy_percentages(setup) as busy:
-            mixed_seconds = seconds(mixed)
+            mixed_seconds = run(mixed)
     weights = setup.layer_weights + setup.vocab * setup.hidden
     step_bytes = weights * getattr(torch, setup.dtype).itemsize
     layer_flops = 2 * (setup.layer_weights / setup.layers + setup.hidden * long)
-    token_flops = (setup.layers - 1) * layer_flops  # the last does little for a prompt
+    token_flops = (setup.layers - 1) * layer_flops  # a prompt skips most of the last layer
     return {
         "first_ready_s": first_ready,
         "ready_s": ready,
@@ -169,7 +168,7 @@ def measure_engine(
 
 
 def measure_transformers(setup: Setup, folder: Path, mixed: Load, most_seconds: float) -> Figures:
-    """If it has not finished in time, its rate is given as if it just had: an upper bound."""
+    """If transformers runs out of time, its rate is an upper bound: as if it had just finished."""
     import transformers
     from transformers.utils.import_utils import is_flash_attn_2_available, is_flash_attn_3_available
 
@@ -177,16 +176,16 @@ def measure_transformers(setup: Setup, folder: Path, mixed: Load, most_seconds: 
     config = library.AutoConfig.from_pretrained(folder)
     with torch.device(setup.device):
         model = library.AutoModelForCausalLM.from_config(config, dtype=config.dtype).eval()
-    # Left to itself it would fetch flash attention from the hub.
+    # By default transformers would fetch flash attention from the hub.
     has_flash = is_flash_attn_2_available() or is_flash_attn_3_available()
     batching = library.ContinuousBatchingConfig(
         auto_switch_to_flash=has_flash, num_blocks=None if setup.device == "cuda" else 64
     )
-    greedy = library.GenerationConfig(
+    generation = library.GenerationConfig(
         do_sample=False, eos_token_id=-1, max_new_tokens=setup.longest
     )
     with model.continuous_batching_context_manager(
-        greedy, continuous_batching_config=batching
+        generation, continuous_batching_config=batching
     ) as manager:
         attention, started = model.config._attn_implementation, time.perf_counter()
         waiting = {manager.add_request(prompt, max_new_tokens=n): n for prompt, n in mixed}
@@ -208,7 +207,7 @@ def report(part: str, figures: Figures) -> Figures:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = new_parser(__doc__)
     parser.add_argument("--toy", action="store_true", help="try this script on the CPU")
     parser.add_argument("--peer-seconds", type=float, default=180, help="transformers' time limit")
     args = parser.parse_args()

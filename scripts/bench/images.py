@@ -1,13 +1,12 @@
 """How much sooner a second question about an image reaches its first token than the first did.
 
-    python scripts/bench_images.py [--longest-edge 1024] [--images 3]
+    python -m scripts.bench.images [--longest-edge 1024] [--images 3]
 
 Each image is new to the engine, and arrives as a JPEG in a data URL. The times run from the chat
 messages to the first token, so they include preprocessing. The third question follows a new system
 message: the prefix cache misses, and only the frontend's cache and the encoder's help.
 """
 
-import argparse
 import base64
 import io
 import statistics
@@ -19,20 +18,13 @@ import numpy as np
 from PIL import Image
 
 from engine_core import LLM, SamplingParams
+from scripts.harness import new_parser, positive
 
-ROUNDS = {
+QUESTIONS = {
     "first question": (None, "What is in this picture?"),
     "second question": (None, "Which colour covers the most of it?"),
     "after another prefix": ("Answer in one word.", "Is it a photograph?"),
 }
-
-
-def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
-    parser.add_argument("--images", type=int, default=3)
-    parser.add_argument("--longest-edge", type=int, help="resize to this, not the model's default")
-    return parser.parse_args()
 
 
 def new_image(seed: int) -> str:
@@ -60,12 +52,15 @@ def ask(
 
 
 def main() -> None:
-    args = parse_arguments()
+    parser = new_parser(__doc__, "HuggingFaceTB/SmolVLM-256M-Instruct")
+    parser.add_argument("--images", type=positive, default=3)
+    parser.add_argument("--longest-edge", type=int, help="resize to this, not the model's default")
+    args = parser.parse_args()
     results = defaultdict(list)
     with LLM(args.model) as llm:
         ask(llm, new_image(0), None, "Warm up.", 64)
         for url in map(new_image, range(1, args.images + 1)):
-            for name, (system, question) in ROUNDS.items():
+            for name, (system, question) in QUESTIONS.items():
                 results[name].append(ask(llm, url, system, question, args.longest_edge))
     medians = {name: statistics.median(each[0] for each in results[name]) for name in results}
     print(f"{args.model}, the median of {args.images} images")

@@ -1,9 +1,8 @@
 """Measures this machine's read bandwidth and float32 multiply-add peak, and prints them as JSON.
 
-The first bounds decoding one stream, and the second bounds prefill. It needs a C++ compiler.
+Bandwidth bounds the decoding of one stream, and the peak bounds prefill. It needs a C++ compiler.
 """
 
-import argparse
 import ctypes
 import json
 import os
@@ -22,9 +21,10 @@ import numpy as np
 from engine_core.backends.cpu.instruction_sets import runnable_instruction_sets
 from engine_core.backends.cpu.memory import reserve
 from engine_core.backends.host import usable_cores
+from scripts.harness import new_parser, positive
 
-SCRIPTS = Path(__file__).resolve().parent
-KERNELS = SCRIPTS.parent / "engine_core/backends/cpu/kernels"
+SOURCE = Path(__file__).resolve().with_suffix(".cpp")
+KERNELS = SOURCE.parents[2] / "engine_core/backends/cpu/kernels"
 
 
 def build_loops(instruction_set: str) -> ctypes.CDLL:
@@ -34,8 +34,7 @@ def build_loops(instruction_set: str) -> ctypes.CDLL:
         flags.append("-march=native")  # this build never leaves the machine
     with tempfile.TemporaryDirectory() as folder:
         library = f"{folder}/loops.so"
-        source = SCRIPTS / "machine_limits.cpp"
-        subprocess.run([*compiler, *flags, "-I", KERNELS, source, "-o", library], check=True)
+        subprocess.run([*compiler, *flags, "-I", KERNELS, SOURCE, "-o", library], check=True)
         loops = ctypes.CDLL(library)
     loops.read_memory.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
     loops.multiply_add.argtypes = [ctypes.c_long, ctypes.c_void_p]
@@ -79,9 +78,9 @@ def measure(threads: int, megabytes: int) -> dict[str, str | float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--threads", type=int, default=usable_cores())
-    parser.add_argument("--megabytes", type=int, default=1024, help="far more than the caches hold")
+    parser = new_parser(__doc__)
+    parser.add_argument("--threads", type=positive, default=usable_cores())
+    parser.add_argument("--megabytes", type=positive, default=1024, help="to outsize the caches")
     arguments = parser.parse_args()
     print(json.dumps(measure(arguments.threads, arguments.megabytes)))
 

@@ -1,6 +1,6 @@
 """What a step costs outside the model: reading messages, scheduling, batching and sending.
 
-    python scripts/bench_overhead.py
+    python -m scripts.bench.overhead
 
 This process is the core, with the real socket and a client in another process. Time spent in the
 model and in sampling is taken off each step, and the Python around sampling is shown apart.
@@ -26,9 +26,9 @@ from engine_core.core.sessions import Sessions
 from engine_core.models.decoder import Decoder
 from engine_core.proto.config import make_config
 from engine_core.runner.heads.picks import Picks
+from scripts.harness import SMOLLM2_135M
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TOKENS = 128  # in, and out
+TOKENS = 128  # of each prompt, and steps that are timed
 SMALL_MODEL = {
     "model_type": "llama",
     "vocab_size": 512,
@@ -67,7 +67,7 @@ def measure(folder: str, running: int, waiting: int, **options: Any) -> dict[str
     with contextlib.closing(Listener(f"ipc://{folder}/core.sock")) as listener:
         sessions = Sessions(engine, listener.send)
         peer = subprocess.Popen(
-            [sys.executable, __file__, listener.address, str(running + waiting)]
+            [sys.executable, "-m", __spec__.name, listener.address, str(running + waiting)]
         )
         while len(engine.scheduler.sequences) < running + waiting:
             listener.socket.poll()
@@ -101,14 +101,14 @@ def main() -> None:
     time_as("sampling", Picks, "wait")
     time_as("sampling kernel", CpuBackend, "sample")
     with tempfile.TemporaryDirectory() as folder:
-        print(json.dumps({"model": MODEL} | measure(folder, 1, 0, model=MODEL)), flush=True)
+        figures = measure(folder, 1, 0, model=SMOLLM2_135M)
+        print(json.dumps({"model": SMOLLM2_135M} | figures), flush=True)
         # The work outside the model does not depend on the model, so a small one saves minutes.
         Path(folder, "config.json").write_text(json.dumps(SMALL_MODEL))
         small = {"model": folder, "load_format": "dummy", "threads": 1}
         for waiting in (10, 10_000) * 3:
-            print(
-                json.dumps({"model": "small"} | measure(folder, 256, waiting, **small)), flush=True
-            )
+            figures = measure(folder, 256, waiting, **small)
+            print(json.dumps({"model": "small"} | figures), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,20 +1,21 @@
 """What speculation gains and costs, as a ratio to the same requests without it.
 
-    python scripts/bench_speculation.py edit
-    python scripts/bench_speculation.py chat --questions mt_bench.jsonl [--streams 64]
-    python scripts/bench_speculation.py chat --questions mt_bench.jsonl --model X --draft-model Y
+    python -m scripts.bench.speculation edit
+    python -m scripts.bench.speculation chat --questions mt_bench.jsonl [--streams 64]
+    python -m scripts.bench.speculation chat --questions mt_bench.jsonl --model X --draft-model Y
 
-Two cores take turns on each group of prompts, so both see the same machine. Their tokens must
-be equal. Decoding runs from the first token to the last; the whole includes the prompt.
+Two cores take turns on each group of prompts, and their tokens must be equal. `decode_ratio` covers
+the time from the first token to the last, and `whole_ratio` also covers the prompt.
 """
 
-import argparse
 import json
 import time
-from collections import defaultdict
 from pathlib import Path
+from typing import NamedTuple
 
 from engine_core import LLM, SamplingParams
+from scripts.harness import SMOLLM2_360M, new_parser, positive
+from scripts.rounds import alternate
 
 CODE = '''def load_orders(path):
     """Read one order a line, and skip the lines that are blank."""
@@ -44,58 +45,55 @@ EDITS = [
 ]
 
 
-def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
+class Run(NamedTuple):
+    whole: float  # seconds
+    decode: float
+    token_ids: list[list[int]]
+
+
+def main() -> None:
+    parser = new_parser(__doc__, SMOLLM2_360M)
     parser.add_argument("workload", choices=["edit", "chat"])
     parser.add_argument("--questions", type=Path, help="MT-Bench's questions, one a line")
-    parser.add_argument("--every", type=int, default=1, help="take every Nth question")
-    parser.add_argument("--streams", type=int, default=1)
-    parser.add_argument("--max-tokens", type=int, default=160)
+    parser.add_argument("--every", type=positive, default=1, help="take every Nth question")
+    parser.add_argument("--streams", type=positive, default=1)
+    parser.add_argument("--max-tokens", type=positive, default=160)
     parser.add_argument("--temperature", type=float, default=0)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--draft-model")
     args = parser.parse_args()
     if args.workload == "chat" and not args.questions:
         parser.error("chat needs --questions")
-    return args
-
-
-def main() -> None:
-    args = parse_arguments()
     texts = EDITS
     if args.workload == "chat":
         lines = args.questions.read_text("utf-8-sig").splitlines()
         texts = [json.loads(line)["turns"][0] for line in lines if line.strip()][:: args.every]
     params = SamplingParams(temperature=args.temperature, max_tokens=args.max_tokens, seed=0)
     options = {"max_num_seqs": args.streams, "enable_prefix_caching": False}
-    seconds: defaultdict[str, float] = defaultdict(float)
-    tokens = 0
+    groups = [texts[first : first + args.streams] for first in range(0, len(texts), args.streams)]
     with (
         LLM(args.model, num_speculative_tokens=0, **options) as off,
         LLM(args.model, draft_model=args.draft_model, **options) as on,
     ):
-        for turn, first in enumerate(range(0, len(texts), args.streams)):
-            group = texts[first : first + args.streams]
-            prompts = [off.render_chat([{"role": "user", "content": text}]) for text in group]
-            made, decoding = {}, {}
-            for name, llm in [("off", off), ("on", on)][:: -1 if turn % 2 else 1]:
-                started = time.time()
-                outputs = llm.generate(prompts, params, use_tqdm=False)
-                ended = time.time()
-                decoding[name] = ended - min(
-                    out.metrics.first_token_time or ended for out in outputs
-                )
-                seconds[f"whole {name}"] += ended - started
-                seconds[f"decode {name}"] += decoding[name]
-                made[name] = [output.outputs[0].token_ids for output in outputs]
-            if made["on"] != made["off"]:
-                raise SystemExit(f"Speculation changed an output in group {turn}.")
-            tokens += (count := sum(map(len, made["on"])))
-            print(f"{count} tokens, decoded {decoding['off'] / decoding['on']:.2f} times as fast")
-    ratios = {
-        f"{part}_ratio": round(seconds[f"{part} off"] / seconds[f"{part} on"], 3)
-        for part in ("decode", "whole")
-    }
+
+        def measure(llm: LLM, number: int) -> Run:
+            prompts = [llm.render_chat([{"role": "user", "content": t}]) for t in groups[number]]
+            started = time.time()
+            outputs = llm.generate(prompts, params, use_tqdm=False)
+            ended = time.time()
+            first = min(each.metrics.first_token_time or ended for each in outputs)
+            return Run(ended - started, ended - first, [o.outputs[0].token_ids for o in outputs])
+
+        runs = alternate((off, on), len(groups), measure)
+    tokens = 0
+    for number, (plain, guessed) in enumerate(zip(runs[off], runs[on], strict=True)):
+        if plain.token_ids != guessed.token_ids:
+            raise SystemExit(f"Speculation changed an output in group {number}.")
+        tokens += (count := sum(map(len, plain.token_ids)))
+        print(f"{count} tokens, decoded {plain.decode / guessed.decode:.2f} times as fast")
+    ratios = {}
+    for part in ("decode", "whole"):
+        slow, fast = (sum(getattr(run, part) for run in runs[llm]) for llm in (off, on))
+        ratios[f"{part}_ratio"] = round(slow / fast, 3)
     print(json.dumps({"prompts": len(texts), "tokens": tokens} | ratios))
 
 

@@ -1,6 +1,6 @@
-"""The record of a comparison with llama.cpp, which may be run in pieces, and its Markdown table.
+"""The saved results of a comparison with llama.cpp, and their Markdown table.
 
-A machine's speed drifts, so a ratio is only ever taken between the two halves of one round.
+A *case* is one model, weight format and workload. Cases may be measured in separate runs.
 """
 
 import statistics
@@ -10,9 +10,10 @@ from typing import NamedTuple
 import msgspec
 
 from engine_core.proto.errors import ConfigError
-from engine_core.tools.bench.roofline import Bits, Machine, Shape, speed_limits
 from engine_core.tools.bench.tables import number
 from engine_core.tools.bench.workloads import WORKLOADS
+from scripts.peers.roofline import Bits, Machine, Shape, speed_limits
+from scripts.rounds import median_ratio
 
 
 class Weights(NamedTuple):
@@ -40,7 +41,7 @@ class Round(msgspec.Struct, frozen=True, kw_only=True):
     case: Case
     ours: dict[str, float]
     peer: dict[str, float]
-    peer_setup: str  # its version and flags
+    peer_setup: str  # the peer's version and flags
 
 
 class Row(msgspec.Struct, frozen=True, kw_only=True):
@@ -93,7 +94,7 @@ class Comparison(msgspec.Struct, kw_only=True):
         ]
 
     def to_json(self) -> bytes:
-        """With the rows too, for other readers. Loading ignores them, and works them out again."""
+        """The rows are included for other programs. Loading computes them again."""
         content = msgspec.structs.asdict(self) | {"rows": self.rows()}
         return msgspec.json.format(msgspec.json.encode(content)) + b"\n"
 
@@ -113,18 +114,16 @@ class Comparison(msgspec.Struct, kw_only=True):
         shape, bits = self.shapes[case.model], WEIGHTS[case.weights].bits
         limits = speed_limits(WORKLOADS[case.workload], shape, bits, self.machine)
         for figure in rounds[0].ours if rounds else ():
-            ours = statistics.median(each.ours[figure] for each in rounds)
-            peer = statistics.median(each.peer[figure] for each in rounds)
-            ratios = [each.ours[figure] / each.peer[figure] for each in rounds]
-            if figure.endswith("_ms"):
-                ratios = [1 / ratio for ratio in ratios]
+            sides = [each.ours[figure] for each in rounds], [each.peer[figure] for each in rounds]
+            ours, peer = map(statistics.median, sides)
+            ratio, ratios = median_ratio(*sides[:: -1 if figure.endswith("_ms") else 1])
             limit = limits.get(figure)
             yield Row(
                 case=case,
                 figure=figure,
                 ours=ours,
                 peer=peer,
-                ratio=statistics.median(ratios),
+                ratio=ratio,
                 ratios=ratios,
                 limit=limit,
                 our_share=limit and ours / limit,

@@ -1,22 +1,18 @@
 """`LLM.embed` beside sentence-transformers, on the paragraphs of a text file, from text to vectors.
 
-    pip install --target PEER sentence-transformers
-    python scripts/bench_embeddings.py wikitext2_test.txt --peer-path PEER
+    python -m scripts.peers.embeddings wikitext2_test.txt
 
-Each runs in its own process on the CPU, and they take turns. The peer is timed at several batch
-sizes, and the ratio is to its best. The two must agree on every vector.
+Each engine runs in its own process on the CPU, and they take turns. sentence-transformers is timed
+at several batch sizes, and the ratio is to its best. The two must agree on every vector.
 """
 
-import argparse
 import importlib
 import json
 import multiprocessing
 import os
 import random
 import statistics
-import sys
 import time
-from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -25,30 +21,19 @@ import numpy as np
 
 from engine_core import LLM
 from engine_core.models.checkpoint import Checkpoint
+from scripts.harness import new_parser, positive
+from scripts.rounds import alternate
 
 LEAST_COSINE = 0.9999
 
 _peer: Any = None
 
 
-def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("text", type=Path, help="a text to embed on each line")
-    parser.add_argument("--peer-path", help="a folder to import sentence_transformers from")
-    parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
-    parser.add_argument("--count", type=int, default=512, help="texts, drawn at random")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--peer-batch-sizes", type=int, nargs="+", default=[8, 32])
-    return parser.parse_args()
-
-
-def load_peer(path: str | None, folder: str) -> None:
+def load_peer(folder: str) -> None:
     global _peer
     os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
-    sys.path += [path] if path else []
-    _peer = importlib.import_module("sentence_transformers").SentenceTransformer(
-        folder, device="cpu"
-    )
+    library = importlib.import_module("sentence_transformers")
+    _peer = library.SentenceTransformer(folder, device="cpu")
 
 
 def peer_embed(texts: list[str], batch_size: int) -> tuple[float, Any]:
@@ -71,27 +56,34 @@ def least_cosine(ours: Any, theirs: Any) -> float:
 
 
 def main() -> None:
-    args = parse_arguments()
+    parser = new_parser(__doc__, "sentence-transformers/all-MiniLM-L6-v2")
+    parser.add_argument("text", type=Path, help="a text to embed on each line")
+    parser.add_argument("--count", type=positive, default=512, help="texts, drawn at random")
+    parser.add_argument("--rounds", type=positive, default=3)
+    parser.add_argument("--peer-batch-sizes", type=positive, nargs="+", default=[8, 32])
+    args = parser.parse_args()
     lines = [line.strip() for line in args.text.read_text("utf-8-sig").splitlines() if line.strip()]
     texts = random.Random(0).sample(lines, min(args.count, len(lines)))
     folder = str(Checkpoint.open(args.model, None, with_weights=True).folder)
-    seconds = defaultdict(list)
+    sides = {"engine-core": 0}  # with the peer's batch sizes
+    sides |= {f"sentence-transformers, batch {size}": size for size in args.peer_batch_sizes}
     with (
         ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as peer,
         LLM(args.model, device="cpu", enable_prefix_caching=False) as llm,
     ):
-        peer.submit(load_peer, args.peer_path, folder).result()
+        peer.submit(load_peer, folder).result()
         peer.submit(peer_embed, texts[:32], 32).result()
         embed(llm, texts[:32])
-        for _ in range(args.rounds):
-            took, ours, lengths = embed(llm, texts)
-            seconds["engine-core"].append(took)
-            for size in args.peer_batch_sizes:
-                took, theirs = peer.submit(peer_embed, texts, size).result()
-                seconds[f"sentence-transformers, batch {size}"].append(took)
+
+        def measure(side: str, _: int) -> tuple[Any, ...]:
+            size = sides[side]
+            return peer.submit(peer_embed, texts, size).result() if size else embed(llm, texts)
+
+        runs = alternate(sides, args.rounds, measure)
+    (_, ours, lengths), *_, (_, theirs) = (each[-1] for each in runs.values())
     if not (cosine := least_cosine(ours, theirs)) >= LEAST_COSINE:
         raise SystemExit(f"The vectors differ: a cosine is {cosine}.")
-    speeds = {name: len(texts) / statistics.median(each) for name, each in seconds.items()}
+    speeds = {side: len(texts) / statistics.median(run[0] for run in runs[side]) for side in sides}
     own, *peers = speeds.values()
     tokens = {"least": min(lengths), "median": statistics.median(lengths), "most": max(lengths)}
     report = {

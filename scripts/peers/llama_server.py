@@ -1,7 +1,7 @@
 """Races `engine-core serve` against llama.cpp's llama-server, and prints a Markdown table.
 
 Only one server runs at a time, freshly started for each workload, and the two take turns to go
-first. Every round is saved as it ends, into a file that keeps the cases which are not run again.
+first. Each round is saved as it ends. The file keeps the cases that this run does not measure.
 """
 
 import argparse
@@ -29,13 +29,15 @@ from engine_core.frontend.telemetry.terminal import printable
 from engine_core.models.checkpoint import Checkpoint
 from engine_core.models.families import read_spec
 from engine_core.proto.errors import ConfigError, EngineError
-from engine_core.tools.bench.comparison import WEIGHTS, Case, Comparison, Round
 from engine_core.tools.bench.driver import measure
 from engine_core.tools.bench.http_target import HttpTarget
-from engine_core.tools.bench.roofline import Machine, Shape
 from engine_core.tools.bench.summary import LatencyLimits
 from engine_core.tools.bench.target import BenchError
 from engine_core.tools.bench.workloads import WORKLOADS
+from scripts.harness import COMMAND, SMOLLM2_360M, new_parser, positive
+from scripts.peers.comparison import WEIGHTS, Case, Comparison, Round
+from scripts.peers.roofline import Machine, Shape
+from scripts.rounds import in_turn
 
 HOST = "127.0.0.1"
 START_SECONDS = 600
@@ -48,7 +50,7 @@ SEE_DOCS = "docs/bench.md says how to build llama.cpp and make its GGUF files."
 
 
 def our_command(args: argparse.Namespace, weights: str) -> list[str]:
-    command = [str(Path(sys.executable).with_name("engine-core")), "serve", "--model", args.model]
+    command = [COMMAND, "serve", "--model", args.model]
     command += ["--threads", str(args.threads), "--num-speculative-tokens", "0"]
     quantization = WEIGHTS[weights].quantization
     return [*command, "--quantization", quantization] if quantization else command
@@ -64,7 +66,7 @@ def gguf_path(args: argparse.Namespace, weights: str) -> str:
 
 
 def check_peer(args: argparse.Namespace) -> str:
-    """Its version and flags, once all that it needs is known to be there."""
+    """Check that llama-server and its GGUF files exist, and return its version and flags."""
     if not shutil.which(args.llama_server):
         raise ConfigError(
             f"There is no program {args.llama_server!r}. Give llama-server's path as "
@@ -90,10 +92,10 @@ def read_shape(model: str) -> Shape:
 
 
 def measure_machine(threads: int) -> Machine:
-    script = Path(__file__).with_name("machine_limits.py")
-    done = subprocess.run([sys.executable, script, f"--threads={threads}"], stdout=subprocess.PIPE)
+    command = [sys.executable, "-m", "scripts.bench.machine_limits", f"--threads={threads}"]
+    done = subprocess.run(command, stdout=subprocess.PIPE)
     if done.returncode:
-        raise BenchError(f"{script.name} failed. It needs a C++ compiler: install one, or set CXX.")
+        raise BenchError("machine_limits failed. It needs a C++ compiler: install one, or set CXX.")
     return msgspec.json.decode(done.stdout, type=Machine)
 
 
@@ -102,8 +104,8 @@ def serving(command: list[str]) -> Iterator[int]:
     """Run a server on a free loopback port until the block ends."""
     with socket.create_server((HOST, 0)) as probe:
         port = probe.getsockname()[1]
-    # Both servers read options from the environment too, and the flags must be the whole story.
-    settings = ("LLAMA_", "ENGINE_CORE_API_KEY")
+    # Both servers read options from the environment too, but only the flags may count.
+    settings = ("LLAMA_", "ENGINE_CORE_API_KEY", "VLLM_API_KEY")
     env = {name: value for name, value in os.environ.items() if not name.startswith(settings)}
     command = [*command, "--host", HOST, "--port", str(port)]
     with tempfile.NamedTemporaryFile() as log:
@@ -132,7 +134,7 @@ def wait_until_ready(server: subprocess.Popen[bytes], port: int) -> None:
 
 
 def list_models(port: int) -> Any:
-    """None until the model is loaded."""
+    """The server's /v1/models, or None until its model is loaded."""
     with (
         contextlib.closing(http.client.HTTPConnection(HOST, port, timeout=10)) as connection,
         contextlib.suppress(OSError, http.client.HTTPException),
@@ -155,7 +157,7 @@ def stop(server: subprocess.Popen[bytes]) -> None:
 
 
 def unwind_on_signals() -> None:
-    """Unwinding stops the server."""
+    """Turn signals into SystemExit, so that `serving` stops its server."""
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda got, _: sys.exit(128 + got))
 
@@ -196,8 +198,7 @@ def race(args: argparse.Namespace) -> Comparison:
         if number == 0 and not args.add_rounds:
             comparison.forget(case)
         turns = [("ours", our_command(args, weights)), ("peer", peer_command(args, weights))]
-        if len(comparison.rounds_of(case)) % 2:
-            turns.reverse()
+        turns = in_turn(turns, len(comparison.rounds_of(case)))
         figures = {side: run_case(command, case, shape) for side, command in turns}
         comparison.rounds.append(Round(case=case, peer_setup=peer_setup, **figures))
         save(comparison, args.output)
@@ -222,9 +223,8 @@ def save(comparison: Comparison, path: Path) -> None:
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser = new_parser(__doc__, SMOLLM2_360M)
     add = parser.add_argument
-    add("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct", help="(default: %(default)s)")
     add("--gguf", default="", help="the same model's GGUF files, with {} for F16, Q8_0 or Q4_0")
     add("--llama-server", default="llama-server", type=os.path.expanduser, metavar="PATH")
     add("--llama-flags", default=LLAMA_FLAGS, type=shlex.split, help="(default: %(default)s)")
@@ -232,11 +232,11 @@ def parse_arguments() -> argparse.Namespace:
     add("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     add("--rounds", type=int, default=3, help="0 only prints the saved table (default: 3)")
     add("--add-rounds", action="store_true", help="keep the saved rounds of these cases too")
-    add("--threads", type=int, default=usable_cores(), help="for both (default: %(default)s)")
+    add("--threads", type=positive, default=usable_cores(), help="for both (default: %(default)s)")
     add("--output", type=Path, default="build/comparison.json", help="(default: %(default)s)")
     args = parser.parse_args()
-    if args.rounds < 0 or args.threads < 1:
-        parser.error("--rounds must be at least 0, and --threads at least 1")
+    if args.rounds < 0:
+        parser.error("--rounds must be at least 0")
     return args
 
 
@@ -246,7 +246,7 @@ def main() -> None:
     try:
         comparison = race(args) if args.rounds else load(args.output)
     except (EngineError, OSError) as error:
-        sys.exit(f"compare_peers: {error}")
+        sys.exit(f"llama_server: {error}")
     print(comparison.to_markdown())
 
 

@@ -1,6 +1,5 @@
-"""Draws one model's speeds from the results of compare_peers.py. It needs the `plot` extra."""
+"""Draws one model's speeds from the results of llama_server.py. It needs the `plot` extra."""
 
-import argparse
 import sys
 from pathlib import Path
 
@@ -10,9 +9,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from engine_core.tools.bench.comparison import WEIGHTS, Comparison, Row
 from engine_core.tools.bench.tables import number
 from engine_core.tools.bench.workloads import WORKLOADS
+from scripts.harness import new_parser
+from scripts.peers.comparison import WEIGHTS, Comparison, Row
 
 OURS, PEER, INK, FAINT_INK = "#1f6feb", "#b6bec8", "#1f2328", "#59636e"
 BAR = 0.36  # as a share of the distance between workloads
@@ -64,7 +64,7 @@ def draw(rows: list[Row], title: str) -> Figure:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = new_parser(__doc__)
     parser.add_argument("results", type=Path)
     parser.add_argument("chart", type=Path, help="an .svg or a .png file")
     parser.add_argument("--model", help="(default: the first in the results)")
@@ -76,7 +76,7 @@ def main() -> None:
     model = args.model or next(iter(comparison.shapes), "")
     rows = [row for row in comparison.rows() if (row.case.model, row.figure) == (model, "tok_s")]
     if not rows:
-        sys.exit(f"{args.results} has no speeds of {model!r} to draw. Run compare_peers.py on it.")
+        sys.exit(f"{args.results} has no speeds of {model!r} to draw. Run `make bench` on it.")
     machine = comparison.machine
     title = (
         f"Tokens a second: {Path(model).name} on {machine.threads} CPU threads "

@@ -39,14 +39,14 @@ class Machine(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Bits(NamedTuple):
-    """For each weight, with its share of the scales."""
+    """The bits of one weight, counting its share of the quantization scales."""
 
     layers: float
     head: float
 
 
 def speed_limits(workload: Workload, shape: Shape, bits: Bits, machine: Machine) -> Figures:
-    """For each of a workload's figures that is a rate. Its requests must all be alike."""
+    """The limit of each figure that is a rate. The workload's requests must all be alike."""
     if workload.streams is None:
         return {}
     prompt_len, output_len, _ = workload.requests[0]
@@ -55,10 +55,10 @@ def speed_limits(workload: Workload, shape: Shape, bits: Bits, machine: Machine)
     kv_bytes = 2 * shape.num_layers * shape.kv_width * KV_BYTES
 
     def flops(start: int, end: int, sampled: int) -> float:
-        """To compute the positions from `start` to `end`, and the logits of some."""
+        """The operations for positions `start` to `end`, of which `sampled` need logits."""
         attention = 2 * shape.num_layers * shape.query_width * (start + end + 1) / 2
         whole = shape.layer_weights + attention
-        # Unless a position is sampled, the last layer owes only its keys and values.
+        # Unless a position is sampled, the last layer computes only its keys and values.
         spared = whole / shape.num_layers - 2 * shape.hidden_size * shape.kv_width
         return 2 * ((end - start) * (whole - spared) + sampled * (spared + shape.head_weights))
 

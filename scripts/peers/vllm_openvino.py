@@ -18,11 +18,9 @@ from typing import Any
 
 import numpy as np
 import uvloop
-from compare_peers import HOST, our_command, read_shape, serving, unwind_on_signals
 
 from engine_core.backends.host import usable_cores
 from engine_core.proto.errors import EngineError
-from engine_core.tools.bench.comparison import WEIGHTS
 from engine_core.tools.bench.driver import Report, measure
 from engine_core.tools.bench.http_target import HttpTarget
 from engine_core.tools.bench.prompts import ordinary_ids
@@ -30,6 +28,10 @@ from engine_core.tools.bench.summary import LatencyLimits
 from engine_core.tools.bench.target import Answer, Deadlines, Description, Target
 from engine_core.tools.bench.timing import Chunk
 from engine_core.tools.bench.workloads import WORKLOADS
+from scripts.harness import SMOLLM2_360M, new_parser, positive
+from scripts.peers.comparison import WEIGHTS
+from scripts.peers.llama_server import HOST, our_command, read_shape, serving, unwind_on_signals
+from scripts.rounds import alternate, median_ratio
 
 RATED = [name for name, workload in WORKLOADS.items() if workload.streams]
 KV_GIB = 4
@@ -44,7 +46,7 @@ QUIET = {
 
 
 class OpenVinoTarget:
-    """It runs in this process, which spares it the HTTP that we pay for."""
+    """OpenVINO runs in this process, so unlike engine-core it pays for no HTTP."""
 
     def __init__(self, folder: str, vocab_size: int) -> None:
         self._tensor = importlib.import_module("openvino").Tensor
@@ -75,7 +77,7 @@ class OpenVinoTarget:
 
 
 def vllm_command(args: argparse.Namespace) -> list[str]:
-    """Without AVX-512 its bfloat16 is far slower. By default it would leave a CPU unused."""
+    """In float32, as bfloat16 is far slower without AVX-512. By default vLLM leaves a CPU idle."""
     cpus = ",".join(map(str, sorted(os.sched_getaffinity(0))))
     command = ["env", f"VLLM_CPU_OMP_THREADS_BIND={cpus}", f"VLLM_CPU_KVCACHE_SPACE={KV_GIB}"]
     command += [f"LD_PRELOAD={args.vllm_preload}", args.vllm]
@@ -96,41 +98,38 @@ async def run_side(args: argparse.Namespace, side: str, vocab_size: int) -> Repo
 
 def race(args: argparse.Namespace) -> None:
     vocab_size = read_shape(args.model).vocab_size
-    rates: dict[str, dict[str, list[float]]] = {
-        name: {"ours": [], "peer": []} for name in args.workloads
-    }
-    for number in range(args.rounds):
-        for side in ("peer", "ours") if number % 2 else ("ours", "peer"):
-            for result in uvloop.run(run_side(args, side, vocab_size)).results:
-                rates[result.workload][side].append(result.figures["tok_s"] or 0)
-    for name, sides in rates.items():
-        ratios = [ours / peer for ours, peer in zip(sides["ours"], sides["peer"], strict=True)]
-        medians = {side: round(statistics.median(each), 1) for side, each in sides.items()}
-        ratio, rounds = round(statistics.median(ratios), 2), [round(each, 2) for each in ratios]
-        print(json.dumps({"workload": name, **medians, "ratio": ratio, "in_each_round": rounds}))
+    reports = alternate(
+        ("ours", "peer"), args.rounds, lambda side, _: uvloop.run(run_side(args, side, vocab_size))
+    )
+    for index, name in enumerate(args.workloads):
+        rates = {
+            side: [report.results[index].figures["tok_s"] or 0 for report in each]
+            for side, each in reports.items()
+        }
+        ratio, ratios = median_ratio(rates["ours"], rates["peer"])
+        medians = {side: round(statistics.median(each), 1) for side, each in rates.items()}
+        rounded = {"ratio": round(ratio, 2), "in_each_round": [round(each, 2) for each in ratios]}
+        print(json.dumps({"workload": name} | medians | rounded))
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser = new_parser(__doc__, SMOLLM2_360M)
     peer = parser.add_mutually_exclusive_group(required=True)
     peer.add_argument("--vllm", metavar="PYTHON", help="an interpreter that has vLLM")
     peer.add_argument("--openvino", metavar="FOLDER", help="the model, exported for OpenVINO")
     add = parser.add_argument
     add("--vllm-preload", default="", metavar="LIBRARIES", help="LD_PRELOAD for vLLM alone")
-    add("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct", help="(default: %(default)s)")
     add("--weights", choices=WEIGHTS, default="16-bit", help="ours (default: %(default)s)")
     add("--workloads", nargs="+", choices=RATED, default=RATED)
-    add("--rounds", type=int, default=3, help="(default: %(default)s)")
+    add("--rounds", type=positive, default=3, help="(default: %(default)s)")
     parser.set_defaults(threads=usable_cores())
     args = parser.parse_args()
-    if args.rounds < 1:
-        parser.error("--rounds must be at least 1")
     os.environ.update(QUIET)
     unwind_on_signals()
     try:
         race(args)
     except (EngineError, OSError, ModuleNotFoundError) as error:
-        sys.exit(f"compare_others: {error}")
+        sys.exit(f"vllm_openvino: {error}")
 
 
 if __name__ == "__main__":

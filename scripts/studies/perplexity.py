@@ -1,10 +1,9 @@
 """Measures a model's perplexity on a text, to show what quantization costs, and prints JSON.
 
 The method is that of llama.cpp's llama-perplexity, so that the figures can be compared: the text
-is cut into windows, and each token in a window's second half is scored, but for the first of them.
+is cut into windows, and the second half of each window is scored, except that half's first token.
 """
 
-import argparse
 import json
 import math
 from pathlib import Path
@@ -19,6 +18,7 @@ from engine_core.models.catalog import open_model
 from engine_core.models.checkpoint import Checkpoint
 from engine_core.proto.config import EngineConfig, make_config
 from engine_core.proto.errors import EngineError
+from scripts.harness import new_parser
 
 
 def measure(config: EngineConfig, text: str, window: int, most_windows: int | None) -> list[float]:
@@ -50,7 +50,7 @@ def measure(config: EngineConfig, text: str, window: int, most_windows: int | No
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = new_parser(__doc__)
     parser.add_argument("text", type=Path, help="a UTF-8 text file")
     parser.add_argument("--model", required=True)
     parser.add_argument("--quantization", choices=["int8", "int4"])

@@ -1,16 +1,15 @@
 """Checks the simulator against a real core, on the same arrivals and lengths.
 
-    python scripts/simulate_real_run.py                      # both loads, under deadline
-    python scripts/simulate_real_run.py flood --policy fifo
+    python -m scripts.studies.real_run                      # both loads, under deadline
+    python -m scripts.studies.real_run flood --policy fifo
 
-One core is measured as `engine-core simulate --model` measures it, and stopped. The predictions
-are made from that. Only then does a new core get each load. Neither speculates.
+A core is profiled as `engine-core simulate --model` profiles it, and the simulator predicts each
+load from that profile. A new core then serves each load. Neither core speculates.
 
-`steady` leaves the core idle at times, so its throughput is mostly its arrivals'. `flood` brings
-more than the core can serve, which tests the throughput. The rates suit two CPU cores.
+`steady` leaves the core idle at times, so the arrivals set its throughput. `flood` brings more than
+the core can serve, which tests the predicted throughput. The rates suit two CPU cores.
 """
 
-import argparse
 import contextlib
 import math
 import random
@@ -33,6 +32,7 @@ from engine_core.tools.bench.workloads import WARM_UP, Request
 from engine_core.tools.simulation.calibration import measure_profile
 from engine_core.tools.simulation.cluster import Cluster, play
 from engine_core.tools.simulation.traffic import DeadlineClass, Shape, Traffic, make_traffic
+from scripts.harness import SMOLLM2_135M, new_parser
 
 LOADS = {"steady": (31, 1.0), "flood": (61, 6.0)}
 """How many requests, and how many a second."""
@@ -80,24 +80,16 @@ def figures(timings: Sequence[Timing]) -> dict[str, float]:
     }
 
 
-def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+def main() -> None:
+    parser = new_parser(__doc__, SMOLLM2_135M)
     parser.add_argument("loads", nargs="*", metavar="LOAD", help="steady, flood (default: both)")
     parser.add_argument("--policy", default="deadline", choices=["fifo", "slai", "deadline"])
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--speed-up", type=float, default=1, help="for a faster machine")
     parser.add_argument("--calibration-seconds", type=float, default=20)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     if unknown := set(args.loads) - LOADS.keys():
         parser.error(f"there is no load {unknown.pop()!r}")
-    return args
-
-
-def main() -> None:
-    args = parse_arguments()
     options: dict[str, Any] = {"scheduling_policy": args.policy, "num_speculative_tokens": 0}
     config = make_config(model=args.model, num_speculative_tokens=0)
     with contextlib.closing(CoreClient.launch(config, PoolConfig())) as client:

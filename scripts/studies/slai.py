@@ -1,12 +1,11 @@
 """The three policies in the setting of the SLAI paper (arXiv 2508.01002), simulated.
 
-    python scripts/simulate_slai.py sharegpt_lengths.csv --plot docs/policies.svg
-    python scripts/simulate_slai.py sharegpt_lengths.csv --quick
+    python -m scripts.studies.slai sharegpt_lengths.csv --plot docs/policies.svg
+    python -m scripts.studies.slai sharegpt_lengths.csv --quick
 
 docs/simulation.md gives the source of each constant. They were fixed before any policy was run.
 """
 
-import argparse
 import random
 import sys
 import time
@@ -25,6 +24,7 @@ from engine_core.tools.simulation.profile import CoreProfile
 from engine_core.tools.simulation.tables import print_outcomes
 from engine_core.tools.simulation.traces import read_trace
 from engine_core.tools.simulation.traffic import DeadlineClass, Traffic, make_traffic
+from scripts.harness import new_parser
 
 MEASURED_MS = {64: 22.7, 128: 24.1, 256: 28.8, 512: 46.5, 1024: 74.7}
 """The authors' mean step times, by tokens in the step, for Mistral-7B on an RTX 6000 Ada."""
@@ -55,21 +55,6 @@ def step_seconds(load: StepLoad) -> float:
     The scheduler's own model is one straight line, so it cannot fit this exactly.
     """
     return float(SECONDS_BY_TOKENS[load.tokens] + KV_READ_SECONDS * load.context)
-
-
-def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("lengths", type=Path, help="the ShareGPT lengths of the paper's repository")
-    parser.add_argument("--quick", action="store_true", help="fewer requests and rates, for tuning")
-    parser.add_argument("--requests", type=int, help="(default: 2,000, or 300 with --quick)")
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--policies", nargs="+", choices=POLICIES[1:], default=POLICIES[1:])
-    parser.add_argument("--rates", type=float, nargs="+", help="run only these, with no search")
-    parser.add_argument("--plot", type=Path, help="an .svg or a .png file")
-    parser.add_argument("--json", type=Path)
-    return parser.parse_args()
 
 
 def draw_traffic(lengths: Path, count: int, seed: int) -> Traffic:
@@ -110,7 +95,16 @@ def print_verdict(capacities: dict[str, Outcome], runs: list[Outcome]) -> None:
 
 
 def main() -> None:
-    args = parse_arguments()
+    parser = new_parser(__doc__)
+    parser.add_argument("lengths", type=Path, help="the ShareGPT lengths of the paper's repository")
+    parser.add_argument("--quick", action="store_true", help="fewer requests and rates, for tuning")
+    parser.add_argument("--requests", type=int, help="(default: 2,000, or 300 with --quick)")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--policies", nargs="+", choices=POLICIES[1:], default=POLICIES[1:])
+    parser.add_argument("--rates", type=float, nargs="+", help="run only these, with no search")
+    parser.add_argument("--plot", type=Path, help="an .svg or a .png file")
+    parser.add_argument("--json", type=Path)
+    args = parser.parse_args()
     traffic = draw_traffic(args.lengths, args.requests or (300 if args.quick else 2000), args.seed)
     clusters = [Cluster(PROFILE, policy, 1, step_seconds) for policy in ["fifo", *args.policies]]
     capacities, rates = {}, args.rates

@@ -1,6 +1,5 @@
 """The limits, the record of a comparison, and the script that makes one."""
 
-import importlib
 import sys
 from types import SimpleNamespace
 
@@ -10,11 +9,12 @@ import pytest
 from pytest import approx
 
 from engine_core.proto.errors import ConfigError
-from engine_core.tools.bench.comparison import WEIGHTS, Case, Comparison, Round
-from engine_core.tools.bench.roofline import Machine, Shape, speed_limits
 from engine_core.tools.bench.target import BenchError
 from engine_core.tools.bench.workloads import WORKLOADS
-from tests.processes import COMMAND, ROOT
+from scripts.peers import llama_server, vllm_openvino
+from scripts.peers.comparison import WEIGHTS, Case, Comparison, Round
+from scripts.peers.roofline import Machine, Shape, speed_limits
+from tests.processes import COMMAND
 
 MACHINE = Machine(instruction_set="avx2", threads=2, read_gb_per_s=26.7, fma_gflop_per_s=189)
 SMOLLM2_360M = Shape(
@@ -77,16 +77,10 @@ def test_pieces_share_the_best_reading_of_one_machine():
 
 
 @pytest.fixture
-def script(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "scripts")
-    return importlib.import_module("compare_peers")
-
-
-@pytest.fixture
-def race(script, monkeypatch):
+def race(monkeypatch):
     def race(*words):
-        monkeypatch.setattr(sys, "argv", ["compare_peers.py", *map(str, words)])
-        return script.race(script.parse_arguments())
+        monkeypatch.setattr(sys, "argv", ["llama_server.py", *map(str, words)])
+        return llama_server.race(llama_server.parse_arguments())
 
     return race
 
@@ -104,7 +98,7 @@ def test_a_missing_peer_says_what_to_do(race, words, message):
         race(*words)
 
 
-def test_engines_take_turns_and_pieces_add_up(script, race, tiny_model, tmp_path, monkeypatch):
+def test_engines_take_turns_and_pieces_add_up(race, tiny_model, tmp_path, monkeypatch):
     commands = []
 
     def run_case(command, case, shape):
@@ -114,11 +108,11 @@ def test_engines_take_turns_and_pieces_add_up(script, race, tiny_model, tmp_path
     def piece(*words):
         peer = ("--llama-server", sys.executable, "--gguf", tmp_path / "{}")
         race("--model", tiny_model, "--output", output, "--weights", "int4", *peer, *words)
-        rounds = script.load(output).rounds
+        rounds = llama_server.load(output).rounds
         return [(each.case.workload, each.ours["tok_s"], each.peer["tok_s"]) for each in rounds]
 
-    monkeypatch.setattr(script, "run_case", run_case)
-    monkeypatch.setattr(script, "measure_machine", lambda threads: MACHINE)
+    monkeypatch.setattr(llama_server, "run_case", run_case)
+    monkeypatch.setattr(llama_server, "measure_machine", lambda threads: MACHINE)
     (tmp_path / "Q4_0").touch()
     output = tmp_path / "new" / "results.json"
 
@@ -131,24 +125,24 @@ def test_engines_take_turns_and_pieces_add_up(script, race, tiny_model, tmp_path
     assert after == [("batch", 5, 6), ("batch", 8, 7), ("decode", 9, 10)]
 
 
-def test_a_server_lives_only_for_its_case(script, fake_core):
+def test_a_server_lives_only_for_its_case(fake_core):
     command = [COMMAND, "serve", "--connect", fake_core.address]
     shape = msgspec.structs.replace(SMOLLM2_360M, vocab_size=512)
     before = set(psutil.Process().children())
-    assert script.run_case(command, Case("fake", "16-bit", "prefill"), shape).keys() == {"tok_s"}
+    assert llama_server.run_case(command, Case("fake", "16-bit", "prefill"), shape).keys() == {
+        "tok_s"
+    }
     assert set(psutil.Process().children()) <= before
 
 
-def test_a_server_that_does_not_start_shows_its_log(script):
+def test_a_server_that_does_not_start_shows_its_log():
     command = [sys.executable, "-c", "raise SystemExit('no such'.upper())"]
-    with pytest.raises(BenchError, match=r"(?s)status 1.*NO SUCH"), script.serving(command):
+    with pytest.raises(BenchError, match=r"(?s)status 1.*NO SUCH"), llama_server.serving(command):
         pass
 
 
-def test_other_peers_take_turns_and_are_rated_round_by_round(
-    script, tiny_model, monkeypatch, capsys
-):
-    others, sides = importlib.import_module("compare_others"), []
+def test_other_peers_take_turns_and_are_rated_round_by_round(tiny_model, monkeypatch, capsys):
+    sides = []
     rates = iter([30, 10, 40, 20, 100, 50])
 
     async def run_side(args, side, vocab_size):
@@ -156,8 +150,8 @@ def test_other_peers_take_turns_and_are_rated_round_by_round(
         result = SimpleNamespace(workload="decode", figures={"tok_s": next(rates)})
         return SimpleNamespace(results=[result])
 
-    monkeypatch.setattr(others, "run_side", run_side)
-    others.race(SimpleNamespace(model=str(tiny_model), workloads=["decode"], rounds=3))
+    monkeypatch.setattr(vllm_openvino, "run_side", run_side)
+    vllm_openvino.race(SimpleNamespace(model=str(tiny_model), workloads=["decode"], rounds=3))
     assert sides == ["ours", "peer", "peer", "ours", "ours", "peer"]
     assert msgspec.json.decode(capsys.readouterr().out) == {
         "workload": "decode",

@@ -1,6 +1,6 @@
 """A real `EngineCore` whose runner computes nothing, and moves a clock on by what it would cost.
 
-The scheduler sees only that clock. It fits its own step-time model from it, as it does in service.
+The scheduler sees only that clock. It fits its step-time model to those times, as in a real core.
 """
 
 from collections import deque
@@ -15,7 +15,7 @@ from engine_core.scheduling.step_time import StepLoad, load_of
 from engine_core.tools.simulation.profile import CoreProfile
 
 StepSeconds = Callable[[StepLoad], float]
-"""What a step truly takes."""
+"""The time that a step takes, as opposed to what the scheduler predicts."""
 
 CLIENT = b"simulator"
 OUTPUT_TOKEN = 0
@@ -47,15 +47,8 @@ class VirtualCore:
     def __init__(
         self, profile: CoreProfile, config: ResolvedConfig, step_seconds: StepSeconds
     ) -> None:
-        scheduler = Scheduler(
-            config,
-            num_blocks=profile.num_blocks,
-            block_size=profile.block_size,
-            max_model_len=profile.context,
-            eos_token_ids=frozenset(),
-        )
         runner = self._runner = VirtualRunner(step_seconds)
-        info = _describe(profile, scheduler.seats)
+        scheduler, info = weightless_parts(profile, config)
         self.engine = EngineCore(info, scheduler, runner, {}, lambda: runner.now)
         self.engine.warm_up()
         self.inbox: list[Add] = []  # a core reads its socket only between steps
@@ -73,8 +66,16 @@ class VirtualCore:
         return self._runner.now, outputs
 
 
-def _describe(profile: CoreProfile, seats: int) -> CoreInfo:
-    return CoreInfo(
+def weightless_parts(profile: CoreProfile, config: ResolvedConfig) -> tuple[Scheduler, CoreInfo]:
+    """The scheduler and the description of a core that has a profile in place of a model."""
+    scheduler = Scheduler(
+        config,
+        num_blocks=profile.num_blocks,
+        block_size=profile.block_size,
+        max_model_len=profile.context,
+        eos_token_ids=frozenset(),
+    )
+    return scheduler, CoreInfo(
         boot_id="",
         model="simulated",
         fingerprint={},
@@ -83,9 +84,9 @@ def _describe(profile: CoreProfile, seats: int) -> CoreInfo:
         eos_token_ids=(),
         max_model_len=profile.context,
         max_logprobs=0,
-        max_num_seqs=seats,
+        max_num_seqs=scheduler.seats,
         block_size=profile.block_size,
         num_blocks=profile.num_blocks,
         enable_prefix_caching=profile.enable_prefix_caching,
-        max_backlog_bytes=0,
+        max_backlog_bytes=config.max_client_backlog_bytes,
     )

@@ -1,0 +1,1 @@
+"""What one feature of the engine gains or costs."""
