@@ -1,12 +1,16 @@
+import contextlib
 import os
 import secrets
 import signal
+import sys
 import tempfile
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
+from tests.client.launch import real_ray
+from tests.client.launch.ray_stand_in import NODES, StandIn
 from tests.processes import Core
 from tests.tiny_tokenizers import BOS, EOS, write_tokenizer, write_wordpiece
 
@@ -104,3 +108,16 @@ def tiny_core(tiny_model, new_address):
 def fake_core(new_address):
     with Core.fake(new_address()) as core:
         yield core
+
+
+@pytest.fixture
+def ray_cluster(monkeypatch):
+    """Two nodes of a stand-in, or under `make test-ray` of Ray itself."""
+    if real_ray.VARIABLE in os.environ:
+        with contextlib.closing(real_ray.RealCluster(NODES)) as cluster:
+            monkeypatch.setenv("RAY_ADDRESS", cluster.address)
+            yield cluster
+    else:
+        monkeypatch.delenv("RAY_ADDRESS", raising=False)
+        monkeypatch.setitem(sys.modules, "ray", StandIn(NODES))
+        yield sys.modules["ray"]

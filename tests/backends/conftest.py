@@ -1,7 +1,7 @@
 """The conformance suite runs on every backend, and on every instruction set that this machine has.
 
 Its expected values come from numpy in float64, so all but the reference backend run without torch.
-Another folder can run it on another backend: it imports the tests and defines these fixtures.
+A subfolder runs it on another backend by importing the tests and overriding these fixtures.
 """
 
 from functools import partial

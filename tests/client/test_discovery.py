@@ -20,10 +20,10 @@ from engine_core import (
     SamplingParams,
 )
 from engine_core.client import discovery
-from tests.cluster.resolver import Resolver, free_port
 from tests.frontend.http.servers import Server, on_core
 from tests.frontend.http.test_workers import frozen, workers
 from tests.processes import COMMAND, Core, wait_until
+from tests.resolver import Resolver, free_port
 
 NAME = "cores.test"
 A, B, NOBODY = "127.0.0.2", "127.0.0.3", "127.0.0.4"

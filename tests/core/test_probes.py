@@ -8,10 +8,10 @@ import pytest
 
 from engine_core import ConfigError
 from engine_core.core.probes import Probes
-from tests.cluster.resolver import free_port
 from tests.frontend.http.servers import SLOW, Server, say
 from tests.frontend.http.test_workers import frozen, text
 from tests.processes import PATIENCE, wait_until
+from tests.resolver import free_port
 
 
 def test_a_loading_core_is_alive_but_not_ready():

@@ -19,9 +19,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import yaml
 
-from tests.cluster.resolver import Resolver, free_port
 from tests.frontend.http.servers import parse_events
 from tests.processes import COMMAND, PATIENCE, REAL_MODEL, ROOT, wait_until
+from tests.resolver import Resolver, free_port
 
 BODY = {"prompt": "a", "max_tokens": 100, "ignore_eos": True, "seed": 1, "stream": True}
 

@@ -15,7 +15,7 @@ from engine_core import (
     StructuredOutputsParams,
 )
 from engine_core.frontend import ray_data
-from tests.cluster import real_ray
+from tests.client.launch import real_ray
 from tests.tiny_tokenizers import EOS, SPECIALS
 
 PARAMS = SamplingParams(max_tokens=8, ignore_eos=True, seed=5)

@@ -4,7 +4,6 @@ import os
 from functools import partial
 from importlib.util import find_spec
 
-import numpy as np
 import pytest
 
 from tests.backends.traits import Traits
@@ -18,7 +17,7 @@ collect_ignore = [] if ON_GPU else ["test_on_gpu.py"]
 @pytest.fixture
 def device():
     from engine_core.backends.cuda.gpu import Gpu
-    from tests.cuda.interpreter import Interpreter
+    from tests.backends.cuda.interpreter import Interpreter
 
     return Gpu(0, 0.9) if ON_GPU else Interpreter()
 
@@ -53,16 +52,6 @@ def make_invariant_backend(make_backend):
 
 
 @pytest.fixture
-def backend(make_backend):
-    return make_backend()
-
-
-@pytest.fixture
 def traits():
     formats = ("float16", "float32", *["bfloat16"] * ON_GPU)
     return Traits(formats, narrows=True, slow=not ON_GPU)
-
-
-@pytest.fixture
-def random():
-    return np.random.default_rng(0)

@@ -14,8 +14,8 @@ from engine_core.backends.cuda.backend import CudaBackend
 from engine_core.backends.cuda.tiles import tiles_for
 from engine_core.backends.interface import Attention, ExpertsShape, HeadNorm, MatrixShape, Rotation
 from tests.backends.batches import Chunk, make_batch
-from tests.cuda.compiler import Compiler, spilled_bytes
-from tests.cuda.conftest import ON_GPU
+from tests.backends.cuda.compiler import Compiler, spilled_bytes
+from tests.backends.cuda.conftest import ON_GPU
 
 HIDDEN, INNER, VOCAB = 4096, 14336, 128256
 DRAW = Draw(0, 0, 0, 1, 0, 1, 0, (Allow(np.zeros(VOCAB // 32, np.int32)),))

@@ -12,7 +12,7 @@ from engine_core.backends.cuda.linear import CudaMatrix
 from engine_core.backends.interface import Attention
 from engine_core.proto.messages import AdapterRef
 from tests.backends.batches import Chunk, make_batch
-from tests.cuda.conftest import ON_GPU
+from tests.backends.cuda.conftest import ON_GPU
 from tests.runner.driving import Driver, request
 from tests.runner.test_overflow import LOUD, overflowing
 from tests.tiny_models import (

@@ -8,6 +8,8 @@ from types import SimpleNamespace
 
 import psutil
 
+NODES = {"127.0.0.1": {"CPU": 2}, "127.0.0.2": {"CPU": 2}}
+
 
 class RayError(Exception):
     pass

@@ -63,7 +63,7 @@ def main():
         kept = {name: os.environ[name] for name in ("PATH", "PYTHONPATH") if name in os.environ}
         environment = kept | SWITCHES | {"HOME": home, "RAY_TMPDIR": home}
         environment |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
-        tests = sorted(Path(__file__).parent.glob("test_ray*.py"))
+        tests = sorted(Path(__file__).parents[2].rglob("test_ray*.py"))
         status = subprocess.call(
             [sys.executable, "-m", "pytest", *tests, *sys.argv[1:]], env=environment
         )

@@ -9,9 +9,8 @@ from engine_core import LLM, ConfigError, EngineDeadError, LLMEngine, SamplingPa
 from engine_core.client.launch import ray as supervisor
 from engine_core.client.launch.ray import plan_resources
 from engine_core.proto.config import make_config
-from tests.cluster import real_ray
-from tests.cluster.conftest import NODES
-from tests.cluster.ray_stand_in import StandIn, listener
+from tests.client.launch import real_ray
+from tests.client.launch.ray_stand_in import NODES, StandIn, listener
 from tests.frontend.http.servers import Server, on_core
 from tests.frontend.http.test_workers import frozen, is_gone, workers
 from tests.processes import ROOT, wait_until
