@@ -24,7 +24,8 @@ from engine_core.frontend.outputs import (
 from engine_core.frontend.pipeline.lora import LoRARequest
 from engine_core.frontend.ray_data import BatchGenerator
 from engine_core.frontend.telemetry.stats import IterationStats, PrefixCacheMetrics, StatLogger
-from engine_core.proto.config import make_config as _make_config
+from engine_core.proto.config import PoolConfig as _PoolConfig
+from engine_core.proto.config import split_options as _split_options
 from engine_core.proto.errors import (
     ConfigError,
     ContextLengthError,
@@ -102,5 +103,10 @@ class LLMEngine(_LLMEngine):
         from engine_core.core.assembly import assemble_engine
         from engine_core.core.in_process import InProcessCore
 
-        engine = assemble_engine(_make_config(model=model, **options))
-        return cls._over(_CoreClient.over(lambda: InProcessCore(engine)), stat_logger)
+        config, pool, requests = _split_options(model=model, **options)
+        if pool != _PoolConfig():
+            raise ConfigError("in_process runs one core, and takes no options for several.")
+        engine = assemble_engine(config)
+        return cls._over(
+            lambda: _CoreClient.over(lambda: InProcessCore(engine)), stat_logger, requests
+        )

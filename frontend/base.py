@@ -9,7 +9,7 @@ import os
 import select
 import threading
 import weakref
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent import futures
 from typing import Any, Self, TypeVar
 
@@ -25,8 +25,13 @@ from engine_core.frontend.pipeline.tokenizer import Tokenizer
 from engine_core.frontend.telemetry.stats import PrefixCacheMetrics, StatLogger
 from engine_core.frontend.telemetry.tracing import check_tracing
 from engine_core.proto import checks
-from engine_core.proto.config import make_pool_config, split_options
-from engine_core.proto.errors import ConfigError, EngineDeadError
+from engine_core.proto.config import (
+    RequestConfig,
+    make_pool_config,
+    make_request_config,
+    split_options,
+)
+from engine_core.proto.errors import EngineDeadError
 from engine_core.proto.messages import AdapterRef
 from engine_core.proto.sampling_params import SamplingParams
 
@@ -41,14 +46,12 @@ class Frontend:
         model: str | os.PathLike[str],
         *,
         stat_logger: StatLogger | None = None,
-        allowed_media_domains: Collection[str] | None = None,
         **options: Any,
     ) -> None:
         """Launch cores and own them. `options` are the flags of `engine-core`, as keywords."""
-        hosts = _hosts(allowed_media_domains)
-        config, own = split_options(model=model, **options)
-        check_tracing(own.otlp_traces_endpoint)
-        self._attach(CoreClient.launch(config, own), stat_logger, hosts)
+        config, pool, requests = split_options(model=model, **options)
+        check_tracing(pool.otlp_traces_endpoint)
+        self._attach(lambda: CoreClient.launch(config, pool), stat_logger, requests)
 
     @classmethod
     def connect(
@@ -59,16 +62,19 @@ class Frontend:
         secret_file: str | os.PathLike[str] | None = None,
         otlp_traces_endpoint: str | None = None,
         stat_logger: StatLogger | None = None,
-        allowed_media_domains: Collection[str] | None = None,
+        **request_options: Any,
     ) -> Self:
-        """Attach to running cores, by default the one that `engine-core --model X` started."""
+        """Attach to running cores, by default the one that `engine-core --model X` started.
+        `request_options` are the fields of `RequestConfig`, such as `seed`."""
         options = make_pool_config(
             recovery_timeout=recovery_timeout,
             secret_file=secret_file,
             otlp_traces_endpoint=otlp_traces_endpoint,
         )
-        hosts = _hosts(allowed_media_domains)
-        return cls._over(CoreClient.connect(addresses, timeout, options), stat_logger, hosts)
+        requests = make_request_config(**request_options)
+        return cls._over(
+            lambda: CoreClient.connect(addresses, timeout, options), stat_logger, requests
+        )
 
     @property
     def max_model_len(self) -> int:
@@ -96,7 +102,9 @@ class Frontend:
         """A conversation as a prompt, for any method that takes one. A control token that is
         typed into a message, such as `<|im_end|>`, is text unless `allow_control_tokens`."""
         allow = checks.flag("allow_control_tokens", allow_control_tokens)
-        source = None if chat_template is None else checks.text("chat_template", chat_template)
+        source = (
+            self._template if chat_template is None else checks.text("chat_template", chat_template)
+        )
         messages, images = take_images(messages)
         chat = Chat(
             messages=messages,
@@ -125,17 +133,25 @@ class Frontend:
 
     @classmethod
     def _over(
-        cls, client: CoreClient, stat_logger: StatLogger | None, media_hosts: Collection[str] = ()
+        cls,
+        open_core: Callable[[], CoreClient],
+        stat_logger: StatLogger | None,
+        requests: RequestConfig | None = None,
     ) -> Self:
         frontend = cls.__new__(cls)
-        frontend._attach(client, stat_logger, media_hosts)
+        frontend._attach(open_core, stat_logger, requests or RequestConfig())
         return frontend
 
     def _attach(
-        self, client: CoreClient, stat_logger: StatLogger | None, media_hosts: Collection[str]
+        self,
+        open_core: Callable[[], CoreClient],
+        stat_logger: StatLogger | None,
+        requests: RequestConfig,
     ) -> None:
+        self._template = requests.read_chat_template()  # before a model takes its time to load
+        client = open_core()
         try:
-            self._pipeline = Pipeline(client, stat_logger, media_hosts)
+            self._pipeline = Pipeline(client, stat_logger, requests)
         except BaseException:
             client.close()
             raise
@@ -146,13 +162,6 @@ class Frontend:
 
     def _start(self) -> None:
         """Set up what a kind of frontend keeps beside its pipeline."""
-
-
-def _hosts(domains: Any) -> tuple[str, ...]:
-    listed = isinstance(domains, list | tuple | set | frozenset)
-    if domains is not None and not (listed and all(isinstance(each, str) for each in domains)):
-        raise ConfigError(f"allowed_media_domains must be a list of hosts, but got {domains!r}.")
-    return tuple(domains or ())
 
 
 class BlockingFrontend(Frontend, BlockingControls):

@@ -1,17 +1,29 @@
-"""The core's options. Each is declared here once; its flag and its keyword come from the field."""
+"""The engine's options. Each is declared here once, and gives both a flag and a keyword."""
 
+import functools
 import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
-from msgspec import Meta
+from msgspec import Meta, inspect
 
+from engine_core.proto import vllm_options
 from engine_core.proto.errors import ConfigError
 from engine_core.proto.limits import MAX_DEADLINE_MS
 
 S = TypeVar("S", bound=msgspec.Struct)
 
 SECRET_FILE_HELP = "a file with the shared secret for tcp (default: $ENGINE_CORE_SECRET)"
+
+
+SEVERAL = {"action": "extend", "nargs": "+"}
+"""As a field's `Meta.extra`, it lets one flag take several values."""
+
+
+def _name(description: str) -> Meta:
+    return Meta(min_length=1, description=description)
 
 
 def _count(description: str) -> Meta:
@@ -25,6 +37,25 @@ def _deadline(description: str) -> Meta:
 class EngineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     model: Annotated[str, Meta(min_length=1, description="a Hugging Face model name or a folder")]
     revision: Annotated[str, Meta(description="the model's branch, tag or commit")] | None = None
+    tokenizer: (
+        Annotated[str, _name("take the tokenizer and chat template from this model or folder")]
+        | None
+    ) = None
+    tokenizer_revision: Annotated[str, _name("the tokenizer's branch, tag or commit")] | None = None
+    download_dir: (
+        Annotated[str, _name("where models are downloaded to (default: Hugging Face's cache)")]
+        | None
+    ) = None
+    hf_overrides: (
+        Annotated[dict[str, Any], Meta(description="changes to the model's config.json")] | None
+    ) = None
+    generation_config: Annotated[
+        str,
+        _name("sampling defaults: 'auto' for the model's, 'vllm' for none, or a folder"),
+    ] = "auto"
+    override_generation_config: (
+        Annotated[dict[str, Any], Meta(description="changes to those sampling defaults")] | None
+    ) = None
     load_format: Annotated[
         Literal["auto", "safetensors", "dummy"],
         Meta(description="'dummy' makes random weights and needs only config.json"),
@@ -214,6 +245,70 @@ class PoolConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_field
     ) = None
 
 
+class ModalityLimit(msgspec.Struct, frozen=True):
+    """The long form of a limit. vLLM's other keys only size the inputs that it profiles with."""
+
+    count: Annotated[int, Meta(ge=0)] | None = None
+
+
+class RequestConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """What a frontend fills in, and what it allows, in each request."""
+
+    seed: (
+        Annotated[
+            int,
+            Meta(ge=0, le=2**63 - 1, description="make requests that have no seed repeatable"),
+        ]
+        | None
+    ) = None
+    chat_template: (
+        Annotated[str, Meta(description="a Jinja file or text that replaces the chat template")]
+        | None
+    ) = None
+    default_chat_template_kwargs: (
+        Annotated[dict[str, Any], Meta(description="defaults for the chat template's variables")]
+        | None
+    ) = None
+    limit_mm_per_prompt: (
+        Annotated[
+            dict[Literal["image", "video", "audio"], Annotated[int, Meta(ge=0)] | ModalityLimit],
+            Meta(description="""the most images in a prompt, as {"image": 4}"""),
+        ]
+        | None
+    ) = None
+    mm_processor_kwargs: (
+        Annotated[dict[str, Any], Meta(description="defaults for how images are resized")] | None
+    ) = None
+    allowed_media_domains: (
+        Annotated[
+            list[Annotated[str, Meta(min_length=1)]],
+            Meta(
+                description="hosts from which images may be fetched (default: none)",
+                extra=SEVERAL | {"metavar": "HOST"},
+            ),
+        ]
+        | None
+    ) = None
+
+    @property
+    def max_images(self) -> int | None:
+        limit = (self.limit_mm_per_prompt or {}).get("image")
+        return limit.count if isinstance(limit, ModalityLimit) else limit
+
+    def read_chat_template(self) -> str | None:
+        """The template's text. The option is that text if it has Jinja's braces and is no file."""
+        given = self.chat_template
+        if given is None or ("{" in given and not os.path.exists(given)):
+            return given
+        try:
+            return Path(given).read_text("utf-8-sig")
+        except OSError as error:
+            problem = f"cannot be read: {error.strerror}"
+        except UnicodeDecodeError as error:
+            problem = f"is not UTF-8 (see byte {error.start}). Save it as UTF-8"
+        raise ConfigError(f"--chat-template {given} {problem}.")
+
+
 def make_config(**options: Any) -> EngineConfig:
     return _checked(EngineConfig, options)
 
@@ -222,20 +317,64 @@ def make_pool_config(**options: Any) -> PoolConfig:
     return _checked(PoolConfig, options)
 
 
-def split_options(**options: Any) -> tuple[EngineConfig, PoolConfig]:
-    """A launching frontend's options, as those for its cores and its own."""
-    own = {name: options.pop(name) for name in PoolConfig.__struct_fields__ if name in options}
-    return make_config(**options), make_pool_config(**own)
+def split_options(**keywords: Any) -> tuple[EngineConfig, PoolConfig, RequestConfig]:
+    """A launching frontend's keywords, which may be vLLM's, as its cores' options and its own."""
+    translation = vllm_options.translate(keywords, own=())
+    if translation.refusals:
+        raise ConfigError(" ".join(translation.refusals))
+    options = translation.options
+    pool, requests = (
+        {name: options.pop(name) for name in struct.__struct_fields__ if name in options}
+        for struct in (PoolConfig, RequestConfig)
+    )
+    configs = make_config(**options), make_pool_config(**pool), make_request_config(**requests)
+    translation.log_ignored()
+    return configs
+
+
+def make_request_config(**options: Any) -> RequestConfig:
+    return _checked(RequestConfig, options)
+
+
+def field_type(field: inspect.Field) -> inspect.Metadata:
+    """An option's type and description, without its `| None`."""
+    annotated = field.type.types[0] if isinstance(field.type, inspect.UnionType) else field.type
+    assert isinstance(annotated, inspect.Metadata)
+    return annotated
+
+
+@functools.cache
+def choices_of(struct: type[msgspec.Struct]) -> dict[str, tuple[Any, ...]]:
+    """The values that each option may have, if it has only a few."""
+    described = inspect.type_info(struct)
+    assert isinstance(described, inspect.StructType)
+    kinds = {field.name: field_type(field).type for field in described.fields}
+    return {name: k.values for name, k in kinds.items() if isinstance(k, inspect.LiteralType)}
+
+
+def unknown_choices(
+    options: Mapping[str, Any],
+    choices: Mapping[str, tuple[Any, ...]],
+    spell: Callable[[str], str] = str,
+) -> list[str]:
+    """A sentence for each option whose value is not one of its `choices`."""
+    return [
+        f"{spell(name)} {value!r} is not supported. Choose from {', '.join(choices[name])}."
+        for name, value in options.items()
+        if name in choices and isinstance(value, str) and value not in choices[name]
+    ]
 
 
 def _checked(kind: type[S], options: dict[str, Any]) -> S:
     """msgspec checks constraints only when converting."""
     options = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in options.items()}
+    if unknown := unknown_choices(options, choices_of(kind)):
+        raise ConfigError(f"Bad engine option: {' '.join(unknown)}")
     try:
         config = msgspec.convert(options, kind)
         msgspec.json.encode(config)
         return config
     except UnicodeEncodeError as error:
         raise ConfigError(f"Bad engine option: {error.object!r} is not valid Unicode.") from None
-    except msgspec.ValidationError as error:
+    except (msgspec.ValidationError, TypeError) as error:  # the latter for what JSON cannot hold
         raise ConfigError(f"Bad engine option: {error}".replace("$.", "")) from None

@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Meta
 
 from engine_core.cli.options import add_core_choice, add_flags, given_flags
+from engine_core.cli.parser import Parser
 from engine_core.frontend.llm import LLM
 from engine_core.frontend.pipeline.prompts import Prompt
 from engine_core.proto.errors import EngineUnavailableError
@@ -32,7 +33,7 @@ class SamplingFlags(msgspec.Struct):
     ignore_eos: Annotated[bool, Meta(description="go on past the end of the answer")] | None = None
 
 
-def add_answer_flags(parser: argparse.ArgumentParser) -> None:
+def add_answer_flags(parser: Parser) -> None:
     parser.add_argument("--system", metavar="TEXT", help="a system message")
     add_flags(parser, SamplingFlags, "sampling (what is not given follows the model's advice)")
     add_core_choice(parser)

@@ -5,12 +5,13 @@ import sys
 from pathlib import Path
 
 from engine_core.cli.options import add_core_choice, add_flags, open_core, read_flags
+from engine_core.cli.parser import Parser
 from engine_core.frontend.api.config import ModelOptions
 from engine_core.frontend.telemetry.terminal import printable
 from engine_core.proto.errors import ConfigError
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: Parser) -> None:
     for short, name, meaning in (
         ("-i", "--input-file", "the requests, as JSON, one a line"),
         ("-o", "--output-file", "where rows go; ids that it has answers for are not run again"),

@@ -17,6 +17,7 @@ from engine_core.cli.options import (
     open_frontend,
     read_flags,
 )
+from engine_core.cli.parser import Parser
 from engine_core.cli.reports import STDOUT, check_writable, open_console, write_json
 from engine_core.frontend.api.config import Text
 from engine_core.proto.config import EngineConfig
@@ -42,7 +43,7 @@ class UrlFlags(msgspec.Struct):
     ) = None
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: Parser) -> None:
     parser.add_argument(
         "workloads", nargs="*", metavar="WORKLOAD", help=f"{NAMES} (default: all but poisson)"
     )

@@ -11,6 +11,7 @@ from engine_core.cli.answering import (
     sampling_params,
 )
 from engine_core.cli.options import open_frontend
+from engine_core.cli.parser import Parser
 from engine_core.frontend.chat.template import preloading_renderer
 from engine_core.frontend.llm import LLM
 from engine_core.proto.errors import (
@@ -21,7 +22,7 @@ from engine_core.proto.errors import (
 )
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: Parser) -> None:
     parser.add_argument(
         "--allow-control-tokens",
         action="store_true",

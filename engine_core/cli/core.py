@@ -5,13 +5,14 @@ import logging
 from functools import partial
 
 from engine_core.cli.options import add_flags, given_flags
+from engine_core.cli.parser import Parser
 from engine_core.proto.address import is_tcp, resolve_address
 from engine_core.proto.config import SECRET_FILE_HELP, EngineConfig, make_config
 from engine_core.proto.errors import ConfigError
 from engine_core.proto.secret import read_keys
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: Parser) -> None:
     parser.add_argument(
         "--address",
         help="ipc://PATH or tcp://HOST:PORT (default: a socket that is private to you)",
@@ -21,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--probe-port", type=int, metavar="N", help="answer GET /health and /ready on this port"
     )
     add_flags(parser, EngineConfig, "the core")
+    parser.add_vllm_flags()
 
 
 def run(args: argparse.Namespace) -> None:

@@ -10,13 +10,14 @@ from engine_core.cli.answering import (
     sampling_params,
 )
 from engine_core.cli.options import open_frontend
+from engine_core.cli.parser import Parser
 from engine_core.frontend.chat.template import preloading_renderer
 from engine_core.frontend.llm import LLM
 from engine_core.proto import checks
 from engine_core.proto.errors import ConfigError
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: Parser) -> None:
     parser.add_argument("prompt", metavar="PROMPT")
     parser.add_argument("--raw", action="store_true", help="continue the text: no chat template")
     add_answer_flags(parser)

@@ -16,21 +16,24 @@ COMMANDS = {
     "generate": "stream one answer",
     "chat": "talk with a model",
     "serve": "serve the OpenAI API over HTTP",
-    "batch": "answer a file of requests in OpenAI's batch format",
+    "batch": "answer a file of requests in OpenAI's batch format (also: run-batch)",
     "status": "show each core's state, load and speed",
     "bench": "measure the speed of a core or of any OpenAI-compatible server",
     "simulate": "predict latency under load, and find how many cores some traffic needs",
 }
 
+VLLM_COMMANDS = {"run-batch": "batch"}
+
 
 def main() -> int:
     words = sys.argv[1:]
-    command = words.pop(0) if words and words[0] in COMMANDS else None
+    command = words.pop(0) if words and words[0] in COMMANDS | VLLM_COMMANDS else None
+    command = command and VLLM_COMMANDS.get(command, command)
     module = import_module(f"engine_core.cli.{command or 'core'}")
     parser = _parser(command)
     module.add_arguments(parser)
-    args = parser.parse_args(words)
     logging.basicConfig(format=LOG_FORMAT)
+    args = parser.read(words)
     try:
         module.run(args)
     except EngineError as error:
@@ -44,7 +47,7 @@ def main() -> int:
     return 0
 
 
-def _parser(command: str | None) -> argparse.ArgumentParser:
+def _parser(command: str | None) -> Parser:
     if command:
         return Parser(f"engine-core {command}", description=COMMANDS[command])
     listing = "\n".join(f"  {name:<10}{summary}" for name, summary in COMMANDS.items())

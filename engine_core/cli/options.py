@@ -7,36 +7,37 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import inspect
 
+from engine_core.cli.parser import Parser, flag_of
 from engine_core.client.core_client import CoreClient
 from engine_core.frontend.base import Frontend
 from engine_core.frontend.telemetry.tracing import check_tracing
-from engine_core.proto.config import EngineConfig, PoolConfig, make_config
+from engine_core.proto.config import EngineConfig, PoolConfig, choices_of, field_type, make_config
 from engine_core.proto.errors import ConfigError
+from engine_core.proto.vllm_options import parse_size
 
 F = TypeVar("F", bound=Frontend)
 S = TypeVar("S", bound=msgspec.Struct)
 
-_PARSERS: dict[type, type] = {inspect.IntType: int, inspect.FloatType: float, inspect.StrType: str}
 
-
-def add_flags(parser: argparse.ArgumentParser, struct: type[msgspec.Struct], title: str) -> None:
+def add_flags(parser: Parser, struct: type[msgspec.Struct], title: str) -> None:
     """A flag that is not given stays out of the namespace, so the struct's default applies. A
     field's `Meta.extra` goes to argparse."""
     group = parser.add_argument_group(title)
     described = inspect.type_info(struct)
     assert isinstance(described, inspect.StructType)
     for field in described.fields:
-        annotated = field.type.types[0] if isinstance(field.type, inspect.UnionType) else field.type
-        assert isinstance(annotated, inspect.Metadata) and annotated.extra_json_schema
+        annotated = field_type(field)
+        assert annotated.extra_json_schema
         description = annotated.extra_json_schema["description"]
         if field.default not in (None, msgspec.NODEFAULT):
             description += f" (default: {field.default})"
+        parsing = _parsing(annotated.type) | (annotated.extra or {})
+        if field.name == "max_model_len":
+            parsing["type"] = _integer_or_auto
         group.add_argument(
-            _flag(field.name),
-            default=argparse.SUPPRESS,
-            help=description,
-            **_parsing(annotated.type) | (annotated.extra or {}),
+            flag_of(field.name), default=argparse.SUPPRESS, help=description, **parsing
         )
+    parser.choices |= choices_of(struct)
 
 
 def given_flags(args: argparse.Namespace, struct: type[msgspec.Struct]) -> dict[str, Any]:
@@ -48,34 +49,45 @@ def read_flags(args: argparse.Namespace, struct: type[S]) -> S:
     try:
         return msgspec.convert(given_flags(args, struct), struct)
     except msgspec.ValidationError as error:
-        problem, _, name = str(error).partition(" - at `$.")
-        raise ConfigError(f"Bad {_flag(name.rstrip('`'))}: {problem}.") from None
+        problem, _, name = str(error).replace("`key` in ", "").partition(" - at `$.")
+        raise ConfigError(f"Bad {flag_of(name.rstrip('`'))}: {problem}.") from None
     except UnicodeEncodeError as error:
         raise ConfigError(f"Bad option: {error.object!r} is not valid Unicode.") from None
 
 
 def list_flags(fields: Iterable[str]) -> str:
     """As a user types them, for a message."""
-    return ", ".join(map(_flag, fields))
-
-
-def _flag(field: str) -> str:
-    return "--" + field.replace("_", "-")
+    return ", ".join(map(flag_of, fields))
 
 
 def _parsing(kind: inspect.Type) -> dict[str, Any]:
     if isinstance(kind, inspect.BoolType):
         return {"action": argparse.BooleanOptionalAction}
     if isinstance(kind, inspect.LiteralType):
-        return {"choices": kind.values}
+        return {"metavar": "{" + ",".join(map(str, kind.values)) + "}"}
+    if isinstance(kind, inspect.DictType):
+        return {"action": "json", "metavar": "JSON"}
     if isinstance(kind, inspect.ListType):
         return {"action": "append", **_parsing(kind.item_type)}
-    parse = _PARSERS[type(kind)]
-    return {"type": parse, "metavar": "TEXT" if parse is str else "N"}
+    if isinstance(kind, inspect.StrType):
+        return {"metavar": "TEXT"}
+    return {"type": _integer if isinstance(kind, inspect.IntType) else float, "metavar": "N"}
 
 
-def add_core_choice(parser: argparse.ArgumentParser) -> None:
-    """The flags of a frontend, which either launches a core or attaches to one."""
+def _integer(text: str) -> int:
+    try:
+        return parse_size(text)
+    except ValueError:
+        wanted = "a whole number, or a size such as 32k (32,000), 32K (32,768) or 1.5g"
+        raise argparse.ArgumentTypeError(f"takes {wanted}, but got {text!r}.") from None
+
+
+def _integer_or_auto(text: str) -> int:
+    return -1 if text.lower() == "auto" else _integer(text)
+
+
+def add_core_choice(parser: Parser) -> None:
+    """The last flags of a frontend, which either launches a core or attaches to one."""
     parser.add_argument(
         "--connect",
         metavar="ADDRESS",
@@ -85,6 +97,7 @@ def add_core_choice(parser: argparse.ArgumentParser) -> None:
     )
     add_flags(parser, PoolConfig, "the cores")
     add_flags(parser, EngineConfig, "launching a core")
+    parser.add_vllm_flags()
 
 
 def open_frontend(kind: type[F], args: argparse.Namespace, **keywords: Any) -> F:

@@ -1,17 +1,202 @@
-"""The commands' argument parser. Where argparse would keep a flag's last value, this refuses it."""
+"""The commands' argument parser. It reads a command line as vLLM does, with two exceptions: a flag
+cannot be abbreviated, and where argparse would keep a flag's last value, this refuses the pair.
+"""
 
 import argparse
-from typing import Any
+import difflib
+import json
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any, NoReturn
 
-_SECRETS = ("api_key",)
+from engine_core.proto import vllm_options
+from engine_core.proto.config import unknown_choices
+from engine_core.proto.errors import ConfigError
+
+_SECRETS = ("api_key", "hf_token")
+
+_FLAG = re.compile(r"(--?[A-Za-z][\w-]*)((?:\.[\w-]+)*)(\+?)(?:=(.*))?", re.DOTALL)
+"""The name, any keys within its JSON object, a `+` that makes the value a list, and the value."""
+
+_SWITCH_VALUES = {
+    **dict.fromkeys(("true", "yes", "on", "1"), True),
+    **dict.fromkeys(("false", "no", "off", "0"), False),
+}
+
+
+def flag_of(name: str) -> str:
+    option, dot, key = name.partition(".")
+    return "--" + option.replace("_", "-") + dot + key
 
 
 class Parser(argparse.ArgumentParser):
+    """It reads one command line, with `read`."""
+
     def __init__(self, prog: str, **options: Any) -> None:
         # No abbreviations: a new flag would make an old script's ambiguous.
         super().__init__(prog, allow_abbrev=False, **options)
         self.register("action", None, _Value)
+        self.register("action", "json", _JsonObject)
+        self.register("action", "json_list", _JsonList)
         self.register("action", argparse.BooleanOptionalAction, _Switch)
+        self.choices: dict[str, tuple[Any, ...]] = {}  # checked once vLLM's values are renamed
+        self._own: set[str] | None = None  # the command's options, if it takes vLLM's as well
+
+    def add_vllm_flags(self) -> None:
+        """Also take `--config` and vLLM's flags. Call it after adding the command's own."""
+        self.add_argument("--config", metavar="FILE", help="a YAML file of flags, which these beat")
+        self._own = {action.dest for action in self._actions}
+        hidden: dict[str, Any] = {"default": argparse.SUPPRESS, "help": argparse.SUPPRESS}
+        for name, option in vllm_options.OPTIONS.items():
+            if name in self._own:
+                continue
+            if option.is_switch:
+                self.add_argument(flag_of(name), action=argparse.BooleanOptionalAction, **hidden)
+            elif name in ("speculative_config", "rope_scaling"):
+                self.add_argument(flag_of(name), action="json", **hidden)
+            elif name.endswith("_sizes") or name in ("logits_processors", "served_model_name"):
+                self.add_argument(flag_of(name), action="extend", nargs="+", **hidden)
+            elif name.endswith("_config") or name in vllm_options.IGNORED_OPTIONS:
+                self.add_argument(flag_of(name), action="append", **hidden)
+            else:
+                self.add_argument(flag_of(name), type=_json_or_text, **hidden)
+
+    def read(self, words: Sequence[str]) -> argparse.Namespace:
+        """The command's own options, with vLLM's turned into those."""
+        typed = list(self._standard_words(words))
+        args, unknown = self.parse_known_args([*self._words_from_file(typed), *typed])
+        given = vars(args)
+        self._settle_model(given, typed)
+        own = given.keys() if self._own is None else self._own
+        result = vllm_options.translate(given, own, flag_of)
+        problems = result.refusals + unknown_choices(result.options, self.choices, flag_of)
+        problems += (
+            f"This command has no {flag_of(name)}." for name in result.options.keys() - own
+        )
+        if unknown:
+            problems.append(self._describe_unknown(unknown))
+        if problems:
+            self.error("\n  ".join(problems))
+        result.log_ignored()
+        return argparse.Namespace(**result.options)
+
+    def error(self, message: str) -> NoReturn:
+        """Without the usage, which would fill the screen."""
+        self.exit(2, f"{self.prog}: error: {message}\nSee `{self.prog} --help`.\n")
+
+    def _standard_words(self, words: Sequence[str]) -> Iterator[str]:
+        """Spells each flag as argparse knows it. `--x.key 1` becomes `--x={"key": 1}`."""
+        rest = iter(words)
+        for word in rest:
+            if word == "--":
+                yield from (word, *rest)
+                return
+            match = _FLAG.fullmatch(re.sub(r"^-O(?=\d)", "-O=", word))
+            if not match or not (flag := self._known_flag(match[1])):
+                yield word
+            elif match[2]:
+                text = next(rest, None) if match[4] is None else match[4]
+                if text is None or text.startswith("--"):
+                    self.error(f"argument {word}: expected one argument")
+                if not isinstance(self._action(flag), _JsonObject) and self._is_own(flag):
+                    self.error(f"argument {flag}: has no keys, but got {match[2][1:]!r}")
+                value = text.split(",") if match[3] else _json_or_text(text)
+                for key in reversed(match[2].split(".")[1:]):
+                    value = {key: value}
+                yield f"{flag}={json.dumps(value)}"
+            else:
+                yield flag + word[len(match[1]) :] if match[4] is None else f"{flag}={match[4]}"
+
+    def _known_flag(self, typed: str) -> str | None:
+        short = vllm_options.SHORT_FLAGS.get(typed)
+        flag = flag_of(short) if short else typed.replace("_", "-")
+        opposite = re.sub("^--disable-", "--no-enable-", flag)
+        return next(
+            (each for each in (flag, opposite) if each in self._option_string_actions), None
+        )
+
+    def _action(self, flag: str) -> argparse.Action:
+        return self._option_string_actions[flag]
+
+    def _is_own(self, flag: str) -> bool:
+        return self._own is None or self._action(flag).dest in self._own
+
+    def _named(self, words: list[str]) -> set[str]:
+        flags = {word.partition("=")[0] for word in words} & self._option_string_actions.keys()
+        return {self._action(flag).dest for flag in flags}
+
+    def _words_from_file(self, typed: list[str]) -> list[str]:
+        """The flags in the file of `--config`, less those that are also `typed`."""
+        named = self._named(typed)
+        if "config" not in named:
+            return []
+        from engine_core.cli.config_file import read_config_file  # few runs need YAML
+
+        finder = Parser(self.prog, add_help=False)
+        finder.add_argument("--config")
+        try:
+            entries = read_config_file(finder.parse_known_args(typed)[0].config)
+        except ConfigError as error:
+            self.error(str(error))
+        words = []
+        for name, values, place in entries:
+            flag = self._known_flag(name if name.startswith("-") else f"--{name}")
+            flag = flag or self._known_flag(f"-{name}")
+            if flag in (None, "--config", "--help", "-h"):
+                self.error(f"{place}: there is no option {name!r}.{self._suggestion(name)}")
+            assert flag
+            if self._action(flag).dest not in named:
+                words += self._entry_words(flag, values, place)
+        return words
+
+    def _entry_words(self, flag: str, values: list[str], place: str) -> list[str]:
+        action = self._action(flag)
+        if not values and action.dest == "api_key":  # it may be a secret that failed to load
+            self.error(f"{place}: {flag[2:]} is empty.")
+        if action.nargs != 0 or not values:
+            return [f"{flag}={value}" for value in values]
+        if (on := _SWITCH_VALUES.get(" ".join(values).lower())) is None:
+            self.error(f"{place}: {flag[2:]} must be true or false, but got {' '.join(values)!r}.")
+        return [flag] if on else [each for each in action.option_strings if each != flag]
+
+    def _settle_model(self, given: dict[str, Any], typed: list[str]) -> None:
+        """A positional MODEL stands for `--model`, and beats that of a file."""
+        if "positional_model" not in given:
+            return
+        if (model := given.pop("positional_model")) is not None:
+            if "model" in self._named(typed) and given["model"] != model:
+                self.error(f"The model is both {model!r} and {given['model']!r}. Leave one out.")
+            given["model"] = model
+        elif "model" not in given and not given.get("connect"):
+            # The model's name would become a key or an alias, for whatever core is running.
+            for flag in ("--api-key", "--served-model-name"):
+                if len(given.get(self._action(flag).dest, ())) > 1 and typed.count(flag) == 1:
+                    self.error(
+                        f"{flag} took every word after it, and no model is left. Put the model "
+                        f"first. To use the running core instead, repeat {flag} for each value."
+                    )
+
+    def _describe_unknown(self, words: list[str]) -> str:
+        """It leaves out what may be the value of a misspelt flag, such as a key."""
+        flags = [word.partition("=")[0] for word in words if word.startswith("-")]
+        hint = self._suggestion(flags[0]) if flags else ""
+        return f"unrecognized arguments: {' '.join(flags or words)}.{hint}"
+
+    def _suggestion(self, typed: str) -> str:
+        close = difflib.get_close_matches(
+            flag_of(typed.lstrip("-").lower()), self._option_string_actions, n=1, cutoff=0.8
+        )
+        return f" Did you mean {close[0]}?" if close else ""
+
+
+def _json_or_text(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        try:
+            return vllm_options.parse_size(text)
+        except ValueError:
+            return text
 
 
 class _Value(argparse.Action):
@@ -25,6 +210,34 @@ class _Value(argparse.Action):
             raise argparse.ArgumentError(self, f"takes one value, but got {both}. Leave one out.")
         self._given = value
         setattr(args, self.dest, value)
+
+
+class _JsonObject(argparse.Action):
+    """Several objects are merged, so that each key can have a flag of its own."""
+
+    def __call__(self, _: Any, args: argparse.Namespace, text: Any, flag: Any = None) -> None:
+        if not isinstance(value := _json_or_text(text), dict):
+            wanted = """a JSON object, such as '{"key": 1}'"""
+            raise argparse.ArgumentError(self, f"takes {wanted}, but got {text!r}.")
+        setattr(args, self.dest, self._merged(getattr(args, self.dest, {}), value))
+
+    def _merged(self, old: Any, new: Any) -> Any:
+        if isinstance(old, dict) and isinstance(new, dict):
+            return old | {k: self._merged(old[k], v) if k in old else v for k, v in new.items()}
+        if old != new and not (isinstance(old, list) and isinstance(new, list)):
+            raise argparse.ArgumentError(self, f"has both {old!r} and {new!r}. Leave one out.")
+        return old if old == new else old + new
+
+
+class _JsonList(argparse.Action):
+    """A repeatable flag, whose value is one item or a JSON list of them."""
+
+    def __call__(self, _: Any, args: argparse.Namespace, text: Any, flag: Any = None) -> None:
+        items = _json_or_text(text) if text.lstrip().startswith("[") else [text]
+        if not isinstance(items, list):
+            wanted = """one value or a JSON list, such as '["a", "b"]'"""
+            raise argparse.ArgumentError(self, f"takes {wanted}, but got {text!r}.")
+        setattr(args, self.dest, [*getattr(args, self.dest, ()), *items])
 
 
 class _Switch(argparse.BooleanOptionalAction):

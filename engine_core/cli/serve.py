@@ -6,11 +6,14 @@ import os
 import signal
 
 from engine_core.cli.options import add_core_choice, add_flags, open_core, read_flags
+from engine_core.cli.parser import Parser
 from engine_core.frontend.api.config import ModelOptions
-from engine_core.frontend.http.options import API_KEY_VARIABLE, ServerOptions
+from engine_core.frontend.http.options import API_KEY_VARIABLES, ServerOptions
+from engine_core.proto.errors import ConfigError
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: Parser) -> None:
+    parser.add_argument("positional_model", nargs="?", metavar="MODEL", help="the same as --model")
     add_flags(parser, ServerOptions, "the server")
     add_flags(parser, ModelOptions, "the model, as clients see it")
     add_core_choice(parser)
@@ -22,8 +25,11 @@ def run(args: argparse.Namespace) -> None:
     from engine_core.frontend.http.worker_pool import serve_with_workers
 
     # An empty variable is refused like an empty flag: it may be a secret that failed to load.
-    if "api_key" not in args and API_KEY_VARIABLE in os.environ:
-        args.api_key = [os.environ[API_KEY_VARIABLE]]
+    variable = next((name for name in API_KEY_VARIABLES if name in os.environ), None)
+    if "api_key" not in args and variable:
+        if not os.environ[variable]:
+            raise ConfigError(f"${variable} is empty. Set it to a key, or unset it to need none.")
+        args.api_key = [os.environ[variable]]
     logging.getLogger("engine_core").setLevel(logging.INFO)
     options = read_flags(args, ServerOptions)
     options.check()

@@ -10,6 +10,7 @@ import msgspec
 from msgspec import Meta
 
 from engine_core.cli.options import add_flags, given_flags, list_flags, read_flags
+from engine_core.cli.parser import Parser
 from engine_core.cli.reports import STDOUT, check_writable, open_console, write_json, writing
 from engine_core.client.core_client import CoreClient
 from engine_core.proto.config import EngineConfig, PoolConfig, make_config, make_pool_config
@@ -94,7 +95,7 @@ LaunchFlags = msgspec.defstruct(
 SecretFlags = msgspec.defstruct("SecretFlags", _fields_of(PoolConfig, "secret_file"))
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: Parser) -> None:
     add_flags(parser, TrafficFlags, "the traffic")
     add_flags(parser, QuestionFlags, "the runs")
     add_flags(parser, Goal, "the goal")

@@ -14,7 +14,8 @@ from rich.console import Console, RenderableType
 from rich.live import Live
 
 from engine_core.cli.options import add_flags, read_flags
-from engine_core.frontend.http.options import API_KEY_VARIABLE
+from engine_core.cli.parser import Parser
+from engine_core.frontend.http.options import API_KEY_VARIABLE, API_KEY_VARIABLES
 from engine_core.frontend.telemetry.status import CoreReport, Report
 from engine_core.proto.config import SECRET_FILE_HELP, make_pool_config
 from engine_core.proto.errors import ConfigError, EngineDeadError
@@ -35,7 +36,7 @@ class StatusFlags(msgspec.Struct):
     ] = 2.0
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: Parser) -> None:
     parser.add_argument(
         "--connect",
         metavar="ADDRESS",
@@ -62,7 +63,7 @@ def _open(addresses: list[str], flags: StatusFlags) -> Source:
         return CoreSource(addresses, make_pool_config(secret_file=flags.secret_file))
     if addresses:
         raise ConfigError("Give either --url or --connect, and not both.")
-    key = flags.api_key or os.getenv(API_KEY_VARIABLE)
+    key = flags.api_key or next(filter(None, map(os.getenv, API_KEY_VARIABLES)), None)
     return ServerSource(flags.url, os.fsencode(key) if key else None, flags.timeout)
 
 

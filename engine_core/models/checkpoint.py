@@ -3,21 +3,38 @@
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from engine_core.models import hub
+from engine_core.models.hf_overrides import apply_overrides
+from engine_core.proto.config import EngineConfig
 from engine_core.proto.errors import ConfigError
-from engine_core.proto.model_files import MODEL_FILE_NAMES, SLOW_TOKENIZER_FILE_NAMES
+from engine_core.proto.model_files import (
+    MODEL_FILE_NAMES,
+    NAMED_TEMPLATES,
+    SLOW_TOKENIZER_FILE_NAMES,
+)
 
 MODULE_LIST = "modules.json"
 """What marks a sentence-transformers model."""
 
 WEIGHTS_FILE = "model.safetensors"
 _WEIGHT_INDEX = "model.safetensors.index.json"
+
+TOKENIZER_FILE_NAMES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    f"{NAMED_TEMPLATES}/*.jinja",
+    "chat_template.json",
+)
+"""Those of `MODEL_FILE_NAMES` that the `tokenizer` option takes from another folder."""
 
 # transformers asks for these whenever it loads a tokenizer, so a cache that it filled knows them.
 _ALWAYS_ASKED_FOR = ("config.json", "tokenizer_config.json", "tokenizer.json")
@@ -41,9 +58,26 @@ class Checkpoint:
     folder: Path
     download: hub.Download | None = None  # for a model on the hub
     with_weights: bool = True
+    hf_overrides: dict[str, Any] = field(default_factory=dict)  # changes to its config.json
+    other_tokenizer: Path | None = None  # a folder whose tokenizer replaces the model's
 
     @classmethod
-    def open(cls, model: str, revision: str | None, *, with_weights: bool) -> "Checkpoint":
+    def from_config(cls, config: EngineConfig) -> "Checkpoint":
+        tokenizer = _find_tokenizer(config)  # before the weights, which may take long to download
+        checkpoint = cls.open(
+            config.model,
+            config.revision,
+            with_weights=config.load_format != "dummy",
+            cache_dir=config.download_dir,
+        )
+        return replace(
+            checkpoint, hf_overrides=config.hf_overrides or {}, other_tokenizer=tokenizer
+        )
+
+    @classmethod
+    def open(
+        cls, model: str, revision: str | None, *, with_weights: bool, cache_dir: str | None = None
+    ) -> "Checkpoint":
         """A hub model that is complete in the local cache is opened without the network."""
 
         def collect(download: hub.Download) -> "Checkpoint":
@@ -59,7 +93,7 @@ class Checkpoint:
 
         if folder := hub.local_folder("model", model):
             return cls(model, folder, None, with_weights)._check(with_weights)
-        return hub.gather("model", model, revision, collect)
+        return hub.gather("model", model, revision, collect, cache_dir)
 
     def fetch(self, patterns: Sequence[str], optional: Sequence[str] = ()) -> None:
         """Brings more of a hub model's files into the folder, as `hub.Download` does."""
@@ -68,10 +102,9 @@ class Checkpoint:
 
     def read_json(self, name: str) -> dict[str, Any]:
         """The object in one of the model's files, or an empty one if there is no such file."""
-        content = read_json(self.folder / name, {})
-        if not isinstance(content, dict):
-            raise ConfigError(f"{self.folder / name} must hold a JSON object.")
-        return content
+        folder = self.other_tokenizer if name in TOKENIZER_FILE_NAMES else None
+        content = read_object((folder or self.folder) / name)
+        return apply_overrides(content, self.hf_overrides) if name == "config.json" else content
 
     @contextmanager
     def blaming(self, name: str) -> Iterator[None]:
@@ -81,7 +114,8 @@ class Checkpoint:
         except (msgspec.ValidationError, ConfigError) as error:
             kind = NotNativeError if isinstance(error, NotNativeError) else ConfigError
             cause = str(error).replace("$.", "")
-            raise kind(f"Cannot run {self.name!r}. In its {name}: {cause}") from None
+            changed = ", with hf_overrides" if self.hf_overrides and name == "config.json" else ""
+            raise kind(f"Cannot run {self.name!r}. In its {name}{changed}: {cause}") from None
 
     def weight_files(self) -> list[str]:
         if (self.folder / WEIGHTS_FILE).exists() or not (self.folder / _WEIGHT_INDEX).exists():
@@ -119,6 +153,37 @@ class Checkpoint:
                     "be a Transformer in the model's own folder."
                 )
         return ""
+
+
+def _find_tokenizer(config: EngineConfig) -> Path | None:
+    """The folder of the tokenizer that the options name, unless that is the model's own."""
+    name, revision = config.tokenizer or config.model, config.tokenizer_revision
+    if name == config.model and revision in (None, config.revision):
+        return None
+
+    def check(folder: Path) -> Path:
+        if not any(
+            (folder / each).is_file() for each in ("tokenizer.json", *SLOW_TOKENIZER_FILE_NAMES)
+        ):
+            raise ConfigError(f"The tokenizer {name!r} has no tokenizer.json or other vocabulary.")
+        return folder
+
+    def collect(download: hub.Download) -> Path:
+        folder = download(_ALWAYS_ASKED_FOR, optional=TOKENIZER_FILE_NAMES)
+        if not (folder / "tokenizer.json").exists():
+            download([], optional=SLOW_TOKENIZER_FILE_NAMES)
+        return check(folder)
+
+    if folder := hub.local_folder("tokenizer", name):
+        return check(folder)
+    return hub.gather("tokenizer", name, revision, collect, config.download_dir)
+
+
+def read_object(path: Path) -> dict[str, Any]:
+    """An empty one if there is no such file."""
+    if not isinstance(content := read_json(path, {}), dict):
+        raise ConfigError(f"{path} must hold a JSON object.")
+    return content
 
 
 def read_json(path: Path, if_absent: object) -> Any:

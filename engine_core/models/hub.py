@@ -36,9 +36,15 @@ def local_folder(kind: str, name: str) -> Path | None:
     return None
 
 
-def gather(kind: str, name: str, revision: str | None, collect: Callable[["Download"], T]) -> T:
+def gather(
+    kind: str,
+    name: str,
+    revision: str | None,
+    collect: Callable[["Download"], T],
+    cache_dir: str | None = None,
+) -> T:
     """Runs `collect` on the local cache, and with the hub only if that raises ConfigError."""
-    download = Download(kind, name, revision)
+    download = Download(kind, name, revision, cache_dir)
     download.cache_only = True
     try:
         return collect(download)
@@ -53,16 +59,25 @@ def gather(kind: str, name: str, revision: str | None, collect: Callable[["Downl
 class Download:
     """Gets files of one commit of a repository."""
 
-    def __init__(self, kind: str, name: str, revision: str | None) -> None:
+    def __init__(
+        self, kind: str, name: str, revision: str | None, cache_dir: str | None = None
+    ) -> None:
         from huggingface_hub import errors, snapshot_download
 
         self._kind, self._name, self._revision = kind, name, revision
+        self._cache_dir = cache_dir and os.path.abspath(os.path.expanduser(cache_dir))
         self.cache_only = False
         self._failure: str | None = None  # once the hub has failed, it is not asked again
         self._folder: Path | None = None  # it is named after the commit
         try:
             self._folder = Path(
-                snapshot_download(name, revision=revision, allow_patterns=[], local_files_only=True)
+                snapshot_download(
+                    name,
+                    revision=revision,
+                    cache_dir=self._cache_dir,
+                    allow_patterns=[],
+                    local_files_only=True,
+                )
             )
         except (errors.LocalEntryNotFoundError, errors.HFValidationError, OSError):
             logger.debug("The hub's cache does not have %s.", name)
@@ -112,12 +127,13 @@ class Download:
         from huggingface_hub import errors, get_cached_repo_tree, try_to_load_from_cache
 
         try:
-            listed = [each.path for each in get_cached_repo_tree(self._name, revision=folder.name)]
+            tree = get_cached_repo_tree(self._name, revision=folder.name, cache_dir=self._cache_dir)
+            listed = [each.path for each in tree]
         except errors.CachedRepoTreeNotFoundError:
             return [
                 name
                 for name in doubted
-                if try_to_load_from_cache(self._name, name, revision=folder.name) is None
+                if try_to_load_from_cache(self._name, name, self._cache_dir, folder.name) is None
             ]
         matching = (path for path in listed if any(fnmatchcase(path, each) for each in patterns))
         return [path for path in matching if not (folder / path).is_file()]
@@ -126,7 +142,9 @@ class Download:
         from huggingface_hub import snapshot_download
 
         revision = self._folder.name if self._folder else self._revision
-        folder = snapshot_download(self._name, revision=revision, allow_patterns=patterns)
+        folder = snapshot_download(
+            self._name, revision=revision, cache_dir=self._cache_dir, allow_patterns=patterns
+        )
         self._folder = Path(folder)
         return self._folder
 

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Annotated, Literal
 
 import msgspec
@@ -11,24 +10,19 @@ from msgspec import Meta
 from engine_core.client.core_client import CoreClient
 from engine_core.frontend.pipeline.lora import read_adapter
 from engine_core.proto import checks
+from engine_core.proto.config import SEVERAL, RequestConfig
 from engine_core.proto.errors import ConfigError, InvalidRequestError
 from engine_core.proto.messages import AdapterRef
 
 Text = Annotated[str, Meta(min_length=1)]
 
-_SEVERAL = {"action": "extend", "nargs": "+"}
 
-
-class ModelOptions(msgspec.Struct, frozen=True, kw_only=True):
+class ModelOptions(RequestConfig, frozen=True, kw_only=True):
     served_model_name: (
         Annotated[
             list[Text],
-            Meta(description="what requests call the model; repeatable (default: its own name)"),
+            Meta(description="what requests call the model (default: its own name)", extra=SEVERAL),
         ]
-        | None
-    ) = None
-    chat_template: (
-        Annotated[str, Meta(description="a Jinja file that replaces the model's chat template")]
         | None
     ) = None
     allow_control_tokens: Annotated[
@@ -53,17 +47,7 @@ class ModelOptions(msgspec.Struct, frozen=True, kw_only=True):
             list[Text],
             Meta(
                 description="LoRA adapters that requests choose by model name",
-                extra=_SEVERAL | {"metavar": "NAME=PATH"},
-            ),
-        ]
-        | None
-    ) = None
-    allowed_media_domains: (
-        Annotated[
-            list[Text],
-            Meta(
-                description="hosts from which images may be fetched (default: none)",
-                extra=_SEVERAL | {"metavar": "HOST"},
+                extra=SEVERAL | {"metavar": "NAME=PATH"},
             ),
         ]
         | None
@@ -85,17 +69,6 @@ class ModelOptions(msgspec.Struct, frozen=True, kw_only=True):
 
     def names(self, own_name: str) -> list[str]:
         return self.served_model_name or [own_name]
-
-    def read_chat_template(self) -> str | None:
-        if self.chat_template is None:
-            return None
-        try:
-            return Path(self.chat_template).read_text("utf-8-sig")
-        except OSError as error:
-            problem = f"cannot be read: {error.strerror}"
-        except UnicodeDecodeError as error:
-            problem = f"is not UTF-8 (see byte {error.start}). Save it as UTF-8"
-        raise ConfigError(f"--chat-template {self.chat_template} {problem}.")
 
 
 class ServingConfig(msgspec.Struct, frozen=True):

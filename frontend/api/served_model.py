@@ -9,13 +9,14 @@ from typing import Any
 
 import msgspec
 
-from engine_core.frontend.api.config import ServingConfig
+from engine_core.frontend.api.config import ModelOptions, ServingConfig
 from engine_core.frontend.api.errors import StatusError
 from engine_core.frontend.chat.template import ChatTemplate
 from engine_core.frontend.chat.turn import ChatModel
 from engine_core.frontend.pipeline.input_processor import PreparedRequest, RawRequest
 from engine_core.frontend.pipeline.pipeline import Pipeline
 from engine_core.frontend.pipeline.prompts import Prompt
+from engine_core.proto import checks
 from engine_core.proto.errors import ConfigError, InvalidRequestError
 from engine_core.proto.messages import AdapterRef
 from engine_core.proto.sampling_params import SamplingParams
@@ -46,7 +47,7 @@ class ServedModel:
             options.tool_call_parser,
             reasoning,
         )
-        _try_template(self.chat.template, options.chat_template)
+        _try_template(self.chat.template, options)
         _ = self.chat.markings  # a bad response template is found at start-up
 
     def choose(self, asked: str | None) -> tuple[str, AdapterRef | None]:
@@ -70,14 +71,22 @@ class ServedModel:
         defaults: dict[str, Any] = {"max_tokens": default_max_tokens} | self.inputs.model_defaults
         if (most := defaults["max_tokens"]) and isinstance(sampling.get("min_tokens"), int):
             defaults["max_tokens"] = max(most, sampling["min_tokens"])
-        params = SamplingParams(**defaults | sampling)
+        params = _capped(SamplingParams(**defaults | sampling), self.inputs.max_tokens_limit)
         _check_size(len(prompts) * params.n, params)
         raws = (RawRequest(label, prompt, params, priority, adapter=adapter) for prompt in prompts)
         requests = list(map(self.inputs.prepare, raws))
         if "max_tokens" in sampling:  # one who asks for a length is told that it cannot be had
             longest = max(len(each.request.prompt_token_ids) for each in requests)
-            check_context(longest, sampling["max_tokens"], self.info.max_model_len)
+            check_context(longest, params.max_tokens or 0, self.info.max_model_len)
         return requests
+
+
+def _capped(params: SamplingParams, limit: int | None) -> SamplingParams:
+    if limit is None or (params.max_tokens or limit + 1) <= limit:
+        return params
+    if params.min_tokens > limit:
+        checks.refuse("min_tokens", f"at most this server's limit of {limit}", params.min_tokens)
+    return params.clone(max_tokens=limit)
 
 
 def _check_size(num_sequences: int, params: SamplingParams) -> None:
@@ -91,14 +100,15 @@ def _check_size(num_sequences: int, params: SamplingParams) -> None:
         )
 
 
-def _try_template(template: ChatTemplate, path: str | None) -> None:
+def _try_template(template: ChatTemplate, options: ModelOptions) -> None:
     """Find a broken --chat-template now. This also spares the first chat a slow import."""
     question = "Is this a chat template?"
     try:
-        if question in template.render([{"role": "user", "content": question}]):
+        messages = [{"role": "user", "content": question}]
+        if question in template.render(messages, variables=options.default_chat_template_kwargs):
             return
         problem = "It leaves out the user's message. Is it a Jinja file, in UTF-8?"
     except InvalidRequestError as error:
         problem = str(error)
-    if path is not None:
-        raise ConfigError(f"--chat-template {path} does not work. {problem}")
+    if options.chat_template is not None:
+        raise ConfigError(f"--chat-template {options.chat_template} does not work. {problem}")

@@ -33,8 +33,7 @@ class Service:
     def __init__(
         self, client: CoreClient, serving: ServingConfig, stat_logger: StatLogger | None
     ) -> None:
-        hosts = serving.options.allowed_media_domains or ()
-        self._pipeline = Pipeline(client, stat_logger, hosts)
+        self._pipeline = Pipeline(client, stat_logger, serving.options)
         self.model = ServedModel(self._pipeline, serving)
         self.driver = AsyncPipeline(self._pipeline)
 

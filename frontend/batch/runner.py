@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import NoReturn
 
 import uvloop
+import xxhash
 from tqdm import tqdm
 
 from engine_core.client.core_client import CoreClient
@@ -169,6 +170,7 @@ class _Batch:
             job = await self._service.interpret(len(line.text), lambda: self._job(line))
             if is_streamed(job):
                 checks.refuse("stream", "false in a batch", True)
+            self._seed(job, line)
             async with self._memory.room_for(job) as states:
                 body = await self._service.answer(job, states)
         except EngineDeadError as error:
@@ -196,6 +198,17 @@ class _Batch:
         if entry.url not in OPENAI.endpoints:
             checks.refuse("url", " or ".join(OPENAI.endpoints), entry.url)
         return OPENAI.endpoints[entry.url](self._service.model, checked_body(entry.body))
+
+    def _seed(self, job: Job, line: Line) -> None:
+        """With `--seed`, a line's id decides its samples, so that a resumed run gives the same
+        answers. Counting a prompt's repeats, as a server does, would start again from 0."""
+        seed = self._service.model.prompts.config.seed
+        if seed is None or line.fields["body"].get("seed") is not None:
+            return
+        for index, request in enumerate(each.request for each in job.requests):
+            if not request.pooling_params:
+                name = repr((line.custom_id, index)).encode()
+                request.sampling_params.seed = xxhash.xxh3_64_intdigest(name, seed) >> 1
 
     def _write(self, row: Row) -> None:
         self._output.append(row)

@@ -15,7 +15,7 @@ from engine_core.proto.model_files import chat_templates, special_tokens
 Part = dict[str, str]
 
 # The renderer's own parameters. Passed as a template's variable, one could replace the template.
-_RESERVED = frozenset(
+RESERVED_VARIABLES = frozenset(
     {
         "add_generation_prompt",
         "chat_template",
@@ -65,7 +65,7 @@ class ChatTemplate:
                 f"This model has no chat template{named}. Supply one, or send a plain prompt.",
                 "messages",
             )
-        if reserved := _RESERVED.intersection(variables or ()):
+        if reserved := RESERVED_VARIABLES.intersection(variables or ()):
             checks.refuse("chat_template_kwargs", "free of reserved names", sorted(reserved))
         conversation = plain_messages(messages)
         if _takes_only_parts(source):

@@ -24,7 +24,7 @@ from engine_core.frontend.chat.readers import (
     PlainReader,
     Reader,
 )
-from engine_core.frontend.chat.template import ChatTemplate
+from engine_core.frontend.chat.template import RESERVED_VARIABLES, ChatTemplate
 from engine_core.frontend.pipeline.prompts import PromptReader, TokensPrompt
 from engine_core.frontend.pipeline.tokenizer import Tokenizer
 from engine_core.proto.errors import ConfigError, InvalidRequestError
@@ -48,6 +48,9 @@ class ChatModel:
         files, info = prompts.files, prompts.info
         self.template = ChatTemplate(files, template)
         self._prompts = prompts
+        self._default_variables = prompts.config.default_chat_template_kwargs or {}
+        if reserved := sorted(RESERVED_VARIABLES & self._default_variables.keys()):
+            raise ConfigError(f"default_chat_template_kwargs may not set {', '.join(reserved)}.")
         self._encoder = ChatEncoder(self.template, files, info, allow_control_tokens)
         source = self.template.source(with_tools=True) or ""
         self._shows_tools = bool(_TOOLS_VARIABLE.search(source))
@@ -63,7 +66,8 @@ class ChatModel:
     def prompt(self, chat: Chat, reader: PromptReader | None = None) -> TokensPrompt:
         """`reader` replaces the usual one, and with it the limit on a prompt's length."""
         messages = with_parsed_calls(plain_messages(chat.messages))
-        inputs = ChatInputs(messages, [tool.definition for tool in chat.tools], chat.variables)
+        variables = self._default_variables | dict(chat.variables or {})
+        inputs = ChatInputs(messages, [tool.definition for tool in chat.tools], variables)
         text, token_ids = self._encoder.encode(
             partial(self._render, chat), inputs, reader or self._prompts, chat.add_special_tokens
         )

@@ -44,6 +44,20 @@ class ApiKey:
         return hashlib.scrypt(self._key, salt=b"engine-core cache", n=2**14, r=8, p=1)
 
 
+class StripRootPath:
+    """Takes `--root-path` off a request's path, before the key or a route is checked. A path
+    without it is served too, since some proxies take it off themselves."""
+
+    def __init__(self, app: ASGIApp, root_path: str) -> None:
+        self._app = app
+        self._root_path = root_path
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["path"].startswith(f"{self._root_path}/"):
+            scope["path"] = scope["path"].removeprefix(self._root_path)
+        await self._app(scope, receive, send)
+
+
 class RequireApiKey:
     """On every path, including those that do not exist, but for the health probes and the page. A
     browser cannot send a key before it has the page, which holds no data."""

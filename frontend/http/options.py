@@ -6,9 +6,12 @@ import msgspec
 from msgspec import Meta
 
 from engine_core.frontend.api.config import Text
+from engine_core.proto.config import SEVERAL
 from engine_core.proto.errors import ConfigError
 
 API_KEY_VARIABLE = "ENGINE_CORE_API_KEY"
+API_KEY_VARIABLES = (API_KEY_VARIABLE, "VLLM_API_KEY")
+"""The first that is set holds the server's key."""
 
 
 class ServerOptions(msgspec.Struct, frozen=True, kw_only=True):
@@ -20,14 +23,20 @@ class ServerOptions(msgspec.Struct, frozen=True, kw_only=True):
     api_key: (
         Annotated[
             list[Text],
-            Meta(description=f"require this key; repeatable (default: ${API_KEY_VARIABLE})"),
+            Meta(
+                description=f"require one of these keys (default: ${API_KEY_VARIABLE}, or vLLM's)",
+                extra=SEVERAL,
+            ),
         ]
         | None
     ) = None
     allowed_origins: (
         Annotated[
             list[Text],
-            Meta(description="let pages from this origin, or '*', call the API; repeatable"),
+            Meta(
+                description="let pages from this origin, a JSON list, or '*' call the API",
+                extra={"action": "json_list"},
+            ),
         ]
         | None
     ) = None
@@ -41,6 +50,24 @@ class ServerOptions(msgspec.Struct, frozen=True, kw_only=True):
         ]
         | None
     ) = None
+    root_path: (
+        Annotated[str, Meta(description="also answer under this path, for a proxy that keeps it")]
+        | None
+    ) = None
+    ssl_certfile: Annotated[Text, Meta(description="serve HTTPS with this certificate")] | None = (
+        None
+    )
+    ssl_keyfile: Annotated[Text, Meta(description="its key, if that is in a file apart")] | None = (
+        None
+    )
+    ssl_ca_certs: Annotated[Text, Meta(description="the CAs of clients' certificates")] | None = (
+        None
+    )
+    ssl_cert_reqs: Annotated[
+        int,
+        Meta(ge=0, le=2, description="a client's certificate is 0 unused, 1 optional, 2 needed"),
+    ] = 0
+    ssl_ciphers: Annotated[Text, Meta(description="OpenSSL's list, for TLS 1.2")] | None = None
     allow_runtime_lora_updating: Annotated[
         bool, Meta(description="let clients load and unload LoRA adapters, from any path")
     ] = False

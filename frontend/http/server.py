@@ -22,6 +22,7 @@ from engine_core.frontend.api.answer_memory import AnswerMemory
 from engine_core.frontend.api.config import ModelOptions, ServingConfig, open_serving
 from engine_core.frontend.api.service import Service
 from engine_core.frontend.http import port
+from engine_core.frontend.http.access import StripRootPath
 from engine_core.frontend.http.admission import Admission
 from engine_core.frontend.http.app import AppState, build_app
 from engine_core.frontend.http.options import ServerOptions
@@ -47,7 +48,7 @@ def serve(
         open_serving(open_core, model_options) as (client, serving),
     ):
         state = open_app_state(client, options, serving)
-        announce = partial(port.announce, listener, state.service.model.names[0])
+        announce = partial(port.announce, listener, options, state.service.model.names[0])
         Server(state, listener, announce).run_until_stopped()
 
 
@@ -76,8 +77,11 @@ class Server(uvicorn.Server):
     def __init__(
         self, state: AppState, listener: socket.socket, on_ready: Callable[[], object]
     ) -> None:
+        app = build_app(state, listener.getsockname()[0])
+        if root_path := (state.options.root_path or "").strip("/"):
+            app = StripRootPath(app, f"/{root_path}")
         config = uvicorn.Config(
-            build_app(state, listener.getsockname()[0]),
+            app,
             http=BoundedProtocol,
             ws="none",
             lifespan="off",
@@ -90,6 +94,8 @@ class Server(uvicorn.Server):
             backlog=port.BACKLOG,
             timeout_keep_alive=KEEP_ALIVE_SECONDS,
         )
+        config.load()
+        config.ssl = port.tls_context(state.options)
         super().__init__(config)
         self._state = state
         self._listener = listener

@@ -7,6 +7,7 @@ those that were queued for a killed one. The parent itself is on no request's pa
 
 import asyncio
 import contextlib
+import itertools
 import logging
 import os
 import signal
@@ -18,6 +19,7 @@ from asyncio.subprocess import PIPE, Process
 from collections.abc import Callable
 
 import msgspec
+from msgspec.structs import replace
 
 from engine_core.client.core_client import CoreClient
 from engine_core.client.launch.supervisor import Backoff
@@ -72,6 +74,7 @@ class _WorkerPool:
         self._workers: set[Process] = set()
         self._num_starting = config.options.api_server_count
         self._stopping = asyncio.Event()
+        self._worker_numbers = itertools.count()
 
     async def run(self) -> None:
         for number in (signal.SIGTERM, signal.SIGINT):
@@ -131,7 +134,7 @@ class _WorkerPool:
         try:
             if self._stopping.is_set():
                 _send(process, worker.DRAIN)
-            _write(process, self._config)
+            _write(process, self._next_config())
             _write(process, self._addresses)
             if fate := await self._watch(process):
                 return fate
@@ -142,6 +145,14 @@ class _WorkerPool:
             _send(process, signal.SIGKILL)
             await process.wait()
             self._workers.remove(process)
+
+    def _next_config(self) -> worker.WorkerConfig:
+        """Workers with one `--seed` would give a prompt the same samples, so each has its own."""
+        serving = self._config.serving
+        if (seed := serving.options.seed) is None:
+            return self._config
+        options = replace(serving.options, seed=seed ^ next(self._worker_numbers))
+        return replace(self._config, serving=replace(serving, options=options))
 
     async def _watch(self, process: Process) -> str | None:
         """Return why it cannot serve, or None once it has exited. Silence is counted in pings and
@@ -174,7 +185,7 @@ class _WorkerPool:
         self._num_starting -= 1
         if self._num_starting == 0 and not self._stopping.is_set():
             names = self._config.serving.options.names(self._config.like.model)
-            port.announce(self._listener, names[0])
+            port.announce(self._listener, self._config.options, names[0])
 
     def _on_signal(self) -> None:
         order, allowed = worker.CUT_OFF, 0.0

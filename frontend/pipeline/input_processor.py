@@ -1,20 +1,25 @@
 """From what a caller asks for to checked requests for the core.
 
-It changes no state and shares no list with the caller, so it may run on any thread.
+It shares no list with the caller, and its only state has a lock, so it may run on any thread.
 """
 
 import functools
 import secrets
+import threading
 import time
+from array import array
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
+
+import xxhash
 
 from engine_core.frontend.pipeline.lanes import charge
 from engine_core.frontend.pipeline.prompts import UNSAMPLED, Prompt, PromptReader
 from engine_core.frontend.pipeline.text_encoder import Encoded, Text
 from engine_core.proto import checks, limits
 from engine_core.proto.errors import InvalidRequestError
+from engine_core.proto.generation_config import max_tokens_limit, sampling_defaults
 from engine_core.proto.messages import AdapterRef, CoreInfo, EngineCoreRequest
 from engine_core.proto.pooling_params import PoolingParams
 from engine_core.proto.sampling_params import RequestOutputKind, SamplingParams
@@ -55,12 +60,40 @@ class PreparedRequest:
     new_turn: bool = False  # its output's text is decoded without the prompt
 
 
+class Seeds:
+    """Seeds for the requests that have none: random ones, unless the `seed` option is set.
+
+    With that option a seed follows from the prompt, and from how often that prompt has come
+    before. So a run is repeatable even if threads prepare its prompts in another order, and a
+    prompt that is sent twice gets two samples.
+    """
+
+    NUM_COUNTERS = 2**18
+    """Prompts that share a counter still get seeds of their own."""
+
+    def __init__(self, seed: int | None) -> None:
+        self._seed = seed
+        self._counts = array("Q", [0]) * (0 if seed is None else self.NUM_COUNTERS)
+        self._lock = threading.Lock()
+
+    def draw(self, token_ids: list[int]) -> int:
+        if self._seed is None:
+            return secrets.randbits(63)
+        prompt = xxhash.xxh3_64_intdigest(str(token_ids).encode(), self._seed)
+        with self._lock:
+            count = self._counts[prompt % self.NUM_COUNTERS]
+            self._counts[prompt % self.NUM_COUNTERS] += 1
+        return xxhash.xxh3_64_intdigest(str(count).encode(), prompt) >> 1
+
+
 class InputProcessor:
     def __init__(
         self, info: CoreInfo, prompts: PromptReader, generation_config: dict[str, Any]
     ) -> None:
         self._prompts = prompts
-        self.model_defaults = _sampling_defaults(generation_config)
+        self.model_defaults = sampling_defaults(generation_config)
+        self.max_tokens_limit = max_tokens_limit(generation_config)
+        self._seeds = Seeds(prompts.config.seed)
         self._info = info
         self._spelled = functools.lru_cache(8)(self._spell_bad_words)  # prompts often share them
 
@@ -96,6 +129,8 @@ class InputProcessor:
         else:
             request.pooling_params = None
             params = request.sampling_params = self._sampling(raw)
+            if params.seed is None:
+                params.seed = self._seeds.draw(request.prompt_token_ids)
             request.bad_words_token_ids += self._spelled(tuple(params.bad_words or ()))
             lists = params.allowed_token_ids, params.logit_bias, params.stop_token_ids
             charge(sum(len(ids or ()) for ids in (*lists, *request.bad_words_token_ids)))
@@ -116,8 +151,6 @@ class InputProcessor:
         if not isinstance(params, SamplingParams):
             checks.refuse("sampling_params", "a SamplingParams", params)
         params = params.clone(output_kind=raw.output_kind or params.output_kind)
-        if params.seed is None:
-            params.seed = secrets.randbits(63)
         if params.stop:
             self._prompts.require_tokenizer("stop")
         return params
@@ -179,14 +212,3 @@ def _echo(prompt: Any) -> str | None:
 
 def _new_turn(prompt: Any) -> bool:
     return isinstance(prompt, Mapping) and checks.flag("new_turn", prompt.get("new_turn", False))
-
-
-def _sampling_defaults(generation_config: dict[str, Any]) -> dict[str, Any]:
-    """The model's own advice, under `SamplingParams`' names."""
-    names = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
-    renamed = {name: name for name in names} | {"max_new_tokens": "max_tokens"}
-    return {
-        ours: generation_config[theirs]
-        for theirs, ours in renamed.items()
-        if generation_config.get(theirs) is not None
-    }

@@ -3,7 +3,7 @@
 `LLMEngine`, `LLM` and `AsyncLLM` are thin shells over this, and differ only in how they wait.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any
 
 from msgspec.structs import replace
@@ -17,6 +17,7 @@ from engine_core.frontend.pipeline.request_state import GenerationState, Pooling
 from engine_core.frontend.pipeline.tokenizer import load_tokenizer
 from engine_core.frontend.telemetry.stats import StatLogger
 from engine_core.frontend.telemetry.tracing import RequestTracer
+from engine_core.proto.config import RequestConfig
 from engine_core.proto.messages import EngineCoreRequest
 from engine_core.proto.model_files import read_json
 
@@ -26,13 +27,13 @@ class Pipeline:
         self,
         client: CoreClient,
         stat_logger: StatLogger | None,
-        allowed_media_domains: Collection[str] = (),
+        config: RequestConfig | None = None,
     ) -> None:
         self.client = client
         files: dict[str, bytes] = client.ask("get_model_files")
         self.files = files
         self.tokenizer = load_tokenizer(self.files)
-        self.prompts = PromptReader(client.info, files, self.tokenizer, allowed_media_domains)
+        self.prompts = PromptReader(client.info, files, self.tokenizer, config)
         generation_config = read_json(self.files, "generation_config.json")
         self.inputs = InputProcessor(client.info, self.prompts, generation_config)
         endpoint = client.options.otlp_traces_endpoint

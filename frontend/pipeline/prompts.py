@@ -4,7 +4,7 @@ Nothing here shares a list with the caller, and any thread may use it.
 """
 
 import copy
-from collections.abc import Collection, Iterator, Mapping, Sequence, Sized
+from collections.abc import Iterator, Mapping, Sequence, Sized
 from functools import cached_property
 from itertools import cycle
 from typing import TYPE_CHECKING, Any, NotRequired, Self, TypedDict
@@ -17,7 +17,8 @@ from engine_core.frontend.pipeline.pooling_texts import PoolingTexts
 from engine_core.frontend.pipeline.text_encoder import CHARS_AT_ONCE, Encoded, Text, position_past
 from engine_core.frontend.pipeline.tokenizer import Tokenizer
 from engine_core.proto import checks
-from engine_core.proto.errors import ContextLengthError, InvalidRequestError
+from engine_core.proto.config import RequestConfig
+from engine_core.proto.errors import ConfigError, ContextLengthError, InvalidRequestError
 from engine_core.proto.extras import require_for_images
 from engine_core.proto.messages import CoreInfo, EngineCoreRequest
 from engine_core.proto.model_files import read_json
@@ -112,15 +113,21 @@ class PromptReader:
         info: CoreInfo,
         files: dict[str, bytes],
         tokenizer: Tokenizer | None,
-        allowed_media_domains: Collection[str],
+        config: RequestConfig | None = None,
     ) -> None:
-        self.allowed_media_domains = allowed_media_domains
+        self.config = config or RequestConfig()
+        self.allowed_media_domains = self.config.allowed_media_domains or ()
         self.info = info
         self.files = files
         self.tokenizer = tokenizer
         self._max_chars = max(MIN_CHARS_LIMIT, MAX_CHARS_PER_TOKEN * info.max_model_len)
         self._max_tokens = info.max_model_len
         self._ignored_at_end = _padding_of_scoring_decoder(info, files)
+        if self.config.mm_processor_kwargs and info.image_token_id is not None:
+            try:
+                self._images.check_options(self.config.mm_processor_kwargs)
+            except InvalidRequestError as error:
+                raise ConfigError(f"Bad engine option: {error}") from None
 
     def for_counting(self) -> Self:
         """A reader that also tokenizes texts which are far too long to run."""
@@ -245,6 +252,13 @@ class PromptReader:
         require_for_images("PIL", "multi_modal_data")
         if request.mm_features:
             checks.refuse("multi_modal_data", "unset beside mm_features", images)
+        if (most := self.config.max_images) is not None and len(images) > most:
+            raise InvalidRequestError(
+                f"The prompt has {len(images)} images, and limit_mm_per_prompt allows {most}.",
+                "image",
+            )
+        if (defaults := self.config.mm_processor_kwargs) and isinstance(options, Mapping | None):
+            options = {**defaults, **(options or {})}
         images = download_images_blocking(images, self.allowed_media_domains)
         expanded = self._images.expand(
             request.prompt_token_ids, images, options, request.cache_salt

@@ -17,10 +17,11 @@ def parser_of(command):
 def test_every_flag_keeps_both_of_two_values_or_refuses_them(command):
     required = {"generate": ["hello"], "batch": ["-i", "1", "-o", "1"]}.get(command, [])
     actions = [each for each in parser_of(command)._actions if each.option_strings]
+    actions = [each for each in actions if each.help != argparse.SUPPRESS]
     assert len(actions) > 3
     for action in actions:
         if action.nargs != 0:
-            first, second, *_ = map(str, action.choices or (1, 2))
+            first, second = ('{"a": 1}', '{"a": 2}') if action.metavar == "JSON" else ("1", "2")
             words = [action.option_strings[0], first, f"{action.option_strings[-1]}={second}"]
         elif isinstance(action, argparse.BooleanOptionalAction):
             words = action.option_strings

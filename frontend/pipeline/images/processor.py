@@ -88,6 +88,9 @@ class ImageProcessor:
         self._cache = _Cache()
         self._decoding = MemoryGate(MAX_DECODING_BYTES)
 
+    def check_options(self, mm_processor_kwargs: Any) -> None:
+        with_options(self._layout, mm_processor_kwargs)
+
     def expand(
         self,
         token_ids: list[int],

@@ -21,7 +21,7 @@ class Cores:
         self._config = make_config(model=model, threads=1, num_speculative_tokens=0)
         self.running = {}
         self.client = CoreClient.over(lambda: self._start(0))
-        self.engine = LLMEngine._over(self.client, None)
+        self.engine = LLMEngine._over(lambda: self.client, None)
 
     def _start(self, rank):
         self.running[rank] = InProcessCore(assemble_engine(self._config))

@@ -56,7 +56,7 @@ class Chats:
             image_token_id=backend.token_to_id("<image>"),
         )
         self.tokenizer = load_tokenizer(files)
-        prompts = PromptReader(info, files, self.tokenizer, ())
+        prompts = PromptReader(info, files, self.tokenizer)
         self._model = ChatModel(prompts, allow_control_tokens=allow)
         self._unguarded = ChatModel(prompts, allow_control_tokens=True)
 

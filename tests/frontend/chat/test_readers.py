@@ -41,7 +41,7 @@ OWN = {
 def style(template, tool_format=None, reasoning=None, **config):
     files = tokenizer_files(chat_template=template, **config)
     info = SimpleNamespace(supported_tasks=("generate",), max_model_len=4096)
-    model = ChatModel(PromptReader(info, files, None, ()), None, False, tool_format, reasoning)
+    model = ChatModel(PromptReader(info, files, None), None, False, tool_format, reasoning)
     assert model.markings
     return model
 

@@ -78,7 +78,7 @@ def test_a_long_list_is_tokenized_a_little_at_a_time():
 
 def reader(tokenizer, max_model_len):
     info = SimpleNamespace(max_model_len=max_model_len, supported_tasks=("generate",))
-    return PromptReader(info, {}, tokenizer, ())
+    return PromptReader(info, {}, tokenizer)
 
 
 def test_a_text_is_refused_as_soon_as_it_is_surely_too_long_unless_it_is_only_counted():
