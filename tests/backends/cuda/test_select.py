@@ -80,3 +80,11 @@ def test_a_gpu_whose_driver_library_is_not_found_is_explained(place, monkeypatch
     assert "LD_LIBRARY_PATH" in caplog.text
     with pytest.raises(ConfigError, match="LD_LIBRARY_PATH"):
         place(0, device="cuda")
+
+
+def test_a_gpu_without_torch_names_the_cuda_extra(place, monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    assert place(1) == "cpu"
+    assert "pip install 'engine-core[cuda]'" in caplog.text
+    with pytest.raises(ConfigError, match=r"torch is not installed.*engine-core\[cuda]"):
+        place(1, device="cuda")
