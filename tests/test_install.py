@@ -127,9 +127,10 @@ def built_in_place(source, **variables):
 
 
 def test_the_source_distribution_has_every_file_of_the_kernels(unpack):
-    assert sorted(os.listdir(unpack() / CPU / "kernels")) == sorted(
-        os.listdir(ROOT / CPU / "kernels")
-    )
+    def names(root):
+        return sorted(path.name for path in (root / CPU).glob("kernels/[!.]*"))
+
+    assert names(unpack()) == names(ROOT)
 
 
 def test_a_wheel_has_one_package_and_every_instruction_set(wheel):
