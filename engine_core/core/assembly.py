@@ -20,6 +20,7 @@ from engine_core.core.sizing import PoolSize, reserve_pool, wanted_context
 from engine_core.models.catalog import open_model
 from engine_core.models.checkpoint import Checkpoint
 from engine_core.models.interface import ModelDescription
+from engine_core.models.overridden_files import overridden_files, overrides_fingerprint
 from engine_core.models.text_files import read_model_files
 from engine_core.proto.config import EngineConfig, ResolvedConfig, resolve_defaults
 from engine_core.proto.errors import ConfigError
@@ -50,12 +51,13 @@ def assemble_engine(
     if config.tensor_parallel_size > 1:
         require_torch("A tensor_parallel_size above 1")
     extension = Extension(config.worker_extension_cls)
-    checkpoint = _open_checkpoint(config)
+    checkpoint = Checkpoint.from_config(config)
     description = open_model(checkpoint, config)
     context = wanted_context(config, description.max_model_len)
     guessers = _open_draft(config, description, context)
     pools = "generate" not in description.supported_tasks
-    files = read_model_files(checkpoint.folder, pools=pools)
+    files = read_model_files(checkpoint.folder, checkpoint.other_tokenizer, pools=pools)
+    files |= overridden_files(checkpoint, config)
     eos = frozenset(token for token in eos_token_ids(files) if 0 <= token < description.vocab_size)
 
     size = config.tensor_parallel_size
@@ -105,11 +107,6 @@ def assemble_engine(
     return engine
 
 
-def _open_checkpoint(config: EngineConfig) -> Checkpoint:
-    with_weights = config.load_format != "dummy"
-    return Checkpoint.open(config.model, config.revision, with_weights=with_weights)
-
-
 def _open_draft(
     config: EngineConfig, main: ModelDescription, context: int
 ) -> list[ModelDescription]:
@@ -124,7 +121,8 @@ def _open_draft(
             raise ConfigError(f"draft_model would never be used, since {reason}.")
     own = replace(config, model=config.draft_model, revision=None, runner="generate")
     own = replace(own, enable_lora=False, tensor_parallel_size=1)
-    draft = open_model(_open_checkpoint(own), own)
+    own = replace(own, tokenizer=None, tokenizer_revision=None, hf_overrides=None)
+    draft = open_model(Checkpoint.from_config(own), own)
     if draft.vocab_size != main.vocab_size:
         raise ConfigError(
             f"draft_model has a vocabulary of {draft.vocab_size} tokens and the model one of "
@@ -173,6 +171,7 @@ def _describe(
             "kv_cache_dtype": backend.kv_cache_dtype,
             "tensor_parallel_size": str(config.tensor_parallel_size),
             "logprobs_mode": config.logprobs_mode,
+            **overrides_fingerprint(config, files),
         },
         supported_tasks=description.supported_tasks,
         vocab_size=description.vocab_size,

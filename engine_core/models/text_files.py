@@ -9,18 +9,25 @@ from pathlib import Path
 
 import msgspec
 
+from engine_core.models.checkpoint import TOKENIZER_FILE_NAMES
 from engine_core.models.tokenizer_json import complete_tokenizer
 from engine_core.proto.errors import ConfigError
 from engine_core.proto.model_files import MODEL_FILE_NAMES, SLOW_TOKENIZER_FILE_NAMES, read_json
 
 
-def read_model_files(folder: Path, *, pools: bool = False) -> dict[str, bytes]:
+def read_model_files(
+    folder: Path, tokenizer_folder: Path | None = None, *, pools: bool = False
+) -> dict[str, bytes]:
     """`pools` says that the model embeds or scores."""
-    paths = (path for pattern in MODEL_FILE_NAMES for path in sorted(folder.glob(pattern)))
-    files = {path.relative_to(folder).as_posix(): _read(path) for path in paths if path.is_file()}
-    slow = [name for name in SLOW_TOKENIZER_FILE_NAMES if (folder / name).is_file()]
+    tokenizer_folder = tokenizer_folder or folder
+    files = {}
+    for pattern in MODEL_FILE_NAMES:
+        source = tokenizer_folder if pattern in TOKENIZER_FILE_NAMES else folder
+        paths = (path for path in sorted(source.glob(pattern)) if path.is_file())
+        files |= {path.relative_to(source).as_posix(): _read(path) for path in paths}
+    slow = [name for name in SLOW_TOKENIZER_FILE_NAMES if (tokenizer_folder / name).is_file()]
     if slow and "tokenizer.json" not in files:
-        files |= _converted(folder, files, " and ".join(slow))
+        files |= _converted(tokenizer_folder, files, " and ".join(slow))
     if "tokenizer.json" in files:
         files["tokenizer.json"] = complete_tokenizer(files, pools)
     return files

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+import msgspec
 import torch
 import transformers
 import xxhash
@@ -58,7 +59,15 @@ def _read_settings(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
             if "auto_map" in declared
             else f"transformers {transformers.__version__} does not know that model_type"
         )
-    settings = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=trust_remote_code)
+    own_class = trust_remote_code and "AutoConfig" in declared.get("auto_map", ())
+    if own_class or not checkpoint.hf_overrides:
+        settings = AutoConfig.from_pretrained(
+            checkpoint.folder, trust_remote_code=trust_remote_code
+        )
+    if checkpoint.hf_overrides:  # from the start, since a config derives some settings from others
+        kind = type(settings) if own_class else transformers.CONFIG_MAPPING[declared["model_type"]]
+        settings = kind.from_dict(declared)
+        settings.name_or_path = checkpoint.folder
     if settings.is_encoder_decoder:
         raise UnsupportedError("it is an encoder-decoder, and only decoders generate here")
     remote = trust_remote_code and "AutoModelForCausalLM" in declared.get("auto_map", ())
@@ -107,7 +116,7 @@ def _load(
             _check_room(checkpoint, backend)
         model, stored_dtype = _read_weights(checkpoint, config, settings)
         dtype = stored_dtype if config.dtype == "auto" else config.dtype
-        digest = _digest(model, context)
+        digest = _digest(model, context, checkpoint.hf_overrides)
         linears.widen(model, bridge)
         trial = Trial(model, bridge, context.max_model_len)
         pack = partial(linears.pack, model, bridge, Formats.choose(dtype, config.quantization))
@@ -168,9 +177,10 @@ def _read_weights(
     return model, dtype
 
 
-def _digest(model: PreTrainedModel, context: Context) -> str:
+def _digest(model: PreTrainedModel, context: Context, hf_overrides: dict[str, Any]) -> str:
     digest = xxhash.xxh3_128(f"transformers {transformers.__version__}".encode())
     digest.update(b"long rope" if context.long_rope else b"")
+    digest.update(msgspec.json.encode(hf_overrides, order="sorted") if hf_overrides else b"")
     for name, weight in model.named_parameters():
         digest.update(f"{name} {weight.dtype} {tuple(weight.shape)}".encode())
         digest.update(to_host(weight.flatten()).view("u1").data)
