@@ -58,14 +58,14 @@ test: install
 
 # The part of `make test` that runs the cuda backend in Triton's interpreter, and compiles it.
 test-triton: install
-	$(PYTEST) tests/cuda
+	$(PYTEST) tests/backends/cuda
 
 test-gpu: install
-	ENGINE_CORE_TEST_GPU=1 HF_HUB_OFFLINE=1 $(PYTEST) --numprocesses 8 --dist load --timeout 540 tests/cuda
+	ENGINE_CORE_TEST_GPU=1 HF_HUB_OFFLINE=1 $(PYTEST) --numprocesses 8 --dist load --timeout 540 tests/backends/cuda
 
 # It needs Ray, and starts it only in a network namespace of its own: see docs/cluster.md.
 test-ray: install
-	unshare --map-root-user --net $(BIN)/python -m tests.cluster.real_ray
+	unshare --map-root-user --net $(BIN)/python -m tests.client.launch.real_ray
 
 soak: install
 	$(BIN)/python -m tests.chaos --requests 5000 --faults 102
@@ -83,12 +83,12 @@ format: install
 # It needs llama.cpp and the model's GGUF files: see docs/bench.md.
 bench: MODEL = HuggingFaceTB/SmolLM2-360M-Instruct
 bench: install
-	$(BIN)/python scripts/compare_peers.py --model "$(MODEL)" --gguf "$(GGUF)" \
+	$(BIN)/python -m scripts.peers.llama_server --model "$(MODEL)" --gguf "$(GGUF)" \
 		--llama-server "$(LLAMA_SERVER)" --output "$(RESULTS)" $(BENCH_FLAGS)
-	$(BIN)/python scripts/plot_comparison.py --model "$(MODEL)" "$(RESULTS)" "$(CHART)"
+	$(BIN)/python -m scripts.peers.plot --model "$(MODEL)" "$(RESULTS)" "$(CHART)"
 
 bench-gpu: install
-	$(BIN)/python scripts/bench_gpu.py $(BENCH_FLAGS)
+	$(BIN)/python -m scripts.bench.gpu $(BENCH_FLAGS)
 
 clean:
 	rm -rf .venv build dist *.egg-info

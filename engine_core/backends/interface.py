@@ -184,6 +184,7 @@ class Backend(Protocol[Tensor]):
     threads: int
     block_size: int
     asynchronous: bool  # whether operations return before they are done
+    large_steps: bool  # whether it needs thousands of tokens a step to be busy; defaults follow it
     # Whether it has a device's memory to itself, up to gpu_memory_utilization. If not, it shares
     # the host's memory with the machine's other cores and ranks.
     dedicated_memory: bool

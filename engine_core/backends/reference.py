@@ -218,7 +218,7 @@ class ReferenceBackend:
     name = "reference"
     kernel_version = f"torch-{torch.__version__}"
     block_size = BLOCK_SIZE
-    asynchronous = dedicated_memory = compiles_kernels = False
+    asynchronous = large_steps = dedicated_memory = compiles_kernels = False
     # Recording gains nothing here. The gaps make a model meet spare rows, as it does on a GPU.
     recorded_rows = (1, 2, 4, 8)
 

@@ -65,7 +65,7 @@ def assemble_engine(
     config = replace(config, threads=max(1, threads // size))
     backend = create_backend(config)
     leading = load_on_ranks(config, checkpoint, description, backend, abandon) if size > 1 else None
-    config = resolve_defaults(config, gpu=backend.dedicated_memory, pools=pools)
+    config = resolve_defaults(config, gpu=backend.large_steps, pools=pools)
     main = Loaded(description, leading or description.load(backend))
     drafts = [Loaded(each, each.load(backend)) for each in guessers]
     models = [each.model for each in (main, *drafts)]

@@ -68,7 +68,7 @@ class CpuKvCache:
 
 class CpuBackend:
     name = "cpu"
-    asynchronous = dedicated_memory = compiles_kernels = False
+    asynchronous = large_steps = dedicated_memory = compiles_kernels = False
     recorded_rows = range(1, 33)  # longer passes dwarf their Python
 
     def __init__(

@@ -30,7 +30,7 @@ GRAPH_ROWS = (1, 2, 4, 8, *range(16, 256, 16), *range(256, 513, 32))
 class CudaBackend:
     name = "cuda"
     block_size = BLOCK_SIZE
-    asynchronous = dedicated_memory = compiles_kernels = True
+    asynchronous = large_steps = dedicated_memory = compiles_kernels = True
     threads = 1
 
     def __init__(
