@@ -88,7 +88,7 @@ class SamplingParams(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_un
     def _check_distribution(self) -> None:
         self.n = checks.integer("n", self.n, 1, limits.MAX_N)
         self.temperature = checks.number("temperature", self.temperature, 0, 1e6)
-        self.top_p = checks.number("top_p", self.top_p, 0, 1, exclude_low=True)
+        self.top_p = checks.number("top_p", self.top_p, 0, 1)
         self.top_k = checks.integer("top_k", self.top_k, -1)
         self.min_p = checks.number("min_p", self.min_p, 0, 1)
         if self.seed is not None:
@@ -123,14 +123,19 @@ class SamplingParams(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_un
             self.structured_outputs = msgspec.structs.replace(shape)
 
     def _check_ending(self) -> None:
-        self.stop = checks.phrases("stop", self.stop, limits.MAX_STOP_STRINGS) or None
+        stop = [self.stop] if isinstance(self.stop, str) else self.stop
+        if isinstance(stop, list | tuple):  # an empty string is how a blank form field arrives
+            stop = [each for each in stop if each != ""]
+        self.stop = checks.phrases("stop", stop, limits.MAX_STOP_STRINGS) or None
         if self.stop_token_ids is not None:
             self.stop_token_ids = checks.token_ids("stop_token_ids", self.stop_token_ids)
         checks.flag("ignore_eos", self.ignore_eos)
         self.min_tokens = checks.integer("min_tokens", self.min_tokens, 0)
         if self.max_tokens is not None:
-            self.max_tokens = checks.integer("max_tokens", self.max_tokens, 0)
-            if self.min_tokens > self.max_tokens:
+            self.max_tokens = checks.integer("max_tokens", self.max_tokens, -1)
+            if self.max_tokens == -1:  # llama.cpp's and LM Studio's clients say "no limit" so
+                self.max_tokens = None
+            elif self.min_tokens > self.max_tokens:
                 wanted = f"at most max_tokens ({self.max_tokens})"
                 checks.refuse("min_tokens", wanted, self.min_tokens)
 

@@ -18,7 +18,7 @@ from engine_core.frontend.http.exchange import error_response
 from engine_core.frontend.http.options import ServerOptions
 from engine_core.proto import checks
 
-OPEN_PATHS = frozenset({"/", "/health", "/ready"})
+OPEN_PATHS = frozenset({"/", "/health", "/ping", "/ready"})
 
 LOCAL_NAMES = frozenset({"localhost", "host.docker.internal", "host.containers.internal"})
 """Nobody can own these, nor a name that ends in `.localhost`."""

@@ -64,6 +64,7 @@ def build_app(state: AppState, address: str) -> ASGIApp:
         Route("/", partial(_page, build_page())),
         Route("/status", partial(_status, state)),
         Route("/health", partial(_health, state)),
+        Route("/ping", partial(_health, state), methods=["GET", "POST"]),  # SageMaker's probe
         Route("/ready", partial(_ready, state)),
         Route("/metrics", partial(_metrics, state)),
         Route("/version", partial(_version, version("engine-core"))),

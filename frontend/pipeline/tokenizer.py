@@ -43,6 +43,14 @@ class Tokenizer:
         encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
         return [encoding.ids for encoding in encodings]
 
+    def shorten(self, text: str, num_tokens: int) -> str:
+        """The start of a text, up to its first `num_tokens` tokens or the character before."""
+        [encoding] = self._backend.encode_batch([text], add_special_tokens=False)
+        if len(spans := encoding.offsets) <= num_tokens:
+            return text
+        # Tokens that share a character all have its span.
+        return text[: min(spans[num_tokens - 1][1], spans[num_tokens][0])]
+
     def lay_out(self, first: str, second: str | None = None) -> list[tuple[int, int, int | None]]:
         """For each token of a text or a pair, with its special tokens: its id, its type id, and
         which of the texts it is from (None for a special token)."""
@@ -63,6 +71,10 @@ class Tokenizer:
         text: str = self._backend.decode(token_ids, skip_special_tokens=skip_special_tokens)
         return text
 
+    def spelling(self, token_id: int) -> str:
+        """A token as the vocabulary writes it, such as "▁cat"."""
+        return self._backend.id_to_token(token_id) or ""
+
     def token_bytes(self, token_id: int) -> bytes:
         """What a token adds in the middle of a text. It may be a part of a character, and it is
         empty for an id that the model has and the tokenizer lacks."""
@@ -77,7 +89,7 @@ class Tokenizer:
         # Decoders treat a text's first token differently, so put another in front.
         text = self.decode([*self._anchor, token_id])[len(self.decode(self._anchor)) :]
         if "\ufffd" in text:
-            spelling = self._backend.id_to_token(token_id) or ""
+            spelling = self.spelling(token_id)
             if fallback := _BYTE_FALLBACK.fullmatch(spelling):
                 return bytes.fromhex(fallback[1])
             if all(char in _BYTE_OF for char in spelling):

@@ -91,7 +91,7 @@ def test_each_part_of_the_key_gives_independent_noise():
 
 
 @pytest.mark.parametrize(
-    "filters", [{"temperature": 0}, {"top_k": 1}, {"top_p": 1e-9}, {"top_p": 1e-300}]
+    "filters", [{"temperature": 0}, {"top_k": 1}, {"top_p": 1e-9}, {"top_p": 1e-300}, {"top_p": 0}]
 )
 def test_the_narrowest_filters_take_the_lowest_id_among_the_best(backend, traits, random, filters):
     logits = random.normal(0, 1, 100).clip(max=2)

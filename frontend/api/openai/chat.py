@@ -52,6 +52,7 @@ class ChatJob(GenerationJob):
         )
         if chat.forced:
             self.grammar_field = "tools"
+        self._return_prompt_text = request.return_prompt_text
         self._top_logprobs = request.top_logprobs or 0
         self._replies = defaultdict[int, _Reply](
             lambda: _Reply(new_reader(), chat.several_calls, request.include_reasoning)
@@ -98,6 +99,8 @@ class ChatJob(GenerationJob):
         fields: Body = {}
         if self._return_token_ids:
             fields["prompt_token_ids"] = prompt.prompt_token_ids
+        if self._return_prompt_text:
+            fields["prompt_text"] = prompt.prompt
         if prompt.prompt_logprobs is not None:
             fields["prompt_logprobs"] = by_token_id(prompt.prompt_logprobs)
         return fields

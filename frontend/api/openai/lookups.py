@@ -5,8 +5,8 @@ from typing import Any
 from engine_core.frontend.api.json_body import Body
 from engine_core.frontend.api.openai.chat import read_chat
 from engine_core.frontend.api.openai.requests import (
-    ChatPrompt,
     DetokenizeRequest,
+    TokenizeChatRequest,
     TokenizeRequest,
     read_request,
 )
@@ -27,13 +27,13 @@ def get_model(model: ServedModel, body: Body) -> Body:
 def tokenize(model: ServedModel, body: Body, images: list[Any]) -> Body:
     """A text, or a conversation as /v1/chat/completions would see it."""
     request = (
-        read_request(body, ChatPrompt)
+        read_request(body, TokenizeChatRequest)
         if "messages" in body
         else read_request(body, TokenizeRequest)
     )
     model.choose(request.model)
     reader = model.prompts.for_counting()
-    if isinstance(request, ChatPrompt):
+    if isinstance(request, TokenizeChatRequest):
         prompt = model.chat.prompt(read_chat(request, body, images), reader)
         tokens = prompt["prompt_token_ids"]
         if images:
@@ -41,7 +41,10 @@ def tokenize(model: ServedModel, body: Body, images: list[Any]) -> Body:
             tokens = model.prompts.request_for(prompt, None, None).prompt_token_ids
     else:
         tokens = reader.encode(request.prompt, request.add_special_tokens)
-    return {"tokens": tokens, "count": len(tokens), "max_model_len": model.info.max_model_len}
+    answer = {"tokens": tokens, "count": len(tokens), "max_model_len": model.info.max_model_len}
+    if request.return_token_strs:
+        answer["token_strs"] = list(map(reader.require_tokenizer("prompt").spelling, tokens))
+    return answer
 
 
 def detokenize(model: ServedModel, body: Body) -> Body:

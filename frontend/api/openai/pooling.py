@@ -1,4 +1,4 @@
-"""/v1/embeddings, and /v1/rerank and /v1/score as vLLM has them."""
+"""/v1/embeddings, and /pooling, /rerank and /score as vLLM has them."""
 
 import base64
 import time
@@ -11,22 +11,30 @@ from engine_core.frontend.api.errors import blaming
 from engine_core.frontend.api.json_body import Body
 from engine_core.frontend.api.openai.requests import (
     EmbeddingRequest,
+    PairsRequest,
     PoolingRequest,
+    PoolRequest,
     RerankRequest,
     ScoreRequest,
+    Texts,
     read_job,
     split_prompts,
 )
 from engine_core.frontend.api.served_model import ServedModel
 from engine_core.frontend.outputs import Pooled
 from engine_core.frontend.pipeline.input_processor import RawRequest
-from engine_core.frontend.pipeline.prompts import Prompt, text_pairs
+from engine_core.frontend.pipeline.prompts import Prompt, TextPrompt, text_pairs
+from engine_core.frontend.pipeline.text_encoder import position_past
 from engine_core.proto import checks
+from engine_core.proto.errors import InvalidRequestError
 from engine_core.proto.pooling_params import PoolingParams
 
 MAX_CHARS = 2**24
 """Over all of a call's texts. Each repeats the prompt, and each pair the query, so a small body
 could ask for gigabytes."""
+
+_TASKS = {"embed": "embed", "classify": "score", "score": "score"}
+"""By vLLM's names. To vLLM, a cross-encoder is a classifier with one label."""
 
 
 class _PoolingJob:
@@ -71,30 +79,41 @@ class _PoolingJob:
 
 class EmbeddingJob(_PoolingJob):
     def __init__(self, model: ServedModel, body: Body) -> None:
-        request = read_job(body, EmbeddingRequest)
-        self._format = request.encoding_format
-        prompts = [
-            {"prompt" if isinstance(each, str) else "prompt_token_ids": each}
-            for each in split_prompts("input", request.input)
-        ]
+        request = self._request = read_job(body, EmbeddingRequest)
+        prompts = _inputs(request)
         super().__init__(model, request, "embd-", "input", prompts, dimensions=request.dimensions)
 
     def answer(self, outputs: list[Pooled]) -> Body:
-        entries = [{"object": "embedding", "embedding": self._vector(each)} for each in outputs]
+        entries = [{"object": "embedding", "embedding": _vector(self._request, o)} for o in outputs]
         return self._listing(entries, outputs)
 
-    def _vector(self, output: Pooled) -> object:
-        if self._format == "base64":
-            return base64.b64encode(output.outputs.data.astype("<f4").tobytes()).decode()
-        # Here, on a thread if there are many, and so that only one is ever held as Python floats.
-        return msgspec.Raw(msgspec.json.encode(output.outputs.data.tolist()))
+
+class PoolJob(_PoolingJob):
+    """Whatever the model makes of each input: its vector, or a list of its one score."""
+
+    def __init__(self, model: ServedModel, body: Body) -> None:
+        request = self._request = read_job(body, PoolRequest)
+        if request.task is None:
+            task = "score" if "score" in model.info.supported_tasks else "embed"
+        elif request.task in _TASKS:
+            task = _TASKS[request.task]
+        else:
+            wanted = "'embed' or 'classify', since a whole input gets one vector or one score"
+            checks.refuse("task", wanted, request.task)
+        params = {"task": task, "dimensions": request.dimensions}
+        super().__init__(model, request, "pooling-", "input", _inputs(request), **params)
+
+    def answer(self, outputs: list[Pooled]) -> Body:
+        entries = [{"object": "pooling", "data": _vector(self._request, o)} for o in outputs]
+        return self._listing(entries, outputs)
 
 
 class RerankJob(_PoolingJob):
     def __init__(self, model: ServedModel, body: Body) -> None:
         request = self._request = read_job(body, RerankRequest)
-        self._texts = [each if isinstance(each, str) else each.text for each in request.documents]
-        pairs = text_pairs(request.query, self._texts, ("query", "documents"))
+        documents = [request.documents] if isinstance(request.documents, str) else request.documents
+        self._texts = [each if isinstance(each, str) else each.text for each in documents]
+        pairs = _pairs(model, request, request.query, self._texts, ("query", "documents"))
         super().__init__(model, request, "rerank-", "documents", pairs, task="score")
 
     def answer(self, outputs: list[Pooled]) -> Body:
@@ -112,11 +131,59 @@ class RerankJob(_PoolingJob):
 class ScoreJob(_PoolingJob):
     def __init__(self, model: ServedModel, body: Body) -> None:
         request = read_job(body, ScoreRequest)
-        pairs = text_pairs(request.text_1, request.text_2, ("text_1", "text_2"))
-        super().__init__(model, request, "score-", "text_2", pairs, task="score")
+        first = _name_used(body, "queries", "text_1", "data_1")
+        second = _name_used(body, "documents", "items", "text_2", "data_2")
+        pairs = _pairs(model, request, body[first], body[second], (first, second))
+        super().__init__(model, request, "score-", second, pairs, task="score")
 
     def answer(self, outputs: list[Pooled]) -> Body:
         return self._listing([{"object": "score", "score": _score(o)} for o in outputs], outputs)
+
+
+def _inputs(request: EmbeddingRequest) -> list[Body]:
+    return [
+        {"prompt" if isinstance(each, str) else "prompt_token_ids": each}
+        for each in split_prompts("input", request.input)
+    ]
+
+
+def _name_used(body: Body, *names: str) -> str:
+    used = [name for name in names if name in body]
+    if len(used) != 1:
+        found = " and ".join(used) or "none"
+        message = f"A request needs exactly one of {', '.join(names)}, but has {found}."
+        raise InvalidRequestError(message, (used or names)[0])
+    return used[0]
+
+
+def _pairs(
+    model: ServedModel,
+    request: PairsRequest,
+    queries: Texts,
+    documents: Texts,
+    names: tuple[str, str],
+) -> list[TextPrompt]:
+    queries = _shortened(model, names[0], queries, request.max_tokens_per_query)
+    documents = _shortened(model, names[1], documents, request.max_tokens_per_doc)
+    return text_pairs(queries, documents, names)
+
+
+def _shortened(model: ServedModel, field: str, texts: Texts, most: int) -> Texts:
+    """A limit beyond the context changes nothing that can run, so no text is read for it."""
+    if not 0 < most < model.info.max_model_len:
+        return texts
+    tokenizer = model.prompts.require_tokenizer(field)
+    return [
+        tokenizer.shorten(text[: position_past(tokenizer, text, most)], most)
+        for text in ([texts] if isinstance(texts, str) else texts)
+    ]
+
+
+def _vector(request: EmbeddingRequest, output: Pooled) -> object:
+    if request.encoding_format == "base64":
+        return base64.b64encode(output.outputs.data.astype("<f4").tobytes()).decode()
+    # Here, on a thread if there are many, and so that only one is ever held as Python floats.
+    return msgspec.Raw(msgspec.json.encode(output.outputs.data.tolist()))
 
 
 def _score(output: Pooled) -> float:

@@ -133,6 +133,7 @@ class ChatRequest(GenerationRequest, kw_only=True):
     logprobs: bool = False
     top_logprobs: int | None = None
     include_reasoning: bool = True
+    return_prompt_text: bool = False
 
 
 class PoolingRequest(JobRequest, kw_only=True):
@@ -148,25 +149,46 @@ class EmbeddingRequest(PoolingRequest, kw_only=True):
     dimensions: int | None = None
 
 
+class PoolRequest(EmbeddingRequest, kw_only=True):
+    task: str | None = None  # by default, the one that the model has
+
+
+class PairsRequest(PoolingRequest, kw_only=True):
+    max_tokens_per_query: Annotated[int, Meta(ge=0)] = 0  # 0 for no limit
+    max_tokens_per_doc: Annotated[int, Meta(ge=0)] = 0
+
+
 class Document(Fields):
     text: str
 
 
-class RerankRequest(PoolingRequest, kw_only=True):
+class RerankRequest(PairsRequest, kw_only=True):
     query: str
-    documents: Annotated[list[str | Document], Meta(max_length=MAX_SEQUENCES)]
+    documents: str | Annotated[list[str | Document], Meta(max_length=MAX_SEQUENCES)]
     top_n: Annotated[int, Meta(ge=0)] = 0  # 0 for all
     return_documents: bool = True
 
 
-class ScoreRequest(PoolingRequest, kw_only=True):
-    text_1: Texts
-    text_2: Texts
+class ScoreRequest(PairsRequest, kw_only=True):
+    """Each side of the pairs has several names, of which a request uses one."""
+
+    queries: Texts | None = None
+    text_1: Texts | None = None
+    data_1: Texts | None = None
+    documents: Texts | None = None
+    items: Texts | None = None
+    text_2: Texts | None = None
+    data_2: Texts | None = None
 
 
 class TokenizeRequest(Request, kw_only=True):
     prompt: str
     add_special_tokens: bool = True
+    return_token_strs: bool = False
+
+
+class TokenizeChatRequest(ChatPrompt, kw_only=True):
+    return_token_strs: bool = False
 
 
 class DetokenizeRequest(Request, kw_only=True):
@@ -187,7 +209,7 @@ _DEFAULTS = {
         CompletionRequest,
         ChatPrompt,
         ChatRequest,
-        EmbeddingRequest,
+        PoolRequest,
         RerankRequest,
         ScoreRequest,
     )
@@ -195,10 +217,17 @@ _DEFAULTS = {
 }
 """Of the fields of every route that runs a job. A default asks for nothing."""
 
-# They describe the caller, and no answer depends on them.
-_LABELS = {"metadata", "prompt_cache_key", "safety_identifier", "service_tier", "user"}
+_HARMLESS = {
+    *("metadata", "safety_identifier", "service_tier", "session_id", "store", "user"),
+    *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
+    *("guided_decoding_backend", "stream_interval"),
+    *("mm_payload", "return_mm_kwargs", "return_token_offsets"),  # only for vLLM's /render
+}
+"""No answer depends on them: they describe the caller, or tune another server's insides."""
 
 _USE_STRUCTURED = "Use structured_outputs."
+_BEAM_SEARCH = "It belongs to beam search."
+_ONE_CORE = "One core runs all of a request, and caches never leave it."
 _UNSUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
     # field: (the values that ask for nothing, the remedy)
     "add_special_tokens": ((True,), "Send token ids."),
@@ -206,6 +235,8 @@ _UNSUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
     "best_of": ((1,), "Ask for n samples with logprobs, and choose among them."),
     "chat_template": ((), "Only the operator can set one, with --chat-template."),
     "documents": (([],), "Put them in a message."),
+    "early_stopping": ((False,), _BEAM_SEARCH),
+    "ec_transfer_params": (({},), _ONE_CORE),
     "echo": ((False,), "Use /v1/completions."),
     "embed_dtype": (("float32",), "Embeddings are float32."),
     "endianness": (("native", "little"), "Embeddings are little-endian."),
@@ -215,19 +246,34 @@ _UNSUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
     "guided_grammar": ((), _USE_STRUCTURED),
     "guided_json": ((), _USE_STRUCTURED),
     "guided_regex": ((), _USE_STRUCTURED),
-    "length_penalty": ((1,), "It belongs to beam search."),
+    "guided_whitespace_pattern": ((), "Give structured_outputs a grammar with that whitespace."),
+    "instruction": (("",), "To embed or score, give it as prompt. To chat, put it in a message."),
+    "kv_transfer_params": (({},), _ONE_CORE),
+    "late_chunking_params": ((), "Send each chunk as an input of its own."),
+    "length_penalty": ((1,), _BEAM_SEARCH),
     "logits_processors": (([],), "Use logit_bias, allowed_token_ids or bad_words."),
+    "logprob_token_ids": (([],), "Ask for the top logprobs, or score a prompt with echo."),
+    "media_io_kwargs": (({},), "Images are decoded as they are; mm_processor_kwargs resizes them."),
     "mm_processor_kwargs": (({},), "Images go to /v1/chat/completions."),
     "modalities": ((["text"],), "Answers are text."),
+    "moderation": ((), "Nothing is moderated here."),
     "normalize": ((), "Use use_activation."),
+    "padding": (("do_not_pad",), "Inputs are never padded."),
     "prediction": ((), "Leave it out."),
     "prompt_embeds": ((), "Send text or token ids."),
+    "repetition_detection": (({},), "Use repetition_penalty, or set max_tokens."),
+    "return_weight_versions": ((False,), "Read first_weights_version and weights_version."),
+    "routed_experts_prompt_start": ((0,), "Answers do not say which experts ran."),
     "spaces_between_special_tokens": ((False,), "None are added."),
-    "store": ((False,), "Answers are not kept."),
+    "structural_tag": ((), "Give structured_outputs a grammar."),
     "suffix": (("",), "Write the model's fill-in tokens into the prompt."),
+    "thinking_token_budget": ((-1,), "Use max_tokens, which counts the reasoning too."),
     "truncate_prompt_tokens": ((), "Shorten the prompt; /tokenize counts it."),
+    "truncation_side": ((), "Only a text to embed or score is cut, on its tokenizer's own side."),
     "use_beam_search": ((False,), "Ask for n samples."),
     "verbosity": (("medium",), "Say it in a message."),
+    "vllm_xargs": (({},), "It is for vLLM's plugins, which cannot run here."),
+    "watermarking": ((False,), "Outputs carry no watermark."),
     "web_search_options": ((), "Offer a search function in tools."),
 }
 
@@ -238,7 +284,7 @@ R = TypeVar("R", bound=Request)
 
 def read_request(body: Body, struct: type[R], *also: type[Request]) -> R:
     """The fields of `also` count as known."""
-    for name in body.keys() - _fields_of(struct, *also) - _SAMPLING_FIELDS - _LABELS:
+    for name in body.keys() - _fields_of(struct, *also) - _SAMPLING_FIELDS - _HARMLESS:
         if name not in _UNSUPPORTED:
             _log_unknown(reprlib.repr(name))
         elif body[name] not in _UNSUPPORTED[name][0]:
@@ -283,7 +329,7 @@ def sampling_fields(body: Body, request: GenerationRequest) -> dict[str, Any]:
     if isinstance(bias := fields.get("logit_bias"), dict):
         fields["logit_bias"] = {_token_id(key): value for key, value in bias.items()}
     if (most := request.max_completion_tokens) is not None:
-        fields["max_tokens"] = checks.integer("max_completion_tokens", most, 0)
+        fields["max_tokens"] = checks.integer("max_completion_tokens", most, -1)
     kind = RequestOutputKind.DELTA if request.stream else RequestOutputKind.FINAL_ONLY
     return fields | {"output_kind": kind, "structured_outputs": _constraint(request)}
 

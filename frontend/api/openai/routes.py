@@ -7,15 +7,16 @@ from engine_core.frontend.api.openai import lookups
 from engine_core.frontend.api.openai.chat import ChatJob, with_images
 from engine_core.frontend.api.openai.completions import CompletionJob
 from engine_core.frontend.api.openai.generation import error_body
-from engine_core.frontend.api.openai.pooling import EmbeddingJob, RerankJob, ScoreJob
+from engine_core.frontend.api.openai.pooling import EmbeddingJob, PoolJob, RerankJob, ScoreJob
 
 OPENAI = Dialect(
     endpoints={
         "/v1/chat/completions": partial(with_images, ChatJob),
         "/v1/completions": CompletionJob,
         "/v1/embeddings": EmbeddingJob,
-        "/v1/rerank": RerankJob,
-        "/v1/score": ScoreJob,
+        "/pooling": PoolJob,
+        **dict.fromkeys(("/rerank", "/v1/rerank", "/v2/rerank"), RerankJob),
+        **dict.fromkeys(("/score", "/v1/score"), ScoreJob),
     },
     lookups={
         ("GET", "/v1/models"): lookups.list_models,

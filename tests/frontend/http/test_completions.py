@@ -78,7 +78,7 @@ def test_each_sampling_parameter_does_what_it_does_in_python(tiny_server, llm, p
     ]
 
 
-@pytest.mark.parametrize("extreme", [{"temperature": 1e-40}, {"top_p": 1e-9}])
+@pytest.mark.parametrize("extreme", [{"temperature": 1e-40}, {"top_p": 1e-9}, {"top_p": 0}])
 def test_a_vanishing_temperature_or_top_p_is_greedy(tiny_server, extreme):
     greedy = tiny_server.complete(prompt="hello", temperature=0).json["choices"]
     assert tiny_server.complete(prompt="hello", **extreme).json["choices"] == greedy

@@ -51,6 +51,7 @@ def test_with_a_key_every_route_needs_it(guarded, path):
 
 def test_probes_need_no_key_and_any_of_the_keys_will_do(guarded):
     assert guarded.get("/health").status == guarded.get("/ready").status == 200
+    assert guarded.get("/ping").status == guarded.post("/ping", b"").status == 200
     second = {"Authorization": "bearer sécond".encode()}
     assert guarded.get("/version", second).json == {"version": version("engine-core")}
     assert guarded.sdk.with_options(api_key="first").models.list().data
@@ -127,6 +128,7 @@ def test_with_no_core_requests_end_and_probes_fail_until_one_is_back(new_address
         core.send_signal(fate)
         assert parse_events(stream.read())[-1]["error"]["code"] == "engine_unavailable"
         assert unstreamed.recv(12) == b"HTTP/1.1 503"
+        assert server.get("/ping").status == server.post("/ping", b"").status == 503
         for reply in (server.get("/health"), server.get("/ready"), server.complete(prompt="a")):
             assert reply.status == 503 and core.address in reply.error["message"]
         wait_until(lambda: server.metric("num_requests_running") == 0)

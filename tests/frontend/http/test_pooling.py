@@ -1,6 +1,8 @@
-"""/v1/embeddings, /v1/rerank and /v1/score give what Python gives."""
+"""The routes for vectors and scores give what Python gives."""
 
+import base64
 import json
+import struct
 import subprocess
 
 import pytest
@@ -72,6 +74,53 @@ def test_documents_are_ranked_by_their_scores(reranker, reranker_core):
     assert best["results"] == [{"index": scores.index(max(scores)), "relevance_score": max(scores)}]
 
 
+def scores_from(server, path, body):
+    reply = server.post(path, body).json
+    if "results" in reply:
+        in_order = sorted(reply["results"], key=lambda each: each["index"])
+        return [each["relevance_score"] for each in in_order]
+    return [each["score"] for each in reply["data"]]
+
+
+def test_each_of_vllms_paths_and_field_names_gives_the_same_scores(reranker):
+    expected = scores_from(reranker, "/v1/score", {"text_1": "cat", "text_2": TEXTS})
+    assert len(set(expected)) == 3
+    for first, second in [("queries", "documents"), ("queries", "items"), ("data_1", "data_2")]:
+        assert scores_from(reranker, "/score", {first: ["cat"], second: TEXTS}) == expected
+    for path in ("/rerank", "/v2/rerank"):
+        assert scores_from(reranker, path, {"query": "cat", "documents": TEXTS}) == expected
+    alone = reranker.post("/rerank", {"query": "cat", "documents": TEXTS[0]}).json["results"]
+    assert alone == [{"index": 0, "relevance_score": expected[0], "document": {"text": TEXTS[0]}}]
+
+
+def test_queries_and_documents_are_cut_to_their_own_limits(reranker):
+    documents = ["the cat sat " * 9000, "hello"]
+    limits = {"max_tokens_per_query": 1, "max_tokens_per_doc": 2}
+    expected = scores_from(reranker, "/score", {"queries": "on", "items": ["the cat", "hello"]})
+    body = {"query": "on the mat", "documents": documents} | limits
+    assert scores_from(reranker, "/v2/rerank", body) == expected
+    returned = reranker.post("/v2/rerank", body).json["results"]
+    assert {each["document"]["text"] for each in returned} == set(documents)
+    body = {"queries": "on the mat", "items": documents} | limits
+    assert scores_from(reranker, "/score", body) == expected
+
+
+def test_pooling_gives_what_the_model_makes(embedder, embed, reranker, reranker_core):
+    def pooled(server, **body):
+        data = server.post("/pooling", {"input": TEXTS} | body).json["data"]
+        assert [(each["index"], each["object"]) for each in data] == [*enumerate(["pooling"] * 3)]
+        return [each["data"] for each in data]
+
+    assert pooled(embedder) == pooled(embedder, task="embed") == vectors(embed(TEXTS))
+    assert pooled(embedder, use_activation=False) == vectors(embed(TEXTS, use_activation=False))
+    with LLM.connect(reranker_core.address) as llm:
+        outputs = llm.encode(TEXTS, pooling_task="score", use_tqdm=False)
+    scores = [each.outputs.data.tolist() for each in outputs]
+    assert pooled(reranker) == pooled(reranker, task="classify") == scores
+    packed = pooled(reranker, encoding_format="base64")
+    assert [list(struct.unpack("<f", base64.b64decode(each))) for each in packed] == scores
+
+
 @pytest.mark.parametrize(
     ("path", "body", "param"),
     [
@@ -99,11 +148,25 @@ def test_documents_are_ranked_by_their_scores(reranker, reranker_core):
         ("score", {"text_1": ["a", "b"], "text_2": ["c"]}, "text_1"),
         ("score", {"text_1": "", "text_2": "c"}, "text_1"),
         ("score", {"text_1": "a", "text_2": []}, "text_2"),
+        ("score", {"queries": "a"}, "documents"),
+        ("score", {"queries": "a", "text_1": "a", "items": "b"}, "queries"),
+        ("score", {"queries": "a", "items": "b " * 9000}, "items"),
+        ("score", {"data_1": "a", "data_2": {"content": []}}, "data_2"),
+        ("score", {"queries": "a", "items": "b", "instruction": "Judge."}, "instruction"),
+        ("score", {"queries": "a", "items": "b", "max_tokens_per_doc": -1}, "max_tokens_per_doc"),
+        ("embeddings", {"input": "a", "max_tokens_per_doc": 1}, "max_tokens_per_doc"),
+        ("embeddings", {"input": "a", "padding": "max_length"}, "padding"),
+        ("embeddings", {"input": "a", "truncation_side": "left"}, "truncation_side"),
+        ("embeddings", {"input": "a", "late_chunking_params": {}}, "late_chunking_params"),
+        ("pooling", {"input": "a", "task": "token_embed"}, "task"),
+        ("pooling", {"input": "a", "task": "classify"}, "model"),
+        ("pooling", {"messages": ask("a")}, "messages"),
     ],
     ids=lambda value: str(value)[:40],
 )
 def test_bad_input_is_refused_by_its_field(embedder, reranker, path, body, param):
-    reply = (reranker if path in ("rerank", "score") else embedder).post(f"/v1/{path}", body)
+    server = reranker if path in ("rerank", "score") else embedder
+    reply = server.post("/pooling" if path == "pooling" else f"/v1/{path}", body)
     assert (reply.status, reply.error["param"]) == (400, param)
 
 
@@ -119,11 +182,12 @@ def test_another_routes_field_may_ask_for_nothing(embedder):
 
 def test_a_batch_file_embeds(embedder_core, embed):
     requests = {
-        "a": ("embeddings", {"input": TEXTS, "prompt": "hello "}),
-        "b": ("score", {"text_1": "a", "text_2": "b"}),
+        "a": ("/v1/embeddings", {"input": TEXTS, "prompt": "hello "}),
+        "b": ("/score", {"queries": "a", "documents": "b"}),
+        "c": ("/pooling", {"input": TEXTS, "prompt": "hello "}),
     }
     lines = [
-        json.dumps({"custom_id": name, "url": f"/v1/{path}", "body": body})
+        json.dumps({"custom_id": name, "url": path, "body": body})
         for name, (path, body) in requests.items()
     ]
     command = [COMMAND, "batch", "-i", "/dev/stdin", "-o", "/dev/stdout", "--connect"]
@@ -133,4 +197,5 @@ def test_a_batch_file_embeds(embedder_core, embed):
     rows = {row["custom_id"]: row for row in map(json.loads, done.stdout.splitlines())}
     answered = [each["embedding"] for each in rows["a"]["response"]["body"]["data"]]
     assert answered == vectors(embed(["hello " + text for text in TEXTS]))
+    assert [each["data"] for each in rows["c"]["response"]["body"]["data"]] == answered
     assert "does not support the task 'score'" in rows["b"]["error"]["message"]

@@ -75,7 +75,7 @@ def test_a_bad_or_unsupported_completion_field_is_named(server, body, param):
         ({"messages": ask([{"type": "image_url", "image_url": {"url": "data:,"}}])}, "messages"),
         ({"top_logprobs": 2}, "top_logprobs"),
         ({"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
-        ({"max_completion_tokens": -1}, "max_completion_tokens"),
+        ({"max_completion_tokens": -2}, "max_completion_tokens"),
         ({"tools": [TOOL | {"type": "custom"}]}, "tools[0].type"),
         ({"tools": [TOOL | {"x": math.nan}]}, "tools"),
         ({"tool_choice": "required"}, "tools"),
