@@ -1,6 +1,6 @@
-"""Sends workloads to a target. One failed request ends the run: a figure without it would lie.
+"""Sends workloads to a target. A failed request ends the run, as it would skew the figures.
 
-It is one thread that sleeps between chunks, since it usually shares its cores with the target.
+The driver is one thread that sleeps between chunks, since it usually shares CPUs with the target.
 """
 
 import asyncio

@@ -39,7 +39,7 @@ class _Listing(msgspec.Struct):
 
 
 class HttpTarget:
-    """Use it in an `async with` block. What is not given is read from /v1/models."""
+    """Use it in an `async with` block. Details that are not given are read from /v1/models."""
 
     def __init__(
         self,
@@ -100,7 +100,7 @@ class HttpTarget:
         except BenchError:
             if self._model is None:
                 raise
-            models = []  # the listing is optional; a fault of the server will show again
+            models = []  # the listing is optional, and a broken server will fail a request
         if self._model is not None:
             return next((each for each in models if each.id == self._model), _Model(self._model))
         if len(models) != 1:

@@ -1,4 +1,4 @@
-"""Random prompts. Unless a workload seeds them, no cache can know one from an earlier run."""
+"""Random prompts. They differ in every run, so no cache hits, unless a workload seeds them."""
 
 import random
 from collections.abc import Container, Iterator, Sequence
@@ -6,7 +6,7 @@ from collections.abc import Container, Iterator, Sequence
 from engine_core.tools.bench.workloads import Workload
 
 USUAL_VOCAB_SIZE = 32_000
-"""Few models have fewer tokens, so it is safe to assume of a server that does not say."""
+"""Few models have fewer tokens, so this is assumed when a server does not give its size."""
 
 
 def ordinary_ids(vocab_size: int, special_ids: Container[int] = ()) -> list[int]:

@@ -11,7 +11,7 @@ from engine_core.tools.bench.driver import Report, Result
 from engine_core.tools.bench.summary import Percentiles
 
 CLUMPED = 1.1
-"""Above this many tokens a delivery, it is more than a reader that was now and then late."""
+"""Above this many tokens a delivery, the target itself is sending tokens in clumps."""
 
 
 def print_report(report: Report, console: Console) -> None:

@@ -1,4 +1,4 @@
-"""What a benchmark needs of the thing that it measures."""
+"""The interface of a *target*: the core or server that a benchmark measures."""
 
 from collections.abc import Sequence
 from typing import Annotated, NamedTuple, Protocol
@@ -30,7 +30,7 @@ class Deadlines(msgspec.Struct, frozen=True, kw_only=True):
     request_ttft_deadline_ms: Annotated[float, _deadline("for the first token")] | None = None
 
     def as_params(self) -> dict[str, float]:
-        """Only those that are set, since another engine's server may refuse the names."""
+        """Only the deadlines that are set, since another engine's server may refuse the names."""
         fields = msgspec.structs.asdict(self).items()
         return {name.removeprefix("request_"): ms for name, ms in fields if ms is not None}
 
@@ -42,7 +42,7 @@ class Answer(NamedTuple):
 
 class Target(Protocol):
     async def describe(self) -> Description:
-        """It is called once, before any request."""
+        """Called once, before any request."""
 
     async def complete(self, prompt: list[int], output_len: int, deadlines: Deadlines) -> Answer:
         """Stream a greedy answer that does not stop at an end-of-text token."""

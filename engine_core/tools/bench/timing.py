@@ -1,6 +1,6 @@
 """When one request's tokens arrived. Every figure is computed from these.
 
-Tokens that arrive together are one delivery, so speculation or a buffering proxy changes no rate.
+Tokens that arrive together are one *delivery*, so rates hold even if a proxy buffers them.
 """
 
 from collections.abc import Iterable, Sequence
@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 class Delivery(NamedTuple):
     time: float  # seconds, on the clock that stamped the request
-    total: int  # the tokens received up to and with this one
+    total: int  # the tokens received so far, including this delivery's
 
 
 class Chunk(NamedTuple):
@@ -26,7 +26,7 @@ class Chunk(NamedTuple):
 class Timing:
     prompt_len: int
     sent: float
-    deliveries: Sequence[Delivery]  # at least one; both of their fields rise strictly
+    deliveries: Sequence[Delivery]  # at least one; times and totals rise strictly
 
     @property
     def output_len(self) -> int:
@@ -42,7 +42,7 @@ class Timing:
 
     @property
     def tpot(self) -> float | None:
-        """Seconds a token after the first delivery, or None if that one held them all."""
+        """Seconds a token after the first delivery, or None if that delivery held them all."""
         first, last = self.deliveries[0], self.deliveries[-1]
         return (last.time - first.time) / (last.total - first.total) if first != last else None
 
@@ -52,7 +52,7 @@ class Timing:
         return max((b.time - a.time for a, b in pairwise(self.deliveries)), default=None)
 
     def token_gaps(self) -> list[float]:
-        """One for each later token. Those of one delivery share the wait for it equally."""
+        """A gap for each token after the first delivery. A delivery's tokens split its wait."""
         gaps = []
         for earlier, later in pairwise(self.deliveries):
             count = later.total - earlier.total
@@ -65,7 +65,7 @@ def count_deliveries(chunks: Sequence[Chunk], output_len: int) -> list[Delivery]
     counted = [Delivery(chunk.time, chunk.total) for chunk in chunks if chunk.total is not None]
     if len(counted) == len(chunks) and counted[-1].total == output_len:
         return _merge(counted)
-    if len(chunks) > output_len:  # so some only open or close the stream
+    if len(chunks) > output_len:  # so some chunks only open or close the stream
         chunks = [chunk for chunk in chunks if chunk.has_text] or chunks[-1:]
     return _merge(
         Delivery(chunk.time, max(1, number * output_len // len(chunks)))

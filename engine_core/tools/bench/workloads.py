@@ -1,4 +1,4 @@
-"""The workloads: which requests are sent when, and the figures that each is run for.
+"""The workloads: which requests are sent when, and the figures that each workload reports.
 
 Published figures depend on these definitions, so a different load takes a new name.
 """
@@ -17,7 +17,7 @@ from engine_core.tools.bench.target import Deadlines
 from engine_core.tools.bench.timing import Timing
 
 Figures = dict[str, float | None]
-"""By name, which ends in the unit. None where each answer came all at once."""
+"""Each name ends in its unit. A value is None if every answer came in one piece."""
 
 
 class Request(NamedTuple):
@@ -31,8 +31,8 @@ class Workload:
     name: str
     requests: Sequence[Request]
     figures: Callable[[Sequence[Timing]], Figures]  # given timings in the order of `requests`
-    streams: int | None = None  # the most requests in flight; None holds none back
-    shared_len: int = 0  # every prompt starts with the same this many tokens
+    streams: int | None = None  # the most requests in flight; None for no limit
+    shared_len: int = 0  # the length of the prefix that all prompts share
     deadlines: Deadlines = field(default_factory=Deadlines)  # sent with every request
     prompt_seed: int | None = None  # to repeat the prompts; the caller must then clear caches
 

@@ -1,4 +1,4 @@
-"""Measures a live core's profile.
+"""Measures a running core's speed and sizes, as a `CoreProfile`.
 
 An idle core has timed only its warm-up. So this first gives it steps of many shapes, in rounds that
 double in size for as long as the time allows, and then asks what they took.
@@ -28,7 +28,7 @@ GROWTH = 2.2
 
 
 def measure_profile(client: CoreClient, seconds: float) -> CoreProfile:
-    """The first round runs however few the `seconds`."""
+    """The first round always runs, even if it takes longer than `seconds`."""
     info, handles = client.info, count()
     stop, longest = time.monotonic() + seconds, FIRST_PROMPT
     while True:

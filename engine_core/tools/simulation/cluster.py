@@ -27,7 +27,7 @@ from engine_core.tools.simulation.traffic import PREFIX_BLOCK_TOKENS, Arrival, S
 from engine_core.tools.simulation.virtual_core import OUTPUT_TOKEN, StepSeconds, VirtualCore
 
 NO_NEWS = SchedulerStats()
-"""A core's report tells the router of other frontends' load, and here there is none."""
+"""The router reads a core's stats only for other frontends' load, and a simulation has none."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ def simulate(cluster: Cluster, traffic: Traffic) -> Outcome:
 
 
 def play(cluster: Cluster, traffic: Traffic) -> Record:
-    """When each token came. A request past the context is left out, as the server refuses it."""
+    """Record when each token came. A request longer than the context is left out, as refused."""
     profile = cluster.profile
     served = [each for each in traffic.arrivals if each.shape.total_len <= profile.context]
     if not served:
@@ -72,7 +72,7 @@ def _step_seconds(cluster: Cluster) -> StepSeconds:
 
 
 def _config(cluster: Cluster, traffic: Traffic) -> ResolvedConfig:
-    """slai has one deadline for all, so it must guard the tightest."""
+    """slai has one deadline for all requests, so it is given the tightest class's."""
     deadlines = [each.tbt_deadline_ms for each in traffic.classes if each.tbt_deadline_ms]
     config = make_config(
         model="simulated",
@@ -90,7 +90,7 @@ class _Replay:
     def __init__(self, cores: list[VirtualCore], traffic: Traffic, served: list[Arrival]) -> None:
         self._cores = cores
         self._classes = traffic.classes
-        self._due = deque(enumerate(served))  # a request's handle is its place
+        self._due = deque(enumerate(served))  # a request's handle is its index
         self._token_times: list[list[float]] = [[] for _ in served]
         self._steps: list[tuple[float, int, list[EngineCoreOutput]]] = []  # a heap, by their end
         self._dispatcher = Dispatcher()
@@ -138,7 +138,7 @@ class _Replay:
     def _end_step(self, now: float, rank: int, outputs: list[EngineCoreOutput]) -> int:
         self._cores[rank].is_stepping = False
         token_times = self._token_times
-        for output in outputs:  # nothing is guessed ahead, so each holds one token
+        for output in outputs:  # without speculation, each holds one token
             token_times[output.handle].append(now)
         self._dispatcher.received(rank, EngineCoreOutputs(outputs, NO_NEWS), now)
         return rank
@@ -147,7 +147,8 @@ class _Replay:
 def _prompt(handle: int, shape: Shape) -> list[int]:
     """Tokens that are equal where the trace says so, and nowhere else.
 
-    A named block has an odd token, and the rest of a prompt an even one of its own.
+    A block that the trace names repeats one odd token. The rest of a prompt repeats one even
+    token, which no other request has.
     """
     prompt: list[int] = []
     for block in shape.prefix_blocks:

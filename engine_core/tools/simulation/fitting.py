@@ -1,8 +1,8 @@
 """Fits a profile's costs to the steps that a core has timed.
 
-The scheduler's own model is a straight line that must be right about the next step. This one must
-be right about the sum of many, so long steps weigh more. It also has a knee: while reading the
-weights is what takes the time, a step's first few tokens are free.
+The scheduler's own model is a straight line that must be right about the next step. A profile must
+be right about the sum of many steps, so long steps weigh more. A profile also has a *knee*: below
+some number of tokens, reading the weights takes all the time, so fewer tokens cost no less.
 """
 
 from collections.abc import Iterator, Sequence

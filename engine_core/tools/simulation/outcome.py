@@ -1,4 +1,4 @@
-"""The figures of one simulated run. They mean what they mean in `engine-core bench`."""
+"""The figures of one simulated run. They are defined as in `engine-core bench`."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -43,7 +43,7 @@ class Outcome(msgspec.Struct, frozen=True, kw_only=True):
     cores: int
     request_rate: float | None  # as offered
     requests: int  # those served
-    too_long: int  # those past the context
+    too_long: int  # those longer than the context
     prompt_tokens: int
     output_tokens: int
     seconds: float  # from the first request to the last token

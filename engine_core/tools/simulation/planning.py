@@ -1,7 +1,7 @@
 """The two questions of capacity planning: how many cores for a load, and what load for the cores.
 
-Both are searches for the edge of a goal. They assume that more room never hurts, which is nearly
-so, and they return a run that did meet the goal.
+Each search finds the point at which a goal is just met. It assumes that more cores or less load
+never hurts, which is nearly true, and it returns a run that did meet the goal.
 """
 
 import math
@@ -19,7 +19,7 @@ from engine_core.tools.simulation.traffic import Traffic
 
 MAX_CORES = 1024
 IDLE = 0.01
-"""Where cores this little busy miss the goal, load is not the cause."""
+"""If cores are busy for less than this share of the time and miss the goal, load is not why."""
 
 FLOODED = 0.1
 """Arrivals that take this share of a run are one burst, and a higher rate would change little."""

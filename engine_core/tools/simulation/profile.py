@@ -1,4 +1,4 @@
-"""What the simulator knows of a core: its speed and its sizes. A flag and a file's key for each."""
+"""What the simulator knows of a core: its speed and sizes. Each field is also a flag."""
 
 from pathlib import Path
 from typing import Annotated
@@ -55,7 +55,7 @@ class CoreProfile(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fiel
 
     @property
     def context(self) -> int:
-        """Capped to the pool, as a core caps it."""
+        """`max_model_len`, limited to what the KV pool holds, as in a real core."""
         return min(self.max_model_len, self.num_blocks * self.block_size)
 
 

@@ -17,7 +17,7 @@ Search = Literal["cores", "capacity"]
 
 
 class Answer(msgspec.Struct, frozen=True):
-    """What was searched for is None if nothing meets the goal."""
+    """The result of one search. The value searched for is None if nothing meets the goal."""
 
     policy: str
     cores: int | None
@@ -29,7 +29,7 @@ class Report(msgspec.Struct, frozen=True):
     goal: Goal
     find: Search | None
     answers: list[Answer]
-    runs: list[Outcome]  # with those that a search tried
+    runs: list[Outcome]  # including those that a search tried
 
 
 def study(

@@ -28,10 +28,10 @@ MAX_TOKENS = 10**9
 MAX_MILLISECONDS = 1e14
 
 COUNT = re.compile(r"[0-9]{1,10}(\.00?|(\.[0-9]+)?[eE]\+?[0-9]+)?")
-"""As a spreadsheet may write one, but not 1.000, which in much of the world is a thousand."""
+"""A count as spreadsheets write it: 7, 7.0 or 7e3. Not 7.000, which can mean seven thousand."""
 
 Row = dict[str, Any]
-"""By folded name."""
+"""By column name, in lower case and without spaces or underscores."""
 
 
 class Trace(NamedTuple):
@@ -60,7 +60,7 @@ def read_trace(path: Path, limit: int | None = None) -> Trace:
 
 
 class _Lines:
-    """The lines that hold anything, and the number of the latest."""
+    """A file's non-blank lines, and the number of the line read last."""
 
     def __init__(self, file: Iterable[str]) -> None:
         self._file = file

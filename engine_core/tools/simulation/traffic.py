@@ -1,4 +1,4 @@
-"""Who asks for what, and when. The same traffic can be replayed at any rate."""
+"""The requests of a simulation and their times. The same traffic can be replayed at any rate."""
 
 import random
 from collections.abc import Sequence
@@ -15,11 +15,11 @@ PREFIX_BLOCK_TOKENS = 512
 
 
 class Shape(NamedTuple):
-    """All that a scheduler can tell of a request's text."""
+    """All that a scheduler sees of a request's text: its lengths and its shared prefix."""
 
     prompt_len: int
     output_len: int
-    prefix_blocks: Sequence[int] = ()  # from 0; equal numbers stand for equal tokens
+    prefix_blocks: Sequence[int] = ()  # numbered from 0; equal numbers stand for equal tokens
 
     @property
     def total_len(self) -> int:
@@ -81,7 +81,7 @@ def make_traffic(
 
 
 def _deal(classes: Sequence[DeadlineClass], count: int, chance: random.Random) -> list[int]:
-    """Each class gets its share to within one request, which a draw for each would not give."""
+    """Each class gets its share to within one request, which independent draws would not ensure."""
     bounds = list(accumulate(each.share for each in classes))
     indices: list[int] = []
     for index, bound in enumerate(bounds):

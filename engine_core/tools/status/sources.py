@@ -29,7 +29,7 @@ _CONNECTIONS: dict[str, type[http.client.HTTPConnection]] = {
 
 class Source(Protocol):
     def look(self) -> Report:
-        """It takes about `LOOK_SECONDS`. `EngineDeadError` means that a later look may work."""
+        """Takes about `LOOK_SECONDS`. After an `EngineDeadError`, a later call may still work."""
 
     def close(self) -> None: ...
 

@@ -1,4 +1,4 @@
-"""A report for a terminal. What a core or a server wrote stays text."""
+"""A report for a terminal. Text from a core or a server is never read as markup."""
 
 from rich import box
 from rich.console import Group
