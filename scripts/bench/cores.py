@@ -104,7 +104,8 @@ def main() -> None:
     logging.getLogger("engine_core").setLevel(logging.ERROR)
     parts, model = choose_parts(__doc__, SMOLLM2_135M, notice, scaling, conversations)
     for part in parts:
-        figures = asyncio.run(result) if asyncio.iscoroutine(result := part(model)) else result
+        result: Any = part(model)
+        figures = asyncio.run(result) if asyncio.iscoroutine(result) else result
         print(json.dumps({"part": part.__name__} | figures), flush=True)
 
 

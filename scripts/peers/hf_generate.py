@@ -11,7 +11,7 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -75,7 +75,7 @@ def startup(model: str) -> Rows:
         return waited
 
     bare = [sys.executable, "-c", "import os, torch; os._exit(0)"]
-    sides = first_token, partial(seconds, subprocess.run, bare, check=True)
+    sides: list[Callable[[], float]] = [first_token, lambda: seconds(subprocess.check_call, bare)]
     ours, torch = map(statistics.median, alternate(sides, 5, lambda run, _: run()).values())
     yield {"first_token_s": ours, "import_torch_s": torch, "ratio": ours / torch}
 
