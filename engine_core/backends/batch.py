@@ -1,10 +1,12 @@
 """What a backend is handed for one step, and what it hands back: plain data on the host."""
 
+import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
+import xxhash
 from msgspec import Struct
 from numpy.typing import NDArray
 
@@ -134,3 +136,11 @@ def apply_edit(edit: LogitEdit, logits: Floats) -> None:
         case Allow(bitmask):
             allowed = np.unpackbits(bitmask.view(np.uint8), count=len(logits), bitorder="little")
             np.putmask(logits, allowed == 0, -np.inf)
+
+
+_KEY_FIELDS = struct.Struct("<QQQ")
+
+
+def noise_key(draw: Draw) -> int:
+    """The 64 bits that select one draw's noise, which `noise.py` defines."""
+    return xxhash.xxh3_64_intdigest(_KEY_FIELDS.pack(draw.seed, draw.child, draw.position))

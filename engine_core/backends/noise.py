@@ -1,23 +1,11 @@
 """The sampling noise, which every backend must reproduce. It has no state: it is a hash."""
 
-import struct
-
 import numpy as np
-import xxhash
 from numpy.typing import NDArray
-
-from engine_core.backends.batch import Draw
-
-_KEY_FIELDS = struct.Struct("<QQQ")
-
-
-def noise_key(draw: Draw) -> int:
-    """The 64 bits that select one draw's noise."""
-    return xxhash.xxh3_64_intdigest(_KEY_FIELDS.pack(draw.seed, draw.child, draw.position))
 
 
 def gumbel_noise(key: int, vocab_size: int) -> NDArray[np.float64]:
-    """One value for each token id. A kernel computes the same in float32."""
+    """One value for each token id, from a draw's `noise_key`. Kernels compute it in float32."""
     high, low = divmod(key, 2**32)
     token_ids = np.arange(vocab_size, dtype=np.uint32)
     hashes = _scramble(_scramble(token_ids ^ np.uint32(low)) + np.uint32(high))

@@ -24,6 +24,7 @@ from engine_core.backends.batch import (
     Ints,
     Scores,
     Shrink,
+    noise_key,
     resolve_picked,
 )
 from engine_core.backends.interface import (
@@ -38,7 +39,7 @@ from engine_core.backends.interface import (
     MatrixShape,
     Rotation,
 )
-from engine_core.backends.noise import gumbel_noise, noise_key
+from engine_core.backends.noise import gumbel_noise
 from engine_core.backends.torch_memory import TorchMemory
 from engine_core.proto.errors import ConfigError
 

@@ -1,6 +1,7 @@
 """The core's one thread: read what has arrived, run a step, and sleep when there is no work."""
 
 import contextlib
+import faulthandler
 import gc
 import signal
 import socket
@@ -12,12 +13,41 @@ import zmq
 from engine_core.core.engine import EngineCore
 from engine_core.core.listener import Listener
 from engine_core.core.sessions import PROBE_SECONDS, Sessions
-from engine_core.core.watchdog import Watchdog
 from engine_core.proto.config import EngineConfig
 from engine_core.proto.secret import Keys
 
 MAX_READING_SECONDS = 0.02
 """Between two steps, so that a flood of messages cannot stop the streams."""
+
+
+class Watchdog:
+    """Ends a core whose loop is stuck. libzmq would go on answering heartbeats for it.
+
+    It rests only while the loop waits for a message. So work that may rightly take longer than a
+    step, such as reading a checkpoint, must return to the loop piece by piece.
+
+    faulthandler's timer is a C thread, so it fires even if the stuck code holds the GIL, and it
+    prints where every thread stood.
+    """
+
+    def __init__(self, step_timeout: float) -> None:
+        self._timeout = step_timeout
+        self._slack = min(1.0, step_timeout / 4)
+        self._armed_at: float | None = None
+
+    def feed(self) -> None:
+        """Call before each piece of work. Arming starts a thread, so it is done now and then."""
+        now = time.monotonic()
+        if self._armed_at is None or now - self._armed_at > self._slack:
+            faulthandler.dump_traceback_later(self._timeout + self._slack, exit=True)
+            self._armed_at = now
+
+    @contextlib.contextmanager
+    def resting(self) -> Iterator[None]:
+        faulthandler.cancel_dump_traceback_later()
+        self._armed_at = None
+        yield
+        self.feed()
 
 
 def run_core(

@@ -121,31 +121,3 @@ class Bans:
             if isinstance(edit, Allow):
                 return bool(np.any(edit.bitmask & ~bitmask_of(banned, self._vocab_size)))
         return banned.size < self._vocab_size
-
-
-def create_processors(
-    request: EngineCoreRequest,
-    vocab_size: int,
-    eos_token_ids: frozenset[int],
-    mask: LogitsProcessor | None,
-) -> list[LogitsProcessor]:
-    """`mask` is the request's grammar, if it has one."""
-    params = request.sampling_params
-    processors: list[LogitsProcessor] = []
-    if params.logit_bias:
-        processors.append(LogitBias(params.logit_bias))
-    if params.repetition_penalty != 1:
-        processors.append(RepetitionPenalty(params.repetition_penalty))
-    if params.frequency_penalty or params.presence_penalty:
-        processors.append(
-            OutputPenalties(
-                params.frequency_penalty, params.presence_penalty, len(request.prompt_token_ids)
-            )
-        )
-
-    if params.allowed_token_ids:
-        mask = AllowedTokens(params.allowed_token_ids, vocab_size)
-    if params.min_tokens or request.bad_words_token_ids:
-        stops = {*(params.stop_tokens), *(eos_token_ids if params.stops_at_eos else ())}
-        mask = Bans(mask, request, stops, vocab_size)
-    return [*processors, mask] if mask else processors

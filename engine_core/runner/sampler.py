@@ -1,15 +1,32 @@
-"""One sequence's sampling parameters, as the `Draw` for its next token."""
+"""Sampling: each sequence's parameters become the `Draw` for its next token, the backend picks the
+tokens of a step, and their logprobs are reported."""
 
+from collections.abc import Callable
 from concurrent.futures import Future
+from typing import Any
 
-from engine_core.backends.batch import Draw, LogitEdit
-from engine_core.proto.messages import EngineCoreRequest
+from engine_core.backends.batch import NO_TOKEN, Draw, Floats, LogitEdit, Scores, picked
+from engine_core.backends.interface import Backend
+from engine_core.proto import wire
+from engine_core.proto.errors import InvalidRequestError
+from engine_core.proto.messages import EngineCoreRequest, Failure, TokenLogprobs
 from engine_core.runner.grammars import Grammar, Grammars
-from engine_core.runner.logits_processors import LogitsProcessor, create_processors
-from engine_core.scheduling.plan import SequenceKey
+from engine_core.runner.heads.interface import NOT_FINITE
+from engine_core.runner.heads.processed_logprobs import changes_logprobs, processed_logprobs
+from engine_core.runner.logits_processors import (
+    AllowedTokens,
+    Bans,
+    LogitBias,
+    LogitsProcessor,
+    OutputPenalties,
+    RepetitionPenalty,
+)
+from engine_core.scheduling.plan import Chunk, ChunkResult, SequenceKey
 
 GREEDY_BELOW = 1e-5
 """Dividing by a lower temperature could overflow, and would pick the likeliest token anyway."""
+
+_DISCARDED = Draw(seed=0, child=0, position=0, temperature=0, top_k=0, top_p=1, min_p=0)
 
 
 class Sampler:
@@ -68,6 +85,114 @@ class Samplers(dict[SequenceKey, Sampler]):
     def __missing__(self, key: SequenceKey) -> Sampler:
         request = self._prepared.pop(key)
         mask = self.grammars.mask(key, len(request.prompt_token_ids))
-        processors = create_processors(request, self._vocab_size, self._eos_token_ids, mask)
+        processors = _processors(request, self._vocab_size, self._eos_token_ids, mask)
         self[key] = Sampler(request, self._vocab_size, processors)
         return self[key]
+
+
+def _processors(
+    request: EngineCoreRequest,
+    vocab_size: int,
+    eos_token_ids: frozenset[int],
+    mask: LogitsProcessor | None,
+) -> list[LogitsProcessor]:
+    """`mask` is the request's grammar, if it has one."""
+    params = request.sampling_params
+    processors: list[LogitsProcessor] = []
+    if params.logit_bias:
+        processors.append(LogitBias(params.logit_bias))
+    if params.repetition_penalty != 1:
+        processors.append(RepetitionPenalty(params.repetition_penalty))
+    if params.frequency_penalty or params.presence_penalty:
+        processors.append(
+            OutputPenalties(
+                params.frequency_penalty, params.presence_penalty, len(request.prompt_token_ids)
+            )
+        )
+
+    if params.allowed_token_ids:
+        mask = AllowedTokens(params.allowed_token_ids, vocab_size)
+    if params.min_tokens or request.bad_words_token_ids:
+        stops = {*params.stop_tokens, *(eos_token_ids if params.stops_at_eos else ())}
+        mask = Bans(mask, request, stops, vocab_size)
+    return [*processors, mask] if mask else processors
+
+
+class Picks:
+    """Sampling for each chunk from its row of the logits. Making this queues it on the device."""
+
+    def __init__(
+        self, backend: Backend[Any], samplers: Samplers, logits: Any, chunks: list[Chunk]
+    ) -> None:
+        self._chunks = chunks
+        self._failures: dict[int, Failure] = {}
+        self._tops: dict[int, int] = {}  # for the rows that want logprobs
+        self._scores: Callable[[], Scores] | None = None
+        draws = []
+        for row, chunk in enumerate(chunks):
+            sampler = samplers[chunk.key]
+            if sampler.num_logprobs is not None:
+                self._tops[row] = sampler.num_logprobs
+            try:
+                draws.append(sampler.draw(chunk.token_ids))
+            except InvalidRequestError as error:
+                self._failures[row] = wire.to_failure(error)
+                draws.append(_DISCARDED)
+        self._token_ids = backend.sample(logits, draws)
+        self._draws = draws
+        if self._tops:
+            chosen = list(map(picked, range(max(self._tops) + 1)))
+            self._scores = backend.score(logits[: len(chosen)], chosen, max(self._tops.values()))
+
+    def feed(self, chunks: list[Chunk]) -> list[int]:
+        """The first token of each chunk of the next step. If unknown, it is one picked here."""
+        picks = {chunk.key: picked(row) for row, chunk in enumerate(self._chunks)}
+        return [
+            c.token_ids[c.start] if c.start < len(c.token_ids) else picks[c.key] for c in chunks
+        ]
+
+    def wait(self) -> list[ChunkResult]:
+        token_ids = self._token_ids()
+        results = [ChunkResult([token_id]) for token_id in token_ids]
+        if self._scores:
+            scores = self._scores()
+            for row, top in self._tops.items():
+                results[row].logprobs = [token_logprobs(scores, row, top)]
+        failures = self._failures
+        if NO_TOKEN in token_ids:
+            broken = (row for row, token_id in enumerate(token_ids) if token_id == NO_TOKEN)
+            failures = failures | dict.fromkeys(broken, NOT_FINITE)
+        for row, failure in failures.items():
+            results[row] = ChunkResult([], failure=failure)
+        return results
+
+
+class ProcessedPicks(Picks):
+    """Its logprobs are those that it samples by. Where they differ, it waits for the logits."""
+
+    def __init__(
+        self, backend: Backend[Any], samplers: Samplers, logits: Any, chunks: list[Chunk]
+    ) -> None:
+        super().__init__(backend, samplers, logits, chunks)
+        self._logits: dict[int, Floats] = {
+            row: backend.read(logits[row : row + 1])[0]
+            for row in self._tops
+            if changes_logprobs(self._draws[row])
+        }
+
+    def wait(self) -> list[ChunkResult]:
+        results = super().wait()
+        for row, logits in self._logits.items():
+            if not (result := results[row]).failure:
+                draw, [token_id] = self._draws[row], result.token_ids
+                result.logprobs = [processed_logprobs(logits, draw, token_id, self._tops[row])]
+        return results
+
+
+def token_logprobs(scores: Scores, row: int, top: int) -> TokenLogprobs:
+    return TokenLogprobs(
+        float(scores.logprobs[row]),
+        int(scores.ranks[row]),
+        scores.top_token_ids[row, :top].tolist(),
+        scores.top_logprobs[row, :top].tolist(),
+    )

@@ -11,8 +11,8 @@ from itertools import chain, islice, takewhile
 from operator import attrgetter, itemgetter
 
 from engine_core.scheduling.policies import Forecast, Pace, SchedulingPolicy
+from engine_core.scheduling.queues import WaitingQueue
 from engine_core.scheduling.sequence import Sequence, in_context, times_left
-from engine_core.scheduling.waiting import WaitingQueue
 
 CRITICAL_STEPS = 3
 """A stream may sit a step out until its deadline is this many steps away."""

@@ -11,9 +11,9 @@ from typing import ClassVar, Protocol, TypeVar
 
 from msgspec import Struct
 
+from engine_core.scheduling.queues import WaitingQueue
 from engine_core.scheduling.sequence import Sequence
 from engine_core.scheduling.step_time import StepTimeModel
-from engine_core.scheduling.waiting import WaitingQueue
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)

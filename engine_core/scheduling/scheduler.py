@@ -25,13 +25,11 @@ from engine_core.proto.messages import (
 from engine_core.scheduling.encoder_cache import EncoderCache
 from engine_core.scheduling.plan import ChunkResult, Plan, SequenceKey
 from engine_core.scheduling.policies import Forecast
-from engine_core.scheduling.running import RunningList
+from engine_core.scheduling.queues import RunningList, WaitingQueue
 from engine_core.scheduling.select import create_policy
 from engine_core.scheduling.sequence import Sequence, Terms
 from engine_core.scheduling.step import Step
-from engine_core.scheduling.step_time import StepTimes
-from engine_core.scheduling.timekeeper import Timekeeper
-from engine_core.scheduling.waiting import WaitingQueue
+from engine_core.scheduling.step_time import StepTimes, Timekeeper
 
 OutputsByClient = defaultdict[bytes, list[EngineCoreOutput]]
 

@@ -5,14 +5,14 @@ A handle is never used twice, so an output for one that has ended is simply drop
 
 import logging
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from itertools import count
 from typing import Any
 
 from engine_core.frontend.pipeline.request_state import Completion, RequestState
 from engine_core.frontend.telemetry.stats import (
     IterationStats,
-    PrefixCacheWindow,
+    PrefixCacheMetrics,
     StatLogger,
 )
 from engine_core.frontend.telemetry.tracing import RequestTracer
@@ -21,6 +21,20 @@ from engine_core.proto.errors import EngineError, RequestFailedError
 from engine_core.proto.messages import EngineCoreOutput, EngineCoreOutputs, FinishReason
 
 logger = logging.getLogger(__name__)
+
+PREFIX_CACHE_WINDOW = 1000
+
+
+class PrefixCacheWindow:
+    def __init__(self) -> None:
+        self._recent: deque[tuple[int, int]] = deque(maxlen=PREFIX_CACHE_WINDOW)
+
+    def record(self, queries: int, hits: int) -> None:
+        self._recent.append((queries, hits))
+
+    def metrics(self) -> PrefixCacheMetrics:
+        queries = sum(queries for queries, _ in self._recent)
+        return PrefixCacheMetrics(len(self._recent), queries, sum(hits for _, hits in self._recent))
 
 
 class OutputProcessor:

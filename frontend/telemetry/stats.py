@@ -1,13 +1,10 @@
 """What the frontend measures: prefix cache hits always, and the rest only for a stat logger."""
 
-from collections import deque
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from engine_core.frontend.outputs import RequestMetrics
 from engine_core.proto.messages import FinishReason, SchedulerStats
-
-PREFIX_CACHE_WINDOW = 1000
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,18 +18,6 @@ class PrefixCacheMetrics:
     @property
     def hit_rate(self) -> float:
         return self.hits / self.queries if self.queries else 0.0
-
-
-class PrefixCacheWindow:
-    def __init__(self) -> None:
-        self._recent: deque[tuple[int, int]] = deque(maxlen=PREFIX_CACHE_WINDOW)
-
-    def record(self, queries: int, hits: int) -> None:
-        self._recent.append((queries, hits))
-
-    def metrics(self) -> PrefixCacheMetrics:
-        queries = sum(queries for queries, _ in self._recent)
-        return PrefixCacheMetrics(len(self._recent), queries, sum(hits for _, hits in self._recent))
 
 
 @dataclass(frozen=True, slots=True)

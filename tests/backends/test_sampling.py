@@ -3,8 +3,8 @@ import pytest
 from msgspec.structs import replace
 from numpy.testing import assert_allclose, assert_array_equal
 
-from engine_core.backends.batch import NO_TOKEN, Add, Allow, Draw, Shrink, picked
-from engine_core.backends.noise import gumbel_noise, noise_key
+from engine_core.backends.batch import NO_TOKEN, Add, Allow, Draw, Shrink, noise_key, picked
+from engine_core.backends.noise import gumbel_noise
 from tests.backends.operations import assert_same_bits, embed, pack, upload
 
 PLAIN = Draw(seed=1, child=0, position=0, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0)

@@ -31,7 +31,9 @@ def tokens(llm, **params):
 
 
 @pytest.mark.parametrize(
-    "params", [{"temperature": 1e-40}, {"top_p": 1e-9}, {"top_p": 0}, {"top_k": 1}, {"min_p": 1}], ids=repr
+    "params",
+    [{"temperature": 1e-40}, {"top_p": 1e-9}, {"top_p": 0}, {"top_k": 1}, {"min_p": 1}],
+    ids=repr,
 )
 def test_extreme_settings_are_greedy(llm, params):
     assert tokens(llm, **{"temperature": 1} | params) == tokens(llm)

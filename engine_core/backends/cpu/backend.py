@@ -15,6 +15,7 @@ from engine_core.backends.batch import (
     Floats,
     Scores,
     apply_edit,
+    noise_key,
     resolve_picked,
 )
 from engine_core.backends.cpu.instruction_sets import best_instruction_set, kernel_module
@@ -29,7 +30,6 @@ from engine_core.backends.interface import (
     MatrixShape,
     Rotation,
 )
-from engine_core.backends.noise import noise_key
 
 if TYPE_CHECKING:
     from engine_core.backends.cpu._portable import Kernels

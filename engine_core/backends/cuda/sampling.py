@@ -14,12 +14,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine_core.backends.batch import NO_TOKEN, Draw, Ints, Scores
+from engine_core.backends.batch import NO_TOKEN, Draw, Ints, Scores, noise_key
 from engine_core.backends.cuda.device import power_of_two, uploaded
 from engine_core.backends.cuda.edits import edited
 from engine_core.backends.cuda.language import INFINITY, Kernel, resolved
 from engine_core.backends.cuda.staging import Staging
-from engine_core.backends.noise import noise_key
 
 _NO_TOKEN = tl.constexpr(NO_TOKEN)
 _NO_ID = tl.constexpr(2**31 - 1)

@@ -18,9 +18,8 @@ from engine_core.proto.messages import EngineCoreRequest
 from engine_core.runner.batching import build_batch
 from engine_core.runner.drafting.interface import Drafter
 from engine_core.runner.heads.interface import PendingResults
-from engine_core.runner.heads.picks import Picks
 from engine_core.runner.heads.prompt_scores import PromptScores
-from engine_core.runner.sampler import Samplers
+from engine_core.runner.sampler import Picks, Samplers
 from engine_core.scheduling.plan import Chunk, ChunkResult, Plan, SequenceKey
 
 

@@ -1,11 +1,7 @@
-"""The queue of sequences that hold no blocks: by priority, then those that have given a token
-before new prompts, then by place in line.
-
-It keeps the other orders that policies ask for, so that no operation costs more than O(log n).
-What an order depends on changes only while a sequence is out of it.
-"""
+"""The scheduler's two collections of sequences: those that wait, and those that run."""
 
 import math
+from bisect import insort
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator
 from itertools import count, islice
@@ -22,6 +18,13 @@ def _order(*fields: str) -> "SortedKeyList[Sequence, Any]":
 
 
 class WaitingQueue:
+    """The queue of sequences that hold no blocks: by priority, then those that have given a token
+    before new prompts, then by place in line.
+
+    It keeps the other orders that policies ask for, so that no operation costs more than O(log n).
+    What an order depends on changes only while a sequence is out of it.
+    """
+
     def __init__(self) -> None:
         self.num_tokens = 0
         self.adapters: Counter[str] = Counter()  # how many wait with each digest
@@ -95,3 +98,43 @@ class WaitingQueue:
             self.adapters[sequence.adapter] += 1
         for order in self._orders:
             order.add(sequence)
+
+
+class RunningList:
+    """The sequences that hold blocks: by priority, then by admission. The last is preempted first.
+
+    What is asked of them in every step is kept as they come and go, since most just decode.
+    """
+
+    def __init__(self) -> None:
+        self.adapters: Counter[str] = Counter()  # how many run with each digest
+        self._members: list[Sequence] = []
+        self._reading: set[Sequence] = set()  # and some that have begun to decode since
+
+    def __len__(self) -> int:
+        return len(self._members)
+
+    def __iter__(self) -> Iterator[Sequence]:
+        """The last may be removed on the way."""
+        return iter(self._members)
+
+    @property
+    def last(self) -> Sequence:
+        return self._members[-1]
+
+    def num_unread(self) -> int:
+        """The tokens that are left of the prompts."""
+        self._reading = {each for each in self._reading if not each.is_decoding}
+        return sum([each.num_unread for each in self._reading])
+
+    def add(self, sequence: Sequence) -> None:
+        insort(self._members, sequence, key=attrgetter("priority"))
+        self._reading.add(sequence)
+        if sequence.adapter:
+            self.adapters[sequence.adapter] += 1
+
+    def remove(self, sequence: Sequence) -> None:
+        self._members.remove(sequence)
+        self._reading.discard(sequence)
+        if sequence.adapter:
+            self.adapters -= Counter([sequence.adapter])
