@@ -318,11 +318,14 @@ def make_pool_config(**options: Any) -> PoolConfig:
 
 
 def split_options(**keywords: Any) -> tuple[EngineConfig, PoolConfig, RequestConfig]:
-    """A launching frontend's keywords, which may be vLLM's, as its cores' options and its own."""
+    """A launching frontend's keywords, which may be vLLM's, as its cores' options and its own.
+    None stands for an option's default."""
     translation = vllm_options.translate(keywords, own=())
     if translation.refusals:
         raise ConfigError(" ".join(translation.refusals))
-    options = translation.options
+    structs = EngineConfig, PoolConfig, RequestConfig
+    known = {name for struct in structs for name in struct.__struct_fields__}
+    options = {k: v for k, v in translation.options.items() if v is not None or k not in known}
     pool, requests = (
         {name: options.pop(name) for name in struct.__struct_fields__ if name in options}
         for struct in (PoolConfig, RequestConfig)

@@ -9,7 +9,7 @@ from typing import Any
 
 Json = dict[str, Any]
 
-_ROPE_NAMES = ("rope_scaling", "rope_parameters")  # where both are set, the first counts
+_ROPE_NAMES = ("rope_scaling", "rope_parameters")
 _ROPE_TYPE_NAMES = {"type", "rope_type"}
 
 # The old spelling has these beside the scaling, so a new scaling must not lose them.
@@ -26,11 +26,15 @@ def apply_overrides(config: Json, overrides: Json, *, nested: bool = False) -> J
     return result | _rope_settings(config, overrides, nested)
 
 
+def _rope_of(settings: Json) -> Any:
+    return settings.get("rope_scaling") or settings.get("rope_parameters") or {}
+
+
 def _rope_settings(config: Json, overrides: Json, nested: bool) -> Json:
     """The new settings, under each name that the file or the overrides have for them."""
     if not overrides.keys() & {*_ROPE_NAMES, *_BESIDE_SCALING}:
         return {}
-    old, new = (next(filter(None, map(part.get, _ROPE_NAMES)), {}) for part in (config, overrides))
+    old, new = _rope_of(config), _rope_of(overrides)
     if not isinstance(old, dict) or not isinstance(new, dict):
         return {}  # whatever reads them refuses them
     if overrides.keys() & _ROPE_NAMES and not (nested and new):

@@ -59,9 +59,11 @@ class ModelOptions(RequestConfig, frozen=True, kw_only=True):
     def adapter_paths(self) -> dict[str, str]:
         paths: dict[str, str] = {}
         for entry in self.lora_modules or ():
-            name, _, path = entry.partition("=")
+            name, path = _name_and_path(entry)
             if not name or not path:
-                raise ConfigError(f"--lora-modules takes NAME=PATH, but got {entry!r}.")
+                raise ConfigError(
+                    f"--lora-modules takes NAME=PATH, or JSON with a name and a path, but got {entry!r}."
+                )
             if name in paths:
                 raise ConfigError(f"--lora-modules has the name {name!r} twice.")
             paths[name] = path
@@ -69,6 +71,18 @@ class ModelOptions(RequestConfig, frozen=True, kw_only=True):
 
     def names(self, own_name: str) -> list[str]:
         return self.served_model_name or [own_name]
+
+
+def _name_and_path(entry: str) -> tuple[str, str]:
+    """From NAME=PATH, or vLLM's other form: a JSON object with `name` and `path`."""
+    if not entry.lstrip().startswith("{"):
+        name, _, path = entry.partition("=")
+        return name, path
+    try:
+        fields = msgspec.json.decode(entry, type=dict[str, str | None])
+    except msgspec.DecodeError:
+        return "", ""
+    return fields.get("name") or "", fields.get("path") or ""
 
 
 class ServingConfig(msgspec.Struct, frozen=True):

@@ -8,7 +8,9 @@ import pytest
 from engine_core.cli import serve
 from engine_core.cli.main import main
 from engine_core.cli.parser import Parser, flag_of
+from engine_core.frontend.api.config import ModelOptions
 from engine_core.proto import vllm_options
+from engine_core.proto.errors import ConfigError
 from tests.processes import ROOT
 
 
@@ -130,6 +132,18 @@ def test_every_refusal_of_a_line_comes_at_once(refusal):
 
 def test_repeated_flags_still_serve_the_running_core():
     assert read("--api-key a --api-key b") == {"api_key": ["a", "b"]}
+
+
+def test_an_adapter_may_be_named_in_json():
+    args = read("""M --lora-modules a=b '{"name": "c", "path": "d=e", "base_model_name": "M"}'""")
+    options = ModelOptions(lora_modules=args["lora_modules"])
+    assert options.adapter_paths() == {"a": "b", "c": "d=e"}
+
+
+def test_an_empty_key_variable_does_not_leave_the_server_open(monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "")
+    with pytest.raises(ConfigError, match="VLLM_API_KEY is empty"):
+        serve.run(parser().read(["M"]))
 
 
 def test_run_batch_is_batch(monkeypatch):

@@ -22,6 +22,7 @@ def test_vllms_keywords_pass_through_the_flags_table(caplog):
         enable_chunked_prefill=True,
         cpu_offload_gb=0.0,
         hf_token=None,
+        kv_cache_dtype=None,
     )
     ours = {"draft_model": "D", "num_speculative_tokens": 3, "async_scheduling": False}
     assert config == make_config(model="M", dtype="float16", max_model_len=8192, **ours)
@@ -35,7 +36,7 @@ def test_vllms_keywords_pass_through_the_flags_table(caplog):
     [
         ({"pipeline_parallel_size": 2}, "pipeline_parallel_size '2' is not supported: a model"),
         ({"quantization": "awq"}, "'awq' is not supported. Choose from int4, int8"),
-        ({"enable_chunked_prefil": True}, "unknown field `enable_chunked_prefil`"),
+        ({"enable_chunked_prefil": None}, "unknown field `enable_chunked_prefil`"),
         ({"speculative_config": "ngram"}, "must be an object"),
         ({"hf_overrides": lambda config: config}, "hf_overrides"),
         ({"limit_mm_per_prompt": {"images": 1}}, "'images'"),

@@ -12,6 +12,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from engine_core.cli import bench
+from engine_core.cli.parser import Parser
 from engine_core.client.core_client import CoreClient
 from engine_core.proto.errors import EngineError
 from tests.frontend.http.servers import Server
@@ -23,9 +24,10 @@ FEW = ("--num-prompts", 3, "--request-rate", 1000, "--input-len", 8, "--output-l
 @pytest.fixture
 def run(capsys):
     def run(*words):
-        parser = argparse.ArgumentParser()
+        parser = Parser("bench")
+        parser.register("action", None, argparse._StoreAction)  # a case's flags beat the usual ones
         bench.add_arguments(parser)
-        bench.run(parser.parse_args(["--json", "-", *map(str, words)]))
+        bench.run(parser.read(["--json", "-", *map(str, words)]))
         printed = capsys.readouterr()
         return json.loads(printed.out), printed.err
 

@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from engine_core.cli import simulate
+from engine_core.cli.parser import Parser
 from engine_core.proto.errors import EngineError
 from tests.processes import COMMAND, ROOT
 
@@ -16,9 +17,10 @@ FEW = "--num-prompts 20 --input-len 4 --output-len 2"
 
 
 def parse(words):
-    parser = argparse.ArgumentParser(allow_abbrev=False)
+    parser = Parser("simulate")
+    parser.register("action", None, argparse._StoreAction)  # a case's flags beat the usual ones
     simulate.add_arguments(parser)
-    return parser.parse_args(shlex.split(words))
+    return parser.read(shlex.split(words))
 
 
 @pytest.fixture
