@@ -157,8 +157,10 @@ class RaySupervisor(Supervisor):
         self._resources = plan_resources(config, size, list(self._nodes().values()))
         self._wakeup = Wakeup()
         self.keys = derive_keys(_SECRET)
-        if os.path.exists(config.model):  # an actor has a working folder of its own
-            config = replace(config, model=os.path.abspath(config.model))
+        for name in ("model", "draft_model", "tokenizer", "generation_config", "download_dir"):
+            path = getattr(config, name)  # an actor has a working folder of its own
+            if path not in (None, "auto", "vllm") and os.path.exists(path):
+                config = replace(config, **{name: os.path.abspath(path)})
         config = replace(config, threads=self._resources.cpus)
         super().__init__(config, state_sync, first, size, f"ray://{secrets.token_hex(4)}")
 
