@@ -226,14 +226,15 @@ def test_a_torch_that_is_too_old_names_the_extra(tmp_path, monkeypatch):
 
 
 def test_with_no_compiler_a_client_works_and_a_core_says_what_is_missing(
-    unpack, tiny_core, tiny_model, tmp_path
+    unpack, tiny_core, tmp_path
 ):
     wheel = build("wheel", unpack(), PATH=str(tmp_path), CC="cc", CXX="c++")
     assert modules_in(wheel) == []
     command = install(wheel, tmp_path / "home") / "engine-core"
     words = ["generate", "hello", "--seed", "0", "--min-tokens", "9", "--max-tokens", "9"]
     assert succeed(command, *words, "--connect", tiny_core.address, cwd=tmp_path).stdout.strip()
-    refused = run(command, "--model", tiny_model, cwd=tmp_path)
+    # It says so before it looks for the model, which could take long to download.
+    refused = run(command, "--model", tmp_path / "absent", cwd=tmp_path)
     [line] = refused.stderr.splitlines()
     assert refused.returncode == 1 and "C++17 compiler" in line
 

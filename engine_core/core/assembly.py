@@ -48,9 +48,13 @@ def assemble_engine(
     """
     # Everything that can refuse the config cheaply comes before the weights.
     create_policy(config)
-    if config.tensor_parallel_size > 1:
+    if (size := config.tensor_parallel_size) > 1:
         require_torch("A tensor_parallel_size above 1")
     extension = Extension(config.worker_extension_cls)
+    threads = config.threads or usable_cores() // machine_shares
+    config = replace(config, threads=max(1, threads // size))
+    backend = create_backend(config)
+
     checkpoint = Checkpoint.from_config(config)
     description = open_model(checkpoint, config)
     context = wanted_context(config, description.max_model_len)
@@ -60,10 +64,6 @@ def assemble_engine(
     files |= overridden_files(checkpoint, config)
     eos = frozenset(token for token in eos_token_ids(files) if 0 <= token < description.vocab_size)
 
-    size = config.tensor_parallel_size
-    threads = config.threads or usable_cores() // machine_shares
-    config = replace(config, threads=max(1, threads // size))
-    backend = create_backend(config)
     leading = load_on_ranks(config, checkpoint, description, backend, abandon) if size > 1 else None
     config = resolve_defaults(config, gpu=backend.large_steps, pools=pools)
     main = Loaded(description, leading or description.load(backend))
