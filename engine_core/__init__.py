@@ -6,7 +6,7 @@ import typing as _typing
 
 from engine_core.client.core_client import CoreClient as _CoreClient
 from engine_core.client.pool import CoreStatus
-from engine_core.frontend.async_llm import AsyncLLM
+from engine_core.frontend.async_llm import AsyncLLM, AsyncLLMEngine
 from engine_core.frontend.llm import LLM
 from engine_core.frontend.llm_engine import LLMEngine as _LLMEngine
 from engine_core.frontend.outputs import (
@@ -22,10 +22,12 @@ from engine_core.frontend.outputs import (
     ScoringRequestOutput,
 )
 from engine_core.frontend.pipeline.lora import LoRARequest
+from engine_core.frontend.pipeline.prompts import TextPrompt, TokensPrompt
 from engine_core.frontend.ray_data import BatchGenerator
 from engine_core.frontend.telemetry.stats import IterationStats, PrefixCacheMetrics, StatLogger
 from engine_core.proto.config import PoolConfig as _PoolConfig
 from engine_core.proto.config import split_options as _split_options
+from engine_core.proto.engine_args import AsyncEngineArgs, EngineArgs
 from engine_core.proto.errors import (
     ConfigError,
     ContextLengthError,
@@ -47,7 +49,9 @@ from engine_core.proto.structured_outputs import StructuredOutputsParams
 __all__ = [
     "LLM",
     "Array",
+    "AsyncEngineArgs",
     "AsyncLLM",
+    "AsyncLLMEngine",
     "BatchGenerator",
     "CompletionOutput",
     "ConfigError",
@@ -58,6 +62,7 @@ __all__ = [
     "CoreStatus",
     "EmbeddingOutput",
     "EmbeddingRequestOutput",
+    "EngineArgs",
     "EngineCoreRequest",
     "EngineDeadError",
     "EngineError",
@@ -82,9 +87,19 @@ __all__ = [
     "ScoringRequestOutput",
     "StatLogger",
     "StructuredOutputsParams",
+    "TextPrompt",
+    "TokensPrompt",
 ]
 
 _hide_missing_torch_notice()
+
+
+def __getattr__(name: str) -> str:
+    if name != "__version__":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from importlib.metadata import version  # a slow import
+
+    return version("engine-core")
 
 
 class LLMEngine(_LLMEngine):

@@ -64,6 +64,10 @@ class AsyncLLM(Frontend, AsyncControls):
         self._driver.stop()
         super().close()
 
+    def shutdown(self) -> None:
+        """vLLM's name for `close`."""
+        self.close()
+
     async def __aenter__(self) -> Self:
         return self
 
@@ -87,6 +91,9 @@ class AsyncLLM(Frontend, AsyncControls):
         self._driver = AsyncPipeline(self._pipeline)
         # Finalizers run newest first: the loop lets go of the socket before that is closed.
         weakref.finalize(self, self._driver.stop)
+
+
+AsyncLLMEngine = AsyncLLM  # its older name in vLLM
 
 
 def _label(request_id: str | None) -> str:

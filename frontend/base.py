@@ -11,7 +11,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent import futures
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from engine_core.client.core_client import CoreClient
 from engine_core.frontend.chat.conversation import Chat, Conversation, Tool, take_images
@@ -21,7 +21,7 @@ from engine_core.frontend.pipeline.input_processor import PreparedRequest
 from engine_core.frontend.pipeline.lora import LoRARequest, checked_lora
 from engine_core.frontend.pipeline.pipeline import Pipeline
 from engine_core.frontend.pipeline.prompts import TokensPrompt
-from engine_core.frontend.pipeline.tokenizer import Tokenizer
+from engine_core.frontend.pipeline.transformers_tokenizer import transformers_tokenizer
 from engine_core.frontend.telemetry.stats import PrefixCacheMetrics, StatLogger
 from engine_core.frontend.telemetry.tracing import check_tracing
 from engine_core.proto import checks
@@ -31,9 +31,13 @@ from engine_core.proto.config import (
     make_request_config,
     split_options,
 )
+from engine_core.proto.engine_args import EngineArgs
 from engine_core.proto.errors import EngineDeadError
 from engine_core.proto.messages import AdapterRef
 from engine_core.proto.sampling_params import SamplingParams
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerFast
 
 T = TypeVar("T")
 
@@ -52,6 +56,13 @@ class Frontend:
         config, pool, requests = split_options(model=model, **options)
         check_tracing(pool.otlp_traces_endpoint)
         self._attach(lambda: CoreClient.launch(config, pool), stat_logger, requests)
+
+    @classmethod
+    def from_engine_args(
+        cls, engine_args: EngineArgs, *, stat_logger: StatLogger | None = None
+    ) -> Self:
+        """Launch cores, with the keywords that `engine_args` holds."""
+        return cls(**vars(engine_args), stat_logger=stat_logger)
 
     @classmethod
     def connect(
@@ -80,8 +91,9 @@ class Frontend:
     def max_model_len(self) -> int:
         return self._pipeline.client.info.max_model_len
 
-    def get_tokenizer(self) -> Tokenizer | None:
-        return self._pipeline.tokenizer
+    def get_tokenizer(self) -> "PreTrainedTokenizerFast | None":
+        """The caller's own copy: changing it does not change how the engine reads prompts."""
+        return self._callers_tokenizer if self._pipeline.tokenizer else None
 
     def get_default_sampling_params(self) -> SamplingParams:
         """What a request with no parameters gets: the advice in the model's generation_config."""
@@ -130,6 +142,11 @@ class Frontend:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    @functools.cached_property
+    def _callers_tokenizer(self) -> "PreTrainedTokenizerFast":
+        prompts = self._pipeline.prompts
+        return transformers_tokenizer(prompts.files, prompts.info.model)
 
     @classmethod
     def _over(

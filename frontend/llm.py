@@ -1,10 +1,10 @@
 """For scripts and notebooks: many prompts at once, a conversation, one stream, or embeddings."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import count
 from numbers import Integral
-from typing import Any, TypeAlias, TypeVar, cast
+from typing import Any, Literal, TypeAlias, TypeVar, cast
 
 from engine_core.frontend.base import BlockingFrontend
 from engine_core.frontend.chat.conversation import Conversation
@@ -16,7 +16,7 @@ from engine_core.frontend.outputs import (
 )
 from engine_core.frontend.pipeline.input_processor import RawRequest, check_kind
 from engine_core.frontend.pipeline.lora import LoRARequest
-from engine_core.frontend.pipeline.prompts import Prompt, text_pairs
+from engine_core.frontend.pipeline.prompts import Prompt, as_fields, images_of, text_pairs
 from engine_core.frontend.pipeline.request_state import RequestState
 from engine_core.proto import checks
 from engine_core.proto.pooling_params import PoolingParams, PoolingTask
@@ -37,16 +37,17 @@ class LLM(BlockingFrontend):
         *,
         use_tqdm: bool = True,
         lora_request: OneOrEach[LoRARequest | None] = None,
-        priority: OneOrEach[int] = 0,
+        priority: OneOrEach[int] | None = None,
         data_parallel_rank: int | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """One output for each prompt, in order. Give params, adapter and priority once, or for
-        each.
+        each. `mm_processor_kwargs` are for the prompts with images that have none of their own.
 
         If any prompt is invalid, none is run. One that fails while running has its `error` set,
         and costs the others nothing.
         """
-        batch = _as_batch(prompts)
+        batch = [_with_image_options(each, mm_processor_kwargs) for each in _as_batch(prompts)]
         params = _for_each("sampling_params", sampling_params, len(batch))
         for each in params:
             check_kind(each, SamplingParams)
@@ -60,14 +61,25 @@ class LLM(BlockingFrontend):
         *,
         use_tqdm: bool = True,
         lora_request: OneOrEach[LoRARequest | None] = None,
+        priority: OneOrEach[int] | None = None,
+        chat_template_content_format: Literal["auto", "string"] = "auto",
         **template_options: Any,
     ) -> list[RequestOutput]:
         """`generate` for one conversation or several. `render_chat` lists the other options."""
         check_task("generate", self._pipeline.client.info)
+        if chat_template_content_format not in ("auto", "string"):
+            wanted = "'auto' or 'string', since a template gets text unless it takes only parts"
+            checks.refuse("chat_template_content_format", wanted, chat_template_content_format)
         several = bool(messages) and isinstance(messages[0], list | tuple)
         conversations = cast(Sequence[Conversation], messages if several else [messages])
         prompts = [self.render_chat(each, **template_options) for each in conversations]
-        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm, lora_request=lora_request)
+        return self.generate(
+            prompts,
+            sampling_params,
+            use_tqdm=use_tqdm,
+            lora_request=lora_request,
+            priority=priority,
+        )
 
     def stream(
         self,
@@ -91,18 +103,26 @@ class LLM(BlockingFrontend):
         prompts: OneOrEach[Prompt],
         pooling_params: OneOrEach[PoolingParams | None] = None,
         *,
-        pooling_task: PoolingTask | None = None,
+        pooling_task: PoolingTask | Literal["classify"] | None = None,
         truncate_prompt_tokens: int | None = None,
         prompt: str | None = None,
         prompt_name: str | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
         use_tqdm: bool = True,
         lora_request: OneOrEach[LoRARequest | None] = None,
-        priority: OneOrEach[int] = 0,
+        priority: OneOrEach[int] | None = None,
         data_parallel_rank: int | None = None,
     ) -> list[Pooled]:
         """As `generate`, but each prompt is pooled. `pooling_task`, `truncate_prompt_tokens`,
-        `prompt` and `prompt_name` replace those of the params."""
-        given = {"task": pooling_task, "truncate_prompt_tokens": truncate_prompt_tokens}
+        `prompt` and `prompt_name` replace those of the params. vLLM's `tokenization_kwargs` may
+        hold `truncate_prompt_tokens` instead."""
+        if truncate_prompt_tokens is None:
+            truncate_prompt_tokens = _truncation(tokenization_kwargs)
+        elif tokenization_kwargs:
+            wanted = "unset beside truncate_prompt_tokens"
+            checks.refuse("tokenization_kwargs", wanted, tokenization_kwargs)
+        task = "score" if pooling_task == "classify" else pooling_task  # vLLM's name
+        given = {"task": task, "truncate_prompt_tokens": truncate_prompt_tokens}
         changes: dict[str, Any] = {
             name: value for name, value in given.items() if value is not None
         }
@@ -137,10 +157,10 @@ class LLM(BlockingFrontend):
         prompts: Sequence[Prompt],
         params: Sequence[SamplingParams | PoolingParams | None],
         lora_request: OneOrEach[LoRARequest | None],
-        priority: OneOrEach[int],
+        priority: OneOrEach[int] | None,
         rank: int | None,
     ) -> list[RawRequest]:
-        priorities = _for_each("priority", priority, len(prompts))
+        priorities = _for_each("priority", 0 if priority is None else priority, len(prompts))
         adapters = self._adapters(_for_each("lora_request", lora_request, len(prompts)))
         kind = RequestOutputKind.FINAL_ONLY
         return [
@@ -180,6 +200,19 @@ def _as_batch(prompts: Any) -> Sequence[Prompt]:
     # An empty list could be no prompts or no tokens. Either is a mistake, so it is one prompt.
     several = isinstance(prompts, list | tuple) and prompts and not isinstance(prompts[0], Integral)
     return cast(Sequence[Prompt], prompts if several else [prompts])
+
+
+def _with_image_options(prompt: Prompt, options: Mapping[str, Any] | None) -> Prompt:
+    if not options or not images_of(prompt) or as_fields(prompt).get("mm_processor_kwargs"):
+        return prompt
+    return cast(Prompt, {**as_fields(prompt), "mm_processor_kwargs": options})
+
+
+def _truncation(options: Mapping[str, Any] | None) -> int | None:
+    name = "truncate_prompt_tokens"
+    if options is not None and (not isinstance(options, Mapping) or options.keys() - {name}):
+        checks.refuse("tokenization_kwargs", f"a dict whose one key is {name!r}", options)
+    return options.get(name) if options else None
 
 
 def _for_each(name: str, value: OneOrEach[T], size: int) -> Sequence[T]:

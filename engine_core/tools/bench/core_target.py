@@ -11,7 +11,7 @@ from engine_core.tools.bench.timing import Chunk
 
 class CoreTarget(AsyncLLM):
     async def describe(self) -> Description:
-        info, tokenizer = self._pipeline.client.info, self.get_tokenizer()
+        info, tokenizer = self._pipeline.client.info, self._pipeline.tokenizer
         special_ids = {*info.eos_token_ids, *(tokenizer.special_ids if tokenizer else ())}
         token_ids = ordinary_ids(info.vocab_size, special_ids)
         return Description(info.model, info.max_model_len, token_ids)

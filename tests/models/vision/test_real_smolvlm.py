@@ -4,6 +4,7 @@ from PIL import Image, ImageDraw
 
 from engine_core import LLMEngine, SamplingParams
 from engine_core.frontend.pipeline.images.processor import ImageProcessor
+from engine_core.frontend.pipeline.tokenizer import load_tokenizer
 from engine_core.models.checkpoint import Checkpoint
 from tests.tiny_vision import random_image
 
@@ -21,7 +22,6 @@ def test_a_real_smolvlm_gives_transformers_greedy_text():
     with LLMEngine.in_process(MODEL, max_num_batched_tokens=48) as engine:
         prompt = engine.render_chat(messages) | {"mm_processor_kwargs": one_tile}
         output = engine.generate(prompt, SamplingParams(temperature=0, max_tokens=12))
-        tokenizer = engine.get_tokenizer()
 
     processor = transformers.AutoProcessor.from_pretrained(folder)
     reference = transformers.AutoModelForImageTextToText.from_pretrained(
@@ -37,6 +37,7 @@ def test_a_real_smolvlm_gives_transformers_greedy_text():
     files = {path.name: path.read_bytes() for path in folder.glob("*config.json")}
     image = random_image(333, 222)
     split = processor(images=[image], text=text, do_rescale=False, do_normalize=False, do_pad=False)
+    tokenizer = load_tokenizer(files)
     token_ids, features = ImageProcessor(files, tokenizer, 8192).expand(
         tokenizer.encode(text, add_special_tokens=False), image
     )
