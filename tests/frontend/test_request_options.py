@@ -104,5 +104,10 @@ def test_images_are_limited_and_resized_as_the_options_say(tmp_path, new_address
             length(2, limit_mm_per_prompt={"image": {"count": 1, "width": 512}})
         assert length(1, mm_processor_kwargs=whole) == length(1, whole) < usual
         assert length(1, split, mm_processor_kwargs=whole) == usual
+        with LLM.connect(core.address) as llm:
+            prompt = {"prompt": "<image>", "multi_modal_data": {"image": random_image()}}
+            prompts = [prompt, prompt | {"mm_processor_kwargs": split}]
+            outputs = llm.generate(prompts, mm_processor_kwargs=whole, use_tqdm=False)
+        assert [len(each.prompt_token_ids) for each in outputs] == [length(1, whole), usual]
         with pytest.raises(ConfigError, match="mm_processor_kwargs must be"):
             LLM.connect(core.address, mm_processor_kwargs={"fps": 1})

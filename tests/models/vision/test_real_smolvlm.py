@@ -34,7 +34,7 @@ def test_a_real_smolvlm_gives_transformers_greedy_text():
     assert "red" in output.outputs[0].text
 
     # Encoding every tile takes long, but their ids and pixels are cheap to compare.
-    files = {path.name: path.read_bytes() for path in folder.glob("*config.json")}
+    files = {path.name: path.read_bytes() for path in folder.glob("*.json")}
     image = random_image(333, 222)
     split = processor(images=[image], text=text, do_rescale=False, do_normalize=False, do_pad=False)
     tokenizer = load_tokenizer(files)
