@@ -92,6 +92,9 @@ class PoolJob(_PoolingJob):
     """Whatever the model makes of each input: its vector, or a list of its one score."""
 
     def __init__(self, model: ServedModel, body: Body) -> None:
+        if "data" in body:
+            message = "data is not supported. It is for vLLM's plugins; send texts as input."
+            raise InvalidRequestError(message, "data")
         request = self._request = read_job(body, PoolRequest)
         if request.task is None:
             task = "score" if "score" in model.info.supported_tasks else "embed"

@@ -160,6 +160,7 @@ def test_pooling_gives_what_the_model_makes(embedder, embed, reranker, reranker_
         ("embeddings", {"input": "a", "late_chunking_params": {}}, "late_chunking_params"),
         ("pooling", {"input": "a", "task": "token_embed"}, "task"),
         ("pooling", {"input": "a", "task": "classify"}, "model"),
+        ("pooling", {"data": {"url": "a"}}, "data"),
         ("pooling", {"messages": ask("a")}, "messages"),
     ],
     ids=lambda value: str(value)[:40],
