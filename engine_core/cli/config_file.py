@@ -5,6 +5,7 @@ turn the key 0123 into 83, and the name 1.10 into 1.1.
 """
 
 import json
+import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +16,15 @@ from engine_core.proto.errors import ConfigError
 _NULL = "tag:yaml.org,2002:null"
 
 
+class _Loader(yaml.SafeLoader):
+    """It reads 1e6 as a number, as JSON does. PyYAML would need 1.0e+6."""
+
+
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), list("-+0123456789")
+)
+
+
 class Entry(NamedTuple):
     name: str
     values: list[str]  # one for each item of a list; a mapping is one, as JSON
@@ -23,10 +33,10 @@ class Entry(NamedTuple):
 
 def read_config_file(path: str) -> list[Entry]:
     try:
-        loader = yaml.SafeLoader(Path(path).expanduser().read_bytes())
+        loader = _Loader(Path(path).expanduser().read_bytes())
         root = loader.get_single_node()
-        if root is None:
-            return []
+        if root is None:  # it may have been meant to hold the key
+            raise ConfigError(f"--config {path} is empty.")
         if not isinstance(root, yaml.MappingNode):
             raise ConfigError(f"--config {path} must have lines such as `max-model-len: 8192`.")
         return [

@@ -62,7 +62,7 @@ class ModelOptions(RequestConfig, frozen=True, kw_only=True):
             name, path = _name_and_path(entry)
             if not name or not path:
                 raise ConfigError(
-                    f"--lora-modules takes NAME=PATH, or JSON with a name and a path, but got {entry!r}."
+                    f"--lora-modules takes NAME=PATH, or JSON with both, but got {entry!r}."
                 )
             if name in paths:
                 raise ConfigError(f"--lora-modules has the name {name!r} twice.")

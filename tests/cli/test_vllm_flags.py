@@ -167,7 +167,7 @@ trust-remote-code: "True"
 quantization:
 block-size: 16
 hf-overrides:
-  rope_scaling: {factor: 4.0}
+  rope_scaling: {factor: 4e0}
 """
 
 
@@ -199,6 +199,7 @@ def test_the_command_line_beats_the_file(tmp_path):
         (None, "cannot be read: No such file"),
         (b"port: 1\nmax-model-length: 8", "line 2: there is no option 'max-model-length'. Did"),
         (b"port: 1\n\tapi-key: hush", "not valid YAML: on line 2"),
+        (b"# nothing", "is empty"),
         (b"- port", "must have lines such as"),
         (b"host: caf\xe9", "not UTF-8"),
         (b"enforce-eager: maybe", "line 1: enforce-eager must be true or false"),
