@@ -17,11 +17,11 @@ from engine_core.client.core_client import CoreClient
 from engine_core.frontend.chat.conversation import Chat, Conversation, Tool, take_images
 from engine_core.frontend.chat.turn import ChatModel
 from engine_core.frontend.controls import BlockingControls
+from engine_core.frontend.pipeline.hf_tokenizer import hf_tokenizer
 from engine_core.frontend.pipeline.input_processor import PreparedRequest
 from engine_core.frontend.pipeline.lora import LoRARequest, checked_lora
 from engine_core.frontend.pipeline.pipeline import Pipeline
 from engine_core.frontend.pipeline.prompts import TokensPrompt
-from engine_core.frontend.pipeline.transformers_tokenizer import transformers_tokenizer
 from engine_core.frontend.telemetry.stats import PrefixCacheMetrics, StatLogger
 from engine_core.frontend.telemetry.tracing import check_tracing
 from engine_core.proto import checks
@@ -146,7 +146,7 @@ class Frontend:
     @functools.cached_property
     def _callers_tokenizer(self) -> "PreTrainedTokenizerFast":
         prompts = self._pipeline.prompts
-        return transformers_tokenizer(prompts.files, prompts.info.model)
+        return hf_tokenizer(prompts.files, prompts.info.model)
 
     @classmethod
     def _over(

@@ -31,7 +31,7 @@ _SETTINGS = (
 `clean_up_tokenization_spaces`, `decode` gives the text that the engine gives."""
 
 
-def transformers_tokenizer(files: dict[str, bytes], model: str) -> "PreTrainedTokenizerFast":
+def hf_tokenizer(files: dict[str, bytes], model: str) -> "PreTrainedTokenizerFast":
     from transformers import PreTrainedTokenizerFast  # it takes a second to import
 
     backend = tokenizers.Tokenizer.from_str(read_text(files, "tokenizer.json"))
