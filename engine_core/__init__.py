@@ -1,127 +1,28 @@
-"""An LLM inference engine. The names here are its public interface; importing it loads no model
-library."""
+"""An LLM inference engine. The names in `public.py` are its interface, and are imported from here.
 
-import os as _os
+They are loaded on first use, so that a core starts without the frontends.
+"""
+
+import importlib as _importlib
 import typing as _typing
 
-from engine_core.client.core_client import CoreClient as _CoreClient
-from engine_core.client.pool import CoreStatus
-from engine_core.frontend.async_llm import AsyncLLM, AsyncLLMEngine
-from engine_core.frontend.llm import LLM
-from engine_core.frontend.llm_engine import LLMEngine as _LLMEngine
-from engine_core.frontend.outputs import (
-    CompletionOutput,
-    EmbeddingOutput,
-    EmbeddingRequestOutput,
-    Logprob,
-    PoolingOutput,
-    PoolingRequestOutput,
-    RequestMetrics,
-    RequestOutput,
-    ScoringOutput,
-    ScoringRequestOutput,
-)
-from engine_core.frontend.pipeline.lora import LoRARequest
-from engine_core.frontend.pipeline.prompts import TextPrompt, TokensPrompt
-from engine_core.frontend.ray_data import BatchGenerator
-from engine_core.frontend.telemetry.stats import IterationStats, PrefixCacheMetrics, StatLogger
-from engine_core.proto.config import PoolConfig as _PoolConfig
-from engine_core.proto.config import split_options as _split_options
-from engine_core.proto.engine_args import AsyncEngineArgs, EngineArgs
-from engine_core.proto.errors import (
-    ConfigError,
-    ContextLengthError,
-    ControlError,
-    ControlTimeoutError,
-    EngineDeadError,
-    EngineError,
-    EngineUnavailableError,
-    InvalidRequestError,
-    RequestFailedError,
-)
 from engine_core.proto.extras import hide_missing_torch_notice as _hide_missing_torch_notice
-from engine_core.proto.messages import ControlState, EngineCoreRequest, SchedulerStats
-from engine_core.proto.multimodal import Array, MultiModalFeature
-from engine_core.proto.pooling_params import PoolingParams
-from engine_core.proto.sampling_params import RequestOutputKind, SamplingParams
-from engine_core.proto.structured_outputs import StructuredOutputsParams
-
-__all__ = [
-    "LLM",
-    "Array",
-    "AsyncEngineArgs",
-    "AsyncLLM",
-    "AsyncLLMEngine",
-    "BatchGenerator",
-    "CompletionOutput",
-    "ConfigError",
-    "ContextLengthError",
-    "ControlError",
-    "ControlState",
-    "ControlTimeoutError",
-    "CoreStatus",
-    "EmbeddingOutput",
-    "EmbeddingRequestOutput",
-    "EngineArgs",
-    "EngineCoreRequest",
-    "EngineDeadError",
-    "EngineError",
-    "EngineUnavailableError",
-    "InvalidRequestError",
-    "IterationStats",
-    "LLMEngine",
-    "LoRARequest",
-    "Logprob",
-    "MultiModalFeature",
-    "PoolingOutput",
-    "PoolingParams",
-    "PoolingRequestOutput",
-    "PrefixCacheMetrics",
-    "RequestFailedError",
-    "RequestMetrics",
-    "RequestOutput",
-    "RequestOutputKind",
-    "SamplingParams",
-    "SchedulerStats",
-    "ScoringOutput",
-    "ScoringRequestOutput",
-    "StatLogger",
-    "StructuredOutputsParams",
-    "TextPrompt",
-    "TokensPrompt",
-]
 
 _hide_missing_torch_notice()
 
+if _typing.TYPE_CHECKING:
+    from engine_core.public import *  # noqa: F403
 
-def __getattr__(name: str) -> str:
-    if name != "__version__":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from importlib.metadata import version  # a slow import
+    __version__: str
+else:
 
-    return version("engine-core")
+    def __getattr__(name: str) -> _typing.Any:
+        if name == "__version__":
+            return _importlib.import_module("importlib.metadata").version("engine-core")
+        public = _importlib.import_module("engine_core.public")
+        if name != "__all__" and name not in public.__all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(public, name)
 
-
-class LLMEngine(_LLMEngine):
-    """Add requests, then step until they have finished."""
-
-    # The frontend may not import the core, so the one method that needs both is added here.
-    @classmethod
-    def in_process(
-        cls,
-        model: str | _os.PathLike[str],
-        *,
-        stat_logger: StatLogger | None = None,
-        **options: _typing.Any,
-    ) -> _typing.Self:
-        """Run the core in this process, for debugging. The model runs only within `step`."""
-        from engine_core.core.assembly import assemble_engine
-        from engine_core.core.in_process import InProcessCore
-
-        config, pool, requests = _split_options(model=model, **options)
-        if pool != _PoolConfig():
-            raise ConfigError("in_process runs one core, and takes no options for several.")
-        engine = assemble_engine(config)
-        return cls._over(
-            lambda: _CoreClient.over(lambda: InProcessCore(engine)), stat_logger, requests
-        )
+    def __dir__() -> list[str]:
+        return [*globals(), *__getattr__("__all__")]

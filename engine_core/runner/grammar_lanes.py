@@ -14,7 +14,6 @@ import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
 from dataclasses import dataclass, field
-from pathlib import Path
 from queue import PriorityQueue
 from typing import Any, Generic, TypeVar
 
@@ -26,14 +25,7 @@ SLOW_CPU_SECONDS = 3.0
 
 _FIELD = "structured_outputs"
 
-# The package's own __init__ would load every frontend, which takes most of the time and memory.
-_START = """
-import sys, types
-sys.modules["engine_core"] = package = types.ModuleType("engine_core")
-package.__path__ = sys.argv[1:]
-from engine_core.runner.grammar_trial import main
-main()
-"""
+_START = "from engine_core.runner.grammar_trial import main; main()"
 
 T = TypeVar("T")
 
@@ -130,7 +122,7 @@ def _failing(job: Job[Any]) -> Iterator[None]:
 
 class _Process:
     def __init__(self) -> None:
-        command = [sys.executable, "-P", "-c", _START, str(Path(__file__).parents[1])]
+        command = [sys.executable, "-P", "-c", _START]
         # A session of its own, so that Ctrl-C in a terminal does not reach it.
         self._child = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
