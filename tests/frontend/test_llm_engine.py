@@ -127,16 +127,16 @@ def test_n_children_are_all_aborted_after_one_has_ended(engine):
 
 
 def test_n_children_are_all_aborted_when_submission_is_interrupted(engine, monkeypatch):
-    client, sent = engine._pipeline.client, []
+    client = engine._pipeline.client
     add = client.add
 
-    def add_two(handle, request):
-        assert handle in engine._pipeline.outputs.requests  # registered before the core hears
-        if len(sent) == 2:
-            raise KeyboardInterrupt
-        sent.append(add(handle, request))
+    def add_and_interrupt(handle, request):
+        # They are registered before the core hears of them.
+        assert list(engine._pipeline.outputs.requests) == [handle + child for child in range(4)]
+        add(handle, request)
+        raise KeyboardInterrupt
 
-    monkeypatch.setattr(client, "add", add_two)
+    monkeypatch.setattr(client, "add", add_and_interrupt)
     with pytest.raises(KeyboardInterrupt):
         engine.add_request("four", [PAUSE], ENDLESS.clone(n=4))
     assert not engine.has_unfinished_requests()

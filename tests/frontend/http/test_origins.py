@@ -22,7 +22,7 @@ def test_a_foreign_page_is_refused_before_any_route_is_looked_for(server, path):
     plain = {"Content-Type": "text/plain"}
     reply = server.post(path, {"prompt": "a"}, plain | {"Origin": FOREIGN})
     assert reply.status == 403 and "--allowed-origins" in reply.error["message"]
-    rebound = {"Host": f"other.example:{server.port}", "Sec-Fetch-AppState": "same-origin"}
+    rebound = {"Host": f"other.example:{server.port}", "Sec-Fetch-Site": "same-origin"}
     reply = server.post(path, {"prompt": "a"}, rebound | {"Origin": f"http://{rebound['Host']}"})
     assert reply.status == 403 and "--allowed-hosts" in reply.error["message"]
 
@@ -38,7 +38,7 @@ def test_the_own_page_and_curl_are_served(server):
 )
 @pytest.mark.parametrize("options", [{}, {"api_key": ["k"]}, {"address": "0.0.0.0"}])
 def test_an_origin_is_refused_on_any_server_unless_it_is_listed(origin, options):
-    headers = {"Origin": origin, "Sec-Fetch-AppState": "same-site"}
+    headers = {"Origin": origin, "Sec-Fetch-Site": "same-site"}
     assert refusal(headers, **options) == "origin_not_allowed"
     assert refusal(headers, **options, allowed_origins=["https://a"]) == "origin_not_allowed"
     for listed in (origin, "*"):
@@ -66,7 +66,7 @@ def test_other_names_are_refused_on_loopback_with_no_key_or_once_any_is_listed(h
 def test_the_page_works_behind_a_proxy_that_keeps_host_or_rewrites_it():
     page = {"Origin": "https://llm.example"}
     assert refusal(page | {"Host": "llm.example"}, allowed_hosts=["LLM.example"]) is None
-    assert refusal(page | {"Sec-Fetch-AppState": "same-origin"}) is None
+    assert refusal(page | {"Sec-Fetch-Site": "same-origin"}) is None
 
 
 @pytest.mark.parametrize("host", ["https://llm.example", "*.example"])
