@@ -13,12 +13,14 @@ Special tokens in a prompt direct it:
 
 import json
 import os
+import struct
 import sys
 import threading
 import time
 import uuid
 import zlib
 from array import array
+from collections import defaultdict
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -42,7 +44,7 @@ class FakeRunner:
     def __init__(self, block_size, pause_seconds=0.01):
         self.block_size = block_size
         self.pause_seconds = pause_seconds
-        self.slots = {}
+        self.blocks = defaultdict(lambda: [None] * block_size)
         self.steps = []  # in flight
         self.picked = {}
         self.encoded = set()
@@ -63,7 +65,7 @@ class FakeRunner:
         for chunk in plan.chunks:
             self.num_computed += chunk.end - chunk.start
             for position in range(chunk.start, chunk.end):
-                self.slots[self._slot(chunk, position)] = self._input(chunk, position)
+                self._write(chunk, position, self._input(chunk, position))
         self.steps.append(SimpleNamespace(chunks=plan.chunks, results=None))
 
     def result(self):
@@ -99,12 +101,16 @@ class FakeRunner:
     def _adapted(self, value, request):
         return zlib.crc32(request.adapter.digest.encode(), value) >> 1 if request.adapter else value
 
-    def _slot(self, chunk, position):
-        return chunk.block_ids[position // self.block_size], position % self.block_size
+    def _write(self, chunk, position, value):
+        block, slot = divmod(position, self.block_size)
+        self.blocks[chunk.block_ids[block]][slot] = value
 
     def _digest(self, chunk, length):
-        read = [self.slots[self._slot(chunk, position)] for position in range(length)]
-        return zlib.crc32(array("i", read))
+        """It fails on a slot that was never written."""
+        read = []
+        for block in range(-(-length // self.block_size)):
+            read += self.blocks[chunk.block_ids[block]]
+        return zlib.crc32(struct.pack(f"{length}i", *read[:length]))
 
     def _answer(self, chunk):
         request, result = chunk.request, ChunkResult([])
@@ -131,11 +137,9 @@ class FakeRunner:
         """As if the first `right` guesses came true. The wrong ones soil their slots."""
         top = chunk.request.sampling_params.logprobs
         for position in range(chunk.end, chunk.end + chunk.lookahead):
-            self.slots[self._slot(chunk, position)] = -1
+            self._write(chunk, position, -1)
         for position in range(chunk.end, chunk.end + right):
-            self.slots[self._slot(chunk, position)] = self._adapted(
-                result.token_ids[-1], chunk.request
-            )
+            self._write(chunk, position, self._adapted(result.token_ids[-1], chunk.request))
             digest = self._digest(chunk, position + 1)
             result.token_ids.append(_next_token(chunk.request, position + 1, digest))
             if top is not None:
