@@ -6,8 +6,9 @@ RESULTS ?= build/comparison.json
 CHART ?= docs/comparison.svg
 
 BIN := .venv/bin
-# Many tests wait on other processes, so even two cores keep three workers busy.
-PYTEST := $(BIN)/pytest --numprocesses 3 --dist loadfile
+# Many tests wait on other processes, so even two cores keep three workers busy. Each takes a third
+# of the tests in order, which keeps a folder's shared servers in one worker, and then helps the others.
+PYTEST := $(BIN)/pytest --numprocesses 3 --dist worksteal
 PIP := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
 SIDE_BY_SIDE := --jobs 2 --silent --no-print-directory
 KERNEL_SOURCES := $(shell find engine_core/backends -name '*.cpp' -o -name '*.h')
@@ -15,7 +16,7 @@ KERNEL_SOURCES := $(shell find engine_core/backends -name '*.cpp' -o -name '*.h'
 # The tests start hundreds of interpreters, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install install-light run test test-triton test-gpu test-ray soak lint format
+.PHONY: install install-light run test test-quick test-triton test-gpu test-ray soak lint format
 .PHONY: bench bench-gpu clean
 
 # Everything: torch, the test tools, and the kernels of every instruction set.
@@ -55,6 +56,10 @@ run: install-light
 
 test: install
 	$(PYTEST)
+
+# One case of each test that needs no process of its own and no real model: see tests/quick.py.
+test-quick: install
+	$(PYTEST) --numprocesses 2 --quick
 
 # The part of `make test` that runs the cuda backend in Triton's interpreter, and compiles it.
 test-triton: install

@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 import secrets
 import signal
@@ -12,6 +13,7 @@ from hypothesis import settings
 from tests.client.launch import real_ray
 from tests.client.launch.ray_stand_in import NODES, StandIn
 from tests.processes import Core
+from tests.quick import Quick
 from tests.tiny_tokenizers import BOS, EOS, write_tokenizer, write_wordpiece
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -20,8 +22,32 @@ settings.load_profile("seeded")
 if os.environ.get("ENGINE_CORE_TEST_GPU") != "1":  # or every core would choose the GPU
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
+# Idle threads of torch and numpy would spin on the processors that the other tests need.
+os.environ.update(OMP_WAIT_POLICY="PASSIVE", OPENBLAS_NUM_THREADS="1")
+
 # A shell starts a background job with SIGINT ignored, and our children would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="skip slow tests: see tests/quick.py")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: it computes for seconds, so --quick leaves it out")
+    if config.option.quick:
+        config.pluginmanager.register(Quick())
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """torch and transformers make a million objects, which every full collection would walk."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -33,6 +33,7 @@ async def tokens(stream):
 
 
 @on_each_loop
+@pytest.mark.slow
 def test_3000_streams_at_once_lose_nothing(llm, run):
     async def main():
         alone = [await tokens(llm.generate([10 + index], GREEDY)) for index in range(30)]

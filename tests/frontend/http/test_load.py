@@ -88,6 +88,7 @@ def test_a_client_that_stops_reading_holds_up_nobody_and_loses_nothing(server):
     assert sum(len(event["choices"][0]["token_ids"]) for event in events) == 4800
 
 
+@pytest.mark.slow
 def test_3000_streams_at_once_each_get_their_own_text(server, fake_core):
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 8192), most))
