@@ -4,7 +4,6 @@ Nothing here imports what it looks for.
 """
 
 import logging
-from importlib.metadata import distributions
 from importlib.util import find_spec
 
 from engine_core.proto.errors import ConfigError, InvalidRequestError
@@ -21,6 +20,8 @@ def torch_obstacle(extra: str = "torch") -> str | None:
     """As `missing`, and also for a torch that is too old."""
     if obstacle := missing("torch", extra):
         return obstacle
+    from importlib.metadata import distributions  # a slow import, and every process loads this file
+
     found = next(iter(distributions(name="torch")), None)
     if found and tuple(map(int, found.version.split(".")[:2])) < OLDEST_TORCH:
         oldest = ".".join(map(str, OLDEST_TORCH))

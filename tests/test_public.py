@@ -18,9 +18,9 @@ def test_a_private_name_is_not_passed_on():
         from engine_core import CoreClient  # noqa: F401
 
 
-def test_a_launched_core_loads_no_frontend():
+def test_a_core_loads_no_frontend():
     script = (
-        "import sys, engine_core.core.__main__;"
+        "import sys, engine_core.core.__main__, engine_core.cli.main, engine_core.cli.core;"
         "assert not {'engine_core.frontend', 'engine_core.client'} & sys.modules.keys()"
     )
     subprocess.run([sys.executable, "-c", script], check=True)

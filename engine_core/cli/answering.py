@@ -8,7 +8,8 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta
 
-from engine_core.cli.options import add_core_choice, add_flags, given_flags
+from engine_core.cli.core_choice import add_core_choice
+from engine_core.cli.options import add_flags, given_flags
 from engine_core.cli.parser import Parser
 from engine_core.frontend.llm import LLM
 from engine_core.frontend.pipeline.prompts import Prompt

@@ -4,7 +4,8 @@ import argparse
 import sys
 from pathlib import Path
 
-from engine_core.cli.options import add_core_choice, add_flags, open_core, read_flags
+from engine_core.cli.core_choice import add_core_choice, open_core
+from engine_core.cli.options import add_flags, read_flags
 from engine_core.cli.parser import Parser
 from engine_core.frontend.api.config import ModelOptions
 from engine_core.frontend.telemetry.terminal import printable

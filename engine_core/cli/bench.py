@@ -9,14 +9,8 @@ import msgspec
 import uvloop
 from msgspec import Meta
 
-from engine_core.cli.options import (
-    add_core_choice,
-    add_flags,
-    given_flags,
-    list_flags,
-    open_frontend,
-    read_flags,
-)
+from engine_core.cli.core_choice import add_core_choice, open_frontend
+from engine_core.cli.options import add_flags, given_flags, list_flags, read_flags
 from engine_core.cli.parser import Parser
 from engine_core.cli.reports import STDOUT, check_writable, open_console, write_json
 from engine_core.frontend.api.config import Text

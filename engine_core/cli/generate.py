@@ -9,7 +9,7 @@ from engine_core.cli.answering import (
     print_answer,
     sampling_params,
 )
-from engine_core.cli.options import open_frontend
+from engine_core.cli.core_choice import open_frontend
 from engine_core.cli.parser import Parser
 from engine_core.frontend.chat.template import preloading_renderer
 from engine_core.frontend.llm import LLM
