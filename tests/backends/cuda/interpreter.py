@@ -21,10 +21,9 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from engine_core.backends.cuda.device import as_array
 from engine_core.backends.interface import DTYPES
+from tests.backends.cuda.shortcuts import shortcuts
 
 BUILDER = interpreter.interpreter_builder
-
-_scalar_type = cache(interpreter._get_np_dtype)
 
 
 class Interpreter:
@@ -97,11 +96,6 @@ def _interpreted(function):
     return interpreter.InterpretedFunction(function)
 
 
-def _numpy_type(dtype):
-    """Triton builds its table of types anew at every operation."""
-    return np.dtype(np.uint64) if dtype.scalar.is_ptr() else _scalar_type(dtype.scalar)
-
-
 def _extent(tensor):
     last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
     return tensor.data_ptr(), tensor.data_ptr() + last * tensor.itemsize
@@ -124,7 +118,7 @@ def _interpreting(extents):
 
     with ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings(action="ignore", category=RuntimeWarning))
-        stack.enter_context(patch.object(interpreter, "_get_np_dtype", _numpy_type))
+        stack.enter_context(shortcuts())
         stack.enter_context(patch.object(JITFunction, "__call__", call))
         stack.enter_context(
             patch.multiple(
