@@ -1,8 +1,10 @@
 """The manual's Python examples run, and its tables name what the code has."""
 
+import os
 import re
 import subprocess
 import sys
+import tempfile
 
 import msgspec
 import pytest
@@ -13,26 +15,35 @@ from engine_core.proto import messages
 from engine_core.proto.config import EngineConfig, PoolConfig
 from tests.processes import COMMAND, REAL_MODEL, ROOT, Core
 
-PAGES = [
-    "README.md",
-    "docs/python.md",
-    "docs/sampling.md",
-    "docs/protocol.md",
-    "docs/deployment.md",
-]
-
 
 def read(page):
     return (ROOT / page).read_text()
 
 
-@pytest.mark.parametrize("page", PAGES)
-def test_a_pages_examples_run_in_order(page, tmp_path, own_sockets):
+def run_examples(page, folder, *arguments, **options):
     examples = re.findall(r"^```python\n(.*?)^```", read(page), re.MULTILINE | re.DOTALL)
     assert examples
-    (tmp_path / "examples.py").write_text("\n".join(examples))
-    with Core([COMMAND, "--model", REAL_MODEL]) as core:
-        subprocess.run([sys.executable, "examples.py", core.address], cwd=tmp_path, check=True)
+    (folder / "examples.py").write_text("\n".join(examples))
+    subprocess.run([sys.executable, "examples.py", *arguments], cwd=folder, check=True, **options)
+
+
+@pytest.fixture(scope="module")
+def running_core(runtime_folder):
+    """A core's address, and an environment in which that is the default."""
+    environment = os.environ | {"XDG_RUNTIME_DIR": tempfile.mkdtemp(dir=runtime_folder)}
+    with Core([COMMAND, "--model", REAL_MODEL], env=environment) as core:
+        yield core.address, environment
+
+
+@pytest.mark.parametrize("page", ["docs/python.md", "docs/sampling.md", "docs/protocol.md"])
+def test_a_pages_examples_run_in_order_on_a_running_core(page, tmp_path, running_core):
+    address, environment = running_core
+    run_examples(page, tmp_path, address, env=environment)
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/deployment.md"])
+def test_a_pages_examples_launch_their_own_cores(page, tmp_path, own_sockets):
+    run_examples(page, tmp_path)
 
 
 def test_every_option_and_parameter_is_described():
