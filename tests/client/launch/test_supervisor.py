@@ -168,7 +168,7 @@ def test_a_core_that_cannot_load_gives_the_cause(tiny_model, tmp_path, own_socke
 
 @pytest.mark.parametrize(
     "options",
-    [{"max_num_seqs": 0}, {"dtype": "int3"}, {"swap_space": 4}, {"step_timeout": float("nan")}],
+    [{"max_num_seqs": 0}, {"dtype": "int3"}, {"swap_spice": 4}, {"step_timeout": float("nan")}],
 )
 def test_a_bad_option_is_named_before_anything_starts(options):
     with pytest.raises(ConfigError, match=next(iter(options))):
