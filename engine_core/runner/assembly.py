@@ -82,7 +82,7 @@ def _drafter(
     main: Loaded,
     drafts: Sequence[Loaded],
 ) -> Drafter:
-    fixed_cost = fixed_step_cost(config.quantization or main.model.dtype, gpu=backend.asynchronous)
+    fixed_cost = fixed_step_cost(config.quantization or main.model.dtype, gpu=backend.large_steps)
     if not drafts:
         return NgramDrafter(fixed_cost)
     [(description, model)] = drafts

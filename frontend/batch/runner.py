@@ -21,9 +21,8 @@ from tqdm import tqdm
 from engine_core.client.core_client import CoreClient
 from engine_core.frontend.api.answer_memory import AnswerMemory
 from engine_core.frontend.api.config import ModelOptions, open_serving
-from engine_core.frontend.api.dialect import Job, NeedsImages, is_streamed
+from engine_core.frontend.api.dialect import Job, NeedsImages, checked_body, convert, is_streamed
 from engine_core.frontend.api.errors import with_status
-from engine_core.frontend.api.json_body import checked_body, convert
 from engine_core.frontend.api.openai.routes import OPENAI
 from engine_core.frontend.api.service import Service
 from engine_core.frontend.batch.input_file import CustomId, Entry, Line, count_lines, read_lines

@@ -17,22 +17,22 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from engine_core.frontend.api.answer_memory import AnswerMemory
 from engine_core.frontend.api.dialect import (
+    Body,
     Dialect,
     Endpoint,
     Job,
     Lookup,
     NeedsImages,
     is_streamed,
+    read_body,
 )
 from engine_core.frontend.api.errors import StatusError
-from engine_core.frontend.api.json_body import Body, read_body
 from engine_core.frontend.api.openai.routes import OPENAI
 from engine_core.frontend.api.service import Service
 from engine_core.frontend.http import exchange
-from engine_core.frontend.http.access import RefuseForeignPages, RequireApiKey, salted
 from engine_core.frontend.http.adapter_routes import adapter_routes
 from engine_core.frontend.http.admin_routes import admin_routes
-from engine_core.frontend.http.admission import Admission
+from engine_core.frontend.http.admission import Admission, RefuseForeignPages, RequireApiKey, salted
 from engine_core.frontend.http.options import ServerOptions
 from engine_core.frontend.http.page import Page, build_page
 from engine_core.frontend.pipeline.input_processor import read_trace_headers

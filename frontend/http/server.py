@@ -22,8 +22,7 @@ from engine_core.frontend.api.answer_memory import AnswerMemory
 from engine_core.frontend.api.config import ModelOptions, ServingConfig, open_serving
 from engine_core.frontend.api.service import Service
 from engine_core.frontend.http import port
-from engine_core.frontend.http.access import StripRootPath
-from engine_core.frontend.http.admission import Admission
+from engine_core.frontend.http.admission import Admission, StripRootPath
 from engine_core.frontend.http.app import AppState, build_app
 from engine_core.frontend.http.options import ServerOptions
 from engine_core.frontend.http.protocol import BoundedProtocol

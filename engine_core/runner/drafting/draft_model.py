@@ -8,10 +8,9 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
-from engine_core.backends.batch import NO_TOKEN
+from engine_core.backends.batch import NO_TOKEN, batch_from, build_batch
 from engine_core.backends.interface import Backend
 from engine_core.models.interface import Model
-from engine_core.runner.batching import batch_from, build_batch
 from engine_core.runner.drafting.pricing import HitRate, worthwhile_lengths
 from engine_core.runner.sampler import Samplers
 from engine_core.scheduling.plan import Chunk, SequenceKey
@@ -51,7 +50,9 @@ class ModelDrafter:
         self._tracks: defaultdict[SequenceKey, _Track] = defaultdict(_Track)
 
     def propose(self, chunks: list[Chunk]) -> dict[int, list[int]]:
-        batch = batch_from(chunks, list(map(self._catch_up, chunks)))
+        starts = list(map(self._catch_up, chunks))
+        tokens = [c.token_ids[start : c.end] for c, start in zip(chunks, starts, strict=True)]
+        batch = batch_from(tokens, starts, [chunk.block_ids for chunk in chunks])
         hidden = self._model.forward(batch)
         lengths = self._lengths(chunks)
         guesses = {i: self._tracks[c.key].guess for i, c in enumerate(chunks) if c.lookahead}

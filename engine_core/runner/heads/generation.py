@@ -11,11 +11,10 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from engine_core.backends.batch import Batch, Ints
+from engine_core.backends.batch import Batch, Ints, build_batch
 from engine_core.backends.interface import Backend
 from engine_core.models.interface import Model
 from engine_core.proto.messages import EngineCoreRequest
-from engine_core.runner.batching import build_batch
 from engine_core.runner.drafting.interface import Drafter
 from engine_core.runner.heads.interface import PendingResults
 from engine_core.runner.heads.prompt_scores import PromptScores

@@ -7,9 +7,8 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from engine_core.frontend.api.dialect import NeedsImages
+from engine_core.frontend.api.dialect import Body, NeedsImages, convert
 from engine_core.frontend.api.errors import blaming
-from engine_core.frontend.api.json_body import Body, convert
 from engine_core.frontend.api.openai.generation import GenerationJob, by_token_id
 from engine_core.frontend.api.openai.requests import (
     ChatPrompt,

@@ -4,8 +4,7 @@ from typing import Any
 
 import msgspec
 
-from engine_core.frontend.api.dialect import Echo
-from engine_core.frontend.api.json_body import Body
+from engine_core.frontend.api.dialect import Body, Echo
 from engine_core.frontend.api.openai.generation import GenerationJob, Scores, by_token_id
 from engine_core.frontend.api.openai.requests import (
     CompletionRequest,

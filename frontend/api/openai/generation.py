@@ -9,9 +9,8 @@ from typing import ClassVar
 
 import msgspec
 
-from engine_core.frontend.api.dialect import Echo
+from engine_core.frontend.api.dialect import Body, Echo
 from engine_core.frontend.api.errors import StatusError
-from engine_core.frontend.api.json_body import Body
 from engine_core.frontend.api.openai.requests import GenerationRequest, StreamOptions
 from engine_core.frontend.api.served_model import ServedModel
 from engine_core.frontend.outputs import CompletionOutput, Logprob, PositionLogprobs, RequestOutput

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from engine_core.frontend.api.json_body import Body
+from engine_core.frontend.api.dialect import Body
 from engine_core.frontend.api.openai.chat import read_chat
 from engine_core.frontend.api.openai.requests import (
     DetokenizeRequest,

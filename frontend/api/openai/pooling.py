@@ -7,8 +7,8 @@ from typing import Any
 
 import msgspec
 
+from engine_core.frontend.api.dialect import Body
 from engine_core.frontend.api.errors import blaming
-from engine_core.frontend.api.json_body import Body
 from engine_core.frontend.api.openai.requests import (
     EmbeddingRequest,
     PairsRequest,

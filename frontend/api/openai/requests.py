@@ -13,7 +13,7 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 from msgspec import Meta
 
-from engine_core.frontend.api.json_body import Body, convert
+from engine_core.frontend.api.dialect import Body, convert
 from engine_core.frontend.api.served_model import MAX_SEQUENCES
 from engine_core.proto import checks
 from engine_core.proto.errors import InvalidRequestError
