@@ -220,12 +220,13 @@ def test_one_core_cannot_be_used_twice(fake_core, runtime_folder):
 
 
 def test_ranks_pin_requests_and_calls_reach_every_core(new_address, fake_core):
-    prompt = list(range(200, 240))
+    prompt = list(range(260, 300))
     with Core.fake(new_address()) as core, LLM.connect(fake_core.address, core.address) as llm:
 
         def cached(rank):
             return llm.generate(prompt, data_parallel_rank=rank)[0].num_cached_tokens
 
+        llm.reset_prefix_cache()  # other tests use the first core too
         assert [cached(0), cached(1), cached(0), cached(1)] == [0, 0, 32, 32]
         llm.reset_prefix_cache()
         assert [cached(0), cached(1)] == [0, 0]
