@@ -20,7 +20,7 @@ def read_model_files(
 ) -> dict[str, bytes]:
     """`pools` says that the model embeds or scores."""
     tokenizer_folder = tokenizer_folder or folder
-    files = {}
+    files: dict[str, bytes] = {}
     for pattern in MODEL_FILE_NAMES:
         source = tokenizer_folder if pattern in TOKENIZER_FILE_NAMES else folder
         paths = (path for path in sorted(source.glob(pattern)) if path.is_file())
