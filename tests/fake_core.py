@@ -172,10 +172,11 @@ def fake_scheduler(config, num_blocks, block_size, max_lookahead=0, whole_prompt
     )
 
 
-def fake_engine(config, pause_seconds=0.01, num_blocks=8192, block_size=16):
+def fake_engine(config, pause_seconds=0.01, num_blocks=8192, block_size=16, chats=True):
     """If `config.model` is a folder, its files replace the usual ones, and may offer images."""
     folder = Path(config.model)
-    files = read_model_files(folder) if folder.is_dir() else tokenizer_files()
+    usual = tokenizer_files() if chats else tokenizer_files(chat_template=None)
+    files = read_model_files(folder) if folder.is_dir() else usual
     info = CoreInfo(
         boot_id=uuid.uuid4().hex,
         model=config.model,
@@ -205,9 +206,10 @@ if __name__ == "__main__":
     options = {"model": "fake"} | json.loads(sys.argv[2] if len(sys.argv) > 2 else "{}")
     pause = options.pop("pause_seconds", 0.01)
     num_blocks = options.pop("num_blocks", 8192)
+    chats = options.pop("chats", True)
     run_core(
         make_config(**options),
         sys.argv[1],
-        lambda config: fake_engine(config, pause, num_blocks),
+        lambda config: fake_engine(config, pause, num_blocks, chats=chats),
         lambda address: print(f"Listening on {address}", flush=True),
     )

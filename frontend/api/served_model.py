@@ -47,8 +47,9 @@ class ServedModel:
             options.tool_call_parser,
             reasoning,
         )
-        _try_template(self.chat.template, options)
-        _ = self.chat.markings  # a bad response template is found at start-up
+        if self.chat.template.exists:  # a model that cannot chat is spared importing transformers
+            _try_template(self.chat.template, options)
+            _ = self.chat.markings  # a bad response template is found at start-up
 
     def choose(self, asked: str | None) -> tuple[str, AdapterRef | None]:
         """What to call the model in an answer, and the adapter that this name stands for."""

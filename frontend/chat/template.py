@@ -46,6 +46,10 @@ class ChatTemplate:
         if source is not None:
             self._sources = {"default": self._sources.get(source, source)}
 
+    @property
+    def exists(self) -> bool:
+        return bool(self._sources)
+
     def source(self, with_tools: bool = False) -> str | None:
         return (with_tools and self._sources.get("tool_use")) or self._sources.get("default")
 

@@ -72,8 +72,8 @@ def test_a_core_of_another_fingerprint_is_a_row_that_names_the_difference(fake_c
     assert "its backend is" in " ".join(result.stdout.split())
 
 
-def test_watching_a_server_needs_its_key_and_outlasts_it(fake_core):
-    with Server.on(fake_core, "--api-key", "sésame") as server:
+def test_watching_a_server_needs_its_key_and_outlasts_it(chatless_core):
+    with Server.on(chatless_core, "--api-key", "sésame") as server:
         refused = status("--url", server.url, "--api-key", "wrong")
         assert refused.returncode == 1 and "--api-key" in refused.stderr
         command = [COMMAND, "status", "--watch", "--json", "--url", f"{server.url}/v1/"]
@@ -81,7 +81,7 @@ def test_watching_a_server_needs_its_key_and_outlasts_it(fake_core):
         with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) as watch:
             try:
                 reports = map(json.loads, watch.stdout)
-                assert next(reports)["cores"][0]["address"] == fake_core.address
+                assert next(reports)["cores"][0]["address"] == chatless_core.address
                 server.kill()
                 assert "No server answered" in next(r for r in reports if "error" in r)["error"]
             finally:

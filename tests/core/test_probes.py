@@ -34,14 +34,19 @@ def test_a_loading_core_is_alive_but_not_ready():
             Probes("tcp://127.0.0.2:0", bad)
 
 
-def test_during_the_shutdown_delay_a_server_is_unready_but_answers_and_sheds_connections(fake_core):
+def test_during_the_shutdown_delay_a_server_is_unready_but_answers_and_sheds_connections(
+    chatless_core,
+):
     def complete():
         connection.request("POST", "/v1/completions", '{"prompt": "a"}')
         response = connection.getresponse()
         response.read()
         return response.status, response.will_close
 
-    with Server.on(fake_core, "--shutdown-delay", 600) as server, server.connection() as connection:
+    with (
+        Server.on(chatless_core, "--shutdown-delay", 600) as server,
+        server.connection() as connection,
+    ):
         assert complete() == (200, False)
         server.send_signal(signal.SIGTERM)
         wait_until(lambda: server.get("/ready").status == 503)
@@ -51,12 +56,12 @@ def test_during_the_shutdown_delay_a_server_is_unready_but_answers_and_sheds_con
         assert server.wait(PATIENCE) == 0
 
 
-def test_after_the_delay_idle_connections_are_closed_and_streams_finish(fake_core):
-    with Server.on(fake_core, "--shutdown-delay", 0.01) as server, server.connection() as idle:
+def test_after_the_delay_idle_connections_are_closed_and_streams_finish(chatless_core):
+    with Server.on(chatless_core, "--shutdown-delay", 0.01) as server, server.connection() as idle:
         idle.request("GET", "/health")
         idle.getresponse().read()
         with server.stream(prompt=SLOW + say("x" * 50), max_tokens=99) as stream:
-            with frozen(fake_core.pid):
+            with frozen(chatless_core.pid):
                 server.terminate()
                 assert idle.sock.recv(1) == b""
                 assert server.complete(prompt="a").error["code"] == "shutting_down"

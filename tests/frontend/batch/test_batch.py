@@ -13,11 +13,12 @@ from tests.processes import Core, wait_until
 
 
 @pytest.fixture
-def batch(tmp_path, fake_core):
-    return Batch(tmp_path, fake_core)
+def batch(tmp_path, chatless_core):
+    return Batch(tmp_path, chatless_core)
 
 
-def test_rows_have_openais_shape_for_both_routes(batch):
+def test_rows_have_openais_shape_for_both_routes(tmp_path, fake_core):
+    batch = Batch(tmp_path, fake_core)
     chat = line("chat", "/v1/chat/completions", model="fake", messages=ask(say("hi")))
     batch.write([chat, line("text", prompt=[say("a"), say("b")])])
     stderr = batch.run().stderr
@@ -96,7 +97,7 @@ def test_each_bad_line_gets_one_row_with_its_number_however_often_it_is_run(batc
 
 def test_after_kills_of_either_process_every_id_is_answered_once(tmp_path, new_address):
     ids = [f"{number:03}" for number in range(200)]
-    with Core.fake(new_address(), max_num_seqs=2) as core:
+    with Core.fake(new_address(), max_num_seqs=2, chats=False) as core:
         batch = Batch(tmp_path, core, "--connect", core.address, "--recovery-timeout", "0.1")
         batch.write([line(each, prompt="<|pause|>" + say(each)) for each in ids])
         with batch.started() as process:
@@ -111,7 +112,7 @@ def test_after_kills_of_either_process_every_id_is_answered_once(tmp_path, new_a
             core.kill()
             assert "same command" in process.stderr.read() and process.wait() == 1
     assert batch.count() < len(ids)
-    with Core.fake(core.address):
+    with Core.fake(core.address, chats=False):
         batch.run()
     assert batch.texts() == [(each, each) for each in ids] and batch.count() == len(ids)
 
@@ -135,13 +136,15 @@ def test_a_file_gets_the_same_answers_when_its_launched_core_is_killed(
     assert batch.texts() == expected
 
 
-def test_there_are_enough_lines_in_flight_for_every_core(tmp_path, new_address, fake_core):
-    with Core.fake(new_address(), max_num_seqs=1) as small:
-        batch = Batch(tmp_path, None, "--connect", small.address, "--connect", fake_core.address)
+def test_there_are_enough_lines_in_flight_for_every_core(tmp_path, new_address, chatless_core):
+    with Core.fake(new_address(), max_num_seqs=1, chats=False) as small:
+        batch = Batch(
+            tmp_path, None, "--connect", small.address, "--connect", chatless_core.address
+        )
         batch.write([line(str(each), prompt="<|pause|>", max_tokens=4000) for each in range(20)])
         with batch.started():
-            wait_until(lambda: fake_core.stats()["num_running_reqs"] > 2)
-    fake_core.wait_until_idle()
+            wait_until(lambda: chatless_core.stats()["num_running_reqs"] > 2)
+    chatless_core.wait_until_idle()
 
 
 def test_a_line_whose_answer_is_too_large_fails_alone(batch):

@@ -118,7 +118,7 @@ def test_it_listens_on_loopback_only_and_keeps_connections(server):
 @pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
 def test_with_no_core_requests_end_and_probes_fail_until_one_is_back(new_address, fate):
     with (
-        Core.fake(new_address()) as core,
+        Core.fake(new_address(), chats=False) as core,
         Server.on(core, "--recovery-timeout", 0.2) as server,
         server.socket() as unstreamed,
         server.stream(**ENDLESS) as stream,
@@ -135,7 +135,7 @@ def test_with_no_core_requests_end_and_probes_fail_until_one_is_back(new_address
         assert server.log.count("is down") == 1
         core.kill()
         core.wait()
-        with Core.fake(core.address):
+        with Core.fake(core.address, chats=False):
             wait_until(lambda: "is back" in server.log)  # with no request to prompt it
             for reply in (server.get("/health"), server.get("/ready"), server.complete(prompt="a")):
                 assert reply.status == 200
@@ -156,7 +156,7 @@ def test_probes_and_metrics_do_not_wait_for_a_step_and_no_stream_starts_before_a
 
 def test_sigterm_finishes_what_is_in_flight_and_refuses_the_rest(new_address):
     with (
-        Core.fake(new_address()) as core,
+        Core.fake(new_address(), chats=False) as core,
         Server.on(core) as server,
         server.stream(prompt="<|pause|>" + say("x" * 50), max_tokens=99) as finite,
     ):
@@ -172,9 +172,11 @@ def test_sigterm_finishes_what_is_in_flight_and_refuses_the_rest(new_address):
 
 
 @pytest.mark.parametrize(("timeout", "signals"), [(0.1, 1), (1000, 2)])
-def test_the_timeout_or_a_second_signal_ends_requests_with_an_error(fake_core, timeout, signals):
+def test_the_timeout_or_a_second_signal_ends_requests_with_an_error(
+    chatless_core, timeout, signals
+):
     with (
-        Server.on(fake_core, "--shutdown-timeout", timeout) as server,
+        Server.on(chatless_core, "--shutdown-timeout", timeout) as server,
         server.socket() as stalled,
         server.stream(**ENDLESS) as stream,
     ):
@@ -184,7 +186,7 @@ def test_the_timeout_or_a_second_signal_ends_requests_with_an_error(fake_core, t
             server.send_signal(number)
         assert parse_events(stream.read())[-1]["error"]["type"] == "server_error"
         assert server.wait(PATIENCE) == 0
-    fake_core.wait_until_idle()
+    chatless_core.wait_until_idle()
 
 
 def test_a_launched_core_ends_with_its_server_and_the_key_may_come_from_the_environment(
@@ -231,3 +233,10 @@ def test_help_loads_no_model_library(command):
     result = subprocess.run(arguments, capture_output=True, text=True, check=True)
     assert "--chat-template" in result.stdout
     assert "torch" not in result.stderr and "transformers" not in result.stderr
+
+
+def test_a_model_with_no_chat_template_is_served_without_transformers(chatless_core):
+    with Server.on(chatless_core, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}) as server:
+        assert server.complete(prompt="a").status == 200
+        assert "no chat template" in server.chat(messages=ask("a")).error["message"]
+        assert {"uvicorn", "transformers"} & set(server.log.split()) == {"uvicorn"}

@@ -14,7 +14,10 @@ CROWDING = {"prompt": "a", "n": 4, "max_tokens": 100}
 
 @pytest.fixture
 def cores(new_address):
-    with Core.fake(new_address()) as first, Core.fake(new_address(), num_blocks=16) as second:
+    with (
+        Core.fake(new_address(), chats=False) as first,
+        Core.fake(new_address(), num_blocks=16, chats=False) as second,
+    ):
         yield first, second
 
 
@@ -68,7 +71,7 @@ def test_a_cores_counters_outlast_it_and_its_gauges_do_not(pair, cores):
     core.kill()
     core.wait()
     wait_until(lambda: by_core(pair, "engine_up") == [1, 0])
-    with Core.fake(core.address, num_blocks=20) as successor:
+    with Core.fake(core.address, num_blocks=20, chats=False) as successor:
         wait_until(lambda: by_core(pair, "engine_up") == [1, 1])
         second = crowd(successor)
         assert preempted() == first + second and second > 0

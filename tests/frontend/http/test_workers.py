@@ -57,7 +57,10 @@ def test_every_worker_gives_the_same_sums_and_a_frozen_one_gets_no_connection(ne
         names = ["generation_tokens_total", "e2e_request_latency_seconds_count"]
         return [server.metric(name) for name in [*names, "num_preemptions_total"]]
 
-    with Core.fake(new_address(), num_blocks=16) as core, Server.on(core, *TWO) as server:
+    with (
+        Core.fake(new_address(), num_blocks=16, chats=False) as core,
+        Server.on(core, *TWO) as server,
+    ):
         first, second = workers(server)
         for idle in (first, second):
             with frozen(idle):
@@ -77,11 +80,11 @@ def test_every_worker_gives_the_same_sums_and_a_frozen_one_gets_no_connection(ne
 
 
 def test_a_killed_worker_takes_only_its_own_requests_and_is_replaced_while_a_core_is_down(
-    new_address, fake_core
+    new_address, chatless_core
 ):
     with (
-        Core.fake(new_address()) as core,
-        Server.on(core, "--connect", fake_core.address, *TWO) as server,
+        Core.fake(new_address(), chats=False) as core,
+        Server.on(core, "--connect", chatless_core.address, *TWO) as server,
         contextlib.ExitStack() as streams,
     ):
         victim, other = workers(server)
@@ -93,7 +96,7 @@ def test_a_killed_worker_takes_only_its_own_requests_and_is_replaced_while_a_cor
             core.kill()
             os.kill(victim, signal.SIGKILL)
         assert text(spared) == "x" * 80
-        fake_core.wait_until_idle()
+        chatless_core.wait_until_idle()
         wait_until(lambda: len(workers(server)) == 3)
         with frozen(other):
             assert server.complete(prompt="a").status == 200
@@ -101,12 +104,12 @@ def test_a_killed_worker_takes_only_its_own_requests_and_is_replaced_while_a_cor
                 "down",
                 "ready",
             ]
-            with Core.fake(core.address):
+            with Core.fake(core.address, chats=False):
                 wait_until(lambda: server.metric("engine_up", engine="0") == 1)
 
 
-def test_a_worker_that_stays_frozen_is_replaced(fake_core):
-    with Server.on(fake_core, *TWO, "--api-server-timeout", 3) as server:
+def test_a_worker_that_stays_frozen_is_replaced(chatless_core):
+    with Server.on(chatless_core, *TWO, "--api-server-timeout", 3) as server:
         stuck = workers(server)[0]
         with frozen(stuck):
             wait_until(lambda: len(workers(server)) >= 3)
@@ -127,8 +130,8 @@ def test_a_worker_whose_loop_is_stuck_does_not_answer_its_parent(capfd):
     asyncio.run(main())
 
 
-def test_a_worker_that_is_told_to_stop_leaves_new_connections_to_the_others(fake_core):
-    with Server.on(fake_core, *TWO) as server, contextlib.ExitStack() as streams:
+def test_a_worker_that_is_told_to_stop_leaves_new_connections_to_the_others(chatless_core):
+    with Server.on(chatless_core, *TWO) as server, contextlib.ExitStack() as streams:
         leaving, staying = workers(server)
         with frozen(staying):
             streams.enter_context(server.stream(**ENDLESS))
@@ -140,8 +143,8 @@ def test_a_worker_that_is_told_to_stop_leaves_new_connections_to_the_others(fake
         wait_until(lambda: len(workers(server)) == 3)
 
 
-def test_sigterm_drains_every_worker(fake_core, own_sockets):
-    with Server.on(fake_core, *TWO) as server, contextlib.ExitStack() as stack:
+def test_sigterm_drains_every_worker(chatless_core, own_sockets):
+    with Server.on(chatless_core, *TWO) as server, contextlib.ExitStack() as stack:
         finite = []
         with contextlib.ExitStack() as endless:
             for idle in workers(server):
@@ -158,8 +161,8 @@ def test_sigterm_drains_every_worker(fake_core, own_sockets):
     assert list(own_sockets.iterdir()) == []
 
 
-def test_a_second_signal_ends_requests_with_an_error_and_a_frozen_worker_too(fake_core):
-    with Server.on(fake_core, *TWO) as server:
+def test_a_second_signal_ends_requests_with_an_error_and_a_frozen_worker_too(chatless_core):
+    with Server.on(chatless_core, *TWO) as server:
         stuck = workers(server)[0]
         with frozen(stuck), server.stream(**ENDLESS) as stream:
             server.terminate()
@@ -192,9 +195,18 @@ def test_the_parent_restarts_cores_and_leaves_nothing_when_it_is_killed(tiny_mod
     wait_until(lambda: is_refused(server))
 
 
-def test_a_worker_that_cannot_start_ends_the_server_with_one_line(fake_core, tmp_path, own_sockets):
+def test_a_worker_that_cannot_start_ends_the_server_with_one_line(
+    chatless_core, tmp_path, own_sockets
+):
     (tmp_path / "bad.jinja").write_text("{% for %}")
-    flags = ["--connect", fake_core.address, "--port", 0, "--chat-template", tmp_path / "bad.jinja"]
+    flags = [
+        "--connect",
+        chatless_core.address,
+        "--port",
+        0,
+        "--chat-template",
+        tmp_path / "bad.jinja",
+    ]
     result = subprocess.run([COMMAND, "serve", *map(str, [*flags, *TWO])], capture_output=True)
     [line] = result.stderr.splitlines()
     assert result.returncode == 1 and b"Expected an expression" in line
