@@ -184,11 +184,21 @@ class Dispatcher:
     def received(self, rank: int, message: EngineCoreOutputs, now: float) -> None:
         """Afterwards the message holds what the requests' readers should see, and its core's
         state."""
-        state = message.state = self._states[rank] = message.state or self._states[rank]
+        before = self._states[rank]
+        state = message.state = self._states[rank] = message.state or before
+        if state.weights_version != before.weights_version:
+            self._keep_across_update(rank, state.weights_version)
         message.outputs = [each for each in message.outputs if self._take(each, rank, state)]
         self.router.report(rank, message.stats, now)
         if self._trial and self._trial.rank == rank:
             self._trial.heard = self._trial.pinged
+
+    def _keep_across_update(self, rank: int, version: int) -> None:
+        """The requests that a core kept through an update go on with its new weights. So they may
+        resume on those, even if the core is lost before their next token."""
+        for entry in self.entries.values():
+            if entry.rank == rank and entry.answered:
+                entry.weights_version = version
 
     def _take(self, output: EngineCoreOutput, rank: int, state: ControlState) -> bool:
         """Return whether a reader should see it."""

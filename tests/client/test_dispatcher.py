@@ -270,6 +270,22 @@ def test_only_a_kept_request_may_resume_on_newer_weights():
     assert allowed_after(ControlState(asleep=("scheduling",))) is None
 
 
+def test_a_request_kept_across_an_update_outlasts_a_death_before_its_next_token():
+    cluster = Cluster(2)
+    for rank in range(2):
+        cluster.add(rank, [10], rank=rank)
+    while not (cluster.tokens(0) and cluster.tokens(1)):
+        cluster.step()
+    updated = ControlState(weights_version=1)
+    for state in (ControlState(paused=True), replace(updated, paused=True), updated):
+        cluster.dispatcher.received(0, EngineCoreOutputs([], SchedulerStats(), state), 0)
+    for rank in range(2):
+        cluster.lose(rank)
+    cluster.start(0)
+    allowed = {add.handle: add.max_weights_version for _, add in cluster.dispatcher.place(0)}
+    assert allowed == {0: 1, 1: 0}  # the second one's core had no update
+
+
 def test_a_burst_is_spread_before_any_core_has_reported():
     cluster, rng = Cluster(4), random.Random(0)
     for handle in range(32):
