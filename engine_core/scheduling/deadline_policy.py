@@ -7,7 +7,7 @@ due jumps the line.
 
 import math
 from bisect import bisect_left
-from itertools import chain, islice, takewhile
+from itertools import chain, islice
 from operator import attrgetter, itemgetter
 
 from engine_core.scheduling.policies import Forecast, Pace, SchedulingPolicy
@@ -93,7 +93,7 @@ class DeadlinePolicy(SchedulingPolicy):
                 return each.priority, 2, each.first_token_due, each.num_unread, each.arrived_at
             return each.priority, 3, each.num_unread
 
-        resumed = takewhile(lambda each: not each.is_new, islice(pending, capacity))
+        resumed = islice((each for each in pending.resuming() if each.streams), capacity)
         shortest = islice(pending.least_unread_first(), capacity)
         candidates = dict.fromkeys(chain(started, shortest, [front], resumed, nearly_due))
         room = forecast.free_tokens - HEADROOM_TOKENS * forecast.num_decoding

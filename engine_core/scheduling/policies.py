@@ -122,6 +122,18 @@ class SlaiPolicy(AdmissionPolicy):
     def should_prefill(self, now: float, active: Iterable[Active]) -> bool:
         return _worst_wait(now, active) < self._warning
 
+    def line_up(
+        self,
+        now: float,
+        started: list[Sequence],
+        pending: WaitingQueue,
+        capacity: int,
+        forecast: Forecast,
+    ) -> list[Sequence]:
+        # Short prompts would take the seats of sequences that stopped in mid-answer.
+        resuming = list(islice(pending.resuming(), capacity))
+        return started + (resuming or self.select_prefills(pending, capacity))
+
     def select_prefills(self, pending: Pending[T], capacity: int) -> list[T]:
         # The first seat goes to the front of the queue, however long its prompt.
         front = list(islice(pending, min(capacity, 1)))

@@ -4,7 +4,7 @@ import math
 from bisect import insort
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator
-from itertools import count, islice
+from itertools import count, islice, takewhile
 from operator import attrgetter
 from typing import Any
 
@@ -28,7 +28,7 @@ class WaitingQueue:
     def __init__(self) -> None:
         self.num_tokens = 0
         self.adapters: Counter[str] = Counter()  # how many wait with each digest
-        self._members: OrderedDict[Sequence, None] = OrderedDict()  # stalest estimate first
+        self._sequences: OrderedDict[Sequence, None] = OrderedDict()  # stalest estimate first
         self._in_line = _order("priority", "is_new")
         self._by_length = _order("num_tokens", "priority")
         self._by_unread = _order("priority", "num_unread")
@@ -38,13 +38,17 @@ class WaitingQueue:
         self._front_places = count(-1, -1)
 
     def __len__(self) -> int:
-        return len(self._members)
+        return len(self._sequences)
 
     def __contains__(self, sequence: Sequence) -> bool:
-        return sequence in self._members
+        return sequence in self._sequences
 
     def __iter__(self) -> Iterator[Sequence]:
         return iter(self._in_line)
+
+    def resuming(self) -> Iterator[Sequence]:
+        """Those at the front that have given a token, and were preempted or lost their core."""
+        return takewhile(lambda each: not each.is_new, self._in_line)
 
     def shortest_first(self) -> Iterator[Sequence]:
         return iter(self._by_length)
@@ -65,7 +69,8 @@ class WaitingQueue:
         self._insert(sequence, next(self._back_places))
 
     def move_to_front(self, sequences: list[Sequence]) -> None:
-        """Put these, in this order, ahead of all others of their priority."""
+        """Put these, in this order, ahead of all others of their priority. A new prompt still
+        stays behind those that have given a token."""
         if sequences == list(islice(self, len(sequences))):
             return
         for sequence in reversed(sequences):
@@ -74,7 +79,7 @@ class WaitingQueue:
             self._insert(sequence, next(self._front_places))
 
     def remove(self, sequence: Sequence) -> None:
-        del self._members[sequence]
+        del self._sequences[sequence]
         self.num_tokens -= sequence.num_tokens
         if sequence.adapter:
             self.adapters -= Counter([sequence.adapter])
@@ -83,8 +88,8 @@ class WaitingQueue:
 
     def refresh(self, how_many: int, num_cached: Callable[[Sequence], int]) -> None:
         """Ask again what the cache holds of a few, in turn."""
-        for sequence in list(islice(self._members, how_many)):
-            self._members.move_to_end(sequence)
+        for sequence in list(islice(self._sequences, how_many)):
+            self._sequences.move_to_end(sequence)
             if (cached := num_cached(sequence)) != sequence.num_computed:
                 self._by_unread.remove(sequence)
                 sequence.num_computed = cached
@@ -92,7 +97,7 @@ class WaitingQueue:
 
     def _insert(self, sequence: Sequence, place: int) -> None:
         sequence.place = place
-        self._members[sequence] = None
+        self._sequences[sequence] = None
         self.num_tokens += sequence.num_tokens
         if sequence.adapter:
             self.adapters[sequence.adapter] += 1
@@ -108,19 +113,19 @@ class RunningList:
 
     def __init__(self) -> None:
         self.adapters: Counter[str] = Counter()  # how many run with each digest
-        self._members: list[Sequence] = []
+        self._sequences: list[Sequence] = []
         self._reading: set[Sequence] = set()  # and some that have begun to decode since
 
     def __len__(self) -> int:
-        return len(self._members)
+        return len(self._sequences)
 
     def __iter__(self) -> Iterator[Sequence]:
         """The last may be removed on the way."""
-        return iter(self._members)
+        return iter(self._sequences)
 
     @property
     def last(self) -> Sequence:
-        return self._members[-1]
+        return self._sequences[-1]
 
     def num_unread(self) -> int:
         """The tokens that are left of the prompts."""
@@ -128,13 +133,13 @@ class RunningList:
         return sum([each.num_unread for each in self._reading])
 
     def add(self, sequence: Sequence) -> None:
-        insort(self._members, sequence, key=attrgetter("priority"))
+        insort(self._sequences, sequence, key=attrgetter("priority"))
         self._reading.add(sequence)
         if sequence.adapter:
             self.adapters[sequence.adapter] += 1
 
     def remove(self, sequence: Sequence) -> None:
-        self._members.remove(sequence)
+        self._sequences.remove(sequence)
         self._reading.discard(sequence)
         if sequence.adapter:
             self.adapters -= Counter([sequence.adapter])

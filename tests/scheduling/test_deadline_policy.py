@@ -232,3 +232,18 @@ def test_streams_that_lost_their_core_go_before_new_prompts_in_their_own_order(p
     for name in ("first", "second"):
         bench.add(name, text(len(name), 40), resumed=[20])
     assert list(bench.run().outputs)[:2] == ["first", "second"]
+
+
+@pytest.mark.parametrize("policy", ["deadline", "fifo", "slai"])
+@pytest.mark.parametrize("num_offline", [0, 4])
+def test_no_new_prompt_takes_a_seat_while_a_stream_waits_to_resume(policy, num_offline):
+    bench = Bench(scheduling_policy=policy, max_num_seqs=3)
+    streams, prompts = [20, 21, 22], range(8)
+    for name in prompts:
+        bench.add(name, text(name, 2))
+    for name in range(10, 10 + num_offline):
+        bench.add(name, text(name, 40), resumed=[20], **OFFLINE)
+    for name in streams:
+        bench.add(name, text(name, 40), resumed=[20])
+    started = list(bench.run().outputs)
+    assert max(map(started.index, streams)) < min(map(started.index, prompts))
