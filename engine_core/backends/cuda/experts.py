@@ -56,7 +56,7 @@ class _Stack:
         )  # fmt: skip
 
 
-class _Member(NamedTuple):
+class _ExpertMatrix(NamedTuple):
     stack: _Stack
     expert: int
 
@@ -73,8 +73,8 @@ class CudaExperts:
         self._device, self._shape, self._dtype = device, shape, dtype
         self._widen = _Stack(device, memory, shape.count, shape.gate_and_up, dtype)
         self._narrow = _Stack(device, memory, shape.count, shape.down, dtype)
-        self.gate_and_up = [_Member(self._widen, expert) for expert in range(shape.count)]
-        self.down = [_Member(self._narrow, expert) for expert in range(shape.count)]
+        self.gate_and_up = [_ExpertMatrix(self._widen, expert) for expert in range(shape.count)]
+        self.down = [_ExpertMatrix(self._narrow, expert) for expert in range(shape.count)]
         # The widest tile of each height: the experts themselves give the processors enough to do.
         self._tiles = list({tile.rows: tile for tile in tiles_for(dtype)}.values())
         self._compiled = False

@@ -18,10 +18,10 @@ def main() -> None:
     from engine_core.core.ranks.follower import Follower  # slow, since it imports torch
 
     follower = Follower(rank=int(sys.argv[1]))
-    link: Connection[Any, Any] = Connection(sys.stdin.fileno())
+    pipe: Connection[Any, Any] = Connection(sys.stdin.fileno())
     try:
         while True:
-            method, arguments, answered = link.recv()
+            method, arguments, answered = pipe.recv()
             try:
                 answer = getattr(follower, method)(*arguments)
             except EngineError as error:
@@ -29,7 +29,7 @@ def main() -> None:
                     sys.exit(f"Rank {follower.rank} failed: {error}")
                 answer = error
             if answered:
-                link.send(answer)
+                pipe.send(answer)
     except (EOFError, ConnectionError):
         os._exit(0)
 

@@ -46,16 +46,16 @@ class Team:
         self._giving_up = threading.Lock()
         self._store = tempfile.TemporaryFile(dir=socket_folder())  # noqa: SIM115
         self.store = self._store.fileno()  # where the ranks find each other
-        self._links = [self._start(rank) for rank in range(1, size)]
+        self._pipes = [self._start(rank) for rank in range(1, size)]
 
     def tell(self, method: str, *arguments: Any) -> None:
         """Has every child call a method of its `Follower`. One that fails in it is lost."""
         with self._connected():
-            for link in self._links:
-                link.send((method, arguments, False))
+            for pipe in self._pipes:
+                pipe.send((method, arguments, False))
 
     def asked(self, method: str, *arguments: Any) -> AbstractContextManager[list[Any]]:
-        return self.each_asked(method, [arguments] * len(self._links))
+        return self.each_asked(method, [arguments] * len(self._pipes))
 
     @contextmanager
     def each_asked(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> Iterator[list[Any]]:
@@ -63,15 +63,15 @@ class Team:
         child's refusal is raised."""
         answers: list[Any] = []
         with self._connected():
-            for link, own in zip(self._links, arguments, strict=True):
-                link.send((method, own, True))
+            for pipe, own in zip(self._pipes, arguments, strict=True):
+                pipe.send((method, own, True))
         refusals: list[EngineError] = []
         try:
             yield answers
         except EngineError as error:  # the core may serve on, so no answer may be left unread
             refusals.append(error)
         with self._connected():
-            answers += [link.recv() for link in self._links]
+            answers += [pipe.recv() for pipe in self._pipes]
         if refusals := refusals or [each for each in answers if isinstance(each, EngineError)]:
             raise refusals[0]
 

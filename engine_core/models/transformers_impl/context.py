@@ -1,4 +1,4 @@
-"""How long a borrowed model's context is, and which of longrope's two scalings it runs with.
+"""The context of a model that transformers runs, and which of longrope's two scalings it gets.
 
 transformers picks the scaling by the highest position in a batch, so one request could change
 another's answer. Here the engine's options pick it once, for every request.

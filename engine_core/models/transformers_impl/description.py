@@ -126,11 +126,11 @@ def _load(
         with bridge.running(between_kernels=True):
             if exact:
                 pack()
-            borrowed = TransformersModel(model, bridge, context.max_model_len, dtype, digest)
-            trial.judge(borrowed)
+            wrapped = TransformersModel(model, bridge, context.max_model_len, dtype, digest)
+            trial.judge(wrapped)
             if not exact:
                 pack()
-    return borrowed
+    return wrapped
 
 
 def _check_room(checkpoint: Checkpoint, backend: Backend[Any]) -> None:

@@ -1,4 +1,4 @@
-"""Shows at load that a borrowed model gives eager transformers' logits, or refuses it.
+"""Refuses at load a model whose logits on our kernels differ from eager transformers'.
 
 Two sequences share each batch and are cut into chunks. So a model fails if it carries anything from
 token to token outside attention, or finds a token's position by other means than being told.

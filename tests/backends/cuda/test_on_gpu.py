@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 from engine_core import LLM, ConfigError, LLMEngine, SamplingParams
 from tests.client.control.engines import answers, open_engine
-from tests.models.transformers_impl import test_transformers_impl as test_borrowed
+from tests.models.transformers_impl import test_transformers_impl
 from tests.runner.driving import Driver, request
 from tests.tiny_models import TINY_FAMILIES, write_tiny_model
 from tests.tiny_vision import (
@@ -122,8 +122,8 @@ def test_an_image_is_read_as_on_the_cpu(tmp_path, write, mark):
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "qwen2_moe"])
-def test_borrowed_modules_run_as_on_the_cpu(tmp_path, kind):
-    model = test_borrowed.write(tmp_path, kind)
+def test_transformers_modules_run_as_on_the_cpu(tmp_path, kind):
+    model = test_transformers_impl.write(tmp_path, kind)
     assert_as_on_the_cpu(model, list(range(3, 60)), model_impl="transformers")
 
 
