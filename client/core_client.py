@@ -123,20 +123,23 @@ class CoreClient:
 
     @property
     def info(self) -> CoreInfo:
-        """The first core's. Every other has its fingerprint, though perhaps not its context."""
+        """The first core's description. The others have its fingerprint, but their contexts may
+        differ."""
         assert self._pool.info
         return self._pool.info
 
     @property
     def options(self) -> PoolConfig:
-        """What another client of the same cores needs, to wait for them as long as this does."""
+        """Options for another client of the same cores, with this client's recovery timeout filled
+        in."""
         return replace(self._options, recovery_timeout=self._recovery.timeout)
 
     def cores(self) -> list[CoreStatus]:
         return list(map(self._status, self._pool.cores.values()))
 
     def addresses(self) -> list[CoreAddress]:
-        """For another client's address book, which gives it the same cores and ranks."""
+        """The cores as entries for another client's address book, so that it gets the same
+        ranks."""
         return [CoreAddress(c.address, c.keys, c.rank) for c in self._pool.cores.values()]
 
     def add_core(self, address: str | None = None, timeout: float | None = None) -> Future[int]:
@@ -148,8 +151,8 @@ class CoreClient:
             return self._pool.add(*located, timeout=timeout).joined
         if not self._launcher:
             raise ConfigError("This frontend launched no core, so add_core needs an address.")
-        owner = self._launcher.launch()
-        return self._pool.add(owner.address, owner.keys, supervisor=owner).joined
+        supervisor = self._launcher.launch()
+        return self._pool.add(supervisor.address, supervisor.keys, supervisor=supervisor).joined
 
     def remove_core(self, rank: int) -> None:
         """Move a core's requests elsewhere, and stop the core if we launched it."""
@@ -163,7 +166,8 @@ class CoreClient:
         self._place()
 
     def ask_for_stats(self, older_than: float = 0) -> None:
-        """A core reports its load only with a client's outputs. This asks those that have none."""
+        """Ping the cores whose last report is at least `older_than` seconds old. Unasked, a core
+        reports its load only along with this client's outputs."""
         now = time.monotonic()
         for core in self._pool.ready():
             if now - core.heard_at >= older_than:
@@ -192,7 +196,7 @@ class CoreClient:
             self.ask_for_stats(STALE_REPORT_SECONDS)
 
     def abort(self, handles: list[int]) -> None:
-        """Never raises."""
+        """End these requests, wherever they are. It never raises."""
         if handles and not self._closed:
             self._send(self._dispatcher.abort(handles))
             self._place()
@@ -241,7 +245,8 @@ class CoreClient:
     # Reading and waiting
 
     def advance(self) -> bool:
-        """Read and act without waiting. Return whether anything happened, and so more may have."""
+        """Read the sockets and act on what came, without waiting. Return whether anything happened;
+        if so, call it again."""
         self.check_open()
         now, stirred = time.monotonic(), self._follow_address_book()
         changed = False
@@ -308,8 +313,9 @@ class CoreClient:
                 self._pool.selector.select(left if timer is None else min(left, timer))
 
     def fileno(self) -> int:
-        """For an event loop. Poll when it is readable, when `next_timer` is up, and after any
-        other call, which may have swallowed the edge that would have made it readable."""
+        """A descriptor for an event loop. Call `poll` when it is readable, and when `next_timer` is
+        up. Also call it after any other method: ZeroMQ signals new input only once, and a send can
+        consume that signal."""
         return self._pool.selector.fileno()  # type: ignore[attr-defined,no-any-return,unused-ignore]
 
     def next_timer(self) -> float | None:

@@ -79,7 +79,8 @@ class _Entry:
 
 @dataclass(slots=True)
 class _Trial:
-    """A core set aside for suspects. It must empty, and then show that it is alive."""
+    """A core that is set aside to run suspects alone. Before it gets one, it must finish this
+    client's other requests and answer a ping."""
 
     rank: int
     pinged: bool = False
@@ -121,7 +122,8 @@ class Dispatcher:
         return min(self._stranded.values(), default=math.inf)
 
     def add(self, handle: int, request: EngineCoreRequest, max_model_len: int) -> None:
-        """Its `n` samples take the handles from `handle` up."""
+        """Queue a request until the next `place`. Its `n` samples take the handles from `handle`
+        up."""
         for own, sample in enumerate(request.samples(), handle):
             self.entries[own] = self._homeless[own] = _Entry(own, handle, sample, max_model_len)
 
@@ -147,7 +149,8 @@ class Dispatcher:
         return sends
 
     def give_up(self, stranded_before: float) -> list[EngineCoreOutput]:
-        """End the requests that no core has been able to hold since then."""
+        """Fail the requests that have been too long for every ready core since
+        `stranded_before`."""
         longest = max(self.router.info(rank).max_model_len for rank in self.router.ranks)
         overdue = [self.entries[h] for h, at in self._stranded.items() if at <= stranded_before]
         for entry in overdue:
@@ -164,7 +167,8 @@ class Dispatcher:
         }
 
     def core_left(self, rank: int, died: bool) -> list[EngineCoreOutput]:
-        """Return the last output of a request that is now known to kill cores."""
+        """Queue a lost core's requests again. If it died while running a suspect, that request
+        fails instead, and its last output is returned."""
         state, failed = self._states.pop(rank), []
         kept = state.paused or _rests(state)  # the core ran nothing, and might have got new weights
         for entry in [each for each in self.entries.values() if each.rank == rank]:
@@ -182,8 +186,8 @@ class Dispatcher:
         return failed
 
     def received(self, rank: int, message: EngineCoreOutputs, now: float) -> None:
-        """Afterwards the message holds what the requests' readers should see, and its core's
-        state."""
+        """Record a core's message, and edit it for the frontend: outputs that only make a request
+        move are hidden, and `state` is always filled in."""
         before = self._states[rank]
         state = message.state = self._states[rank] = message.state or before
         if state.weights_version != before.weights_version:
@@ -201,7 +205,7 @@ class Dispatcher:
                 entry.weights_version = version
 
     def _take(self, output: EngineCoreOutput, rank: int, state: ControlState) -> bool:
-        """Return whether a reader should see it."""
+        """Record one output, and return whether the request's reader should see it."""
         if (entry := self.entries.get(output.handle)) is None:
             return True
         if not entry.answered:
@@ -232,7 +236,9 @@ class Dispatcher:
         return needed <= self.router.info(rank).max_model_len
 
     def _able_ranks(self, entry: _Entry, now: float) -> list[int]:
-        """The cores that may have it. With none, it waits."""
+        """The cores that hold the request and would serve it. If all would refuse it, a new request
+        is sent anyway, to get the core's own error, while one that lost its core waits for a
+        sleeping core to wake. An empty list means that it waits."""
         if not (ranks := [rank for rank in self.router.ranks if self._fits(entry, rank)]):
             self._stranded.setdefault(entry.handle, now)
         if fit := [rank for rank in ranks if rank not in self.unfit]:
@@ -276,7 +282,8 @@ class Dispatcher:
         return [(trial.rank, Ping())]
 
     def _send(self, samples: list[_Entry], ranks: list[int], now: float) -> tuple[int, Message]:
-        """They go in one message, so that the core holds their prompt once."""
+        """Assign samples of one request to one of `ranks`. They go in one message, so that the core
+        holds their prompt once."""
         first = samples[0]
         request, params = first.request, first.request.sampling_params
         if first.delivered:
@@ -300,7 +307,9 @@ class Dispatcher:
         return self._on_probation if entry.deaths >= PROBATION_AFTER_DEATHS else self._homeless
 
     def _release(self, entry: _Entry, requests: int) -> None:
-        """It has answered, or with `requests` 1, is off its core."""
+        """Stop counting an entry's prompt against its core, and let the next request on probation
+        or the next suspect go. `requests` is 0 at its first output, and 1 when it leaves the
+        core."""
         assert entry.rank is not None
         self.router.release(entry.rank, requests, entry.prompt_tokens)
         entry.prompt_tokens = 0
@@ -325,7 +334,8 @@ class Dispatcher:
 
 
 def _runs_of_samples(entries: list[_Entry]) -> Iterator[list[_Entry]]:
-    """Neighbouring samples of a request that have delivered nothing, and every other alone."""
+    """Group the entries that can share a message: consecutive samples of one request that have no
+    tokens yet. Any other entry is a group by itself."""
     run: list[_Entry] = []
     for entry in entries:
         if run and not _follows(entry, run[-1]):
@@ -342,7 +352,8 @@ def _follows(entry: _Entry, last: _Entry) -> bool:
 
 
 def _rests(state: ControlState) -> bool:
-    """Whether it keeps the requests that it has, and refuses new ones."""
+    """Whether a core is asleep or lacks weights. It then keeps its requests, and refuses new
+    ones."""
     return bool(state.asleep or state.num_missing_weights)
 
 

@@ -99,7 +99,8 @@ class PoolEntry:
         return CoreStatus(self.rank, self.address, self.state, reason, *report)
 
     def expect(self) -> None:
-        """Treat it as a core that was lost and may return, so that it cannot fail to join."""
+        """Mark the core as down and as joined. Nobody waits for it, and it is dialled until it
+        answers."""
         self.state, self.reason = "down", "nothing has answered there"
         self.joined.set_result(self.rank)
 
@@ -108,7 +109,8 @@ class PoolEntry:
         return self.session is None and not launching and now >= self.dial_at
 
     def has_moved(self) -> bool:
-        """Whether its supervisor has started it again elsewhere, so that we dial in vain."""
+        """Whether the supervisor has restarted the core on another address than the one being
+        dialled."""
         lost = self.session is not None and self.state != "ready"
         return lost and (self.supervisor or self).address != self.address
 
@@ -195,7 +197,7 @@ class Pool:
         self._context.destroy(linger=0)
 
     def next_timer(self, now: float) -> float | None:
-        """In how many seconds `advance` has something to do even if no socket stirs."""
+        """Seconds until `advance` must be called even if no socket is readable, or None."""
         timers = [
             JOINING_TICK_SECONDS if not core.joined.done() else max(0.0, core.dial_at - now)
             for core in self.cores.values()
@@ -316,11 +318,13 @@ class RecoveryTimer:
 
     @property
     def timeout_for_missing(self) -> float:
-        """A request that is too long for every ready core waits only if another may return."""
+        """How long a request that is too long for every ready core waits. It is 0 unless some core
+        is not ready, since only that one might hold it."""
         return self.timeout if len(self._pool.ready()) < len(self._pool.cores) else 0
 
     def time_left_since(self, stranded_at: float, now: float) -> float:
-        """For such a request. While no core is ready, it waits as any other does."""
+        """Seconds until a request that has fitted no core since `stranded_at` fails. While no core
+        is ready it is infinite, because the usual timeout applies."""
         if stranded_at == math.inf or self._began_at is not None:
             return math.inf
         return stranded_at - (now - self.timeout_for_missing)

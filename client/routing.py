@@ -105,7 +105,8 @@ class Router:
         return rank, uncached
 
     def release(self, rank: int, requests: int, prompt_tokens: int) -> None:
-        """Take off what `pick` added: the tokens at a first output, and the request at its end."""
+        """Undo what `pick` counted: the prompt's tokens at a request's first output, and the
+        request itself when it ends."""
         self._cores[rank].requests -= requests
         self._cores[rank].prompt_tokens -= prompt_tokens
 
@@ -123,7 +124,8 @@ class Router:
 
 
 def _block_keys(token_ids: list[int], request: EngineCoreRequest, size: int) -> list[int]:
-    """A collision here costs a cache hit and nothing else, so Python's own hash will do."""
+    """A hash of each block with all that comes before it. A collision costs only a cache hit, so
+    Python's own hash will do."""
     images: dict[int, int] = {}  # by the block in which they begin; later keys chain from it
     for feature in request.mm_features:
         block = feature.offset // size

@@ -220,7 +220,8 @@ class BlockingFrontend(Frontend, BlockingControls):
         return future.result()
 
     def _adapters(self, loras: Sequence[LoRARequest | None]) -> list[AdapterRef | None]:
-        """Load those that are not loaded, each once."""
+        """The core's reference for each LoRA request. An adapter that is not loaded yet is loaded
+        once."""
         found: dict[LoRARequest | None, AdapterRef | None] = {None: None}
         for lora in loras:
             if lora is not None and checked_lora(lora) not in found:

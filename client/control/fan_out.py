@@ -88,7 +88,7 @@ class _Run:
 
 
 class Procedures:
-    """Those that are under way."""
+    """The procedures that are under way."""
 
     def __init__(self) -> None:
         self._runs: list[_Run] = []

@@ -42,16 +42,18 @@ class StateSync:
         self._arrivals: set[int] = set()
 
     def core_arrived(self, rank: int) -> None:
-        """It has restarted, or joined after some core had served."""
+        """Note a core that has restarted, or that joined after some core had served."""
         self._told[rank] = None
         self._arrivals.add(rank)
 
     def settle(self) -> None:
-        """No call is under way that the latest arrivals missed, so those that serve may go on."""
+        """Call it when no control call is under way. Until then a new core follows the others even
+        if it is serving, because a pause or a sleep that it missed may be about to take effect."""
         self._arrivals.clear()
 
     def review(self, sessions: Mapping[int, Session]) -> None:
-        """Call it with the ready cores, when one has joined or changed its state."""
+        """Tell new cores to copy the others' state. Call it with the ready cores, whenever one has
+        joined or changed its state."""
         self._copy_run_state(sessions)
         for session in sessions.values():
             if session.state.weights_version > self.newest.weights_version:
@@ -104,7 +106,8 @@ class StateSync:
                 sessions[rank].call("follow", list(self.run_state), partial(_on_followed, rank))
 
     def _restore_weights(self, rank: int, session: Session) -> None:
-        """The core holds new requests back while it reads, so they may be sent at once."""
+        """Tell a core with old weights to read the newest checkpoint. It holds new requests back
+        while it reads, so they may be sent at once."""
         newest, state = self.newest, session.state
         version = newest.weights_version
         if state.updating or "weights" in state.asleep + (self._told.get(rank) or SERVING).asleep:

@@ -57,7 +57,7 @@ class Backoff:
 
 
 def spawn_core(*, env: Mapping[str, str] | None = None, own_session: bool = False) -> CoreProcess:
-    """It waits for the lines that `proto/launch.py` describes."""
+    """Start a core's process. It waits for the lines that `proto/launch.py` describes."""
     return subprocess.Popen(
         [sys.executable, "-P", "-m", "engine_core.core"],
         stdin=subprocess.PIPE,
@@ -175,7 +175,9 @@ class Supervisor:
             remove_socket_files(self.address)
 
     def _inherited_context(self) -> bytes:
-        """The second line for a core. The cores load meanwhile, so none waits long."""
+        """The second line that a core reads: the first core's context, or null for that core
+        itself. A later core waits here until the first has started, and loads its model
+        meanwhile."""
         while not (self._context.done() or self._is_first):
             if self._stopping.wait(TICK_SECONDS):
                 raise EngineDeadError("The engine has been closed.")
@@ -188,8 +190,9 @@ class Supervisor:
             self._context.set_result(launched.max_model_len)
 
     def _sync_state(self, context: "zmq.Context[zmq.Socket[bytes]]", address: str) -> None:
-        """Pause the new core, or put it to sleep, if the others are. The client would do that too,
-        but a blocking one does not look while its caller trains."""
+        """Pause the new core, or put it to sleep, if the others are paused or asleep. The client
+        would do that too, but a blocking client reads its sockets only when it is called, and its
+        caller may be busy training."""
         if (run_state := self._state_sync.run_state) == SERVING:
             return
         replies: list[Reply | None] = []
@@ -204,7 +207,8 @@ class Supervisor:
 
 
 def _await_launch(process: CoreProcess, heartbeat: Connection) -> Launched:
-    """There is no deadline, since a download may take any time. A core listens while it loads."""
+    """Wait for the core's report that it has started. There is no deadline, since a download may
+    take any time. The core answers heartbeats while it loads, so a freeze is still noticed."""
     assert process.stdout
     if not _await_pipe(process, heartbeat):
         raise EngineDeadError(f"The core did not start: {FROZEN}.")

@@ -67,7 +67,8 @@ class AnswerSize:
         return self.extras(num_unsent) + num_tokens * TOKEN_ID_BYTES + num_unsent * TOKEN_TEXT_BYTES
 
     def unsent(self, num_tokens: int) -> int:
-        """How many of its tokens it holds at its end, if its client keeps up."""
+        """How many tokens a finished answer still holds. A stream holds none, if its client keeps
+        up."""
         return 0 if self.streamed else num_tokens
 
 
@@ -92,7 +93,8 @@ def answer_size(job: Job, info: CoreInfo) -> AnswerSize:
 
 
 def _per_position(top: int | None) -> int:
-    """The likeliest tokens, the one that stands there, and one more for what holds them."""
+    """How many logprob entries a position costs: the `top` likeliest tokens, the actual token, and
+    one more for the container."""
     return 0 if top is None else top + 2
 
 
@@ -107,7 +109,8 @@ def _lengths(request: EngineCoreRequest, max_model_len: int) -> tuple[int, int]:
 
 
 class _Failure(NamedTuple):
-    """Not an error yet: with its traceback, that and the answer would keep each other in memory."""
+    """The fields of an error that will be raised later. A stored exception and the answer would
+    keep each other in memory, through the traceback."""
 
     status: int
     code: str
@@ -146,8 +149,9 @@ class AnswerMemory:
 
     @contextlib.asynccontextmanager
     async def room_for(self, job: Job) -> AsyncIterator[list[RequestState[Any]]]:
-        """Around making an answer and sending it. Give `Service` the list, to fill with the job's
-        states. Past a limit the block is cancelled, and raises `StatusError`."""
+        """Wait for memory, and hold it while an answer is made and sent. Pass the yielded list to
+        `Service`, which fills it with the states to measure. If the answer outgrows a limit, the
+        block is cancelled and raises `StatusError`."""
         size = answer_size(job, self._info)
         self._check(job, size)
         answer = _Answer(job, size, scope := asyncio.timeout(None))

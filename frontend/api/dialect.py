@@ -105,7 +105,7 @@ def parse_object(raw: bytes | str, what: str) -> Body:
 
 
 def checked_body(body: Body) -> Body:
-    """Without its nulls, which mean "unset"."""
+    """Check a body's names and values, and return it without its nulls, which mean "unset"."""
     for name, value in body.items():
         checks.json_value(checks.text("A field's name", name)[:100], value)
     return {name: value for name, value in body.items() if value is not None}

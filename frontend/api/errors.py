@@ -26,7 +26,8 @@ class StatusError(EngineError):
 
 @contextlib.contextmanager
 def blaming(field: str, own_names: Collection[str]) -> Iterator[None]:
-    """Put a body's `field` in place of the names that Python's callers know it by."""
+    """Make errors name the request body's `field`, where they name one of `own_names`, which are
+    the Python API's names for the same thing."""
     try:
         yield
     except InvalidRequestError as error:

@@ -86,7 +86,8 @@ class Service:
 
 
 def _blamed(error: EngineError, job: Job) -> EngineError:
-    """A grammar that does not compile, or fails part of the way, is the fault of its field."""
+    """Reword a grammar's error to name the body's own field, such as `response_format`, in place of
+    `structured_outputs`."""
     refused = isinstance(error, InvalidRequestError) and error.param == "structured_outputs"
     if job.grammar_field and refused:
         message = str(error).replace("structured_outputs", job.grammar_field, 1)

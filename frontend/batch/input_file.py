@@ -70,7 +70,8 @@ class Line:
 
     @property
     def digest(self) -> str:
-        """Of what it asks for, so that it survives the file's being loaded and saved again."""
+        """A hash of the line's url and body, and not of its text. So it stays the same if the file
+        is loaded and saved again."""
         try:
             url, body = self.fields.get("url"), self.fields.get("body")
             return _digest(json.dumps([url, sorted(body.items()) if type(body) is dict else body]))
@@ -78,7 +79,8 @@ class Line:
             return _digest(self.text)
 
     def has_digest(self, digest: str) -> bool:
-        """Files of version 1 hold the digest of the text."""
+        """Whether an output row's digest is this line's. Files of version 1 hold a hash of its
+        text."""
         return digest in (self.digest, _digest(self.text))
 
 
@@ -107,7 +109,8 @@ def count_lines(path: Path) -> int | None:
 
 
 def _untabled(fields: Body) -> Body:
-    """Deeper values stay as they are: a template prints a tool's `1.0` and `1` differently."""
+    """Undo what a table does to fields: drop the missing ones, and turn 4.0 into 4. Nested values
+    stay as they are, since a template prints a tool's `1.0` and `1` differently."""
     return {name: whole_as_int(value) for name, value in fields.items() if not is_missing(value)}
 
 

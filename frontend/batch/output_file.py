@@ -60,7 +60,7 @@ class OutputFile:
         return int(first)
 
     def answered_digest(self, custom_id: CustomId) -> str | None:
-        """Of the line that an earlier run answered under this id."""
+        """The digest of the input line that an earlier run answered under this id, if any."""
         query = "SELECT digest FROM answered WHERE key = ?"
         found = self._index.execute(query, (str(custom_id),)).fetchone()
         return found[0] if found else None

@@ -44,7 +44,8 @@ class ApiKey:
 
     @cached_property
     def _stretched(self) -> bytes:
-        """Cores see the salts. This takes 50 ms, and so would each guess at a key from a salt."""
+        """The key, hashed slowly. Cores see the salts that are made from it, and each guess at a
+        key from a salt then costs 50 ms."""
         return hashlib.scrypt(self._key, salt=b"engine-core cache", n=2**14, r=8, p=1)
 
 
@@ -184,7 +185,8 @@ class Admission:
 
     @contextlib.contextmanager
     def in_flight(self) -> Iterator[None]:
-        """Around a whole request. A full queue refuses it before its body is read."""
+        """Count a request from its arrival to its answer. A full queue refuses it before its body
+        is read."""
         if self._draining:
             raise _shutting_down()
         self._check_room(1)
@@ -197,7 +199,8 @@ class Admission:
 
     @contextlib.contextmanager
     def room_for(self, job: Job) -> Iterator[None]:
-        """A job keeps its room until it is answered, since its outputs are held that long."""
+        """Hold places in the queue for all of a job's sequences. They are held until the whole job
+        is answered, since its outputs stay in memory that long."""
         count = sum(each.request.sampling_params.n for each in job.requests)
         if count > self._max_sequences:  # a retry would never succeed
             raise InvalidRequestError(

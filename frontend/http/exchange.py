@@ -96,7 +96,8 @@ class Reply:
 
 
 def _pieces(content: bytes) -> Iterator[tuple[bytes, bool]]:
-    """Each with whether it is the last. They end where an event does, if one fits."""
+    """Split content for sending, and say of each piece whether it is the last. A piece ends at the
+    end of a server-sent event where it can."""
     start = 0
     while len(content) - start > PIECE_BYTES:
         found = content.rfind(_EVENT_END, start, start + PIECE_BYTES)

@@ -13,7 +13,8 @@ BACKLOG = 4096
 
 
 def bind(options: ServerOptions) -> socket.socket:
-    """It does not listen yet, so a connection is refused until the model is ready."""
+    """Take the port without listening on it, so that connections are refused until the model is
+    ready."""
     tls_context(options)  # a bad certificate is found before the model loads
     listener = socket.socket(socket.AF_INET6 if ":" in options.host else socket.AF_INET)
     with _explaining(options):

@@ -141,7 +141,7 @@ class BoundedProtocol(HttpToolsProtocol):
             self.transport.close()
 
     def _close_when_idle(self) -> None:
-        """uvicorn does this only at the end of an answer."""
+        """Start the keep-alive timer. uvicorn itself starts it only at the end of an answer."""
         self.timeout_keep_alive_task = self.loop.call_later(
             self.timeout_keep_alive, self.timeout_keep_alive_handler
         )

@@ -71,7 +71,8 @@ def log_stopping(options: ServerOptions) -> None:
 
 
 class Server(uvicorn.Server):
-    """uvicorn's own main loop wakes ten times a second, and stops listening before it drains."""
+    """uvicorn's server with a main loop of our own. The original wakes ten times a second, and
+    stops listening before it drains."""
 
     def __init__(
         self, state: AppState, listener: socket.socket, on_ready: Callable[[], object]
@@ -132,7 +133,9 @@ class Server(uvicorn.Server):
             self._drain()
 
     def _drain(self) -> None:
-        """A load balancer takes a while to look elsewhere, and does not move open connections."""
+        """Begin to shut down. Answers now close their connections, since a load balancer does not
+        move open ones. Requests are still admitted for `shutdown_delay`, while it learns to send
+        them elsewhere."""
         self._state.admission.leaving = True
         self.server_state.default_headers.append((b"connection", b"close"))
         if delay := self._state.options.shutdown_delay:
@@ -154,13 +157,14 @@ class Server(uvicorn.Server):
         asyncio.get_running_loop().call_later(FLUSH_SECONDS, self._hang_up)
 
     def _hang_up(self) -> None:
-        """uvicorn waits for every connection, and a client may never finish sending or reading."""
+        """Drop every connection. uvicorn would wait for them, and a client may never finish sending
+        or reading."""
         for connection in list(self.server_state.connections):
             connection.transport.abort()
 
 
 def _allow_many_connections() -> None:
-    """The usual soft limit is 1,024 open files."""
+    """Raise the soft limit on open files, which is usually only 1,024."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = 2**16 if hard == resource.RLIM_INFINITY else hard
     with contextlib.suppress(ValueError, OSError):

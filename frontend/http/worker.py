@@ -76,7 +76,8 @@ class _Worker(Server):
         return {DRAIN: self._drain, CUT_OFF: self._cut_off, signal.SIGTERM: self._retire}
 
     def _retire(self) -> None:
-        """The others may be staying, so leave new connections to them."""
+        """Stop accepting connections, and drain. Other workers may be staying, and take the new
+        ones."""
         for server in self.servers if self.started else ():
             server.close()
         self._drain()

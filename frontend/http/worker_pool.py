@@ -91,7 +91,8 @@ class _WorkerPool:
                 news.cancel()
 
     async def _follow_cores(self) -> None:
-        """A client logs a core's loss and return as it polls."""
+        """Poll the client, which logs each core's loss and return, and tell the workers when the
+        cores' addresses change."""
         while True:
             with contextlib.suppress(EngineDeadError):
                 while self._client.poll(block=False):
@@ -205,7 +206,8 @@ class _WorkerPool:
 
 
 def _send(process: Process, number: int) -> None:
-    """`Process.send_signal` may reap the child, which the loop's own watcher then complains of."""
+    """Signal a worker. `Process.send_signal` may reap the child, which makes the loop's own watcher
+    complain."""
     if process.returncode is None:
         with contextlib.suppress(ProcessLookupError):
             os.kill(process.pid, number)

@@ -38,7 +38,8 @@ class AsyncPipeline:
         return await lanes.run(0, partial(self.pipeline.inputs.prepare, raw))
 
     async def download(self, images: list[Any]) -> list[Any]:
-        """On the loop, so that a slow host holds no thread."""
+        """Fetch the images that are web addresses. It runs on the loop, so that a slow host holds
+        no thread."""
         check_takes_images(self.pipeline.client.info, "multi_modal_data")
         return await download_images(images, self.pipeline.prompts.allowed_media_domains)
 
@@ -87,7 +88,8 @@ class AsyncPipeline:
 
     @contextlib.contextmanager
     def client(self) -> Iterator[CoreClient]:
-        """The client, brought up to date. The loop follows up on whatever is done with it."""
+        """Lend out the client, after reading what has arrived. Afterwards the loop polls it again,
+        to pick up the results of whatever the caller did."""
         self.watch()
         try:
             self.pipeline.client.advance()

@@ -163,7 +163,8 @@ class InputProcessor:
         return self._info.max_model_len if most == -1 else most
 
     def _spell_bad_words(self, words: tuple[str, ...]) -> list[list[int]]:
-        """A word has other tokens after a space than at the start of a line."""
+        """Tokenize each word twice, since it has other tokens after a space than at the start of a
+        line."""
         spellings = [lead + word.lstrip(" ") for word in words for lead in ("", " ")]
         charge(sum(SIZE_PER_REQUEST + len(each.encode()) for each in spellings))
         spelled, num_tokens = [], 0
@@ -176,7 +177,7 @@ class InputProcessor:
 
 
 def read_trace_headers(headers: Mapping[str, str] | None) -> dict[str, str]:
-    """Those of W3C Trace Context, from among any others."""
+    """Pick out the W3C Trace Context headers, and ignore any others."""
     if headers is None:
         return {}
     if not isinstance(headers, Mapping):
@@ -187,7 +188,7 @@ def read_trace_headers(headers: Mapping[str, str] | None) -> dict[str, str]:
 
 
 def check_kind(params: object, kind: type[SamplingParams | PoolingParams]) -> None:
-    """For a method whose outputs are of one kind."""
+    """Refuse sampling parameters given to a pooling method, and the reverse."""
     if params is not None and not isinstance(params, kind):
         name = "pooling_params" if kind is PoolingParams else "sampling_params"
         checks.refuse(name, f"a {kind.__name__}", params)

@@ -62,7 +62,8 @@ class LoadedAdapters:
         return set(self._loaded)
 
     def find(self, lora: LoRARequest) -> Future[AdapterRef]:
-        """Load it, unless this very name, id and path is loaded or on its way."""
+        """The adapter's reference. It is loaded first, unless the same name, id and path are
+        already loaded or loading."""
         if not checked_lora(lora).load_inplace:
             if lora in self._loading:
                 return self._loading[lora]

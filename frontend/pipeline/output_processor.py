@@ -56,7 +56,8 @@ class OutputProcessor:
         return list(state.running)
 
     def abort(self, state: RequestState[Any], rank: int | None) -> list[int]:
-        """It is counted with the next report of its core, or with none, of the last to report."""
+        """End a request, and return the handles to abort in the cores. The statistics count it with
+        the next report of core `rank`, or with no rank, of the core that reported last."""
         if state.finished:
             return []
         return self._end(state, "abort", self._stats_of(self._last_rank if rank is None else rank))

@@ -76,7 +76,8 @@ class Pipeline:
 
 
 def _for_core(request: EngineCoreRequest) -> EngineCoreRequest:
-    """Without the parameters that need text, which a frontend carries out itself."""
+    """The request without its stop strings and bad words. Those need text, so the frontend handles
+    them."""
     params = request.sampling_params
     if params.stop or params.bad_words:
         return replace(request, sampling_params=params.clone(stop=None, bad_words=None))

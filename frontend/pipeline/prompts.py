@@ -168,7 +168,7 @@ class PromptReader:
         return self._texts.encoder.encode_all(texts) if texts else iter(())
 
     def pooling_for(self, params: PoolingParams, encoded: Encoded | None) -> PoolingParams:
-        """What is left for the core to do, once the prompt is tokens."""
+        """The pooling parameters for the core, without those that were applied while tokenizing."""
         skipped = self._texts.tokens_to_skip(self._texts.prompt(params), encoded) if encoded else 0
         return params.clone(
             truncate_prompt_tokens=None,
@@ -266,8 +266,8 @@ class PromptReader:
         request.prompt_token_ids, request.mm_features = expanded
 
     def _check_no_placeholder(self, token_ids: list[int]) -> None:
-        """In a text, one means a forgotten image, and the model would describe one it never saw.
-        Bare token ids may hold it like any other token."""
+        """Refuse a text that has an image's placeholder but no image, since the model would
+        describe a picture that it never saw. A prompt of token ids is not checked."""
         if (placeholder := self.info.image_token_id) is not None and placeholder in token_ids:
             shown = self.tokenizer.decode([placeholder]) if self.tokenizer else placeholder
             raise InvalidRequestError(

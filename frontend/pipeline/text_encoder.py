@@ -120,7 +120,8 @@ class TextEncoder:
 
     @cached_property
     def _layouts(self) -> list[list[_Slot]]:
-        """Of a text and of a pair, as the tokenizer shows them on a sample."""
+        """Where the tokenizer puts special tokens around one text, and around a pair. They are
+        found by tokenizing a sample."""
         layouts = []
         for samples in ["a"], ["a", "a"]:
             slots: list[_Slot] = []

@@ -58,7 +58,7 @@ class Tokenizer:
         return list(zip(encoding.ids, encoding.type_ids, encoding.sequence_ids, strict=True))
 
     def with_special_tokens(self, token_ids: list[int]) -> list[int]:
-        """With those that `encode` puts around a text."""
+        """The ids, inside the special tokens that `encode` puts around a text."""
         layout = self.lay_out("a")
         inside = [at for at, (_, _, text) in enumerate(layout) if text is not None]
         around = [token_id for token_id, _, _ in layout]

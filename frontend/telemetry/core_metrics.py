@@ -51,8 +51,9 @@ def core_gauges(model_name: str, cores: list[CoreStatus]) -> Iterator[Metric]:
 def core_counters(
     model_name: str, cores: list[CoreStatus], by_boot: Metric | None
 ) -> Iterator[Metric]:
-    """`by_boot` has the highest total that any server has seen of each run of each core. Their
-    sum never falls: not at a restart, and not if the server that is asked has an older report."""
+    """Each core's counters, summed over its restarts. For each run of a core, `by_boot` has the
+    highest total that any server process has seen. So the sum never falls, even if the process that
+    is scraped has an older report."""
     totals = {name: Counter[str]({str(core.rank): 0 for core in cores}) for name in COUNTERS}
     for sample in by_boot.samples if by_boot else ():
         totals[sample.labels["counter"]][sample.labels["engine"]] += int(sample.value)

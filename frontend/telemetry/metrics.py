@@ -68,7 +68,8 @@ _COUNTS_BY_BOOT = "counts_by_boot"
 
 @dataclass(frozen=True, slots=True)
 class _Series:
-    """One core's, by name, and for `ended` by finish reason."""
+    """One core's metrics. Counters and histograms are keyed by name, and `ended` by finish
+    reason."""
 
     counters: dict[str, Counter]
     histograms: dict[str, Histogram]

@@ -68,7 +68,7 @@ class GenerationJob(ABC):
         self._num_cached_tokens: dict[int, int] = {}
 
     def echo(self) -> Echo:
-        """For an answer that describes each prompt once."""
+        """How much the answer repeats of its prompts, if it describes each prompt once."""
         tokens = sum(len(each.request.prompt_token_ids) for each in self.requests)
         return Echo(tokens * _TOKEN_ID_JSON_BYTES if self._return_token_ids else 0, 1)
 
@@ -173,7 +173,8 @@ class LogprobWriter:
         }
 
     def _by_spelling(self, position: PositionLogprobs) -> dict[str, float]:
-        """Of two ids that are spelt alike, the likelier stands."""
+        """A position's logprobs, keyed by each token's text. If two ids have the same text, the
+        likelier is kept."""
         spelt: dict[str, float] = {}
         for token_id, entry in sorted(position.items(), key=lambda item: -item[1].logprob):
             spelt.setdefault(self._spell(token_id), max(entry.logprob, FLOOR))

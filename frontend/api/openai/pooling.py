@@ -172,7 +172,8 @@ def _pairs(
 
 
 def _shortened(model: ServedModel, field: str, texts: Texts, most: int) -> Texts:
-    """A limit beyond the context changes nothing that can run, so no text is read for it."""
+    """Cut each text to `most` tokens. A limit at or past the context is skipped, which saves
+    tokenizing: it would change no text that can run."""
     if not 0 < most < model.info.max_model_len:
         return texts
     tokenizer = model.prompts.require_tokenizer(field)

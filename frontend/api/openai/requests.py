@@ -51,7 +51,7 @@ class Request(Fields, kw_only=True):
 
 
 class JobRequest(Request, kw_only=True):
-    """One that a core runs."""
+    """A request that runs on a core, as against one that the model's files can answer."""
 
     priority: int = 0
     request_id: Annotated[str, Meta(max_length=256)] | None = None
@@ -107,7 +107,7 @@ class PastCall(Fields):
 
 
 class Message(Fields):
-    """What is checked of one. A template sees all of its fields."""
+    """The fields of a chat message that are checked. The template also sees any others."""
 
     role: Annotated[str, Meta(min_length=1)]
     content: str | list[dict[str, Any]] | None = None
@@ -283,7 +283,8 @@ R = TypeVar("R", bound=Request)
 
 
 def read_request(body: Body, struct: type[R], *also: type[Request]) -> R:
-    """The fields of `also` count as known."""
+    """Convert a body to `struct`, refusing unsupported fields and logging unknown ones. The fields
+    of the structs in `also` count as known."""
     for name in body.keys() - _fields_of(struct, *also) - _SAMPLING_FIELDS - _HARMLESS:
         if name not in _UNSUPPORTED:
             _log_unknown(reprlib.repr(name))
@@ -293,7 +294,8 @@ def read_request(body: Body, struct: type[R], *also: type[Request]) -> R:
 
 
 def read_job(body: Body, struct: type[R], *also: type[Request]) -> R:
-    """One who sends tools, a deadline or `stream` to the wrong route must not think it holds."""
+    """As `read_request`, but it also refuses another route's fields. A caller who sends tools, a
+    deadline or `stream` to the wrong route must not believe that they took effect."""
     own = _fields_of(struct, *also) | (
         _SAMPLING_FIELDS if issubclass(struct, GenerationRequest) else set()
     )

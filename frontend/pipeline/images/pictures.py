@@ -113,7 +113,8 @@ class Picture:
             )
 
     def _judge_decoding(self, image: Image.Image) -> int:
-        """The bytes that it takes. An image that the caller has opened is the caller's to pay."""
+        """Return how many bytes decoding takes, or refuse an image that costs too much. An image
+        that the caller opened itself counts as 0."""
         if not isinstance(self._source, bytes):
             return 0
         scans = jpeg_scans(self._source) if image.format in ("JPEG", "MPO") else []
