@@ -34,7 +34,9 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "slow: it computes for seconds, so --quick leaves it out")
+    config.addinivalue_line(
+        "markers", "slow: it computes for a second or more, so --quick omits it"
+    )
     if config.option.quick:
         config.pluginmanager.register(Quick())
 

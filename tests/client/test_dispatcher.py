@@ -322,6 +322,7 @@ def test_one_system_prompt_does_not_pile_everything_on_one_core(steps_between):
 
 
 @pytest.mark.parametrize("size", [2, 4])
+@pytest.mark.slow
 def test_conversations_stay_with_their_history(size):
     cluster, rng = Cluster(size), random.Random(0)
     system, users = text(rng, 100), 8 * size

@@ -58,6 +58,7 @@ def test_no_work_is_done_for_clients_that_have_left(asked):
     assert asked[-1] == "a40" and len(asked) <= 2  # one may have begun
 
 
+@pytest.mark.slow
 def test_an_endless_grammar_holds_up_no_other_and_ends_with_its_request(asked):
     grammars = new_grammars()
     asked.gate.set()

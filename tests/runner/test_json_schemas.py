@@ -171,6 +171,7 @@ def around(inner):
 
 @settings(max_examples=120, derandomize=True, deadline=None)
 @given(st.recursive(some_of(PLAIN), around, max_leaves=5))
+@pytest.mark.slow
 def test_the_logic_of_any_small_schema_is_kept(schema):
     judge = jsonschema.Draft202012Validator(schema)
     try:

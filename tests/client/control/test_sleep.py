@@ -142,6 +142,7 @@ def test_bad_arguments_change_nothing(engine, old, call, param):
     assert (refusal.value.param, answers(engine)) == (param, old)
 
 
+@pytest.mark.slow
 def test_sleep_returns_the_memory(tmp_path):
     shape = {"hidden_size": 512, "intermediate_size": 4096, "num_hidden_layers": 3}
     folder = write_tiny_llama(tmp_path, **shape)

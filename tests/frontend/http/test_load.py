@@ -78,6 +78,7 @@ def test_a_full_queue_refuses_with_429_until_there_is_room(small_server, small_c
     assert small_server.complete(prompt="a", n=5).status == 400
 
 
+@pytest.mark.slow
 def test_a_client_that_stops_reading_holds_up_nobody_and_loses_nothing(server):
     body = {"prompt": "a", "max_tokens": 300, "n": 16, "logprobs": 20, "return_token_ids": True}
     made = server.metric("generation_tokens_total")

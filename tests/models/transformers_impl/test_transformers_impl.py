@@ -109,6 +109,7 @@ def test_made_up_weights_are_the_same_each_time(gpt2):
 
 
 @pytest.mark.parametrize("kind", ["phi3", "phimoe"])
+@pytest.mark.slow
 def test_longrope_is_short_unless_a_longer_context_is_asked_for(tmp_path, kind):
     def longrope(name, short, long):
         rope = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 80}
@@ -201,6 +202,7 @@ def test_a_repositorys_code_runs_only_when_it_is_trusted(tmp_path, monkeypatch):
     assert worst_difference(write_tiny_llama(tmp_path / "plain"), outputs) < 1e-3
 
 
+@pytest.mark.slow
 def test_a_model_that_magnifies_rounding_is_not_refused_for_being_quantized(tmp_path):
     folder = write(tmp_path, "smollm3", **GROUPED, num_hidden_layers=8)
     outputs = run(folder, quantization="int4", kv_cache_dtype="float16")

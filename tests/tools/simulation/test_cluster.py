@@ -98,6 +98,7 @@ def test_requests_past_the_context_are_counted():
         simulate(cluster, traffic((0, 45, 6)))
 
 
+@pytest.mark.slow
 def test_a_queue_with_fixed_service_waits_as_theory_says():
     """Pollaczek and Khinchine: at load 0.5, the mean wait is half a service time."""
     poisson = make_traffic([Shape(1, 1)] * 4000, None, [DeadlineClass()]).at_rate(5)

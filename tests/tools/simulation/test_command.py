@@ -56,6 +56,7 @@ def test_it_finds_a_traces_capacity(run):
     assert "fifo on 1 core: up to 25." in said
 
 
+@pytest.mark.slow
 def test_every_combination_is_run_and_drawn(run, tmp_path):
     policies = " ".join(f"--scheduling-policy {name}" for name in ("fifo", "slai", "deadline"))
     classes = "--deadline-class 1:150 --deadline-class 3::900 --tbt-deadline-ms 400"
