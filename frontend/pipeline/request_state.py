@@ -182,9 +182,12 @@ class RequestState(ABC, Generic[Output]):
         return any(completion.has_news for completion in self.completions)
 
     def record_weights(self, version: int) -> None:
+        """Keep the oldest and the newest version. Samples may run on several cores, whose outputs
+        are not read in the order that they were made."""
         if self.metrics.first_token_time is None:
             self.first_weights_version = version
-        self.weights_version = version
+        self.first_weights_version = min(self.first_weights_version, version)
+        self.weights_version = max(self.weights_version, version)
 
     def record_prefill(self, report: PrefillReport) -> None:
         self.num_cached_tokens = report.num_cached_tokens
