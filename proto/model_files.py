@@ -9,9 +9,7 @@ from engine_core.proto.errors import ConfigError
 
 NAMED_TEMPLATES = "additional_chat_templates"
 
-MODEL_FILE_NAMES = (
-    "config.json",
-    "generation_config.json",
+TOKENIZER_FILE_NAMES = (
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -19,6 +17,13 @@ MODEL_FILE_NAMES = (
     "chat_template.jinja",
     f"{NAMED_TEMPLATES}/*.jinja",
     "chat_template.json",
+)
+"""Those of `MODEL_FILE_NAMES` that the `tokenizer` option takes from another folder."""
+
+MODEL_FILE_NAMES = (
+    "config.json",
+    "generation_config.json",
+    *TOKENIZER_FILE_NAMES,
     "preprocessor_config.json",
     "processor_config.json",
     "sentence_bert_config.json",

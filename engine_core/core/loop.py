@@ -1,4 +1,7 @@
-"""The core's one thread: read what has arrived, run a step, and sleep when there is no work."""
+"""The core's one thread: read what has arrived, run a step, and sleep when there is no work.
+
+A `Watchdog` ends the process if this loop is stuck for `step_timeout` seconds.
+"""
 
 import contextlib
 import faulthandler

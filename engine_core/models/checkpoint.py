@@ -15,8 +15,8 @@ from engine_core.proto.config import EngineConfig
 from engine_core.proto.errors import ConfigError
 from engine_core.proto.model_files import (
     MODEL_FILE_NAMES,
-    NAMED_TEMPLATES,
     SLOW_TOKENIZER_FILE_NAMES,
+    TOKENIZER_FILE_NAMES,
 )
 
 MODULE_LIST = "modules.json"
@@ -24,17 +24,6 @@ MODULE_LIST = "modules.json"
 
 WEIGHTS_FILE = "model.safetensors"
 _WEIGHT_INDEX = "model.safetensors.index.json"
-
-TOKENIZER_FILE_NAMES = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-    f"{NAMED_TEMPLATES}/*.jinja",
-    "chat_template.json",
-)
-"""Those of `MODEL_FILE_NAMES` that the `tokenizer` option takes from another folder."""
 
 # transformers asks for these whenever it loads a tokenizer, so a cache that it filled knows them.
 _ALWAYS_ASKED_FOR = ("config.json", "tokenizer_config.json", "tokenizer.json")

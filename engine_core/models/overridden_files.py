@@ -10,7 +10,7 @@ import msgspec
 import xxhash
 
 from engine_core.models import hub
-from engine_core.models.checkpoint import TOKENIZER_FILE_NAMES, Checkpoint, read_object
+from engine_core.models.checkpoint import Checkpoint, read_object
 from engine_core.proto.config import EngineConfig
 from engine_core.proto.errors import ConfigError, InvalidRequestError
 from engine_core.proto.generation_config import (
@@ -19,6 +19,7 @@ from engine_core.proto.generation_config import (
     SAMPLING_NAMES,
     sampling_defaults,
 )
+from engine_core.proto.model_files import TOKENIZER_FILE_NAMES
 from engine_core.proto.sampling_params import SamplingParams
 
 _OTHER_KEYS = ("eos_token_id",)

@@ -9,10 +9,14 @@ from pathlib import Path
 
 import msgspec
 
-from engine_core.models.checkpoint import TOKENIZER_FILE_NAMES
 from engine_core.models.tokenizer_json import complete_tokenizer
 from engine_core.proto.errors import ConfigError
-from engine_core.proto.model_files import MODEL_FILE_NAMES, SLOW_TOKENIZER_FILE_NAMES, read_json
+from engine_core.proto.model_files import (
+    MODEL_FILE_NAMES,
+    SLOW_TOKENIZER_FILE_NAMES,
+    TOKENIZER_FILE_NAMES,
+    read_json,
+)
 
 
 def read_model_files(
