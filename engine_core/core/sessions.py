@@ -148,8 +148,11 @@ class Sessions:
         self.deliver(outputs)
 
     def dismiss_all(self, reason: str) -> None:
-        for client in list(self._sessions):
-            self._dismiss(client, reason)
+        """The core's last act. Their requests are left as they are, because a signal may have
+        interrupted a change to the scheduler's queues."""
+        for client in self._sessions:
+            self._send_frame(client, wire.encode(Goodbye(reason)))
+        self._sessions.clear()
 
     def _greet(self, client: bytes, hello: Hello) -> None:
         self._forget(client)

@@ -11,7 +11,7 @@ from engine_core.core.calls import MAX_SLOW_CALLS
 from engine_core.core.sessions import Sessions
 from engine_core.proto import wire
 from engine_core.proto.config import make_config
-from engine_core.proto.messages import Add, Call, Hello, Reply
+from engine_core.proto.messages import Add, Call, Goodbye, Hello, Reply
 from engine_core.scheduling.step_time import StepTimeModel
 from tests.fake_core import fake_engine
 
@@ -118,3 +118,15 @@ def test_the_step_time_model_is_the_one_fitted_so_far():
     fields = core.call("get_step_time_model").result
     assert len(fields.pop("steps")) == len(core.engine.scheduler.step_times.recent_steps()) > 0
     assert StepTimeModel(**fields) == core.engine.scheduler.step_times.model != StepTimeModel()
+
+
+def test_a_core_that_is_stopped_in_the_middle_of_queueing_still_tells_every_client(monkeypatch):
+    def interrupt(sequence):
+        raise KeyboardInterrupt  # as SIGTERM does, wherever it lands
+
+    core = Core()
+    monkeypatch.setattr(core.engine.scheduler._waiting._by_due, "add", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        core.send(Add(0, EngineCoreRequest("r", [9], SamplingParams())))
+    core.sessions.dismiss_all("stopping")
+    assert core.received[b"a"][-1] == core.received[b"b"][-1] == Goodbye("stopping")

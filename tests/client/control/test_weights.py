@@ -164,7 +164,7 @@ def test_a_request_that_is_kept_across_an_update_says_so(engine, trained):
     assert answers(open_engine(trained), longer)[0][: 12 - made] == token_ids[made:]
 
 
-def test_a_borrowed_model_sleeps_lightly_and_takes_no_update(tmp_path):
+def test_a_model_run_through_transformers_sleeps_lightly_and_takes_no_update(tmp_path):
     config = GPT2Config(vocab_size=128, n_positions=64, n_embd=32, n_layer=1, n_head=2)
     GPT2LMHeadModel(config).save_pretrained(tmp_path)
     engine = open_engine(tmp_path)
