@@ -4,8 +4,8 @@
 2. A large answer waits until there is room for its usual length.
 3. Answers are measured as they grow, and the one that passes a limit is ended with an error.
 
-The longest that an answer could be is never set aside. A chat with no `max_tokens` may fill the
-context, and few of those would then run at once.
+The longest that an answer could be is never set aside. A chat with no `max_tokens`, or with one
+beyond the context, may fill the context, and few of those would then run at once.
 """
 
 import asyncio
@@ -100,12 +100,16 @@ def _per_position(top: int | None) -> int:
 
 def _lengths(request: EngineCoreRequest, max_model_len: int) -> tuple[int, int]:
     """A sample's usual length, and the length that was asked for."""
-    params = request.sampling_params
-    most = max_model_len - len(request.prompt_token_ids)
-    if params.max_tokens is not None:
-        most = min(most, params.max_tokens)
+    params, asked = request.sampling_params, _asked_length(request, max_model_len)
+    most = max_model_len - len(request.prompt_token_ids) if asked is None else asked
     usual = min(most, max(params.min_tokens, USUAL_TOKENS)) if params.stops_at_eos else most
-    return usual, usual if params.max_tokens is None else most
+    return usual, usual if asked is None else asked
+
+
+def _asked_length(request: EngineCoreRequest, max_model_len: int) -> int | None:
+    """Its `max_tokens`, unless that is beyond the context, which is a way to set no limit."""
+    most = request.sampling_params.max_tokens
+    return None if most is None or len(request.prompt_token_ids) + most > max_model_len else most
 
 
 class _Failure(NamedTuple):
@@ -173,8 +177,8 @@ class AnswerMemory:
         tokens, unsent = size.asked_tokens, size.unsent(size.asked_tokens)
         of_prompts = ("vectors", "input") if request.pooling_params else (_ECHOES, "prompt")
         counted = f"{tokens} tokens (prompts times n times max_tokens)"
-        if request.sampling_params.max_tokens is None:
-            counted += ", a guess since it has no max_tokens,"
+        if _asked_length(request, self._info.max_model_len) is None:
+            counted += ", a guess since it has no max_tokens within the context,"
         for needed, limit, what, param in (
             (size.fixed_extras, self._limit, *of_prompts),
             (size.extras(unsent), self._limit, f"unstreamed logprobs for {counted}", "max_tokens"),

@@ -56,6 +56,10 @@ class StreamedJob(Job, Protocol):
     def events(self, position: int, output: RequestOutput) -> bytes:
         """The server-sent events for one output of `requests[position]`."""
 
+    def keep_alive(self) -> bytes:
+        """What to send when nothing has been sent for a while. It may come before any output or
+        between two, but never while another method runs, nor after the last events."""
+
     def last_events(self, error: StatusError | None) -> bytes: ...
 
 
@@ -69,6 +73,7 @@ class NeedsImages(Generic[T]):
 
     images: list[Any]
     resume: Callable[[list[Any]], T]  # with the bytes of each in place of its web address
+    field: str = "messages"  # where the body has them
 
 
 Endpoint = Callable[[ServedModel, Body], Job | NeedsImages[Job]]

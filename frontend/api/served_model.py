@@ -20,7 +20,6 @@ from engine_core.proto import checks
 from engine_core.proto.errors import ConfigError, InvalidRequestError
 from engine_core.proto.messages import AdapterRef
 from engine_core.proto.sampling_params import SamplingParams
-from engine_core.proto.validation import check_context
 
 MAX_SEQUENCES = 4096
 """In one call: its prompts times its n."""
@@ -68,18 +67,15 @@ class ServedModel:
         priority: int,
         adapter: AdapterRef | None,
     ) -> list[PreparedRequest]:
-        """Where `sampling` is silent the model's own advice applies."""
+        """Where `sampling` is silent the model's own advice applies. A `max_tokens` beyond the
+        context is no error: the core ends the answer there, with the reason "length"."""
         defaults: dict[str, Any] = {"max_tokens": default_max_tokens} | self.inputs.model_defaults
         if (most := defaults["max_tokens"]) and isinstance(sampling.get("min_tokens"), int):
             defaults["max_tokens"] = max(most, sampling["min_tokens"])
         params = _capped(SamplingParams(**defaults | sampling), self.inputs.max_tokens_limit)
         _check_size(len(prompts) * params.n, params)
         raws = (RawRequest(label, prompt, params, priority, adapter=adapter) for prompt in prompts)
-        requests = list(map(self.inputs.prepare, raws))
-        if "max_tokens" in sampling:  # one who asks for a length is told that it cannot be had
-            longest = max(len(each.request.prompt_token_ids) for each in requests)
-            check_context(longest, params.max_tokens or 0, self.info.max_model_len)
-        return requests
+        return list(map(self.inputs.prepare, raws))
 
 
 def _capped(params: SamplingParams, limit: int | None) -> SamplingParams:

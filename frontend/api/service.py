@@ -1,5 +1,6 @@
 """Runs a dialect's jobs on the core. The server and batch files are shells over this."""
 
+import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, Callable
 from functools import partial
@@ -11,7 +12,7 @@ from engine_core.client.core_client import CoreClient
 from engine_core.client.pool import CoreStatus
 from engine_core.frontend.api.config import ServingConfig
 from engine_core.frontend.api.dialect import Job, NeedsImages, StreamedJob
-from engine_core.frontend.api.errors import with_status
+from engine_core.frontend.api.errors import blaming
 from engine_core.frontend.api.served_model import ServedModel
 from engine_core.frontend.outputs import Pooled, RequestOutput
 from engine_core.frontend.pipeline.async_pipeline import AsyncPipeline
@@ -25,6 +26,8 @@ SIZE_PER_TOKEN = 4
 
 NUMBERS_PER_TOKEN = 16
 """About how many of a vector's numbers take as long to word as one token."""
+
+_IMAGE_FIELDS = ("messages", "multi_modal_data", "image", "mm_features")
 
 T = TypeVar("T")
 
@@ -41,8 +44,9 @@ class Service:
         """Do the work of reading a request of `size` bytes. It may be started more than once."""
         result = await self.driver.lanes.run(size, work)
         if isinstance(result, NeedsImages):
-            images = await self.driver.download(result.images)
-            return await self.driver.image_lanes.run(0, partial(result.resume, images))
+            with blaming(result.field, _IMAGE_FIELDS):
+                images = await self.driver.download(result.images)
+                return await self.driver.image_lanes.run(0, partial(result.resume, images))
         return result
 
     async def answer(self, job: Job, states: list[RequestState[Any]] | None = None) -> bytes:
@@ -57,23 +61,23 @@ class Service:
         return msgspec.json.encode(await self.driver.lanes.run(size, partial(job.answer, outputs)))
 
     async def stream(
-        self, job: StreamedJob, states: list[RequestState[Any]] | None = None
+        self, job: StreamedJob, turn: asyncio.Lock, states: list[RequestState[Any]] | None = None
     ) -> AsyncGenerator[bytes, None]:
-        """A streamed job's events. An error is raised if it comes before any output, while it
-        can still have a status, and is an event after that."""
-        started, failure = False, None
+        """A streamed job's events. `turn` is held while each is worded and sent, which keeps
+        keep-alives out of it. An error is raised, since it may still be able to have a status."""
         try:
             async with contextlib.aclosing(self.driver.follow(job.requests, states)) as follow:
                 async for position, output in follow:
-                    started = True
                     # One output may hold a whole prompt's scores, or a slow reader's backlog.
                     size = SIZE_PER_TOKEN * _num_tokens(output)
-                    yield await self.driver.lanes.run(size, partial(job.events, position, output))
+                    async with turn:
+                        yield await self.driver.lanes.run(
+                            size, partial(job.events, position, output)
+                        )
         except EngineError as error:
-            failure = with_status(_blamed(error, job))
-            if not started:
-                raise failure from None
-        yield job.last_events(failure)
+            raise _blamed(error, job) from None
+        async with turn:
+            yield job.last_events(None)
 
     def cores(self) -> list[CoreStatus]:
         with self.driver.client() as client:

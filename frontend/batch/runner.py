@@ -22,8 +22,8 @@ from engine_core.client.core_client import CoreClient
 from engine_core.frontend.api.answer_memory import AnswerMemory
 from engine_core.frontend.api.config import ModelOptions, open_serving
 from engine_core.frontend.api.dialect import Job, NeedsImages, checked_body, convert, is_streamed
+from engine_core.frontend.api.dialects import ENDPOINTS, dialect_of
 from engine_core.frontend.api.errors import with_status
-from engine_core.frontend.api.openai.routes import OPENAI
 from engine_core.frontend.api.service import Service
 from engine_core.frontend.batch.input_file import CustomId, Entry, Line, count_lines, read_lines
 from engine_core.frontend.batch.output_file import OutputFile
@@ -180,7 +180,8 @@ class _Batch:
             refusal = with_status(error)
             if refusal.status == HTTPStatus.TOO_MANY_REQUESTS:  # the other lines took its room
                 raise RequestAbortedError(str(refusal)) from None
-            return Row.refused(line, custom_id, refusal, OPENAI.error_body(refusal))
+            dialect = dialect_of(str(line.fields.get("url")))
+            return Row.refused(line, custom_id, refusal, dialect.error_body(refusal))
         answer = Answer.read(body)
         self._provenance.observe(core.control for core in self._service.cores() if core.control)
         fingerprint = answer.is_whole and self._provenance.admit(
@@ -194,9 +195,9 @@ class _Batch:
         entry = convert(line.fields, Entry)
         if entry.method != "POST":
             checks.refuse("method", "POST", entry.method)
-        if entry.url not in OPENAI.endpoints:
-            checks.refuse("url", " or ".join(OPENAI.endpoints), entry.url)
-        return OPENAI.endpoints[entry.url](self._service.model, checked_body(entry.body))
+        if entry.url not in ENDPOINTS:
+            checks.refuse("url", " or ".join(ENDPOINTS), entry.url)
+        return ENDPOINTS[entry.url](self._service.model, checked_body(entry.body))
 
     def _seed(self, job: Job, line: Line) -> None:
         """With `--seed`, a line's id decides its samples, so that a resumed run gives the same

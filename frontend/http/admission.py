@@ -15,7 +15,7 @@ from functools import cached_property
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from engine_core.frontend.api.dialect import Body, Dialect, Job
+from engine_core.frontend.api.dialect import Body, Job
 from engine_core.frontend.api.errors import StatusError
 from engine_core.frontend.http.exchange import error_response
 from engine_core.frontend.http.options import ServerOptions
@@ -67,24 +67,30 @@ class RequireApiKey:
     """On every path, including those that do not exist, but for the health probes and the page. A
     browser cannot send a key before it has the page, which holds no data."""
 
-    def __init__(self, app: ASGIApp, keys: list[str], dialect: Dialect) -> None:
+    def __init__(self, app: ASGIApp, keys: list[str]) -> None:
         self._app = app
         self._keys = list(map(ApiKey, keys))
-        self._dialect = dialect
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         key = scope["auth"] = self._offered_key(scope)
         if key or scope["path"] in OPEN_PATHS:
             return await self._app(scope, receive, send)
-        message = "The API key is missing or wrong. Send `Authorization: Bearer KEY`."
-        response = error_response(self._dialect, StatusError(401, "invalid_api_key", message))
+        message = (
+            "The API key is missing or wrong. Send `Authorization: Bearer KEY` or `x-api-key: KEY`."
+        )
+        response = error_response(scope, StatusError(401, "invalid_api_key", message))
         await response(scope, receive, send)
 
     def _offered_key(self, scope: Scope) -> ApiKey | None:
-        scheme, _, text = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
-        offered = _digest(text.strip())
-        matches = [key for key in self._keys if hmac.compare_digest(offered, key.digest)]
-        return matches[0] if matches and scheme.lower() == b"bearer" else None
+        """Either header will do, and the bearer token goes first. Some clients send both."""
+        headers = dict(scope["headers"])
+        scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
+        texts = token if scheme.lower() == b"bearer" else None, headers.get(b"x-api-key")
+        digests = [_digest(text.strip()) for text in texts if text is not None]
+        matches = [
+            key for each in digests for key in self._keys if hmac.compare_digest(each, key.digest)
+        ]
+        return matches[0] if matches else None
 
 
 def salted(body: Body, scope: Scope) -> Body:
@@ -110,12 +116,9 @@ class RefuseForeignPages:
     curl send no `Origin`, so the content type need not be checked.
     """
 
-    def __init__(
-        self, app: ASGIApp, options: ServerOptions, address: str, dialect: Dialect
-    ) -> None:
+    def __init__(self, app: ASGIApp, options: ServerOptions, address: str) -> None:
         """`address` is the IP address that the server listens on."""
         self._app = app
-        self._dialect = dialect
         self._origins = set(options.allowed_origins or ())
         listed = options.allowed_hosts or []
         self._hosts = LOCAL_NAMES | {_name(host) for host in [options.host, *listed]}
@@ -125,7 +128,7 @@ class RefuseForeignPages:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         refusal = self.refusal(Headers(scope=scope))
-        app = error_response(self._dialect, refusal) if refusal else self._app
+        app = error_response(scope, refusal) if refusal else self._app
         await app(scope, receive, send)
 
     def refusal(self, headers: Headers) -> StatusError | None:

@@ -18,16 +18,16 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from engine_core.frontend.api.answer_memory import AnswerMemory
 from engine_core.frontend.api.dialect import (
     Body,
-    Dialect,
     Endpoint,
     Job,
     Lookup,
     NeedsImages,
+    StreamedJob,
     is_streamed,
     read_body,
 )
-from engine_core.frontend.api.errors import StatusError
-from engine_core.frontend.api.openai.routes import OPENAI
+from engine_core.frontend.api.dialects import DIALECTS
+from engine_core.frontend.api.errors import StatusError, with_status
 from engine_core.frontend.api.service import Service
 from engine_core.frontend.http import exchange
 from engine_core.frontend.http.adapter_routes import adapter_routes
@@ -40,8 +40,6 @@ from engine_core.frontend.telemetry.metrics import Metrics
 from engine_core.frontend.telemetry.status import LoadWatch
 from engine_core.proto import checks
 from engine_core.proto.errors import EngineError
-
-DIALECTS = (OPENAI,)
 
 RANK_HEADER = "X-data-parallel-rank"
 
@@ -73,18 +71,18 @@ def build_app(state: AppState, address: str) -> ASGIApp:
     ]
     for dialect in DIALECTS:
         for path, endpoint in dialect.endpoints.items():
-            routes.append(Route(path, _Generate(state, dialect, endpoint), methods=["POST"]))
+            routes.append(Route(path, _Generate(state, endpoint), methods=["POST"]))
         for (method, path), lookup in dialect.lookups.items():
-            routes.append(Route(path, partial(_look_up, state, dialect, lookup), methods=[method]))
+            routes.append(Route(path, partial(_look_up, state, lookup), methods=[method]))
     handlers = {HTTPException: _unrouted, EngineError: _refused, ClientDisconnect: _abandoned}
     routed = Starlette(routes=routes, exception_handlers=handlers)
     routed.router.redirect_slashes = False  # it would build a URL from the client's Host header
     app: ASGIApp = routed
     if state.options.api_key:
-        app = RequireApiKey(app, state.options.api_key, OPENAI)
+        app = RequireApiKey(app, state.options.api_key)
     if origins := state.options.allowed_origins:  # a browser's preflight has no key
         app = CORSMiddleware(app, origins, allow_methods=["GET", "POST"], allow_headers=["*"])
-    return RefuseForeignPages(app, state.options, address, OPENAI)
+    return RefuseForeignPages(app, state.options, address)
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,7 +90,6 @@ class _Generate:
     """A bare ASGI application, since it must listen to its client while it answers."""
 
     state: AppState
-    dialect: Dialect
     endpoint: Endpoint
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -100,7 +97,7 @@ class _Generate:
             with contextlib.suppress(ClientDisconnect), self.state.admission.in_flight():
                 await self._answer(scope, receive, send)
         except EngineError as error:
-            await exchange.error_response(self.dialect, error)(scope, receive, send)
+            await exchange.error_response(scope, error)(scope, receive, send)
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         service = self.state.service
@@ -116,26 +113,34 @@ class _Generate:
             for prepared in job.requests if "traceparent" in headers else ():
                 prepared.trace_headers.update(read_trace_headers(headers))
             with self.state.admission.room_for(job):
-                last_events = await self._run(job, reply := exchange.Reply(send))
-                if last_events:
-                    await reply.send_last(last_events)
-
-    async def _run(self, job: Job, reply: exchange.Reply) -> bytes | None:
-        """Return the events that must still be sent, if its stream was ended for its size. Any
-        other answer that is ended part of the way loses its connection."""
-        service = self.state.service
-        try:
-            async with self.state.memory.room_for(job) as states:
                 if is_streamed(job):
-                    await reply.send_events(service.stream(job, states))
+                    await self._stream(job, exchange.Reply(send))
                 else:
-                    await reply.send_json(await service.answer(job, states))
-        except StatusError as error:
+                    await self._send_whole(job, exchange.Reply(send))
+
+    async def _stream(self, job: StreamedJob, reply: exchange.Reply) -> None:
+        """An error has its own status if nothing was sent yet, and is the last event otherwise.
+        A stream that was ended inside an event loses its connection."""
+        try:
+            with reply.kept_alive(job.keep_alive):
+                async with self.state.memory.room_for(job) as states:
+                    await reply.send_events(self.state.service.stream(job, reply.turn, states))
+            return
+        except EngineError as error:
             if not reply.started:
                 raise
-            if is_streamed(job) and not reply.inside_event:
-                return job.last_events(error)
-        return None
+            last_events = job.last_events(with_status(error))
+        if not reply.inside_event:  # by now the error, and the outputs that it holds, are freed
+            await reply.send_last(last_events)
+
+    async def _send_whole(self, job: Job, reply: exchange.Reply) -> None:
+        """An answer that is ended for its size part of the way loses its connection."""
+        try:
+            async with self.state.memory.room_for(job) as states:
+                await reply.send_json(await self.state.service.answer(job, states))
+        except StatusError:
+            if not reply.started:
+                raise
 
 
 def _pin(job: Job, headers: Headers, service: Service) -> None:
@@ -149,17 +154,14 @@ def _pin(job: Job, headers: Headers, service: Service) -> None:
         prepared.request.data_parallel_rank = ranks[asked]
 
 
-async def _look_up(state: AppState, dialect: Dialect, lookup: Lookup, request: Request) -> Response:
+async def _look_up(state: AppState, lookup: Lookup, request: Request) -> Response:
     def work() -> Body | NeedsImages[Body]:
         body = salted(read_body(raw), request.scope) if posted else request.path_params
         return lookup(state.service.model, body)
 
     posted = request.method == "POST"
-    try:
-        raw = await exchange.receive_body(request, state.options.max_body_bytes) if posted else b""
-        return exchange.json_response(await state.service.interpret(len(raw), work))
-    except EngineError as error:
-        return exchange.error_response(dialect, error)
+    raw = await exchange.receive_body(request, state.options.max_body_bytes) if posted else b""
+    return exchange.json_response(await state.service.interpret(len(raw), work))
 
 
 async def _health(state: AppState, _: Request) -> Response:
@@ -191,9 +193,9 @@ async def _version(number: str, _: Request) -> Response:
     return exchange.json_response({"version": number})
 
 
-async def _refused(_: Request, error: Exception) -> Response:
+async def _refused(request: Request, error: Exception) -> Response:
     assert isinstance(error, EngineError)
-    return exchange.error_response(OPENAI, error)
+    return exchange.error_response(request.scope, error)
 
 
 async def _abandoned(request: Request, error: Exception) -> Response:
@@ -203,6 +205,7 @@ async def _abandoned(request: Request, error: Exception) -> Response:
 async def _unrouted(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
     message = f"{error.detail}: {request.method} {request.scope['path'][:200]}"
-    response = exchange.error_response(OPENAI, StatusError(error.status_code, "no_route", message))
+    refusal = StatusError(error.status_code, "no_route", message)
+    response = exchange.error_response(request.scope, refusal)
     response.headers.update(error.headers or {})
     return response

@@ -2,20 +2,25 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
 
 import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.types import Receive, Send
+from starlette.types import Receive, Scope, Send
 
-from engine_core.frontend.api.dialect import Dialect
+from engine_core.frontend.api.dialects import dialect_of
 from engine_core.frontend.api.errors import StatusError, with_status
 from engine_core.proto.errors import EngineError
 
 JSON = "application/json"
 
 PIECE_BYTES = 4 * 2**20
+
+KEEP_ALIVE_SECONDS = 10.0
+"""The longest that a stream is silent. Clients and proxies give up after a minute or a few."""
+
+_TICKS = 5
 
 _ERROR_HEADERS = {
     401: {"WWW-Authenticate": "Bearer"},
@@ -34,9 +39,10 @@ def json_response(body: object) -> Response:
     return Response(msgspec.json.encode(body), media_type=JSON)
 
 
-def error_response(dialect: Dialect, error: EngineError) -> Response:
+def error_response(scope: Scope, error: EngineError) -> Response:
+    """In the shape of the dialect that owns the request's path."""
     error = with_status(error)
-    body = msgspec.json.encode(dialect.error_body(error))
+    body = msgspec.json.encode(dialect_of(scope["path"]).error_body(error))
     return Response(body, error.status, _ERROR_HEADERS.get(error.status), JSON)
 
 
@@ -64,7 +70,10 @@ class Reply:
     def __init__(self, send: Send) -> None:
         self.started = False
         self.inside_event = False
+        self.turn = asyncio.Lock()  # held while events are worded and sent
         self._send = send
+        self._silent_ticks = 0
+        self._ended = False
 
     async def send_json(self, answer: bytes) -> None:
         length = (b"content-length", b"%d" % len(answer))
@@ -72,17 +81,42 @@ class Reply:
         await self.send_last(answer)
 
     async def send_events(self, events: AsyncGenerator[bytes, None]) -> None:
-        """The status waits for the first event, so that a late refusal can still have its own."""
+        """The status waits for the first event or keep-alive, so that a late refusal can still
+        have its own."""
         async with contextlib.aclosing(events):
             async for event in events:
-                if not self.started:
-                    await self._start([*_EVENT_HEADERS])
-                if event:
-                    await self._write(event, more=True)
+                await self._send_event(event)
         await self.send_last(b"")
 
     async def send_last(self, content: bytes) -> None:
+        self._ended = True
         await self._write(content, more=False)
+
+    @contextlib.contextmanager
+    def kept_alive(self, keep_alive: Callable[[], bytes]) -> Iterator[None]:
+        """Within the block, break each long silence of the stream with what `keep_alive` gives.
+        A task counts the silence in ticks, so an event neither reads a clock nor sets a timer."""
+
+        async def watch() -> None:
+            while True:
+                await asyncio.sleep(KEEP_ALIVE_SECONDS / _TICKS)
+                async with self.turn:
+                    self._silent_ticks += 1
+                    if self._silent_ticks >= _TICKS and not self._ended:
+                        await self._send_event(keep_alive())
+
+        watching = asyncio.create_task(watch())
+        try:
+            yield
+        finally:
+            watching.cancel()
+
+    async def _send_event(self, event: bytes) -> None:
+        if not self.started:
+            await self._start([*_EVENT_HEADERS])
+        if event:
+            await self._write(event, more=True)
+            self._silent_ticks = 0
 
     async def _start(self, headers: list[tuple[bytes, bytes]]) -> None:
         await self._send({"type": "http.response.start", "status": 200, "headers": headers})

@@ -10,8 +10,8 @@ import re
 import msgspec
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
+from engine_core.frontend.api.dialects import dialect_of
 from engine_core.frontend.api.errors import StatusError
-from engine_core.frontend.api.openai.generation import error_body
 
 MAX_HEADER_BYTES = 2**16
 """httptools has no limit of its own, and would buffer a header for as long as one is sent."""
@@ -150,7 +150,8 @@ class BoundedProtocol(HttpToolsProtocol):
         """Hang up, and say why unless that would be taken for another answer, or a part of one."""
         answered = self._in_body and self.cycle.response_started
         if not (answered or self._answering_an_earlier_request or self.transport.is_closing()):
-            body = msgspec.json.encode(error_body(error))
+            path = self.scope["path"] if self._in_body else ""  # it is parsed with the last header
+            body = msgspec.json.encode(dialect_of(path).error_body(error))
             head = b"content-type: application/json\r\ncontent-length: %d\r\nconnection: close\r\n"
             self.transport.write(STATUS_LINE[error.status] + head % len(body) + b"\r\n" + body)
         if self._answering:  # as uvicorn would, but only once all that is buffered has been read

@@ -42,6 +42,9 @@ class CompletionJob(GenerationJob):
             self._id, prompts, sampling, DEFAULT_MAX_TOKENS, request.priority, self._adapter
         )
         self._params = self.requests[0].request.sampling_params
+        if "max_tokens" in sampling:  # one who asks for a length is told that it cannot be had
+            longest = max(len(each.request.prompt_token_ids) for each in self.requests)
+            check_context(longest, self._params.max_tokens or 0, model.info.max_model_len)
         self._tokenizer = model.tokenizer
         self._echoed = list(map(self._prompt_text, self.requests)) if request.echo else []
         self._begun: set[int] = set()

@@ -11,6 +11,7 @@ import msgspec
 
 from engine_core.frontend.api.dialect import Body, Echo
 from engine_core.frontend.api.errors import StatusError
+from engine_core.frontend.api.generation import Usage, event
 from engine_core.frontend.api.openai.requests import GenerationRequest, StreamOptions
 from engine_core.frontend.api.served_model import ServedModel
 from engine_core.frontend.outputs import CompletionOutput, Logprob, PositionLogprobs, RequestOutput
@@ -21,8 +22,6 @@ from engine_core.proto.validation import check_task
 _ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
 _TOKEN_ID_JSON_BYTES = len("123456,")
-
-_encode = msgspec.json.Encoder().encode
 
 FLOOR = -9999.0
 """JSON has no minus infinity. This is what OpenAI sends for it."""
@@ -64,8 +63,8 @@ class GenerationJob(ABC):
         self._return_token_ids = request.return_token_ids
         self._prompts: dict[int, RequestOutput] = {}  # the output that describes each prompt
         self._early: dict[int, list[CompletionOutput]] = {}
-        self._num_prompt_tokens = self._num_output_tokens = self.num_sent_tokens = 0
-        self._num_cached_tokens: dict[int, int] = {}
+        self._counted = Usage()
+        self.num_sent_tokens = 0
 
     def echo(self) -> Echo:
         """How much the answer repeats of its prompts, if it describes each prompt once."""
@@ -81,18 +80,22 @@ class GenerationJob(ABC):
         return self._head | {"choices": choices, "usage": self._usage()}
 
     def events(self, position: int, output: RequestOutput) -> bytes:
-        self.num_sent_tokens = self._num_output_tokens
+        self.num_sent_tokens = self._counted.output_tokens
         return b"".join(
             self._chunk(self._choice(position, self._prompts[position], completion))
             for completion in self._take(position, output)
         )
 
+    def keep_alive(self) -> bytes:
+        """A comment, which clients skip. Benchmarks would time a chunk as a token."""
+        return b": keep-alive\n\n"
+
     def last_events(self, error: StatusError | None) -> bytes:
         last = b""
         if error:
-            last = _event(error_body(error))
+            last = event(error_body(error))
         elif self._stream_options.include_usage:
-            last = _event(self._head | {"choices": [], "usage": self._usage()})
+            last = event(self._head | {"choices": [], "usage": self._usage()})
         return last + b"data: [DONE]\n\n"
 
     @abstractmethod
@@ -103,18 +106,13 @@ class GenerationJob(ABC):
         chunk = {**self._head, "choices": [choice], **more}
         if self._stream_options.continuous_usage_stats:
             chunk["usage"] = self._usage()
-        return _event(chunk)
+        return event(chunk)
 
     def _take(self, position: int, output: RequestOutput) -> list[CompletionOutput]:
         """Count an output, and return the completions that can be worded now."""
         completions = output.outputs
-        head = self._head
-        first = head.setdefault("first_weights_version", output.first_weights_version)
-        head["first_weights_version"] = min(first, output.first_weights_version)
-        head["weights_version"] = max(head.get("weights_version", 0), output.weights_version)
-        self._num_cached_tokens[position] = output.num_cached_tokens
-        for completion in completions:
-            self._num_output_tokens += len(completion.token_ids)
+        self._counted.count(position, output)
+        self._head |= self._counted.versions
         if position in self._prompts:
             return completions
         # A prompt's logprobs come with its first sample, which another may overtake.
@@ -123,20 +121,16 @@ class GenerationJob(ABC):
             self._early.setdefault(position, []).extend(completions)
             return []
         self._prompts[position] = replace(output, outputs=[])
-        self._num_prompt_tokens += len(output.prompt_token_ids)
         return self._early.pop(position, []) + completions
 
     def _usage(self) -> Body:
+        counted = self._counted
         return {
-            "prompt_tokens": self._num_prompt_tokens,
-            "completion_tokens": self._num_output_tokens,
-            "total_tokens": self._num_prompt_tokens + self._num_output_tokens,
-            "prompt_tokens_details": {"cached_tokens": sum(self._num_cached_tokens.values())},
+            "prompt_tokens": counted.prompt_tokens,
+            "completion_tokens": counted.output_tokens,
+            "total_tokens": counted.prompt_tokens + counted.output_tokens,
+            "prompt_tokens_details": {"cached_tokens": counted.cached_tokens},
         }
-
-
-def _event(body: Body) -> bytes:
-    return b"data: %b\n\n" % _encode(body)
 
 
 class LogprobWriter:

@@ -1,34 +1,30 @@
-"""The fields of each request, and what becomes of those that we lack.
+"""The fields of each request, and those of OpenAI's and vLLM's that we lack. Another route's
+fields are refused like those."""
 
-A field that nobody has heard of is ignored, and logged once. One that OpenAI or vLLM defines and
-that would change the answer is refused, unless its value asks for nothing. So is another route's.
-"""
+# ruff: noqa: RUF012 (msgspec copies an empty default; ruff cannot see that these are structs)
 
-import contextlib
-import logging
-import reprlib
-import secrets
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta
 
 from engine_core.frontend.api.dialect import Body, convert
+from engine_core.frontend.api.fields import (
+    SAMPLING_FIELDS,
+    Fields,
+    JobRequest,
+    Request,
+    Unsupported,
+    read_sampling,
+    screen_fields,
+)
 from engine_core.frontend.api.served_model import MAX_SEQUENCES
 from engine_core.proto import checks
 from engine_core.proto.errors import InvalidRequestError
-from engine_core.proto.sampling_params import RequestOutputKind, SamplingParams
+from engine_core.proto.sampling_params import SamplingParams
 from engine_core.proto.structured_outputs import StructuredOutputsParams
 
-logger = logging.getLogger(__name__)
-
-MAX_LOGGED_FIELDS = 100
-
 Texts = str | Annotated[list[str], Meta(max_length=MAX_SEQUENCES)]
-
-
-class Fields(msgspec.Struct, kw_only=True):
-    """An object in a request. Nulls are dropped at the top level only."""
 
 
 class StreamOptions(Fields):
@@ -43,22 +39,6 @@ class JsonSchema(Fields):
 class ResponseFormat(Fields):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
-
-
-class Request(Fields, kw_only=True):
-    model: str | None = None
-    cache_salt: str | None = None
-
-
-class JobRequest(Request, kw_only=True):
-    """A request that runs on a core, as against one that the model's files can answer."""
-
-    priority: int = 0
-    request_id: Annotated[str, Meta(max_length=256)] | None = None
-
-    def label(self, prefix: str) -> str:
-        """The id of its answer."""
-        return prefix + (self.request_id or secrets.token_hex(16))
 
 
 class GenerationRequest(JobRequest, kw_only=True):
@@ -195,13 +175,6 @@ class DetokenizeRequest(Request, kw_only=True):
     tokens: Annotated[list[int], Meta(max_length=2**20)]
 
 
-_SAMPLING_FIELDS = frozenset(SamplingParams.__struct_fields__) - {
-    "detokenize",
-    "logprobs",
-    "output_kind",
-    "structured_outputs",
-}
-
 _DEFAULTS = {
     field.name: field.default_factory() if callable(field.default_factory) else field.default
     for struct in (
@@ -228,8 +201,7 @@ _HARMLESS = {
 _USE_STRUCTURED = "Use structured_outputs."
 _BEAM_SEARCH = "It belongs to beam search."
 _ONE_CORE = "One core runs all of a request, and caches never leave it."
-_UNSUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
-    # field: (the values that ask for nothing, the remedy)
+_UNSUPPORTED: Unsupported = {
     "add_special_tokens": ((True,), "Send token ids."),
     "audio": ((), "Answers are text."),
     "best_of": ((1,), "Ask for n samples with logprobs, and choose among them."),
@@ -277,19 +249,13 @@ _UNSUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
     "web_search_options": ((), "Offer a search function in tools."),
 }
 
-_logged_fields: set[str] = set()
-
 R = TypeVar("R", bound=Request)
 
 
 def read_request(body: Body, struct: type[R], *also: type[Request]) -> R:
     """Convert a body to `struct`, refusing unsupported fields and logging unknown ones. The fields
     of the structs in `also` count as known."""
-    for name in body.keys() - _fields_of(struct, *also) - _SAMPLING_FIELDS - _HARMLESS:
-        if name not in _UNSUPPORTED:
-            _log_unknown(reprlib.repr(name))
-        elif body[name] not in _UNSUPPORTED[name][0]:
-            raise InvalidRequestError(f"{name} is not supported. {_UNSUPPORTED[name][1]}", name)
+    screen_fields(body, _fields_of(struct, *also) | SAMPLING_FIELDS | _HARMLESS, _UNSUPPORTED)
     return convert(body, struct)
 
 
@@ -297,7 +263,7 @@ def read_job(body: Body, struct: type[R], *also: type[Request]) -> R:
     """As `read_request`, but it also refuses another route's fields. A caller who sends tools, a
     deadline or `stream` to the wrong route must not believe that they took effect."""
     own = _fields_of(struct, *also) | (
-        _SAMPLING_FIELDS if issubclass(struct, GenerationRequest) else set()
+        SAMPLING_FIELDS if issubclass(struct, GenerationRequest) else set()
     )
     for name, value in body.items():
         if name not in own and name not in _UNSUPPORTED and value != _DEFAULTS.get(name, value):
@@ -307,12 +273,6 @@ def read_job(body: Body, struct: type[R], *also: type[Request]) -> R:
 
 def _fields_of(*structs: type[Request]) -> set[str]:
     return {name for each in structs for name in each.__struct_fields__}
-
-
-def _log_unknown(shown: str) -> None:
-    if shown not in _logged_fields and len(_logged_fields) < MAX_LOGGED_FIELDS:
-        _logged_fields.add(shown)
-        logger.warning("Ignoring the unknown request field %s.", shown)
 
 
 def split_prompts(field: str, given: str | list[Any]) -> list[Any]:
@@ -327,19 +287,10 @@ def split_prompts(field: str, given: str | list[Any]) -> list[Any]:
 
 def sampling_fields(body: Body, request: GenerationRequest) -> dict[str, Any]:
     """Keywords for `SamplingParams`: only those that the request sets."""
-    fields = {name: body[name] for name in body.keys() & _SAMPLING_FIELDS}
-    if isinstance(bias := fields.get("logit_bias"), dict):
-        fields["logit_bias"] = {_token_id(key): value for key, value in bias.items()}
+    fields = read_sampling(body, request.stream)
     if (most := request.max_completion_tokens) is not None:
         fields["max_tokens"] = checks.integer("max_completion_tokens", most, -1)
-    kind = RequestOutputKind.DELTA if request.stream else RequestOutputKind.FINAL_ONLY
-    return fields | {"output_kind": kind, "structured_outputs": _constraint(request)}
-
-
-def _token_id(key: str) -> int:
-    with contextlib.suppress(ValueError):
-        return int(key)
-    checks.refuse("logit_bias", "a map from token ids to numbers", key)
+    return fields | {"structured_outputs": _constraint(request)}
 
 
 def _constraint(request: GenerationRequest) -> StructuredOutputsParams | None:

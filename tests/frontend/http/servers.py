@@ -60,7 +60,7 @@ def strict_json(raw):
 
 
 def parse_events(raw):
-    *events, done, nothing = raw.split(b"\n\n")
+    *events, done, nothing = (each for each in raw.split(b"\n\n") if each != b": keep-alive")
     assert (done, nothing) == (b"data: [DONE]", b"")
     assert all(event.startswith(b"data: {") and b"\n" not in event for event in events)
     return [strict_json(event[6:]) for event in events]
@@ -75,9 +75,9 @@ def request_bytes(path, body):
 class Server(subprocess.Popen):
     """Leaving the `with` block ends it, and fails if it logged a traceback."""
 
-    def __init__(self, *flags, **options):
+    def __init__(self, *flags, program=(COMMAND,), **options):
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
-        command = [COMMAND, "serve", "--port", "0", *map(str, flags)]
+        command = [*program, "serve", "--port", "0", *map(str, flags)]
         super().__init__(command, stdout=subprocess.PIPE, stderr=self._log, text=True, **options)
         line = self.stdout.readline()
         assert line.startswith("Serving "), self.log

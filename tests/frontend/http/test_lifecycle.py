@@ -59,6 +59,19 @@ def test_probes_need_no_key_and_any_of_the_keys_will_do(guarded):
         guarded.sdk.models.list()
 
 
+def test_a_key_may_come_as_x_api_key_and_has_the_same_cache(guarded):
+    def cached(headers):
+        reply = guarded.post("/v1/completions", {"prompt": list(range(300, 340))}, headers)
+        return reply.json["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    for wrong in ("", "firs", "Bearer first"):
+        assert guarded.get("/version", {"x-api-key": wrong}).status == 401
+    assert cached({"Authorization": "Bearer first"}) == 0
+    assert cached({"X-Api-Key": "first"}) == 32
+    assert cached({"x-api-key": "first", "Authorization": "Bearer wrong"}) == 32
+    assert cached({"x-api-key": "first", "Authorization": "Bearer sécond".encode()}) == 0
+
+
 def test_only_listed_origins_may_call_from_a_page(guarded, server):
     def allowed(server, origin):
         headers = {"Origin": origin, "Access-Control-Request-Method": "POST"}

@@ -3,7 +3,6 @@
 import pytest
 from starlette.datastructures import Headers
 
-from engine_core.frontend.api.openai.routes import OPENAI
 from engine_core.frontend.http.admission import RefuseForeignPages
 from engine_core.frontend.http.options import ServerOptions
 from engine_core.proto.errors import ConfigError
@@ -12,7 +11,7 @@ FOREIGN = "https://other.example"
 
 
 def refusal(headers, address="127.0.0.1", **options):
-    guard = RefuseForeignPages(None, ServerOptions(**options), address, OPENAI)
+    guard = RefuseForeignPages(None, ServerOptions(**options), address)
     error = guard.refusal(Headers({"Host": "localhost:8000"} | headers))
     return error and error.code
 

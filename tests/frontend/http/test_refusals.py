@@ -129,6 +129,15 @@ def test_a_context_overflow_reads_as_langchain_expects(server, body, numbers):
     assert all(number in error["message"] for number in numbers)
 
 
+@pytest.mark.parametrize("asked", [{}, {"min_tokens": 32_000}])
+def test_a_chat_is_refused_for_its_prompt_and_never_for_its_max_tokens(server, asked):
+    body = {"max_tokens": 32_000, **asked}
+    reply = server.chat(messages=ask("x" * 4050), **body).json
+    assert reply["choices"][0]["finish_reason"] == "length"
+    assert reply["usage"]["total_tokens"] == 4096
+    assert server.chat(messages=ask("x" * 4090), **body).error["code"] == "context_length_exceeded"
+
+
 def test_the_sdk_raises_its_own_errors(server):
     with pytest.raises(openai.NotFoundError, match="'fake'") as raised:
         server.sdk.chat.completions.create(model="gpt-4o", **CHAT)
