@@ -74,6 +74,7 @@ class _WorkerPool:
         self._workers: set[Process] = set()
         self._num_starting = config.options.api_server_count
         self._stopping = asyncio.Event()
+        self._start_failure: str | None = None
         self._worker_numbers = itertools.count()
 
     async def run(self) -> None:
@@ -89,6 +90,8 @@ class _WorkerPool:
                 raise errors.exceptions[0] from None
             finally:
                 news.cancel()
+        if self._start_failure:
+            raise ConfigError(self._start_failure)
 
     async def _follow_cores(self) -> None:
         """Poll the client, which logs each core's loss and return, and tell the workers when the
@@ -114,11 +117,18 @@ class _WorkerPool:
             if self._stopping.is_set():
                 return
             if self._num_starting > 0:
-                raise ConfigError(fate)
+                return self._give_up(fate)
             delay = backoff.delay_after(time.monotonic() - began)
             logger.warning("%s Starting another in %g s.", fate, delay)
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._stopping.wait(), delay)
+
+    def _give_up(self, fate: str) -> None:
+        """End the other workers, and let their tasks return. Raising would cancel those tasks, and
+        one that was already waiting for its worker's exit would leave it to a closed loop."""
+        self._start_failure = fate
+        self._stopping.set()
+        self._tell_all(signal.SIGKILL)
 
     async def _run_a_worker(self, metrics_folder: str) -> str:
         """Return why it ended."""
