@@ -14,7 +14,9 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from engine_core.frontend.chat.conversation import SPELLED_TAGS, Conversation
+from engine_core.frontend.chat.conversation import Conversation
+from engine_core.frontend.chat.history_shape import CallWriter
+from engine_core.frontend.chat.history_writer import EXAMPLE_CALL, SPELLED_TAGS
 from engine_core.frontend.chat.template import ChatTemplate
 from engine_core.frontend.pipeline.prompts import PromptReader
 from engine_core.frontend.pipeline.tokenizer import LiteralEncoder, Tokenizer
@@ -46,9 +48,16 @@ class ChatEncoder:
     """Any thread may use it."""
 
     def __init__(
-        self, template: ChatTemplate, files: dict[str, bytes], info: CoreInfo, allow: bool = False
+        self,
+        template: ChatTemplate,
+        files: dict[str, bytes],
+        info: CoreInfo,
+        allow: bool = False,
+        write_calls: CallWriter = str,
     ) -> None:
-        """With `allow`, a control token counts wherever it stands."""
+        """With `allow`, a control token counts wherever it stands. `write_calls` spells the calls
+        that the template would lose, so its tags are control tokens as the template's are."""
+        self._write_calls = write_calls
         self._template, self._files, self._info, self._allow = template, files, info, allow
         self._controls: _ControlTokens | None = None
 
@@ -65,7 +74,10 @@ class ChatEncoder:
         tokenizer = reader.require_tokenizer("messages")
         if not self._allow:
             if self._controls is None:
-                self._controls = _ControlTokens(self._template, self._files, tokenizer, self._info)
+                calls = self._write_calls([EXAMPLE_CALL] * 2)
+                self._controls = _ControlTokens(
+                    self._template, self._files, tokenizer, self._info, calls
+                )
             controls = self._controls
             escaped = controls.escape(inputs)
             marked = text if escaped == inputs else render(escaped)
@@ -79,13 +91,19 @@ class ChatEncoder:
 
 class _ControlTokens:
     def __init__(
-        self, template: ChatTemplate, files: dict[str, bytes], tokenizer: Tokenizer, info: CoreInfo
+        self,
+        template: ChatTemplate,
+        files: dict[str, bytes],
+        tokenizer: Tokenizer,
+        info: CoreInfo,
+        calls: str,
     ) -> None:
         turns = _sample(template, "user assistant user", "system user assistant user")
         written = "\n".join(
             [
                 *(template.source(with_tools) or "" for with_tools in (False, True)),
                 *SPELLED_TAGS,
+                calls,
                 turns,
                 _sample(template, "user assistant tool"),  # some make a role's token of its name
             ]

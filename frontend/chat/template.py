@@ -2,17 +2,20 @@
 
 import contextlib
 import functools
+import itertools
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from datetime import date
 from importlib import import_module
-from typing import Any
+from typing import Any, NamedTuple
 
 from engine_core.frontend.chat.conversation import Conversation, plain_messages
 from engine_core.proto import checks
 from engine_core.proto.errors import InvalidRequestError
 from engine_core.proto.model_files import chat_templates, special_tokens
 
-Part = dict[str, str]
+_UNDEFINED = re.compile(r"'(\w+)' is undefined")  # as Jinja words it
 
 # The renderer's own parameters. Passed as a template's variable, one could replace the template.
 RESERVED_VARIABLES = frozenset(
@@ -63,7 +66,18 @@ class ChatTemplate:
         variables: Mapping[str, Any] | None = None,
     ) -> str:
         """The text holds its own special tokens, so encode it without adding any."""
-        if (source := self.source(bool(tools))) is None:
+        self.check(bool(tools), variables)
+        return self.run(
+            plain_messages(messages),
+            {**(variables or {}), "tools": list(tools) if tools else None},
+            with_tools=bool(tools),
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+        )
+
+    def check(self, with_tools: bool, variables: Mapping[str, Any] | None) -> None:
+        """Refuse a chat for which there is no template, or whose variables would replace it."""
+        if self.source(with_tools) is None:
             named = f" by default, only {', '.join(self._sources)}" if self._sources else ""
             raise InvalidRequestError(
                 f"This model has no chat template{named}. Supply one, or send a plain prompt.",
@@ -71,22 +85,81 @@ class ChatTemplate:
             )
         if reserved := RESERVED_VARIABLES.intersection(variables or ()):
             checks.refuse("chat_template_kwargs", "free of reserved names", sorted(reserved))
-        conversation = plain_messages(messages)
-        if _takes_only_parts(source):
-            conversation = [each | {"content": _as_parts(each["content"])} for each in conversation]
+
+    def run(
+        self,
+        messages: list[dict[str, Any]],
+        variables: Mapping[str, Any],
+        *,
+        with_tools: bool,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+    ) -> str:
+        """Render messages as they are. The `variables` have been checked, and may hold `tools`."""
+        self.check(with_tools, None)
+        source = self.source(with_tools) or ""
+        needs = _needs(source)
+        if needs.parts:
+            messages = list(map(_with_parts, messages))
+        options = _stand_ins(needs.variables) | self.special_tokens | dict(variables)
+        if options.get("tools") is None:
+            options["tools"] = [] if needs.tool_list else None
         try:
             rendered = _render(
                 source,
-                conversation,
-                tools=list(tools) if tools else None,
+                messages,
                 add_generation_prompt=add_generation_prompt and not continue_final_message,
                 continue_final_message=continue_final_message,
-                **(self.special_tokens | dict(variables or {})),
+                **options,
             )
         except Exception as error:  # a template is a program, and may raise anything
             message = f"The chat template refused these messages: {error}"
             raise InvalidRequestError(message, "messages") from None
         return checks.text("messages", rendered)
+
+
+class _Needs(NamedTuple):
+    """Without these, a template cannot render even the simplest chat."""
+
+    parts: bool = False  # some vision models' templates loop over the content, and drop a string
+    tool_list: bool = False  # it loops over the tools even if there are none
+    variables: tuple[str, ...] = ()
+
+
+@functools.lru_cache(8)
+def _needs(source: str) -> _Needs:
+    question = "Is this shown?"
+    for roles in (("user", "assistant", "user"), ("user",)):
+        messages = [{"role": role, "content": question} for role in roles]
+        for parts, tool_list in itertools.product((False, True), repeat=2):
+            given = list(map(_with_parts, messages)) if parts else messages
+            text, variables = _render_defining(source, given, [] if tool_list else None)
+            if question in text:
+                return _Needs(parts, tool_list, variables)
+    return _Needs()
+
+
+def _render_defining(
+    source: str, messages: list[dict[str, Any]], tools: list[Any] | None
+) -> tuple[str, tuple[str, ...]]:
+    """The text, which is empty if it fails, and the variables that had to be defined for it."""
+    names: tuple[str, ...] = ()
+    while True:
+        try:
+            options = _stand_ins(names)
+            return _render(
+                source, messages, tools=tools, add_generation_prompt=True, **options
+            ), names
+        except Exception as error:  # a template is a program, and may raise anything
+            missing = _UNDEFINED.fullmatch(str(error))
+            if not missing or missing[1] in names or missing[1] in RESERVED_VARIABLES:
+                return "", ()
+            names += (missing[1],)
+
+
+def _stand_ins(names: Sequence[str]) -> dict[str, Any]:
+    """Values for variables that nobody has set. A date has no time, which would defeat caching."""
+    return {name: date.today().isoformat() if "date" in name else "" for name in names}
 
 
 def _render(source: str, conversation: list[dict[str, Any]], /, **options: Any) -> str:
@@ -95,19 +168,7 @@ def _render(source: str, conversation: list[dict[str, Any]], /, **options: Any) 
     return render_jinja_template([conversation], chat_template=source, **options)[0][0]
 
 
-@functools.lru_cache(8)
-def _takes_only_parts(source: str) -> bool:
-    """Some vision models' templates loop over a message's content, and so drop a string."""
-    probe = "Is this shown?"
-
-    def shows(content: object) -> bool:
-        try:
-            return probe in _render(source, [{"role": "user", "content": content}])
-        except Exception:  # a template is a program, and may raise anything
-            return False
-
-    return "image" in source and not shows(probe) and shows(_as_parts(probe))
-
-
-def _as_parts(content: str | list[Part]) -> list[Part]:
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+def _with_parts(message: dict[str, Any]) -> dict[str, Any]:
+    if isinstance(content := message["content"], str):
+        return message | {"content": [{"type": "text", "text": content}]}
+    return message
