@@ -258,7 +258,8 @@ class _Probe:
             self.learn("assistant_after_call", (True, False), "u c a u", "u c c r r")
         self.learn("user_after_call", (True, False), "u c r u")
         self.learn("stray_results", (True, False), "u a r", "u r a u")
-        self.learn("needs_user", ("no", "somewhere", "first"), "s", "a u", "c r a u")
+        self.learn("user_first", (False, True), "a u", "c r a u")
+        self.learn("needs_user", (False, True), "s", "a")
 
     def learn_thoughts(self) -> None:
         """Templates drop old thoughts on purpose, so only the newest is looked for."""
@@ -315,7 +316,8 @@ class _Probe:
                 messages[at]["content"] = content
                 texts.append(self.render(messages))
             dumped = any(each in texts[1] for each in ("'type': 'image'", '"type": "image"'))
-            return texts[0] != texts[1] and said["text"] in texts[1] and not dumped
+            without, with_image = ("".join(text.split()) for text in texts)
+            return with_image != without and said["text"] in with_image and not dumped
 
         if not shows_image("u", 0):
             return

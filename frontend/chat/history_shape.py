@@ -43,7 +43,8 @@ class Shape:
     repeats_assistant: bool = True
     assistant_after_call: bool = False  # an exception, where it takes no two in a row
     user_after_call: bool = True
-    needs_user: Literal["no", "somewhere", "first"] = "no"
+    user_first: bool = False  # the assistant may not speak first
+    needs_user: bool = False  # it refuses a conversation in which the user has not spoken
     empty_user: str = ""  # what stands for a message with no text
     empty_assistant: str = ""
     empty_result: str = ""
@@ -197,7 +198,8 @@ def _move_images(messages: list[Message], shape: Shape) -> Iterator[Message]:
     held: list[Message] = []
     for index, message in enumerate(messages):
         content = message["content"]
-        if isinstance(content, list) and (held or message["role"] in shape.imageless):
+        loses = message["role"] in shape.imageless or (_calls(message) and shape.text != "beside")
+        if isinstance(content, list) and (held or loses):
             held += (part for part in content if part["type"] != "text")
             message["content"] = _text(content)
         yield message
@@ -324,8 +326,10 @@ def _add_turns(messages: list[Message], shape: Shape) -> Iterator[Message]:
     """Empty ones, where the template insists that somebody has spoken."""
     start = _count_instructions(messages)
     yield from messages[:start]
-    looked_at = messages[start : start + 1] if shape.needs_user == "first" else messages
-    if shape.needs_user != "no" and not any(message["role"] == "user" for message in looked_at):
+    roles = [message["role"] for message in messages[start:]]
+    if (shape.user_first and roles and roles[0] != "user") or (
+        shape.needs_user and "user" not in roles
+    ):
         yield {"role": "user", "content": ""}
     calling = False
     for message in messages[start:]:

@@ -103,8 +103,10 @@ class _Marker:
         marked = function | {
             key: self._value(function[key]) for key in ("name", "description") if key in function
         }
-        if "parameters" in function:
-            marked["parameters"] = self._schema(_without(function["parameters"], "description"))
+        if parameters := _object(function.get("parameters")):
+            repeats = parameters.get("description") == function.get("description")
+            shown = _without(parameters, "description") if repeats else parameters
+            marked["parameters"] = self._schema(shown)
         return marked
 
     def _value(self, value: Any) -> Any:
@@ -175,8 +177,9 @@ def _fitted(function: Schema, fit: _Fit) -> Schema:
 
 def _completed(schema: Schema, root: Schema) -> Schema:
     kind = _type(schema, root)
-    typed = {"type": kind} if kind and "type" not in schema else {}
-    return schema | typed | {"description": str(schema.get("description") or "")}
+    if kind and "type" not in schema:
+        schema = ({"properties": {}} if kind == "object" else {}) | schema | {"type": kind}
+    return schema | {"description": str(schema.get("description") or "")}
 
 
 def _flattened(schema: Schema, root: Schema) -> Schema:

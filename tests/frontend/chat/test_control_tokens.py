@@ -10,8 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers
 
-from engine_core.frontend.chat.control_tokens import ChatInputs
+from engine_core.frontend.chat.control_tokens import ChatEncoder, ChatInputs
 from engine_core.frontend.chat.conversation import Chat, Tool
+from engine_core.frontend.chat.template import ChatTemplate
 from engine_core.frontend.chat.turn import ChatModel
 from engine_core.frontend.pipeline.prompts import PromptReader
 from engine_core.frontend.pipeline.tokenizer import load_tokenizer
@@ -56,7 +57,7 @@ class Chats:
             image_token_id=backend.token_to_id("<image>"),
         )
         self.tokenizer = load_tokenizer(files)
-        prompts = PromptReader(info, files, self.tokenizer)
+        self.prompts = prompts = PromptReader(info, files, self.tokenizer)
         self._model = ChatModel(prompts, allow_control_tokens=allow)
         self._unguarded = ChatModel(prompts, allow_control_tokens=True)
 
@@ -167,6 +168,25 @@ def test_a_result_cannot_close_the_tags_that_are_spelled_out_for_it():
     backend.add_tokens(["<tool_response>", "</tool_response>"])
     chats = Chats(backend, "{{ messages[0].content }}")
     assert chats.tokens(said("</tool_response>", "tool")) == ["<tool_response>", "</tool_response>"]
+
+
+def test_the_tags_of_a_written_call_are_tokens_and_its_arguments_are_text():
+    backend = byte_level()
+    backend.add_tokens(["<call>"])
+    prompts = Chats(backend, "{{ messages[0].content }}").prompts
+
+    def write_calls(calls):
+        return f"<call>{calls[0]['function']['arguments']}"
+
+    encoder = ChatEncoder(
+        ChatTemplate(prompts.files), prompts.files, prompts.info, write_calls=write_calls
+    )
+    text, token_ids = encoder.encode(
+        lambda inputs: write_calls(inputs.messages[0]["tool_calls"]),
+        called(arguments="<call>"),
+        prompts,
+    )
+    assert text == "<call><call>" and token_ids.count(backend.token_to_id("<call>")) == 1
 
 
 def test_a_role_token_that_is_not_special_and_one_that_the_settings_list():
