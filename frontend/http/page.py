@@ -15,6 +15,10 @@ SCRIPTS = (
     "api.js",
     "settings.js",
     "conversation.js",
+    "inline.js",
+    "blocks.js",
+    "markdown.js",
+    "reply.js",
     "chat.js",
     "cores.js",
     "status.js",
@@ -43,6 +47,7 @@ def build_page() -> Page:
     headers = {
         "Content-Security-Policy": "; ".join(policy),
         "X-Content-Type-Options": "nosniff",
+        "X-DNS-Prefetch-Control": "off",  # or the host of a link in a reply would be looked up
         "Cache-Control": "no-cache",
     }
     document = Template(_read("index.html")).substitute(style=style, script=script)

@@ -5,7 +5,8 @@
 // - The model is sent the conversation that is on screen, but for the turns marked as left out.
 
 const NEAR_END_PIXELS = 40;
-const REPLY_PARTS = ["reasoning", "content"];
+const REST_PER_DRAWING = 4; // how many times as long as it took
+const MAX_REST_MS = 2000; // a frame seems to take very long if the tab is suspended in it
 
 const messageBox = byId("prompt");
 const log = byId("messages");
@@ -13,44 +14,35 @@ const log = byId("messages");
 let turns = []; // as conversation.js describes them
 let clearedTurns = []; // those that "New chat" removed, until the next message
 let answering = null; // while a reply is being written, its { controller, finished }
-let nextFrame = null;
+let undrawn = null; // the turn that has text to show
+let drawing = false;
 
-const views = new WeakMap(); // each turn's element
+const views = new WeakMap(); // each turn's { element, reply }
 
 function addTurn(turn) {
-  const view = fromTemplate("turn");
-  view.querySelector(".user .content").textContent = turn.question;
-  view.querySelector(".retry").addEventListener("click", retry);
-  views.set(turn, view);
+  const element = fromTemplate("turn");
+  element.querySelector(".user .content").textContent = turn.question;
+  element.querySelector(".retry").addEventListener("click", retry);
+  const reply = new ReplyView(element.querySelector(".assistant"));
+  reply.write(turn);
+  views.set(turn, { element, reply });
   turns.push(turn);
-  log.append(view);
+  log.append(element);
   showReply(turn);
 }
 
 function removeLastTurn() {
   const turn = turns.pop();
-  views.get(turn).remove();
+  views.get(turn).element.remove();
   return turn;
 }
 
-function showReply(turn) {
-  const reply = views.get(turn).querySelector(".assistant");
-  for (const part of REPLY_PARTS) {
-    const element = reply.querySelector(`.${part}`);
-    const unshown = turn[part].slice(element.textContent.length);
-    if (unshown) element.append(unshown); // not all of it anew, which would end a selection
-  }
-  const { kind, note } = turn.ending ?? { kind: "pending", note: "" };
-  reply.className = `message assistant ${kind}`;
-  reply.ariaBusy = !turn.ending; // so that a screen reader waits, and reads the reply whole
-  const label = ["stopped", "failed"].includes(kind) ? "Incomplete. " : "";
-  setText(reply.querySelector(".note"), label + note);
-}
+const showReply = (turn) => views.get(turn).reply.show(turn.ending);
 
 function setLeftOut(count) {
   turns.forEach((turn, at) => {
     turn.leftOut = at < count;
-    views.get(turn).classList.toggle("left-out", turn.leftOut);
+    views.get(turn).element.classList.toggle("left-out", turn.leftOut);
   });
   const messages = counted(2 * count, "message");
   const note = `The model's context is full, so it no longer sees the first ${messages}.`;
@@ -88,11 +80,26 @@ function followResizing() {
   }).observe(log);
 }
 
-// Tokens may come faster than a long reply can be laid out, so they are shown once a frame.
 function write(turn, delta) {
   for (const part of REPLY_PARTS) turn[part] += delta[part] ?? "";
-  cancelAnimationFrame(nextFrame);
-  nextFrame = requestAnimationFrame(() => following(() => showReply(turn)));
+  views.get(turn).reply.write(delta);
+  undrawn = turn;
+  if (!drawing) keepDrawing();
+}
+
+// The browser lays out a whole table or block of code again for each change to it. So a rest
+// follows each frame, and drawing takes a fixed share of the time however long the reply is.
+async function keepDrawing() {
+  drawing = true;
+  while (undrawn) {
+    await new Promise(requestAnimationFrame);
+    const began = performance.now();
+    following(() => showReply(undrawn));
+    undrawn = null;
+    await sleep(0); // until the frame has been painted
+    await sleep(Math.min(MAX_REST_MS, REST_PER_DRAWING * (performance.now() - began)));
+  }
+  drawing = false;
 }
 
 function setDraft(text) {
@@ -199,5 +206,6 @@ document.addEventListener("visibilitychange", () => save("turns", turns));
 
 followResizing();
 keepAcrossReloads(messageBox);
+messageBox.focus();
 showTurns(load("turns", []));
 if (turns.at(-1)?.ending === null) endLastTurn(INTERRUPTED);

@@ -16,7 +16,7 @@ function messagesFor(system, earlier, question) {
     ...(system ? [{ role: "system", content: system }] : []),
     ...earlier.flatMap((turn) => [
       { role: "user", content: turn.question },
-      { role: "assistant", content: turn.content },
+      { role: "assistant", content: turn.content, reasoning_content: turn.reasoning || undefined },
     ]),
     { role: "user", content: question },
   ];
@@ -58,9 +58,8 @@ async function answer(earlier, question, { signal, onAccepted, onDelta }) {
     };
     const sentAt = performance.now();
     const response = await call("v1/chat/completions", { body, signal });
-    const firstTokenMs = performance.now() - sentAt; // the status comes with the first token
     onAccepted(leftOut);
-    return endingOf(await readReply(response, onDelta), firstTokenMs);
+    return endingOf(await readReply(response, onDelta), sentAt);
   } catch (error) {
     if (signal.aborted) return STOPPED;
     const shared = system && TOO_LONG_CODES.includes(error.code);
@@ -68,12 +67,14 @@ async function answer(earlier, question, { signal, onAccepted, onDelta }) {
   }
 }
 
+// While a long prompt is read, chunks with no choices keep the stream alive.
 async function readReply(response, onDelta) {
-  const reply = { finishReason: null, tokens: 0 };
+  const reply = { finishReason: null, tokens: 0, firstTokenAt: null };
   for await (const { error, usage, choices } of events(response)) {
     if (error) throw new ApiError(error.message, error.code);
     if (usage) reply.tokens = usage.completion_tokens;
-    for (const { delta, finish_reason } of choices) {
+    for (const { delta, finish_reason } of choices ?? []) {
+      reply.firstTokenAt ??= performance.now();
       onDelta(delta);
       reply.finishReason ??= finish_reason;
     }
@@ -82,7 +83,8 @@ async function readReply(response, onDelta) {
 }
 
 // Only a reply that the model itself ended is complete.
-function endingOf({ finishReason, tokens }, firstTokenMs) {
+function endingOf({ finishReason, tokens, firstTokenAt }, sentAt) {
+  const firstTokenMs = firstTokenAt - sentAt;
   const length = counted(tokens, "token");
   switch (finishReason) {
     case "stop":

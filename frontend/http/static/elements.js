@@ -3,6 +3,23 @@
 const byId = (id) => document.getElementById(id);
 const fromTemplate = (id) => byId(id).content.firstElementChild.cloneNode(true);
 
+// `children` are elements and strings. There may be too many to pass as arguments.
+function newElement(tag, children = []) {
+  const element = document.createElement(tag);
+  let text = "";
+  for (const child of children) {
+    if (typeof child === "string") text += child;
+    else {
+      element.append(...(text ? [text, child] : [child]));
+      text = "";
+    }
+  }
+  if (text) element.append(text);
+  return element;
+}
+
+const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
+
 const whole = (value) => Math.round(value).toLocaleString("en");
 const counted = (count, noun) => `${whole(count)} ${noun}${count === 1 ? "" : "s"}`;
 const capitalized = (text) => text[0].toUpperCase() + text.slice(1);

@@ -58,5 +58,5 @@ async function refresh() {
 
 for (;;) {
   if (!document.hidden) await refresh();
-  await (unlocking ?? new Promise((resolve) => setTimeout(resolve, POLL_MS)));
+  await (unlocking ?? sleep(POLL_MS));
 }

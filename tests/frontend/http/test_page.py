@@ -7,12 +7,28 @@ import pytest
 from tests.browser import CHROMIUM, Browser
 from tests.frontend.http.servers import ENDLESS, SLOW, Server, ask, on_core, say
 from tests.processes import Core, wait_until
+from tests.thinking_template import THINKING_TEMPLATE
 
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="the page's tests need `chromium` on PATH")
 
 MARKUP = "<img/src=x/onerror=alert(1)><b>é€😀</b>&amp;</script>"
 CONTEXT = 4096  # the fake core's. Each "x" is a token.
+LONG = SLOW + say("x" * 1500)  # its reply outlasts a test, and holds no Markdown
+THOUGHTFUL = say("<think>\nLet me *see*.\n</think>\n\nIt is **4**.")
 PHONE = {"width": 390, "height": 664, "scheme": "dark"}
+
+FED_BY_HAND = """{
+  const original = fetch;
+  window.fetch = async (path, options) => {
+    if (path !== "v1/chat/completions") return original(path, options);
+    const start = (stream) => {
+      window.feed = (line) => stream.enqueue(new TextEncoder().encode(line + "\\n\\n"));
+      options.signal.onabort = () => stream.error();
+    };
+    return new Response(new ReadableStream({ start }));
+  };
+}"""
+"""A script after which a reply's events are the lines that are given to `feed`."""
 
 
 @pytest.fixture(scope="module")
@@ -40,6 +56,14 @@ def admin_server(fake_core):
         yield server
 
 
+@pytest.fixture(scope="module")
+def thinking_server(fake_core, tmp_path_factory):
+    template = tmp_path_factory.mktemp("template") / "thinking.jinja"
+    template.write_text(THINKING_TEMPLATE)
+    with Server.on(fake_core, "--chat-template", template) as server:
+        yield server
+
+
 @pytest.fixture
 def admin(admin_server):
     def call(path, **body):
@@ -62,8 +86,8 @@ def chat(browser, text):
     return browser.shown(".assistant .content")
 
 
-def begin_long_reply(browser):
-    browser.enter("#prompt", SLOW)
+def begin_long_reply(browser, question=SLOW):
+    browser.enter("#prompt", question)
     wait_until(lambda: browser.shown(".pending .content"))
 
 
@@ -148,6 +172,75 @@ def test_all_text_stays_text_and_only_this_server_is_called(page, server):
     assert page.each("body img, body b") == []
 
 
+def test_an_answer_is_markdown_that_calls_nobody_and_a_question_is_not(page, server):
+    image, link = f"{server.url}/image.png", f"{server.url}/link"
+    question = say(f"# Hi\n- ![a]({image})\n- [b]({link}) [c](javascript:alert(1))")
+    chat(page, question)
+    for _ in range(2):
+        assert page.shown(".content h3, .content li") == ["Hi", "a", "b [c](javascript:alert(1))"]
+        assert page.each("a", "[it.href, it.target, it.rel]") == [
+            [url, "_blank", "noopener noreferrer"] for url in (image, link)
+        ]
+        assert page.shown(".user .content") == [question]
+        asked = {each["request"]["url"] for each in page.seen("Network.requestWillBeSent")}
+        assert not asked & {image, link} and page.seen("Log.entryAdded") == []
+        page.reload()
+    assert server.get("/").headers["X-DNS-Prefetch-Control"] == "off"
+
+
+def test_a_thought_is_kept_apart_on_screen_and_in_the_history(browser, thinking_server):
+    browser.open(thinking_server.url)
+    assert chat(browser, THOUGHTFUL) == ["It is 4."]
+    browser.reload()
+    assert browser.shown(".thought summary, .reasoning") == ["Thought"]
+    browser.click(".thought summary")
+    assert browser.shown(".reasoning") == ["Let me see."]
+
+    assert chat(browser, say("No thought."))[-1] == "No thought."
+    assert browser.shown(".thought summary") == ["Thought"]
+    chat(browser, say("Again."))
+    thoughtful, plain = sent(browser)[-1]["messages"][1::2]
+    assert thoughtful["reasoning_content"].strip() == "Let me *see*."
+    assert thoughtful["content"].strip() == "It is **4**."
+    assert plain == {"role": "assistant", "content": "No thought."}
+
+
+def test_a_thought_is_open_until_the_answer_begins_and_keep_alives_are_passed_over(browser, server):
+    def stream(**delta):
+        chunk = {"choices": [{"delta": delta, "finish_reason": None}]}
+        browser.evaluate(f"feed({json.dumps(f'data: {json.dumps(chunk)}')})")
+
+    browser.open(server.url, script=FED_BY_HAND)
+    browser.enter("#prompt", "Hi")
+    wait_until(lambda: browser.evaluate("'feed' in window"))
+    for line in (": keep-alive", 'data: {"choices": []}', "data: {}"):
+        browser.evaluate(f"feed({line!r})")
+    stream(reasoning="Hmm")
+    stream(content="\n\n")
+    wait_until(lambda: browser.shown(".thought summary, .reasoning") == ["Thinking…", "Hmm"])
+    stream(content="So")
+    wait_until(lambda: browser.shown(".assistant .content") == ["So"])
+    assert browser.shown(".thought summary, .reasoning") == ["Thought"]
+
+    browser.click(".thought summary")
+    stream(content=" yes")
+    wait_until(lambda: browser.shown(".assistant .content") == ["So yes"])
+    assert browser.shown(".reasoning") == ["Hmm"]
+    browser.click("#stop")
+
+
+def test_a_thought_that_was_stopped_stays_open(browser, thinking_server):
+    browser.open(thinking_server.url)
+    browser.enter("#prompt", SLOW + say("<think>" + "x" * 1500))
+    wait_until(lambda: browser.shown(".reasoning"))
+    browser.click("#stop")
+    wait_for_ending(browser)
+    [thought] = browser.shown(".reasoning")
+    browser.reload()
+    assert browser.shown(".reasoning, .assistant .content") == [thought]
+    assert last_note(browser) == "Incomplete. Stopped."
+
+
 def test_the_browser_refuses_to_run_or_load_anything_else(page, server):
     with pytest.raises(AssertionError, match="TrustedHTML"):
         page.evaluate("document.body.innerHTML = '<b>'")
@@ -167,7 +260,7 @@ def test_a_refused_message_goes_back_to_the_box_and_spoils_nothing(page):
 
 
 def test_a_reload_keeps_the_draft_the_settings_and_the_conversation(page):
-    begin_long_reply(page)
+    begin_long_reply(page, LONG)
     [begun] = page.shown(".assistant .content")
     page.click("#show-settings")
     typed = {"#system": "Be brief.", "#temperature": "0", "#prompt": "  half a\nthought"}
@@ -179,7 +272,7 @@ def test_a_reload_keeps_the_draft_the_settings_and_the_conversation(page):
     assert cut.startswith(begun)
     assert last_note(page).startswith("Incomplete.")
     chat(page, say("two"))
-    assert contents(sent(page)[0]) == ["Be brief.", SLOW, cut, say("two")]
+    assert contents(sent(page)[0]) == ["Be brief.", LONG, cut, say("two")]
 
 
 def test_without_storage_it_works_and_asks_before_it_is_left(browser, server):
@@ -192,7 +285,7 @@ def test_without_storage_it_works_and_asks_before_it_is_left(browser, server):
 
 
 def test_a_double_click_sends_once_and_stop_keeps_what_was_written(page, fake_core):
-    page.fill("#prompt", SLOW)
+    page.fill("#prompt", LONG)
     page.click("#send", times=2)
     wait_until(lambda: page.shown(".pending .content"))
     page.enter("#prompt", say("next"))  # too early, so it stays in the box
@@ -302,6 +395,7 @@ def test_it_says_when_the_model_cannot_chat(browser, server):
 
 
 def test_pasted_code_keeps_its_indent_and_blanks_are_not_sent(page):
+    assert page.evaluate("document.activeElement.id") == "prompt"
     code = f"    if x:\n\treturn {say('ok')}\n"
     assert chat(page, " \n ") == []
     chat(page, code)
@@ -354,6 +448,8 @@ def test_on_a_phone_the_box_stays_on_the_first_screen(browser, server):
     browser.enter("#prompt", "a line")
     assert draft(browser) == "a line\n"
     chat(browser, say("x" * 400))
+    chat(browser, say(f"```\n{'x' * 99}\n```\n{'|wide' * 20}\n|-|"))
+    assert browser.each("#messages", "it.scrollWidth - it.clientWidth") == [0]
     browser.click("#show-settings")
     chat(browser, "x " * (CONTEXT // 2))
     assert problem(browser) and fits()
