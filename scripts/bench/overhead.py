@@ -6,6 +6,7 @@ This process is the core, with the real socket and a client in another process. 
 model and in sampling is taken off each step, and the Python around sampling is shown apart.
 """
 
+import argparse
 import contextlib
 import json
 import random
@@ -26,7 +27,7 @@ from engine_core.core.sessions import Sessions
 from engine_core.models.decoder import Decoder
 from engine_core.proto.config import make_config
 from engine_core.runner.sampler import Picks
-from scripts.harness import SMOLLM2_135M
+from scripts.harness import SMOLLM2_135M, new_parser
 
 TOKENS = 128  # of each prompt, and steps that are timed
 SMALL_MODEL = {
@@ -66,9 +67,8 @@ def measure(folder: str, running: int, waiting: int, **options: Any) -> dict[str
     steps: list[Counter[str]] = []
     with contextlib.closing(Listener(f"ipc://{folder}/core.sock")) as listener:
         sessions = Sessions(engine, listener.send)
-        peer = subprocess.Popen(
-            [sys.executable, "-m", __spec__.name, listener.address, str(running + waiting)]
-        )
+        as_client = ["--client", listener.address, str(running + waiting)]
+        peer = subprocess.Popen([sys.executable, "-m", __spec__.name, *as_client])
         while len(engine.scheduler.sequences) < running + waiting:
             listener.socket.poll()
             while frames := listener.receive():
@@ -95,6 +95,10 @@ def measure(folder: str, running: int, waiting: int, **options: Any) -> dict[str
 
 
 def main() -> None:
+    parser = new_parser(__doc__)
+    parser.add_argument("--client", nargs=2, help=argparse.SUPPRESS)  # how it starts its own
+    if arguments := parser.parse_args().client:
+        return client(arguments[0], int(arguments[1]))
     time_as("model", Decoder, "forward")
     time_as("model", Decoder, "logits")
     time_as("sampling", Picks, "__init__")
@@ -112,7 +116,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    if len(sys.argv) == 3:
-        client(sys.argv[1], int(sys.argv[2]))
-    else:
-        main()
+    main()
