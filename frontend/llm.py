@@ -16,7 +16,13 @@ from engine_core.frontend.outputs import (
 )
 from engine_core.frontend.pipeline.input_processor import RawRequest, check_kind
 from engine_core.frontend.pipeline.lora import LoRARequest
-from engine_core.frontend.pipeline.prompts import Prompt, as_fields, images_of, text_pairs
+from engine_core.frontend.pipeline.prompts import (
+    Prompt,
+    as_fields,
+    images_of,
+    text_pairs,
+    with_fields,
+)
 from engine_core.frontend.pipeline.request_state import RequestState
 from engine_core.proto import checks
 from engine_core.proto.pooling_params import PoolingParams, PoolingTask
@@ -205,7 +211,7 @@ def _as_batch(prompts: Any) -> Sequence[Prompt]:
 def _with_image_options(prompt: Prompt, options: Mapping[str, Any] | None) -> Prompt:
     if not options or not images_of(prompt) or as_fields(prompt).get("mm_processor_kwargs"):
         return prompt
-    return cast(Prompt, {**as_fields(prompt), "mm_processor_kwargs": options})
+    return with_fields(prompt, mm_processor_kwargs=options)
 
 
 def _truncation(options: Mapping[str, Any] | None) -> int | None:

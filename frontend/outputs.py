@@ -1,8 +1,8 @@
 """What callers get back, in vLLM's shape."""
 
 import math
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Generic, Self, TypeVar
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Generic, Literal, Self, TypeVar
 
 from engine_core.proto.errors import EngineError, RequestFailedError
 from engine_core.proto.messages import FinishReason
@@ -28,6 +28,20 @@ PositionLogprobs = dict[int, Logprob]
 """By token id: first the token that stands at a position, then the likeliest ones in order."""
 
 
+PartKind = Literal["reasoning", "text", "call"]
+
+
+@dataclass(slots=True)
+class ReplyPart:
+    """A stretch of a chat's reply. In a stream, one with the index of the last continues it."""
+
+    index: int
+    kind: PartKind
+    text: str  # for a call, its arguments as JSON
+    name: str | None = None  # of the tool that is called
+    call_id: str | None = field(default=None, compare=False)  # random
+
+
 @dataclass(slots=True)
 class CompletionOutput:
     """One of a request's `n` samples."""
@@ -39,9 +53,24 @@ class CompletionOutput:
     logprobs: list[PositionLogprobs] | None
     finish_reason: FinishReason | None
     stop_reason: int | str | None  # the stop string or stop token id that ended it
+    parts: list[ReplyPart] = field(default_factory=list, compare=False)  # a chat's text, parsed
+    num_reasoning_tokens: int = field(default=0, compare=False)  # so far
 
     def finished(self) -> bool:
         return self.finish_reason is not None
+
+    @property
+    def reasoning(self) -> str:
+        return "".join([part.text for part in self.parts if part.kind == "reasoning"])
+
+    @property
+    def content(self) -> str:
+        """A chat's answer, without its reasoning and its calls."""
+        return "".join([part.text for part in self.parts if part.kind == "text"])
+
+    @property
+    def tool_calls(self) -> list[ReplyPart]:
+        return [part for part in self.parts if part.kind == "call"]
 
 
 @dataclass(slots=True)

@@ -16,3 +16,10 @@ MAX_BAD_WORD_TOKENS = 65_536
 
 MAX_GRAMMAR_CHARS = 2**18
 """The longest schema, regex, list of choices or grammar."""
+
+MAX_TOOLS = 1024
+MAX_TOOLS_CHARS = 2**21
+"""Over the schemas of all the tools that a chat may call."""
+
+MAX_MARKER_TOKENS = 64
+MAX_LEAD_CHARS = 4096

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from engine_core.proto.multimodal import MultiModalFeature
 from engine_core.proto.pooling_params import PoolingParams
+from engine_core.proto.reply_format import Turn
 from engine_core.proto.sampling_params import SamplingParams
 
 PROTOCOL_VERSION = 1
@@ -56,6 +57,7 @@ class EngineCoreRequest(msgspec.Struct, omit_defaults=True, forbid_unknown_field
     pooling_params: PoolingParams | None = None  # with these, sampling_params are ignored
     token_type_ids: list[int] | None = None  # one for each prompt token; None is all zeros
     mm_features: list[MultiModalFeature] = []  # in the prompt's order
+    turn: Turn | None = None  # for a chat whose thought or calls the core must follow
 
     @property
     def num_samples(self) -> int:

@@ -40,6 +40,7 @@ class SamplingParams(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_un
     ignore_eos: bool = False
     min_tokens: int = 0
     max_tokens: int | None = 16
+    thinking_token_budget: int | None = None
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     skip_special_tokens: bool = True
@@ -138,6 +139,9 @@ class SamplingParams(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_un
             elif self.min_tokens > self.max_tokens:
                 wanted = f"at most max_tokens ({self.max_tokens})"
                 checks.refuse("min_tokens", wanted, self.min_tokens)
+        if (budget := self.thinking_token_budget) is not None:
+            budget = checks.integer("thinking_token_budget", budget, -1)
+            self.thinking_token_budget = None if budget == -1 else budget
 
     def _check_output(self) -> None:
         if self.logprobs is not None:

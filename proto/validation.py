@@ -94,6 +94,13 @@ def _check_generation(request: EngineCoreRequest, info: CoreInfo) -> None:
     for name, count in (("logprobs", params.logprobs), ("prompt_logprobs", params.prompt_logprobs)):
         if count is not None:
             checks.integer(name, count, 0, info.max_logprobs)
+    if turn := request.turn:
+        checks.within_vocabulary("turn", turn.marker_token_ids, info.vocab_size)
+        if params.allowed_token_ids:
+            wanted = "unset beside a forced call or a thinking_token_budget"
+            checks.refuse("allowed_token_ids", wanted, params.allowed_token_ids)
+    elif (budget := params.thinking_token_budget) is not None:
+        checks.refuse("thinking_token_budget", "unset unless the prompt is a chat", budget)
 
 
 def _check_pooling(request: EngineCoreRequest, params: PoolingParams, info: CoreInfo) -> None:

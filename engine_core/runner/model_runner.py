@@ -7,7 +7,7 @@ the step before has been committed.
 """
 
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,6 +18,7 @@ from engine_core.models.interface import Model
 from engine_core.proto.messages import EngineCoreRequest
 from engine_core.runner.heads.interface import Head, PendingResults
 from engine_core.runner.inputs.interface import Input, PassInputs
+from engine_core.runner.preparation import all_of
 from engine_core.scheduling.plan import Chunk, ChunkResult, Plan, SequenceKey
 
 
@@ -39,7 +40,7 @@ class ModelRunner:
         self._steps: deque[_Step] = deque()
 
     def prepare(self, key: SequenceKey, request: EngineCoreRequest) -> Future[None] | None:
-        return _all_of(part.prepare(key, request) for part in self._parts)
+        return all_of(part.prepare(key, request) for part in self._parts)
 
     def forget(self, key: SequenceKey) -> None:
         for part in self._parts:
@@ -74,22 +75,3 @@ class ModelRunner:
 
 def _unread(chunk: Chunk) -> Chunk:
     return replace(chunk, samples=False, scored=range(0))
-
-
-def _all_of(futures: Iterable[Future[Any] | None]) -> Future[None] | None:
-    """Done when all are, or fails as the first of them does. None if there is nothing to await."""
-    awaited = [each for each in futures if each and (not each.done() or each.exception())]
-    if not awaited:
-        return None
-    whole: Future[None] = Future()
-
-    def go_on(done: Future[Any]) -> None:
-        if error := done.exception():
-            whole.set_exception(error)
-        elif awaited:
-            awaited.pop().add_done_callback(go_on)
-        else:
-            whole.set_result(None)
-
-    awaited.pop().add_done_callback(go_on)
-    return whole

@@ -1,7 +1,7 @@
 """Slow work for a request, done off the loop. Whatever goes wrong there refuses that request."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -38,3 +38,22 @@ def unreadable(field: str, error: Exception) -> InvalidRequestError:
     refusal = InvalidRequestError(f"{field} could not be read: {error!r:.500}", field)
     refusal.__cause__ = error
     return refusal
+
+
+def all_of(futures: Iterable[Future[Any] | None]) -> Future[None] | None:
+    """Done when all are, or fails as the first of them does. None if there is nothing to await."""
+    awaited = [each for each in futures if each and (not each.done() or each.exception())]
+    if not awaited:
+        return None
+    whole: Future[None] = Future()
+
+    def go_on(done: Future[Any]) -> None:
+        if error := done.exception():
+            whole.set_exception(error)
+        elif awaited:
+            awaited.pop().add_done_callback(go_on)
+        else:
+            whole.set_result(None)
+
+    awaited.pop().add_done_callback(go_on)
+    return whole

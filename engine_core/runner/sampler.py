@@ -10,7 +10,7 @@ from engine_core.backends.interface import Backend
 from engine_core.proto import wire
 from engine_core.proto.errors import InvalidRequestError
 from engine_core.proto.messages import EngineCoreRequest, Failure, TokenLogprobs
-from engine_core.runner.grammars import Grammar, Grammars
+from engine_core.runner.grammars.cache import Grammars
 from engine_core.runner.heads.interface import NOT_FINITE
 from engine_core.runner.heads.processed_logprobs import changes_logprobs, processed_logprobs
 from engine_core.runner.logits_processors import (
@@ -72,10 +72,9 @@ class Samplers(dict[SequenceKey, Sampler]):
         self.grammars = Grammars(model_files, vocab_size, eos_token_ids)
         self._prepared: dict[SequenceKey, EngineCoreRequest] = {}
 
-    def prepare(self, key: SequenceKey, request: EngineCoreRequest) -> Future[Grammar] | None:
-        shape = request.sampling_params.structured_outputs
+    def prepare(self, key: SequenceKey, request: EngineCoreRequest) -> Future[Any] | None:
         self._prepared[key] = request
-        return self.grammars.prepare(key, shape, request.cache_salt) if shape else None
+        return self.grammars.prepare(key, request)
 
     def forget(self, key: SequenceKey) -> None:
         self._prepared.pop(key, None)
@@ -84,7 +83,7 @@ class Samplers(dict[SequenceKey, Sampler]):
 
     def __missing__(self, key: SequenceKey) -> Sampler:
         request = self._prepared.pop(key)
-        mask = self.grammars.mask(key, len(request.prompt_token_ids))
+        mask = self.grammars.mask(key, request)
         processors = _processors(request, self._vocab_size, self._eos_token_ids, mask)
         self[key] = Sampler(request, self._vocab_size, processors)
         return self[key]

@@ -2,12 +2,13 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import msgspec
 from msgspec import Meta
 
 from engine_core.client.core_client import CoreClient
+from engine_core.frontend.chat.formats import REASONING_PARSERS, TOOL_CALL_PARSERS
 from engine_core.frontend.pipeline.lora import read_adapter
 from engine_core.proto import checks
 from engine_core.proto.config import SEVERAL, RequestConfig
@@ -15,6 +16,13 @@ from engine_core.proto.errors import ConfigError, InvalidRequestError
 from engine_core.proto.messages import AdapterRef
 
 Text = Annotated[str, Meta(min_length=1)]
+
+if TYPE_CHECKING:
+    _ToolCallParser = _ReasoningParser = str
+else:
+    _ToolCallParser, _ReasoningParser = Literal[*TOOL_CALL_PARSERS], Literal[*REASONING_PARSERS]
+
+_NAME = {"metavar": "NAME"}
 
 
 class ModelOptions(RequestConfig, frozen=True, kw_only=True):
@@ -30,15 +38,15 @@ class ModelOptions(RequestConfig, frozen=True, kw_only=True):
     ] = False
     tool_call_parser: (
         Annotated[
-            Literal["hermes", "llama3_json", "mistral"],
-            Meta(description="how the model writes tool calls (default: told from its template)"),
+            _ToolCallParser,
+            Meta(description="vLLM's name for a format of calls (default: learned)", extra=_NAME),
         ]
         | None
     ) = None
     reasoning_parser: (
         Annotated[
-            Literal["deepseek_r1", "qwen3", "none"],
-            Meta(description="both names read <think> tags (default: told from the template)"),
+            _ReasoningParser,
+            Meta(description="the same for thoughts, or none (default: learned)", extra=_NAME),
         ]
         | None
     ) = None

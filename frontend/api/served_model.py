@@ -38,17 +38,16 @@ class ServedModel:
         self.inputs = pipeline.inputs
         self.prompts = pipeline.prompts
         self.tokenizer = pipeline.tokenizer
-        reasoning = options.reasoning_parser != "none" if options.reasoning_parser else None
         self.chat = ChatModel(
             pipeline.prompts,
             serving.template,
             options.allow_control_tokens,
             options.tool_call_parser,
-            reasoning,
+            options.reasoning_parser,
         )
         if self.chat.template.exists:  # a model that cannot chat is spared importing transformers
             _try_template(self.chat.template, options)
-            _ = self.chat.markings  # a bad response template is found at start-up
+            _ = self.chat.style  # learned now, so that a bad response template is found at start-up
 
     def choose(self, asked: str | None) -> tuple[str, AdapterRef | None]:
         """What to call the model in an answer, and the adapter that this name stands for."""

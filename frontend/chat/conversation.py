@@ -14,30 +14,25 @@ _IMAGE_PARTS = ("image_url", "image_pil", "image")
 Conversation = Sequence[Mapping[str, Any]]
 Message = dict[str, Any]
 
-SPELLED_TAGS = (
-    "<tools>",
-    "</tools>",
-    "<tool_call>",
-    "</tool_call>",
-    "<tool_response>",
-    "</tool_response>",
-)
-
-_INSTRUCTIONS = """You can call these functions:
-<tools>
-{tools}
-</tools>
-To call one, reply with:
-<tool_call>
-{{"name": "the function's name", "arguments": {{"a parameter": "its value"}}}}
-</tool_call>"""
-
 
 @dataclass(frozen=True, slots=True)
 class Tool:
     name: str
     parameters: dict[str, Any] | None  # a JSON schema
     definition: dict[str, Any]  # as templates expect it: {"type": "function", "function": ...}
+    strict: bool = False  # a call that breaks the schema is an error, even if no grammar can tell
+
+    @classmethod
+    def function(
+        cls,
+        name: str,
+        description: str | None,
+        parameters: dict[str, Any] | None,
+        strict: bool = False,
+    ) -> Self:
+        given = {"name": name, "description": description, "parameters": parameters}
+        function = {key: value for key, value in given.items() if value is not None}
+        return cls(name, parameters, {"type": "function", "function": function}, strict)
 
     @classmethod
     def of(cls, given: Any) -> Self:
@@ -53,7 +48,8 @@ class Tool:
         function = _fields(definition.get("function", definition)) if definition else None
         if definition is None or function is None:
             checks.refuse("tools", "a list of objects", given)
-        return cls(function.get("name", ""), function.get("parameters"), definition)
+        name, strict = function.get("name", ""), function.get("strict") is True
+        return cls(name, function.get("parameters"), definition, strict)
 
 
 @dataclass(slots=True, kw_only=True)
@@ -63,8 +59,10 @@ class Chat:
     messages: Conversation  # as `take_images` leaves them
     images: list[Any] = field(default_factory=list)
     tools: list[Tool] = field(default_factory=list)
-    forced: list[Tool] = field(default_factory=list)  # if any, the reply is a call to one of these
+    callable_tools: list[Tool] | None = None  # if not all that are shown
+    must_call: bool = False
     several_calls: bool = True
+    reasoning_effort: str | None = None  # "none" asks for no thought
     variables: Mapping[str, Any] | None = None  # the template's
     add_generation_prompt: bool = True
     continue_final_message: bool = False
@@ -162,39 +160,3 @@ def _fields(given: Any) -> dict[str, Any] | None:
     if callable(getattr(given, "model_dump", None)):
         given = given.model_dump()
     return dict(given) if isinstance(given, Mapping) else None
-
-
-def spell_out(messages: list[Message], tools: Sequence[Mapping[str, Any]] | None) -> list[Message]:
-    """For a template that ignores tools: write them into plain messages, in the Hermes format,
-    which such a model has most likely seen."""
-    spelled = [_spell_message(message) for message in messages]
-    if tools:
-        listing = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
-        # Not a message of its own: some templates have no system role, or need roles to alternate.
-        instructions, first = _INSTRUCTIONS.format(tools=listing), spelled[0]
-        spelled[0] = first | {"content": _between(f"{instructions}\n\n", first["content"], "")}
-    return spelled
-
-
-def _spell_message(message: Message) -> Message:
-    content = message["content"]
-    if message["role"] == "tool":
-        return {
-            "role": "user",
-            "content": _between("<tool_response>\n", content, "\n</tool_response>"),
-        }
-    calls = [
-        f"<tool_call>\n{json.dumps(call.get('function', call), ensure_ascii=False)}\n</tool_call>"
-        for call in message.get("tool_calls", ())
-    ]
-    written = "\n".join(["", *calls] if content else calls)
-    return message | {"content": _between("", content, written)}
-
-
-def _between(before: str, content: str | list[Message], after: str) -> str | list[Message]:
-    if isinstance(content, str):
-        return before + content + after
-    opening, closing = (
-        [{"type": "text", "text": text}] if text else [] for text in (before, after)
-    )
-    return [*opening, *content, *closing]

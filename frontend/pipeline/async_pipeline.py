@@ -12,7 +12,7 @@ from engine_core.frontend.pipeline.images.download import download_images
 from engine_core.frontend.pipeline.input_processor import PreparedRequest, RawRequest
 from engine_core.frontend.pipeline.lanes import Lanes
 from engine_core.frontend.pipeline.pipeline import Pipeline
-from engine_core.frontend.pipeline.prompts import images_of
+from engine_core.frontend.pipeline.prompts import images_of, with_fields
 from engine_core.frontend.pipeline.request_state import RequestState
 from engine_core.proto.errors import EngineDeadError
 from engine_core.proto.validation import check_takes_images
@@ -32,8 +32,7 @@ class AsyncPipeline:
         prompt: Any = raw.prompt
         if images := images_of(prompt):
             fetched = {"image": await self.download(images)}
-            prompt = {**prompt, "multi_modal_data": fetched}
-            raw = raw._replace(prompt=prompt)
+            raw = raw._replace(prompt=with_fields(prompt, multi_modal_data=fetched))
         lanes = self.image_lanes if images else self.lanes
         return await lanes.run(0, partial(self.pipeline.inputs.prepare, raw))
 

@@ -5,6 +5,7 @@ for bytes that are no character. A token takes constant time.
 """
 
 import codecs
+from collections.abc import Collection
 
 from engine_core.frontend.pipeline.tokenizer import Tokenizer
 
@@ -13,9 +14,17 @@ _MAX_OPEN_BYTES = 3
 
 
 class Detokenizer:
-    def __init__(self, tokenizer: Tokenizer, context: list[int], skip_special_tokens: bool) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        context: list[int],
+        skip_special_tokens: bool,
+        markers: Collection[int] = (),
+    ) -> None:
+        """`markers` are never skipped."""
         self._tokenizer = tokenizer
         self._skipped = tokenizer.special_ids if skip_special_tokens else frozenset()
+        self._markers = markers
         self._decoder = _Utf8Decoder(errors="replace")
 
         tail = b""
@@ -42,7 +51,9 @@ class Detokenizer:
         return self._without_context(self._decoder.decode(b"", final=True))
 
     def _bytes(self, token_id: int) -> bytes:
-        return b"" if token_id in self._skipped else self._tokenizer.token_bytes(token_id)
+        if token_id in self._skipped and token_id not in self._markers:
+            return b""
+        return self._tokenizer.token_bytes(token_id)
 
     def _without_context(self, text: str) -> str:
         """A character that the context began and nothing completed is not the output's."""
@@ -78,7 +89,8 @@ class StopStrings:
 
     def flush(self) -> str:
         """The text held back, once the output has ended without completing it."""
-        return "" if self._include else self._tail
+        tail, self._tail = self._tail, ""
+        return "" if self._include else tail
 
     def _first_match(self, window: str, old: int) -> tuple[int, int, str] | None:
         """Of the matches that end in the new text, the one that ends first, then the longest."""

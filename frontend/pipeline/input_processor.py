@@ -16,6 +16,7 @@ import xxhash
 
 from engine_core.frontend.pipeline.lanes import charge
 from engine_core.frontend.pipeline.prompts import UNSAMPLED, Prompt, PromptReader
+from engine_core.frontend.pipeline.reading import Reading, TurnPrompt
 from engine_core.frontend.pipeline.text_encoder import Encoded, Text
 from engine_core.proto import checks, limits
 from engine_core.proto.errors import InvalidRequestError
@@ -58,6 +59,7 @@ class PreparedRequest:
     arrival_time: float
     trace_headers: dict[str, str]
     new_turn: bool = False  # its output's text is decoded without the prompt
+    reading: Reading | None = None  # how to take a chat's reply apart
 
 
 class Seeds:
@@ -112,9 +114,14 @@ class InputProcessor:
 
         def prepare(at: int) -> PreparedRequest:
             request = self._request(raws[at], next(encoded) if texts[at] else None)
+            prompt, reading = raws[at].prompt, None
+            if isinstance(prompt, TurnPrompt) and not request.pooling_params:
+                reading = prompt.plan.apply(request)
+            check_request(request, self._info)
             headers = read_trace_headers(raws[at].trace_headers)
-            prompt = raws[at].prompt
-            return PreparedRequest(request, _echo(prompt), arrival_time, headers, _new_turn(prompt))
+            return PreparedRequest(
+                request, _echo(prompt), arrival_time, headers, _new_turn(prompt), reading
+            )
 
         return _for_each(prepare, len(raws))
 
@@ -139,7 +146,6 @@ class InputProcessor:
         request.adapter = raw.adapter or request.adapter
         if (rank := raw.data_parallel_rank) is not None:
             request.data_parallel_rank = checks.integer("data_parallel_rank", rank, 0)
-        check_request(request, self._info)
         return request
 
     def _sampling(self, raw: RawRequest) -> SamplingParams:

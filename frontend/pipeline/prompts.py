@@ -7,7 +7,7 @@ import copy
 from collections.abc import Iterator, Mapping, Sequence, Sized
 from functools import cached_property
 from itertools import cycle
-from typing import TYPE_CHECKING, Any, NotRequired, Self, TypedDict
+from typing import TYPE_CHECKING, Any, NotRequired, Self, TypedDict, cast
 
 from msgspec.structs import replace
 
@@ -78,6 +78,13 @@ def as_fields(prompt: Any) -> Mapping[str, Any]:
         wanted = f"a dict of prompt or prompt_token_ids, and any of {others}"
         checks.refuse("prompt", wanted, list(prompt))
     return prompt
+
+
+def with_fields(prompt: Any, **fields: Any) -> Prompt:
+    """A copy of a prompt that is a mapping. That of a chat keeps its plan."""
+    changed: Any = copy.copy(prompt) if isinstance(prompt, dict) else dict(prompt)
+    changed.update(fields)
+    return cast(Prompt, changed)
 
 
 def images_of(prompt: Any) -> list[Any]:

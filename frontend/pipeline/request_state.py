@@ -23,6 +23,7 @@ from engine_core.frontend.outputs import (
 )
 from engine_core.frontend.pipeline.detokenizer import Detokenizer, StopStrings
 from engine_core.frontend.pipeline.input_processor import PreparedRequest
+from engine_core.frontend.pipeline.reading import Reading
 from engine_core.frontend.pipeline.tokenizer import Tokenizer
 from engine_core.frontend.telemetry.stats import FinishedRequestStats
 from engine_core.proto.errors import EngineError
@@ -51,6 +52,7 @@ class Completion:
         request: EngineCoreRequest,
         tokenizer: Tokenizer | None,
         new_turn: bool = False,
+        reading: Reading | None = None,
     ) -> None:
         """With no tokenizer there is no text."""
         params = request.sampling_params
@@ -72,10 +74,11 @@ class Completion:
         alone = new_turn and not params.structured_outputs
         context = ([] if alone else request.prompt_token_ids) + request.output_token_ids
         self._detokenizer = tokenizer and Detokenizer(
-            tokenizer, context, params.skip_special_tokens
+            tokenizer, context, params.skip_special_tokens, reading.markers if reading else ()
         )
         stops = params.stop_strings
         self._stops = StopStrings(stops, params.include_stop_str_in_output) if stops else None
+        self._reply = reading.new_reader(self._stops) if reading and tokenizer else None
 
     @property
     def num_produced(self) -> int:
@@ -100,10 +103,13 @@ class Completion:
 
     def finish(self, reason: FinishReason, stop_reason: int | None = None) -> None:
         self.has_news = True
-        if self._detokenizer:
-            self._write(self._detokenizer.flush())
+        if self._detokenizer and (last := self._detokenizer.flush()):
+            self._write(last)
+        if self._reply and not self.finish_reason:
+            self._show(*self._reply.flush(cut_short=reason != "stop"))
+        elif self._stops and not self.finish_reason:
+            self._pieces.append(self._stops.flush())
         if not self.finish_reason:
-            self._pieces.append(self._stops.flush() if self._stops else "")
             self.finish_reason, self._stop_reason = reason, stop_reason
 
     def take(self, delta: bool) -> CompletionOutput:
@@ -119,6 +125,9 @@ class Completion:
             self.finish_reason,
             self._stop_reason,
         )
+        if self._reply:
+            output.parts = self._reply.take(delta)
+            output.num_reasoning_tokens = self._reply.num_reasoning_tokens
         self.has_news = False
         self._pieces = [] if delta else [text]
         self._logprobs = [] if delta else self._logprobs
@@ -126,11 +135,15 @@ class Completion:
         return output
 
     def _write(self, text: str) -> None:
-        if self._stops:
-            text, stop = self._stops.push(text, armed=self.num_produced > self._params.min_tokens)
-            if stop is not None:
-                self.finish_reason, self._stop_reason = "stop", stop
+        if watcher := self._reply or self._stops:
+            self._show(*watcher.push(text, armed=self.num_produced > self._params.min_tokens))
+        else:
+            self._pieces.append(text)
+
+    def _show(self, text: str, stop: str | None) -> None:
         self._pieces.append(text)
+        if stop is not None:
+            self.finish_reason, self._stop_reason = "stop", stop
 
 
 def position_logprobs(
@@ -167,7 +180,8 @@ class RequestState(ABC, Generic[Output]):
         self._delta = params.output_kind is RequestOutputKind.DELTA
         self._tokenizer = tokenizer if params.detokenize else None
         self.completions = [
-            Completion(i, request, self._tokenizer, prepared.new_turn) for i in range(params.n)
+            Completion(index, request, self._tokenizer, prepared.new_turn, prepared.reading)
+            for index in range(params.n)
         ]
         self.running: dict[int, Completion] = {}  # by handle
 

@@ -98,7 +98,7 @@ def test_ignored_flags_share_one_log_line(caplog):
     [
         ("M -pp 2", "--pipeline-parallel-size '2' is not supported: a model is divided only"),
         ("M --kv-cache-dtype fp8", "'fp8' is not supported. Choose from auto, float16, float32"),
-        ("M --tool-call-parser glm47", "'glm47' is not supported. Choose from hermes, llama3_json"),
+        ("M --tool-call-parser glm9", "'glm9' is not supported. Choose from apertus, cohere"),
         ("M -sc.method mtp", "--speculative-config with the method 'mtp' is not supported"),
         ("M -sc.method draft_model", "needs a model"),
         ("M -sc.model A --draft-model B", "--speculative-config and --draft-model disagree"),
@@ -126,8 +126,8 @@ def test_a_refusal_gives_the_cause_and_no_secret(refusal, line, cause):
 
 
 def test_every_refusal_of_a_line_comes_at_once(refusal):
-    said = refusal("M --omni --quantization awq --reasoning-parser glm45 --typo")
-    assert all(name in said for name in ("--omni", "'awq'", "'glm45'", "--typo"))
+    said = refusal("M --omni --quantization awq --reasoning-parser glm9 --typo")
+    assert all(name in said for name in ("--omni", "'awq'", "'glm9'", "--typo"))
 
 
 def test_repeated_flags_still_serve_the_running_core():

@@ -18,8 +18,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from llguidance import LLMatcher
 
-from engine_core.runner.grammar_limits import LIMITS
-from engine_core.runner.grammar_trial import find_fault, translate
+from engine_core.runner.grammars.limits import LIMITS
+from engine_core.runner.grammars.trial import Check, find_fault, translate
 from engine_core.runner.json_schema.formats import FORMATS
 from engine_core.runner.json_schema.terminals import BYTES
 
@@ -47,7 +47,7 @@ class Grammar:
         return matcher.try_consume_tokens(tokens) == len(tokens) and matcher.is_accepting()
 
     def fault(self, text):
-        return find_fault(0, ("", self.text, [text]))
+        return find_fault(0, (Check("", self.text), [text]))
 
     def samples(self, count):
         chance, found = random.Random(0), []

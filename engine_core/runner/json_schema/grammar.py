@@ -7,7 +7,7 @@ what to write can write whitespace for ever.
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import NamedTuple
@@ -42,7 +42,7 @@ _EMPTY = '""'
 
 class Grammar(NamedTuple):
     rules: str  # in Lark, with no start rule
-    root: str  # the name of the rule for a whole value
+    root: str  # what matches a whole value
     arrays: dict[str | None, bool]  # by key, or None for the root: whether all there are sets
 
 
@@ -53,33 +53,45 @@ class _Member(NamedTuple):
 
 
 @dataclass
-class _Layout:
+class Layout:
     """An object's named members, which come in order, and then any others."""
 
     named: list[_Member]
-    unnamed: list[tuple[str, Terms]]  # a terminal for each kind of key, and its value
+    unnamed: list[tuple[String, Terms]]  # each kind of key, and its value
     shape: Object
 
 
-_Form = Constants | Number | str | Array | _Layout  # a string is the terminal of one
+class Pairs(NamedTuple):
+    """How an object's members are written."""
+
+    named: Callable[[str, Terms], str]
+    other: Callable[[String, Terms], str]
+    comma: str
+
+
+_Form = Constants | Number | String | Array | Layout
 
 
 def write_grammar(document: Document) -> Grammar:
+    forms, root = solve(document)
+    return Writer(forms).write(root)
+
+
+def solve(document: Document) -> tuple["Forms", Terms]:
     """Raises `SchemaError` if no value meets the schema."""
     solver = Solver(document)
     root = solver.terms(document.root)
-    forms = _Forms(solver, root)
+    forms = Forms(solver, root)
     if root not in forms.usable:
         raise SchemaError(f"allows no value: {_why_empty(document, solver, forms, root)}")
-    return _Writer(forms).write(root)
+    return forms, root
 
 
-class _Forms:
+class Forms:
     """The forms that each reachable set of terms can take."""
 
     def __init__(self, solver: Solver, root: Terms) -> None:
         self._solver = solver
-        self._strings: dict[String, str | None] = {}
         self.every: dict[Terms, list[_Form]] = {}
         unseen = [root]
         while unseen:
@@ -112,7 +124,7 @@ class _Forms:
             return False
         if isinstance(form, Array) and form.unique and form.least > 1 and not form.prefix:
             return (values := self.few_values(form.rest)) is None or len(values) >= form.least
-        if not isinstance(form, _Layout):
+        if not isinstance(form, Layout):
             return True
         shape = form.shape
         if len(shape.required) + shape.needs_unnamed > shape.most:
@@ -129,15 +141,10 @@ class _Forms:
                 values = (shape.low.value + index * step for index in range(count + 1))
                 return meet(Constants(tuple(values)), shape)  # type: ignore[return-value]
         if isinstance(shape, String):
-            return self._string(shape)
+            return shape if terminals.string(shape) else None
         return self._layout(shape) if isinstance(shape, Object) else shape
 
-    def _string(self, shape: String) -> str | None:
-        if shape not in self._strings:
-            self._strings[shape] = terminals.string(shape)
-        return self._strings[shape]
-
-    def _layout(self, shape: Object) -> _Layout:
+    def _layout(self, shape: Object) -> Layout:
         keys = self._solver.solve(shape.keys)
         listed = [value for each in keys if isinstance(each, Constants) for value in each.values]
         names = dict.fromkeys([*shape.names, *(each for each in listed if isinstance(each, str))])
@@ -150,9 +157,9 @@ class _Forms:
         for patterns, value in _kinds_of_key(shape):
             for key in keys if value != NOTHING else ():
                 kind = meet(key, String(patterns=patterns, excluded=tuple(names)))
-                if isinstance(kind, String) and (terminal := self._string(kind)):
-                    unnamed.append((terminal, value))
-        return _Layout(named, unnamed, shape)
+                if isinstance(kind, String) and terminals.string(kind):
+                    unnamed.append((kind, value))
+        return Layout(named, unnamed, shape)
 
 
 def _kinds_of_key(shape: Object) -> Iterator[tuple[tuple[tuple[Pattern, bool], ...], Terms]]:
@@ -170,18 +177,18 @@ def _kinds_of_key(shape: Object) -> Iterator[tuple[tuple[tuple[Pattern, bool], .
 
 
 def _parts(form: _Form) -> list[Terms]:
-    if isinstance(form, _Layout):
+    if isinstance(form, Layout):
         return [member.value for member in form.named] + [value for _, value in form.unnamed]
     return [*form.prefix, form.rest] if isinstance(form, Array) else []
 
 
 def _needed_parts(form: _Form) -> list[Terms]:
-    if isinstance(form, _Layout):
+    if isinstance(form, Layout):
         return [member.value for member in form.named if member.required]
     return _parts(form)[: form.least] if isinstance(form, Array) else []
 
 
-def _why_empty(document: Document, solver: Solver, forms: _Forms, terms: Terms) -> str:
+def _why_empty(document: Document, solver: Solver, forms: Forms, terms: Terms) -> str:
     """Follows what is required down to the schemas that contradict each other."""
     trail = [terms]
     while True:
@@ -198,33 +205,62 @@ def _why_empty(document: Document, solver: Solver, forms: _Forms, terms: Terms) 
     return f"nothing meets {' and '.join(culprits) or '`false` at #'}"
 
 
-class _Writer:
-    def __init__(self, forms: _Forms) -> None:
-        self._forms = forms
-        self._lines = ["COMMA: /, ?/", "COLON: /: ?/"]
+class Writer:
+    """Writes JSON. Other notations differ in their constants, strings and keys."""
+
+    def __init__(self, forms: Forms, prefix: str = "") -> None:
+        self._forms, self._prefix = forms, prefix
+        self._lines: list[str] = []
         self._names: dict[str, str] = {}  # of rules and terminals, by their text
         self._values: dict[Terms, str] = {}
         self._unwritten: list[Terms] = []
         self._arrays: dict[str | None, bool] = {}
+        self._numbers = itertools.count()
+        self._comma, self._colon = self._terminal("/, ?/"), self._terminal("/: ?/")
 
     def write(self, root: Terms) -> Grammar:
-        name = self._value(root)
         self._note_arrays(None, root)
+        return self.finish(self._value(root))
+
+    def finish(self, root: str) -> Grammar:
         while self._unwritten:
             terms = self._unwritten.pop()
             options = dict.fromkeys(map(self._form, self._forms.of(terms)))
             self._lines.append(f"{self._values[terms]}: {' | '.join(options)}")
-        return Grammar("\n".join(self._lines), name, self._arrays)
+        return Grammar("\n".join(self._lines), root, self._arrays)
+
+    def _constant(self, value: Scalar) -> str:
+        return terminals.constant(value)
+
+    def _string(self, shape: String) -> str:
+        return terminals.string(shape) or ""
+
+    def _key(self, name: str) -> str:
+        return self._constant(name)
+
+    def _other_key(self, key: String) -> str:
+        return self._string(key)
+
+    def _pair(self, name: str, value: Terms) -> str:
+        return f"{self._key(name)} {self._colon} {self._value(value)}"
+
+    def _other_pair(self, key: String, value: Terms) -> str:
+        return f"{self._terminal(self._other_key(key))} {self._colon} {self._value(value)}"
+
+    def _new_name(self, kind: str) -> str:
+        """Lark's terminals are in capitals."""
+        name = f"{self._prefix}{kind}{next(self._numbers)}"
+        return name.upper() if kind.isupper() else name
 
     def _value(self, terms: Terms) -> str:
         if terms not in self._values:
-            self._values[terms] = f"value{len(self._values)}"
+            self._values[terms] = self._new_name("value")
             self._unwritten.append(terms)
         return self._values[terms]
 
-    def _named(self, prefix: str, text: str) -> str:
+    def _named(self, kind: str, text: str) -> str:
         if text not in self._names:
-            self._names[text] = f"{prefix}{len(self._names)}"
+            self._names[text] = self._new_name(kind)
             self._lines.append(f"{self._names[text]}: {text}")
         return self._names[text]
 
@@ -237,14 +273,15 @@ class _Writer:
     def _form(self, form: _Form) -> str:
         match form:
             case Constants(values):
-                return self._terminal(" | ".join(map(terminals.constant, values)))
+                return self._terminal(" | ".join(map(self._constant, values)))
             case Number():
                 return self._terminal(terminals.number(form))
             case Array():
                 return f'"[" {self._items(form)} "]"'
-            case _Layout():
-                return f'"{{" {self._members(form)} "}}"'
-        return self._terminal(form)
+            case Layout():
+                pairs = Pairs(self._pair, self._other_pair, self._comma)
+                return f'"{{" {self._members(form, pairs)} "}}"'
+        return self._terminal(self._string(form))
 
     def _note_arrays(self, key: str | None, terms: Terms) -> None:
         for form in self._forms.of(terms):
@@ -261,35 +298,32 @@ class _Writer:
             most = min(most, len(values)) if values else most
         count, items = int(min(len(array.prefix), most)), ""
         if most > count:
-            items = _list(self._value(array.rest), array.least - count, most - count, bool(count))
+            item = self._value(array.rest)
+            items = _list(item, self._comma, array.least - count, most - count, bool(count))
         for index in reversed(range(count)):
-            items = f"{'COMMA ' * bool(index)}{self._value(array.prefix[index])} {items}"
+            items = f"{self._comma * bool(index)} {self._value(array.prefix[index])} {items}"
             if index >= array.least:
                 items = f"{self._rule(items)}?"
         return items
 
     def _distinct(self, values: list[Scalar], least: int, most: int) -> str:
-        name = f"set{len(self._lines)}"
+        name = self._new_name("set")
         options = (
-            f"{terminals.constant(value)} {name}_rest::set_bit({bit}) %if bit_clear({bit})"
+            f"{self._constant(value)} {name}_rest::set_bit({bit}) %if bit_clear({bit})"
             for bit, value in enumerate(values)
         )
         self._lines += [
             f"{name}::_: " + "\n | ".join(options),
             f'{name}_rest::_: "" %if bit_count_ge(_, {least})',
-            f" | COMMA {name}::_ %if bit_count_lt(_, {most})",
+            f" | {self._comma} {name}::_ %if bit_count_lt(_, {most})",
         ]
         return self._named("rule", f"{name}::0x0") + "?" * (not least)
 
-    def _members(self, layout: _Layout) -> str:
+    def _members(self, layout: Layout, pairs: Pairs) -> str:
         """Written from the last member back, for each number of members that may come before."""
         usable, shape = self._forms.usable, layout.shape
         named = [member for member in layout.named if member.value in usable]
-        kinds = [
-            f"{self._terminal(key)} COLON {self._value(value)}"
-            for key, value in layout.unnamed
-            if value in usable
-        ]
+        kinds = [pairs.other(key, value) for key, value in layout.unnamed if value in usable]
         if shape.least <= len(shape.required):
             shape = replace(shape, least=0)
         if shape.most >= (terminals.UNREACHABLE if kinds else len(named)):
@@ -304,18 +338,18 @@ class _Writer:
             least = max(shape.least - count, int(shape.needs_unnamed))
             most = shape.most - count if unnamed else 0
             if least <= most:
-                rests[count] = _list(unnamed, least, most, bool(count)) if most else ""
+                rests[count] = _list(unnamed, pairs.comma, least, most, bool(count)) if most else ""
         num_required = sum(member.required for member in named)
         for index, member in reversed(list(enumerate(named))):
             self._note_arrays(member.name, member.value)
-            pair = f"{terminals.constant(member.name)} COLON {self._value(member.value)}"
+            pair = pairs.named(member.name, member.value)
             num_required -= member.required
             fewest = min(num_required, counts)
             later, rests = rests, {}
             for count in range(fewest, min(index, counts) + 1):
                 after = later.get(min(count + 1, counts)) if count < shape.most else None
                 without = None if member.required else later.get(count)
-                written = f"{'COMMA ' * bool(count)}{pair}"
+                written = f"{pairs.comma * bool(count)} {pair}"
                 if (rest := self._either(written, after, without, not fewest)) is not None:
                     rests[count] = rest
         return rests[0]
@@ -333,12 +367,12 @@ class _Writer:
         return self._rule(f"{member} {self._rule(after)} | {self._rule(without) or _EMPTY}")
 
 
-def _list(item: str, least: int, most: float, continued: bool) -> str:
+def _list(item: str, comma: str, least: int, most: float, continued: bool) -> str:
     """`most` is at least 1. A list that is continued has a comma before its first item too."""
     least = max(least, 0)
     if not continued:
-        whole = f"{item} {_list(item, least - 1, most - 1, True) if most > 1 else ''}"
+        whole = f"{item} {_list(item, comma, least - 1, most - 1, True) if most > 1 else ''}"
         return whole if least else f"({whole})?"
     if most < terminals.UNREACHABLE:
-        return f"(COMMA {item}){{{least},{int(most)}}}"
-    return f"(COMMA {item}){{{least},}}" if least else f"(COMMA {item})*"
+        return f"({comma} {item}){{{least},{int(most)}}}"
+    return f"({comma} {item}){{{least},}}" if least else f"({comma} {item})*"

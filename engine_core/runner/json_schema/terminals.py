@@ -46,7 +46,7 @@ _PROBED_BYTES = 6
 
 _ESCAPED = '"\\' + "".join(map(chr, range(32)))
 _CHAR = r'(?:[^"\\\x00-\x1f]|\\["\\bfnrt]|\\u00(?:0[0-7bef]|1[0-9a-f]))'
-_TEXT = f"/{_CHAR}*/"
+_RAW_CHAR = "(?s:.)"
 _QUOTE = r'"\""'
 _WHOLE = "(0|[1-9][0-9]*)"
 
@@ -64,7 +64,14 @@ def constant(value: Scalar) -> str:
 
 
 def string(shape: String) -> str | None:
-    """None if no string fits. Rules that are too costly together are left to the validator."""
+    """None if no string fits."""
+    return (body := characters(shape)) and f"{_QUOTE} {body} {_QUOTE}"
+
+
+@functools.lru_cache(1024)
+def characters(shape: String, raw: bool = False) -> str | None:
+    """What stands between a string's quotes, in JSON's spelling or `raw`. Rules that are too costly
+    together are left to the validator."""
     formats = [(read_pattern(f"^(?:{FORMATS[name]})$"), wanted) for name, wanted in shape.formats]
     rules = sorted([*shape.patterns, *formats], key=lambda rule: not rule[1])
     for name, lengths in PART_LENGTHS.items():
@@ -72,25 +79,26 @@ def string(shape: String) -> str | None:
             rules.append((read_pattern(lengths), True))
     while rules:
         for tried in (shape, replace(shape, least=0, most=math.inf)):
-            if (can_start := _can_start(terminal := _string(tried, rules))) is not None:
-                return terminal if can_start else None
+            body = _characters(tried, rules, raw)
+            if (can_start := _can_start(f"{_QUOTE} {body} {_QUOTE}")) is not None:
+                return body if can_start else None
         rules.pop()
-    return None if shape.most == 0 and "" in shape.excluded else _string(shape, [])
+    return None if shape.most == 0 and "" in shape.excluded else _characters(shape, [], raw)
 
 
-def _string(shape: String, rules: list[tuple[Pattern, bool]]) -> str:
+def _characters(shape: String, rules: list[tuple[Pattern, bool]], raw: bool) -> str:
     parts = []
     most = shape.most if shape.most < UNREACHABLE else ""
     if shape.least or most != "" or not (rules and rules[0][1]):
-        parts.append(f"/{_CHAR}{{{shape.least},{most}}}/")
+        parts.append(f"/{_RAW_CHAR if raw else _CHAR}{{{shape.least},{most}}}/")
     for pattern, wanted in rules:
-        regex, exact = _searching(pattern)
+        regex, exact = _searching(pattern, raw)
         if wanted or exact:
             parts.append(f"({regex})" if wanted else f"~({regex})")
     if shape.excluded:
-        spelled = (literal(json.dumps(each, ensure_ascii=False)[1:-1]) for each in shape.excluded)
-        parts.append(f"~({' | '.join(spelled)})")
-    return f"{_QUOTE} ({' & '.join(parts)}) {_QUOTE}"
+        spelled = (e if raw else json.dumps(e, ensure_ascii=False)[1:-1] for e in shape.excluded)
+        parts.append(f"~({' | '.join(map(literal, spelled))})")
+    return f"({' & '.join(parts)})"
 
 
 @functools.lru_cache(1024)
@@ -108,18 +116,20 @@ def _can_start(terminal: str) -> bool | None:
 
 
 @functools.lru_cache(1024)
-def _searching(pattern: Pattern) -> tuple[str, bool]:
+def _searching(pattern: Pattern, raw: bool) -> tuple[str, bool]:
     """The texts that hold a match, and whether that is exact. If not, it is more than those."""
-    writer = _PatternWriter()
+    writer = _PatternWriter(raw)
     return writer.search([pattern.tree]), writer.exact
 
 
 class _PatternWriter:
-    """Writes a pattern for text as JSON spells it. A lookahead becomes an "and" with all that
-    follows it, so each part is written together with the rest of the text."""
+    """Writes a pattern for text that is raw, or as JSON spells it. A lookahead becomes an "and"
+    with all that follows it, so each part is written together with the rest of the text."""
 
-    def __init__(self) -> None:
+    def __init__(self, raw: bool) -> None:
         self.exact = True
+        self._raw = raw
+        self._anything = f"{_RAW_CHAR if raw else _CHAR}*"
 
     def search(self, nodes: Sequence[Node]) -> str:
         match nodes:
@@ -129,7 +139,7 @@ class _PatternWriter:
                 return " | ".join(f"({self.search([*option, *rest])})" for option in options)
             case [Lookahead(), *_] if Anchor(at_start=True) in nodes:
                 return self._onward(nodes, at_start=True)
-        return f"{_TEXT} {self._onward(nodes, at_start=False)}"
+        return f"/{self._anything}/ {self._onward(nodes, at_start=False)}"
 
     def _onward(self, nodes: Sequence[Node], at_start: bool) -> str:
         """From these nodes to the end of the text."""
@@ -149,24 +159,24 @@ class _PatternWriter:
             case [Repeat(node, 0, 1), *rest]:
                 return self._onward([Choice(((node,), ())), *rest], at_start)
             case [Lookahead(node, wanted), *rest]:
-                inner = _PatternWriter()
+                inner = _PatternWriter(self._raw)
                 ahead, onward = inner._onward([node], at_start), self._onward(rest, at_start)
                 self.exact &= inner.exact
                 if wanted or inner.exact:
                     return f"(({onward}) & {'' if wanted else '~'}({ahead}))"
                 return onward
-        return _TEXT
+        return f"/{self._anything}/"
 
     def _regex(self, node: Node) -> str:
         match node:
             case Chars(source):
-                return _as_json(source)
+                return source if self._raw else _as_json(source)
             case Choice(options):
                 return f"(?:{'|'.join(''.join(map(self._regex, each)) for each in options)})"
             case Repeat(inner, least, most):
                 return f"(?:{self._regex(inner)}){{{least},{'' if most is None else most}}}"
         self.exact = False
-        return f"{_CHAR}*" if node == Irregular(consumes=True) else ""
+        return self._anything if node == Irregular(consumes=True) else ""
 
 
 def _asserts(node: Node) -> bool:

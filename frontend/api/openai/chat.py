@@ -1,14 +1,12 @@
 """/v1/chat/completions: from OpenAI's messages and tools to a `Chat`, and from a reply's parts to
 choices. An unstreamed message is worded as a stream's only delta would be."""
 
-import secrets
-import string
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from engine_core.frontend.api.dialect import Body, NeedsImages, convert
-from engine_core.frontend.api.errors import blaming
+from engine_core.frontend.api.generation import fetching_images
 from engine_core.frontend.api.openai.generation import GenerationJob, by_token_id
 from engine_core.frontend.api.openai.requests import (
     ChatPrompt,
@@ -19,16 +17,12 @@ from engine_core.frontend.api.openai.requests import (
     sampling_fields,
 )
 from engine_core.frontend.api.served_model import ServedModel
-from engine_core.frontend.chat.conversation import Chat, Tool, take_images
-from engine_core.frontend.chat.readers import Call, Reader
-from engine_core.frontend.outputs import CompletionOutput, RequestOutput
+from engine_core.frontend.chat.conversation import Chat, Tool
+from engine_core.frontend.outputs import CompletionOutput, ReplyPart, RequestOutput
 from engine_core.proto import checks
 from engine_core.proto.errors import InvalidRequestError
-from engine_core.proto.validation import check_takes_images
 
 _EMPTY_MESSAGE: Body = {"role": "assistant", "content": "", "refusal": None}
-
-_IMAGE_FIELDS = ("multi_modal_data", "image", "mm_features")
 
 T = TypeVar("T")
 
@@ -45,17 +39,12 @@ class ChatJob(GenerationJob):
         chat = read_chat(convert(body, ChatPrompt), body, images)
         prompt = model.chat.prompt(chat)
         prompt["cache_salt"] = request.cache_salt
-        changes, new_reader = model.chat.plan_reply(chat, prompt["prompt"], sampling)
         self.requests = model.prepare(
-            self._id, [prompt], sampling | changes, None, request.priority, self._adapter
+            self._id, [prompt], sampling, None, request.priority, self._adapter
         )
-        if chat.forced:
-            self.grammar_field = "tools"
         self._return_prompt_text = request.return_prompt_text
         self._top_logprobs = request.top_logprobs or 0
-        self._replies = defaultdict[int, _Reply](
-            lambda: _Reply(new_reader(), chat.several_calls, request.include_reasoning)
-        )
+        self._deltas = defaultdict[int, _Deltas](lambda: _Deltas(request.include_reasoning))
         self._opened = False
 
     def answer(self, outputs: list[RequestOutput]) -> Body:
@@ -76,14 +65,14 @@ class ChatJob(GenerationJob):
         return b"".join([opening, *map(self._chunk, others), events])
 
     def _choice(self, position: int, prompt: RequestOutput, completion: CompletionOutput) -> Body:
-        reply = self._replies[completion.index]
+        deltas = self._deltas[completion.index]
         reason: str | None = completion.finish_reason
-        delta = reply.read(completion.text, last=reason is not None)
+        delta = deltas.of(completion.parts)
         choice: Body = {
             "index": completion.index,
             **({"delta": delta} if self.streamed else {"message": _as_message(delta)}),
             "logprobs": None,
-            "finish_reason": "tool_calls" if reply.num_calls and reason == "stop" else reason,
+            "finish_reason": "tool_calls" if deltas.num_calls and reason == "stop" else reason,
             "stop_reason": completion.stop_reason,
         }
         if completion.logprobs is not None:
@@ -105,38 +94,34 @@ class ChatJob(GenerationJob):
         return fields
 
 
-class _Reply:
-    """One choice's text, as deltas. Clients join repeated strings, so an id or a name goes once."""
+class _Deltas:
+    """One choice's parts, as deltas. Clients join repeated strings, so ids and names go once."""
 
-    def __init__(self, reader: Reader, several_calls: bool, include_reasoning: bool) -> None:
+    def __init__(self, include_reasoning: bool) -> None:
         self.num_calls = 0
-        self._reader = reader
-        self._several_calls = several_calls
         self._include_reasoning = include_reasoning
+        self._latest_call: int | None = None  # its index among the parts
 
-    def read(self, text: str, last: bool) -> Body:
+    def of(self, parts: list[ReplyPart]) -> Body:
         delta: Body = {}
-        calls: list[Body] = []
-        for part in self._reader.read(text, last):
-            if isinstance(part, Call):
-                self._add_call(part, calls)
-            elif not part.is_reasoning:
+        for part in parts:
+            if part.kind == "text":
                 delta["content"] = delta.get("content", "") + part.text
+            elif part.kind == "call":
+                delta.setdefault("tool_calls", []).append(self._call(part))
             elif self._include_reasoning:
                 reasoning = delta.get("reasoning", "") + part.text
                 delta["reasoning"] = delta["reasoning_content"] = reasoning
-        if calls:
-            delta["tool_calls"] = calls
         return delta or {"content": ""}
 
-    def _add_call(self, part: Call, calls: list[Body]) -> None:
-        function = {"arguments": part.arguments}
-        if part.name is None:
-            calls.append({"index": self.num_calls - 1, "function": function})
-        elif self._several_calls or not self.num_calls:
-            head = {"index": self.num_calls, "id": _call_id(), "type": "function"}
-            calls.append(head | {"function": {"name": part.name} | function})
-            self.num_calls += 1
+    def _call(self, part: ReplyPart) -> Body:
+        function = {"arguments": part.text}
+        if part.index == self._latest_call:
+            return {"index": self.num_calls - 1, "function": function}
+        self._latest_call = part.index
+        self.num_calls += 1
+        head = {"index": self.num_calls - 1, "id": part.call_id, "type": "function"}
+        return head | {"function": {"name": part.name} | function}
 
 
 def _as_message(delta: Body) -> Body:
@@ -145,11 +130,6 @@ def _as_message(delta: Body) -> Body:
     for call in delta["tool_calls"]:
         del call["index"]
     return _EMPTY_MESSAGE | {"content": None} | delta
-
-
-def _call_id() -> str:
-    """Nine letters and digits, since Mistral's templates refuse any other id that comes back."""
-    return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
 
 
 def _chat_sampling(model: ServedModel, request: ChatRequest) -> dict[str, Any]:
@@ -164,33 +144,34 @@ def with_images(
     route: Callable[[ServedModel, Body, list[Any]], T], model: ServedModel, body: Body
 ) -> T | NeedsImages[T]:
     """Call a route with the images taken out of the body's messages."""
-    messages, images = take_images(body.get("messages"))
-    if not images:
-        return route(model, body, [])
 
-    def resume(fetched: list[Any]) -> T:
-        with blaming("messages", _IMAGE_FIELDS):
-            return route(model, body | {"messages": messages}, fetched)
+    def build(messages: Any, images: list[Any]) -> T:
+        return route(model, body | {"messages": messages} if images else body, images)
 
-    check_takes_images(model.info, "messages")
-    return NeedsImages(images, resume)
+    return fetching_images(model, "messages", body.get("messages"), build)
 
 
 def read_chat(request: ChatPrompt, body: Body, images: list[Any]) -> Chat:
     """`body` has the fields that only a template knows, and in the order that they were sent."""
     tools = [
-        Tool(tool.function.name, tool.function.parameters, {"type": "function"} | given)
-        for tool, given in zip(request.tools, body.get("tools", ()), strict=True)
+        Tool(each.name, each.parameters, {"type": "function"} | given, bool(each.strict))
+        for each, given in zip(
+            (tool.function for tool in request.tools), body.get("tools", ()), strict=True
+        )
     ]
-    variables = request.chat_template_kwargs
-    if request.reasoning_effort:
-        variables = {"reasoning_effort": request.reasoning_effort} | variables
+    mode, names = _tool_choice(request)
+    by_name = {tool.name: tool for tool in reversed(tools)}
+    for name in names or ():
+        if name not in by_name:
+            checks.refuse("tool_choice", "the name of one of the tools", name)
     return Chat(
         messages=list(map(_message, request.messages, body["messages"])),
-        tools=[] if request.tool_choice == "none" else tools,
-        forced=_forced(request, tools),
-        several_calls=request.parallel_tool_calls and isinstance(request.tool_choice, str),
-        variables=variables,
+        tools=[] if mode == "none" else tools,
+        callable_tools=None if names is None else [by_name[name] for name in names],
+        must_call=mode in ("required", "named"),
+        several_calls=request.parallel_tool_calls and mode != "named",
+        reasoning_effort=request.reasoning_effort,
+        variables=request.chat_template_kwargs,
         images=images,
         add_generation_prompt=request.add_generation_prompt,
         continue_final_message=request.continue_final_message,
@@ -199,16 +180,15 @@ def read_chat(request: ChatPrompt, body: Body, images: list[Any]) -> Chat:
     )
 
 
-def _forced(request: ChatPrompt, tools: list[Tool]) -> list[Tool]:
-    choice = request.tool_choice
-    if choice == "required" and not tools:
-        raise InvalidRequestError("tool_choice is 'required', but there are no tools.", "tools")
-    if isinstance(choice, str):
-        return tools if choice == "required" else []
-    named = [tool for tool in tools if tool.name == choice.function.name]
-    if not named:
-        checks.refuse("tool_choice", "the name of one of the tools", choice.function.name)
-    return named[:1]
+def _tool_choice(request: ChatPrompt) -> tuple[str, list[str] | None]:
+    """Its mode, and the names that it is limited to."""
+    if isinstance(choice := request.tool_choice, str):
+        return choice, None
+    if choice.type == "allowed_tools" and (allowed := choice.allowed_tools):
+        return allowed.mode, [tool.function.name for tool in allowed.tools]
+    if choice.type == "function" and choice.function:
+        return "named", [choice.function.name]
+    raise InvalidRequestError(f"This tool_choice needs the field {choice.type}.", "tool_choice")
 
 
 def _message(message: Message, given: Body) -> Body:

@@ -69,11 +69,23 @@ class CompletionRequest(GenerationRequest, kw_only=True):
 class Function(Fields):
     name: Annotated[str, Meta(min_length=1)]
     parameters: dict[str, Any] | None = None
+    strict: bool | None = None
 
 
 class Tool(Fields):
     function: Function
     type: Literal["function"] = "function"
+
+
+class AllowedTools(Fields):
+    tools: list[Tool]
+    mode: Literal["auto", "required"] = "auto"
+
+
+class ToolChoice(Fields):
+    type: Literal["function", "allowed_tools"] = "function"
+    function: Function | None = None
+    allowed_tools: AllowedTools | None = None
 
 
 class PastFunction(Fields):
@@ -97,7 +109,7 @@ class Message(Fields):
 class ChatPrompt(Request, kw_only=True):
     messages: list[Message]
     tools: list[Tool] = []
-    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    tool_choice: Literal["none", "auto", "required"] | ToolChoice = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
     add_generation_prompt: bool = True
@@ -239,7 +251,6 @@ _UNSUPPORTED: Unsupported = {
     "spaces_between_special_tokens": ((False,), "None are added."),
     "structural_tag": ((), "Give structured_outputs a grammar."),
     "suffix": (("",), "Write the model's fill-in tokens into the prompt."),
-    "thinking_token_budget": ((-1,), "Use max_tokens, which counts the reasoning too."),
     "truncate_prompt_tokens": ((), "Shorten the prompt; /tokenize counts it."),
     "truncation_side": ((), "Only a text to embed or score is cut, on its tokenizer's own side."),
     "use_beam_search": ((False,), "Ask for n samples."),

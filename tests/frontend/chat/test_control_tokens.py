@@ -53,6 +53,7 @@ class Chats:
         info = SimpleNamespace(
             supported_tasks=("generate",),
             max_model_len=4096,
+            vocab_size=4096,
             eos_token_ids=(EOS,),
             image_token_id=backend.token_to_id("<image>"),
         )

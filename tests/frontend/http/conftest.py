@@ -14,7 +14,7 @@ def server(fake_core):
 def tiny_server(tiny_core, tmp_path_factory):
     # Spelled out in full, tools would not fit this model's context.
     template = tmp_path_factory.mktemp("template") / "brief.jinja"
-    template.write_text("{{ tools | length if tools }}{{ messages[-1].content }}")
+    template.write_text("{{ messages[-1].content[-99:] }}")
     with Server.on(tiny_core, "--served-model-name", "tiny", "--chat-template", template) as server:
         yield server
 

@@ -22,7 +22,6 @@ UNSUPPORTED = {
     "return_weight_versions": (True, False),
     "routed_experts_prompt_start": (2, 0),
     "structural_tag": ("{}", None),
-    "thinking_token_budget": (0, -1),
     "truncation_side": ("left", None),
     "vllm_xargs": ({"target_token": 9}, {}),
     "watermarking": (True, False),

@@ -24,7 +24,7 @@ def as_call(schema):
 
 @pytest.mark.parametrize("fields", [as_format, as_call])
 def test_a_large_integer_is_exact_and_no_stop_cuts_it(tiny_server, fields):
-    request = fields({"const": 1234567890123456789}) | {"stop": "5", "max_tokens": 80}
+    request = fields({"const": 1234567890123456789}) | {"stop": "5", "max_tokens": 200}
     [choice] = tiny_server.chat(messages=ask("a"), **request).json["choices"]
     message = choice["message"]
     text = message["content"] or message["tool_calls"][0]["function"]["arguments"]
@@ -33,7 +33,7 @@ def test_a_large_integer_is_exact_and_no_stop_cuts_it(tiny_server, fields):
 
 @pytest.mark.parametrize("fields", [as_format, as_call])
 def test_an_invalid_output_is_an_error_streamed_or_not(tiny_server, fields):
-    request = fields(NEVER_VALID) | {"messages": ask("a"), "max_tokens": 80}
+    request = fields(NEVER_VALID) | {"messages": ask("a"), "max_tokens": 200}
     reply = tiny_server.chat(**request)
     assert (reply.status, reply.error["code"]) == (500, "generation_failed")
     assert "/id does not meet `pattern` at #/properties/id" in reply.error["message"]
@@ -43,6 +43,8 @@ def test_an_invalid_output_is_an_error_streamed_or_not(tiny_server, fields):
 
 
 def test_a_refusal_names_the_tool_the_keyword_and_its_place(tiny_server):
-    reply = tiny_server.chat(messages=ask("a"), **as_call({"type": "str"}))
+    request = as_call({"type": "str"})
+    request["tools"][0]["function"]["strict"] = True
+    reply = tiny_server.chat(messages=ask("a"), **request)
     assert (reply.status, reply.error["param"]) == (400, "tools")
-    assert "`tool_0_find` has `type` at #/properties/id" in reply.error["message"]
+    assert "`Find` has `type` at #/properties/id" in reply.error["message"]

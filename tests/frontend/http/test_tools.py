@@ -16,8 +16,8 @@ from tests.tiny_tokenizers import byte_level, write_tokenizer
 
 TEMPLATE = (
     "{% if tools %}{{ tools | tojson }}{% endif %}"
-    "{% for m in messages %}[{{ m.role }}] {{ m.content }}{% if 'tool_calls' in m %}"
-    "MARKER{{ m.tool_calls[0].function.arguments.city }}{% endif %}{% endfor %}"
+    "{% for m in messages %}[{{ m.role }}] {{ m.content }}{% for call in m.tool_calls %}"
+    "CALL{% endfor %}{% endfor %}"
 )
 
 
@@ -48,7 +48,8 @@ def serving(folder, address, template, tokenizer=None, flags=()):
 
 @pytest.fixture(scope="module")
 def qwen(tmp_path_factory, new_address):
-    template = TEMPLATE.replace("MARKER", "<tool_call>") + "{% if thinks %}<think>\n{% endif %}"
+    call = "<tool_call>{{ call.function | tojson }}</tool_call>"
+    template = TEMPLATE.replace("CALL", call) + "{% if thinks %}<think>\n{% endif %}"
     with serving(tmp_path_factory.mktemp("qwen"), new_address(), template) as server:
         yield server
 
@@ -111,9 +112,11 @@ def test_reasoning_that_the_template_opened_is_reasoning_and_can_be_left_out(qwe
     assert both_ways(qwen, **request, extra_body=extra) == [(None, "Yes.", [], "stop")]
 
 
-def test_a_call_that_is_cut_short_comes_back_as_text(qwen):
-    [choice] = both_ways(qwen, messages=slowly(hermes("Paris")), tools=[WEATHER], max_tokens=30)
-    assert choice == (None, hermes("Paris")[:30], [], "length")
+def test_a_call_that_is_cut_short_is_text_before_its_name_and_unfinished_after(qwen):
+    request = {"messages": slowly(hermes("Paris")), "tools": [WEATHER]}
+    assert both_ways(qwen, **request, max_tokens=25) == [(None, hermes("")[:25], [], "length")]
+    [choice] = both_ways(qwen, **request, max_tokens=57)
+    assert choice == (None, None, [("weather", '{"city": "Pa')], "length")
 
 
 def test_calls_can_be_limited_to_one_or_none(qwen):
@@ -136,8 +139,9 @@ def rendered(server, **body):
 
 
 def test_a_template_gets_the_tools_as_sent_and_past_arguments_parsed(qwen):
+    call = hermes("Paris").replace("\n", "")
     assert rendered(qwen, messages=history(), tools=[WEATHER]) == (
-        f"{json.dumps([WEATHER])}[user] Rain?[assistant] <tool_call>Paris[tool] Dry."
+        f"{json.dumps([WEATHER])}[user] Rain?[assistant] {call}[tool] Dry."
     )
 
 
@@ -156,7 +160,8 @@ def test_markers_that_are_special_tokens_are_read_and_other_specials_stay_hidden
 ):
     tokenizer = byte_level()
     tokenizer.add_special_tokens(["[TOOL_CALLS]", "[ARGS]"])
-    template = TEMPLATE.replace("MARKER", "[TOOL_CALLS]")
+    call = "[TOOL_CALLS]{{ call.function.name }}[ARGS]{{ call.function.arguments | tojson }}"
+    template = TEMPLATE.replace("CALL", call)
     flags = ["--allow-control-tokens"]  # the fake core repeats the ids that it is given
     with serving(tmp_path, new_address(), template, tokenizer, flags) as server:
         reply = f"Well<s>.[TOOL_CALLS]weather[ARGS]{PARIS[1]}[TOOL_CALLS]weather[ARGS]{OSLO[1]}"
@@ -216,7 +221,7 @@ def test_structured_outputs_shape_a_completion(tiny_server, constraint, pattern)
 def test_a_grammar_that_does_not_compile_is_a_400_even_when_streamed(tiny_server, stream):
     reply = tiny_server.complete(prompt="a", structured_outputs={"regex": "("}, stream=stream)
     assert (reply.status, reply.error["param"]) == (400, "structured_outputs")
-    broken = {"type": "function", "function": {"name": "f", "parameters": {"$ref": "#/nowhere"}}}
+    broken = {"function": {"name": "f", "parameters": {"$ref": "#/nowhere"}, "strict": True}}
     reply = tiny_server.chat(
         messages=ask("a"), tools=[broken], tool_choice="required", stream=stream
     )

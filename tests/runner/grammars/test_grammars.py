@@ -176,7 +176,7 @@ def test_a_grammar_that_does_not_compile_fails_alone(llm, shape):
 
 
 def test_a_grammar_that_turns_costly_fails_alone(tiny_model, monkeypatch):
-    monkeypatch.setattr("engine_core.runner.grammars.MAX_MASK_CPU_SECONDS", -1)
+    monkeypatch.setattr("engine_core.runner.grammars.mask.MAX_MASK_CPU_SECONDS", -1)
     with LLMEngine.in_process(tiny_model) as engine:
         with pytest.raises(InvalidRequestError, match="too costly"):
             engine.generate("hello", shaped(Shape(regex="a+")))
@@ -190,7 +190,7 @@ def test_a_trial_that_cannot_start_fails_one_request_and_is_tried_again(tiny_mod
     params = shaped(Shape(choice=["ok"]))
     with LLMEngine.in_process(tiny_model) as engine:
         with monkeypatch.context() as patch:
-            patch.setattr("engine_core.runner.grammar_lanes._Process", cannot_start)
+            patch.setattr("engine_core.runner.grammars.lanes._Process", cannot_start)
             with pytest.raises(InvalidRequestError, match="Too many open files"):
                 engine.generate("hello", params)
         assert engine.generate("hello", params).outputs[0].text == "ok"

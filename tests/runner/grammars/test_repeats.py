@@ -1,6 +1,6 @@
 import pytest
 
-from engine_core.runner.repeats import Repeats, Spellings, key_spelling
+from engine_core.runner.grammars.repeats import Repeats, key_spelling
 
 TOKENS = ['"', '":', 'a"', 'b"', '""', ' ""', ",", "]", "}", "a", '\\"']
 
@@ -29,5 +29,5 @@ def test_only_tokens_that_would_finish_a_repeat_are_banned(text, banned, size):
     repeats = Repeats({key_spelling("set")})
     for start in range(0, len(text), size):
         repeats.read(text[start : start + size].encode())
-    spellings = Spellings([each.encode() for each in TOKENS])
-    assert {TOKENS[i] for each in repeats.endings() for i in spellings.starting(each)} == banned
+    endings = tuple(each.decode() for each in repeats.endings())
+    assert {token for token in TOKENS if token.startswith(endings)} == banned

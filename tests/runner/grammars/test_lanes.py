@@ -7,10 +7,10 @@ import threading
 import psutil
 import pytest
 
-from engine_core import InvalidRequestError
+from engine_core import EngineCoreRequest, InvalidRequestError, SamplingParams
 from engine_core import StructuredOutputsParams as Shape
-from engine_core.runner import grammar_lanes
-from engine_core.runner.grammars import Grammars
+from engine_core.runner.grammars import lanes as grammar_lanes
+from engine_core.runner.grammars.cache import Grammars
 from tests.tiny_tokenizers import EOS, byte_level, tokenizer_files
 
 ENDLESS = Shape(regex="a?" * 100_000)
@@ -19,6 +19,10 @@ VOCAB_SIZE = byte_level().get_vocab_size()
 
 def key(handle):
     return b"client", handle
+
+
+def shaped(shape, salt=None):
+    return EngineCoreRequest("r", [], SamplingParams(structured_outputs=shape), cache_salt=salt)
 
 
 def new_grammars():
@@ -49,8 +53,8 @@ def asked(monkeypatch):
 def test_no_work_is_done_for_clients_that_have_left(asked):
     grammars = new_grammars()
     for handle in range(41):
-        grammars.prepare(key(handle), Shape(regex=f"a{handle}"), None)
-    shared = grammars.prepare(key(41), Shape(regex="a40"), None)
+        grammars.prepare(key(handle), shaped(Shape(regex=f"a{handle}")))
+    shared = grammars.prepare(key(41), shaped(Shape(regex="a40")))
     for handle in range(41):
         grammars.forget(key(handle))
     asked.gate.set()
@@ -62,13 +66,13 @@ def test_no_work_is_done_for_clients_that_have_left(asked):
 def test_an_endless_grammar_holds_up_no_other_and_ends_with_its_request(asked):
     grammars = new_grammars()
     asked.gate.set()
-    endless = grammars.prepare(key(0), ENDLESS, None)
+    endless = grammars.prepare(key(0), shaped(ENDLESS))
     asked.slow.wait()
-    grammars.prepare(key(1), Shape(regex="a"), None).result()
+    grammars.prepare(key(1), shaped(Shape(regex="a"))).result()
     assert not endless.done()
     grammars.forget(key(0))
     many = {"properties": {f"p{index}": {"type": "null"} for index in range(1000)}}
-    grammars.prepare(key(2), Shape(json=many), None).result()  # it needs the slow lane too
+    grammars.prepare(key(2), shaped(Shape(json=many))).result()  # it needs the slow lane too
 
 
 def test_one_process_serves_every_grammar_is_replaced_if_killed_and_ends_with_the_core():
@@ -77,11 +81,11 @@ def test_one_process_serves_every_grammar_is_replaced_if_killed_and_ends_with_th
 
     gc.collect()
     before, grammars = set(psutil.Process().children()), new_grammars()
-    compiled = [grammars.prepare(key(h), Shape(regex=f"a{h}"), None) for h in range(20)]
+    compiled = [grammars.prepare(key(h), shaped(Shape(regex=f"a{h}"))) for h in range(20)]
     assert len({id(each.result()) for each in compiled}) == 20
     [process] = processes()
     process.children()[0].kill()
-    grammars.prepare(key(20), Shape(regex="b"), None).result()
+    grammars.prepare(key(20), shaped(Shape(regex="b"))).result()
     [replacement] = processes()
     assert replacement != process
     family = [replacement, *replacement.children()]
@@ -94,7 +98,7 @@ def test_a_grammar_is_compiled_once_for_each_cache_salt(asked):
     grammars = new_grammars()
     asked.gate.set()
     for handle, salt in enumerate(["x", "y", "x", "y"]):
-        grammars.prepare(key(handle), Shape(regex="a"), salt).result()
+        grammars.prepare(key(handle), shaped(Shape(regex="a"), salt)).result()
         grammars.forget(key(handle))
     assert asked == ["a", "a"]
 
@@ -105,8 +109,8 @@ def test_an_output_that_takes_for_ever_to_check_fails_alone(monkeypatch):
     schema = {"$ref": "#/$defs/0", "$defs": twice | {"60": {"type": "integer"}}}
     grammars, verdicts = new_grammars(), []
     for handle, each in enumerate([schema, {"type": "integer"}]):
-        grammars.prepare(key(handle), Shape(json=json.dumps(each)), None).result()
-        grammars.mask(key(handle), 0).edits([byte_level().token_to_id("7")])
+        grammars.prepare(key(handle), shaped(Shape(json=json.dumps(each)))).result()
+        grammars.mask(key(handle), shaped(None)).edits([byte_level().token_to_id("7")])
         verdicts.append(grammars.check(key(handle)))
     assert verdicts[1].result() is None
     with pytest.raises(InvalidRequestError, match=r"could not be checked.*too costly"):
@@ -118,6 +122,6 @@ def test_a_token_that_the_model_lacks_is_never_allowed(special):
     tokenizer = byte_level()
     (tokenizer.add_special_tokens if special else tokenizer.add_tokens)(["image"])
     grammars = Grammars(tokenizer_files(tokenizer), VOCAB_SIZE, frozenset([EOS]))
-    grammars.prepare(key(0), Shape(choice=["image"]), None).result()
-    [allow] = grammars.mask(key(0), 0).edits([])
+    grammars.prepare(key(0), shaped(Shape(choice=["image"]))).result()
+    [allow] = grammars.mask(key(0), shaped(None)).edits([])
     assert int.from_bytes(allow.bitmask.tobytes(), "little") == 1 << tokenizer.token_to_id("i")

@@ -6,24 +6,10 @@ is only steering: a repeat that gets past it, such as 1.0 after 1, is the valida
 
 import json
 import re
-from bisect import bisect_left
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 _MARKS = re.compile(rb'[][{}",:\\]')
-
-
-class Spellings:
-    """The tokens that can finish a key or an item, found by how they begin."""
-
-    def __init__(self, token_bytes: Sequence[bytes]) -> None:
-        pairs = sorted((text, at) for at, text in enumerate(token_bytes) if _MARKS.search(text))
-        self._texts = [text for text, _ in pairs]
-        self._ids = [token_id for _, token_id in pairs]
-
-    def starting(self, prefix: bytes) -> list[int]:
-        texts = self._texts  # no UTF-8 has the byte 0xff
-        return self._ids[bisect_left(texts, prefix) : bisect_left(texts, prefix + b"\xff")]
 
 
 @dataclass(slots=True)

@@ -20,14 +20,18 @@ import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
+import msgspec
 from llguidance import LLMatcher, grammar_from
 from llguidance.gbnf_to_lark import is_lark_syntax
 
-from engine_core.runner.grammar_limits import LIMITS, explain
+from engine_core.proto.arguments import to_json
+from engine_core.proto.reply_format import ArgumentSyntax, Turn
+from engine_core.runner.grammars.calls import write_calls
+from engine_core.runner.grammars.limits import LIMITS, explain
 from engine_core.runner.json_schema.document import Document, SchemaError
-from engine_core.runner.json_schema.grammar import write_grammar
+from engine_core.runner.json_schema.grammar import Grammar, write_grammar
 from engine_core.runner.json_schema.terminals import BYTES, literal
 from engine_core.runner.json_schema.validator import Validator
 
@@ -44,10 +48,18 @@ _LARK_PART = re.compile(
 )
 
 
+class Check(NamedTuple):
+    """What a finished output is validated against."""
+
+    subject: str  # the rule or the tool, if the output has several
+    schema: str
+    syntax: Any = None  # the fields of an `ArgumentSyntax`, if the text is a call's arguments
+
+
 def translate(kind: Any, text: str) -> dict[str, Any]:
     """Into a grammar that llguidance has survived, and what is needed to check its outputs."""
-    schemas: dict[str, tuple[str, str]] = {}  # by the name of its capture: its rule and its text
-    arrays: dict[str | None, bool] = {}
+    checks: dict[str, Check] = {}  # by the name of its capture
+    schemas: list[Grammar] = []
 
     def rules_for(schema: str, rule: str) -> str:
         try:
@@ -55,9 +67,8 @@ def translate(kind: Any, text: str) -> dict[str, Any]:
             written = write_grammar(document)
         except SchemaError as error:
             raise ValueError(f"the schema{f' of {rule}' if rule else ''} {error}.") from None
-        for key, unique in written.arrays.items():
-            arrays[key] = arrays.get(key, True) and unique
-        schemas[capture := f"%json {len(schemas)}"] = rule, schema
+        schemas.append(written)
+        checks[capture := f"%json {len(checks)}"] = Check(rule, schema)
         return f'start: whole\nwhole[capture="{capture}"]: {written.root}\n{written.rules}\n'
 
     if kind == "json":
@@ -70,17 +81,43 @@ def translate(kind: Any, text: str) -> dict[str, Any]:
     else:
         grammar = grammar_from(kind, text)
     _walk(grammar)
-    return {"grammar": grammar, "schemas": schemas, "sets": [key for key in arrays if arrays[key]]}
+    return {"grammar": grammar, "checks": checks, "sets": _sets(schemas) if schemas else None}
 
 
-def find_fault(compilation: int, *values: tuple[str, str, list[str]]) -> str | None:
-    """Each of `values` is a rule's name, its schema, and the values that were written for it."""
-    for rule, schema, texts in values:
+def translate_calls(loose: bool, text: str) -> dict[str, Any]:
+    """The same for the calls of a `Turn`."""
+    turn = msgspec.json.decode(text, type=Turn)
+    calls = write_calls(turn, loose)
+    try:
+        _walk(grammar := LLMatcher.grammar_from_lark(calls.lark))
+    except ValueError:
+        if loose:
+            raise
+        return translate_calls(True, text)
+    checks = {
+        name: Check(f"`{tool.name}`", tool.parameters, msgspec.to_builtins(syntax))
+        for name, (tool, syntax) in calls.checks.items()
+    }
+    is_json = all(form.arguments.notation == "json" for form in turn.format.calls)
+    return {"grammar": grammar, "checks": checks, "sets": _sets(calls.written) if is_json else None}
+
+
+def find_fault(compilation: int, *written: tuple[Check, list[str]]) -> str | None:
+    """Each check comes with the texts that were written for it."""
+    for (subject, schema, syntax), texts in written:
         validator = _validator(compilation, schema)
         for text in texts:
+            if syntax:  # JSON has no fields to tell
+                text = to_json(text, msgspec.convert(syntax, ArgumentSyntax), json.loads(schema))
             if fault := validator.fault(text):
-                return f"The output{f' for {rule}' if rule else ''} {fault}."
+                return f"The output{f' for {subject}' if subject else ''} {fault}."
     return None
+
+
+def _sets(schemas: list[Grammar]) -> list[str | None]:
+    """The keys whose arrays all have uniqueItems."""
+    arrays = [pair for each in schemas for pair in each.arrays.items()]
+    return list({key for key, _ in arrays} - {key for key, unique in arrays if not unique})
 
 
 @functools.lru_cache(16)
@@ -117,7 +154,8 @@ def _walk(grammar: str) -> None:
 
 
 def _serve() -> None:
-    jobs: dict[str, Callable[..., Any]] = {"translate": translate, "find_fault": find_fault}
+    functions: list[Callable[..., Any]] = [translate, translate_calls, find_fault]
+    jobs = {function.__name__: function for function in functions}
     while (line := sys.stdin.buffer.readline()).endswith(b"\n"):  # a core may die in mid-line
         seconds, name, *arguments = json.loads(line)
         signal.setitimer(signal.ITIMER_PROF, seconds)  # it kills, even inside a library

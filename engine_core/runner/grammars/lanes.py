@@ -1,4 +1,4 @@
-"""Runs jobs in `grammar_trial` processes, so that a costly one holds up no ordinary one.
+"""Runs jobs in `grammars.trial` processes, so that a costly one holds up no ordinary one.
 
 Every job starts in the quick lane, which gives it little time. One that needs more starts again in
 the slow lane. A lane's process is started for its first job, and ends with the core.
@@ -25,16 +25,17 @@ SLOW_CPU_SECONDS = 3.0
 
 _FIELD = "structured_outputs"
 
-_START = "from engine_core.runner.grammar_trial import main; main()"
+_START = "from engine_core.runner.grammars.trial import main; main()"
 
 T = TypeVar("T")
 
 
 @dataclass(eq=False)
 class Job(Generic[T]):
-    call: list[Any]  # the name of a function in `grammar_trial`, and its arguments
+    call: list[Any]  # the name of a function in `grammars.trial`, and its arguments
     finish: Callable[[dict[str, Any]], T]  # from the reply to the result, off the core's loop
     urgent: bool = False  # it goes before the others, and `finish` takes no time
+    fallback: list[Any] | None = None  # the call to make if that one is too costly
     abandoned: bool = False
     future: Future[T] = field(default_factory=Future)  # it fails only with an `EngineError`
 
@@ -82,6 +83,9 @@ class _Lane:
                 return
             if not reply and self._slower:
                 self._slower.submit(job)
+            elif not reply and job.fallback:
+                job.call, job.fallback = job.fallback, None
+                self.submit(job)
             elif job.urgent:
                 _finish(job, reply)
             else:

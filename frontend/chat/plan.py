@@ -1,0 +1,128 @@
+"""The plan for one reply: what the core must hold it to, and how to read it.
+
+A reply is an optional thought, and then text or calls. With a forced call or a `structured_outputs`
+it is *constrained*: after its thought it is calls or that shape, and nothing else.
+"""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Self
+
+from msgspec.structs import replace
+
+from engine_core.frontend.chat.conversation import Chat, Tool
+from engine_core.frontend.chat.formats import HERMES
+from engine_core.frontend.chat.reader import FormatReader
+from engine_core.frontend.chat.reply import PlainReader, Reader, Reply
+from engine_core.frontend.chat.response_template import TemplateReader
+from engine_core.frontend.chat.style import ReplyStyle
+from engine_core.frontend.pipeline.reading import Reading
+from engine_core.proto import checks
+from engine_core.proto.errors import InvalidRequestError
+from engine_core.proto.limits import MAX_LEAD_CHARS
+from engine_core.proto.messages import EngineCoreRequest
+from engine_core.proto.reply_format import ReplyFormat, ToolSchema, Turn, plain
+from engine_core.proto.sampling_params import SamplingParams
+
+_NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
+
+
+@dataclass(frozen=True, slots=True)
+class TurnPlan:
+    style: ReplyStyle
+    tools: dict[str, Tool]  # those that may be called, by name
+    must_call: bool
+    several_calls: bool
+    may_think: bool
+    prompt: str
+    lead: str  # what the prompt has written of the reply
+
+    @classmethod
+    def of(cls, style: ReplyStyle, chat: Chat, prompt: str, lead: str) -> Self:
+        tools: dict[str, Tool] = {}
+        for tool in chat.tools if chat.callable_tools is None else chat.callable_tools:
+            if tool.name:  # a template may take tools that are no functions
+                tools.setdefault(checks.phrase("tools", tool.name), tool)
+        if chat.must_call and not tools:
+            raise InvalidRequestError("A call is required, but there are no tools.", "tools")
+        may_think = chat.reasoning_effort != "none"
+        return cls(style, tools, chat.must_call, chat.several_calls, may_think, prompt, lead)
+
+    def apply(self, request: EngineCoreRequest) -> Reading:
+        params = request.sampling_params
+        if self.must_call:  # only its grammar ends the reply
+            params.structured_outputs, params.stop_token_ids, params.ignore_eos = None, None, False
+        constrained = self.must_call or params.structured_outputs is not None
+        form, lead = self._format(constrained)
+        if not form.thought:
+            params.thinking_token_budget = None
+        elif not self.may_think and not params.allowed_token_ids:
+            params.thinking_token_budget = 0
+
+        own = None if constrained else self.style.response_template
+        looked_for = "\n".join([*form.frames(), own.source if own else ""])
+        markers = {at: text for at, text in self.style.markers.items() if text in looked_for}
+        new_reader: Callable[[Reply], Reader] = PlainReader
+        if own:
+            new_reader = partial(TemplateReader, own, self.prompt, [*self.tools.values()])
+        elif form != ReplyFormat():
+            schemas = {name: tool.parameters for name, tool in self.tools.items()}
+            new_reader = partial(FormatReader, form, schemas, constrained)
+        if self._needs_core(params, form, constrained):
+            request.turn = self._turn(form, lead, tuple(markers))
+
+        specials = self.style.special_ids if params.skip_special_tokens else frozenset()
+        hidden = [text for token_id, text in markers.items() if token_id in specials]
+        lead = "" if own else lead  # that reader has had the whole prompt
+        new_reply = partial(
+            Reply, new_reader, lead, several_calls=self.several_calls, hidden=hidden
+        )
+        return Reading(new_reply, markers)
+
+    def _format(self, constrained: bool) -> tuple[ReplyFormat, str]:
+        """The part of the model's format that this reply can have, and the lead that counts."""
+        form, lead = self.style.format, self.lead
+        if not self.tools or (self.style.response_template and not constrained):
+            form = replace(form, calls=())
+        elif not form.calls and constrained:
+            form = replace(form, calls=HERMES)  # under a grammar, any model can write these
+        elif not form.calls:
+            raise InvalidRequestError(
+                "This model's way of writing tool calls is not known. Set tool_choice to "
+                "'required' or a function, or start the engine with --tool-call-parser.",
+                "tool_choice",
+            )
+        if constrained and lead:  # a grammar starts with the output, whatever the prompt has begun
+            if opening := self._open_thought():
+                return form, opening
+            return replace(form, thought=None, answer_opening=""), ""
+        return form, lead
+
+    def _open_thought(self) -> str:
+        """The thought's opening, if the lead ends inside it."""
+        thought = self.style.format.thought
+        if not thought or not self.lead.lstrip().startswith(opening := plain(thought.opening)):
+            return ""
+        return opening if self.lead.rfind(opening) > self.lead.rfind(plain(thought.closing)) else ""
+
+    def _needs_core(self, params: SamplingParams, form: ReplyFormat, constrained: bool) -> bool:
+        if constrained or params.thinking_token_budget is not None:
+            return form != ReplyFormat()
+        return bool(form.calls) and not params.allowed_token_ids
+
+    def _turn(self, form: ReplyFormat, lead: str, marker_ids: tuple[int, ...]) -> Turn:
+        if len(lead) > MAX_LEAD_CHARS:
+            lead = self._open_thought() + lead[-MAX_LEAD_CHARS // 2 :]
+        tools = tuple(map(_schema, self.tools.values())) if form.calls else ()
+        return Turn(form, tools, self.must_call, self.several_calls, lead, marker_ids)
+
+
+def _schema(tool: Tool) -> ToolSchema:
+    given = tool.parameters if isinstance(tool.parameters, dict) else None
+    schema = {"type": "object"} | (given or _NO_PARAMETERS)
+    try:
+        return ToolSchema(tool.name, json.dumps(schema, ensure_ascii=False), tool.strict)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidRequestError(f"{tool.name}'s schema is not JSON: {error}.", "tools") from None
