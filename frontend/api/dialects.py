@@ -1,9 +1,10 @@
 """The dialects that the server and batch files speak, and which of them owns a path."""
 
+from engine_core.frontend.api.anthropic.routes import ANTHROPIC
 from engine_core.frontend.api.dialect import Dialect
 from engine_core.frontend.api.openai.routes import OPENAI
 
-DIALECTS = (OPENAI,)
+DIALECTS = (OPENAI, ANTHROPIC)
 
 ENDPOINTS = {path: each for dialect in DIALECTS for path, each in dialect.endpoints.items()}
 

@@ -1,5 +1,6 @@
 """The routes that answer from the model's files: /v1/models and the tokenizer's."""
 
+from datetime import UTC, datetime
 from typing import Any
 
 from engine_core.frontend.api.dialect import Body
@@ -71,4 +72,10 @@ def _describe(model: ServedModel, name: str, adapter: AdapterRef | None) -> Body
         "max_model_len": model.info.max_model_len,
         "supported_tasks": model.info.supported_tasks,
         "sampling_defaults": model.inputs.model_defaults,
+        # Anthropic's SDK calls the same path, and reads these.
+        "type": "model",
+        "display_name": name,
+        "created_at": datetime.fromtimestamp(model.created, UTC),
+        "lifecycle": "active",
+        "max_input_tokens": model.info.max_model_len,
     }

@@ -6,6 +6,7 @@ import json
 import socket
 import subprocess
 import tempfile
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -84,10 +85,19 @@ class Server(subprocess.Popen):
         _, self.model, _, self.url = line.split()
         self.port = int(self.url.rpartition(":")[2])
         self.sdk = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
+        self._clients = [self.sdk]
 
     @classmethod
     def on(cls, core, *flags, **options):
         return cls("--connect", core.address, *flags, **options)
+
+    @cached_property
+    def anthropic(self):
+        from anthropic import Anthropic  # a slow import, which few tests need
+
+        strict = {"_strict_response_validation": True}
+        self._clients.append(Anthropic(base_url=self.url, api_key="none", max_retries=0, **strict))
+        return self._clients[-1]
 
     @property
     def log(self):
@@ -141,7 +151,8 @@ class Server(subprocess.Popen):
         return value
 
     def __exit__(self, *exception):
-        self.sdk.close()
+        for client in self._clients:
+            client.close()
         self.kill()
         super().__exit__(*exception)
         with self._log:

@@ -143,3 +143,28 @@ def test_a_batch_file_has_images(core, host, expected):
     )
     [choice] = json.loads(done.stdout)["response"]["body"]["choices"]
     assert choice["token_ids"] == expected.outputs[0].token_ids
+
+
+def test_a_message_may_have_images_and_so_may_a_tools_result(seeing, host, expected):
+    def answer(messages):
+        fields = {"model": seeing.model, "messages": messages}
+        greedy = {"max_tokens": 8, "extra_body": {"temperature": 0}}
+        text = seeing.anthropic.messages.create(**fields, **greedy).content[0].text
+        return text, seeing.anthropic.messages.count_tokens(**fields).input_tokens
+
+    def inline(image):
+        return {"type": "base64", "media_type": "image/png", "data": data_url(image).split(",")[1]}
+
+    def returned(source):
+        call = {"type": "tool_use", "id": "t", "name": "look", "input": {}}
+        content = [{"type": "image", "source": source}]
+        result = {"type": "tool_result", "tool_use_id": "t", "content": content}
+        turns = ("user", "Look."), ("assistant", [call]), ("user", [result])
+        return answer([{"role": role, "content": content} for role, content in turns])
+
+    fetched = {"type": "url", "url": f"http://{host}/a.png"}
+    for source in (inline(IMAGE), fetched):
+        content = [{"type": "image", "source": source}, {"type": "text", "text": "What?"}]
+        text, length = answer([{"role": "user", "content": content}])
+        assert (text, length) == (expected.outputs[0].text, len(expected.prompt_token_ids))
+    assert returned(inline(IMAGE)) == returned(fetched) != returned(inline(random_image(seed=1)))

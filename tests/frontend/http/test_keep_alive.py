@@ -117,3 +117,12 @@ def test_a_failure_after_a_keep_alive_is_the_last_event(eager):
     _, rest = held_back(eager, "/v1/completions", {"prompt": "<|fail|>"})
     [last] = parse_events(rest)
     assert last["error"]["code"] == "generation_failed"
+
+
+def test_a_waiting_message_starts_with_its_real_length_and_then_gets_pings(eager):
+    body = {"messages": ask(say("hello")), "max_tokens": 9}
+    early, rest = held_back(eager, "/v1/messages", body)
+    start, ping = (json.loads(line[6:]) for line in early.splitlines() if line.startswith(b"data"))
+    length = eager.post("/v1/messages/count_tokens", body).json["input_tokens"]
+    assert (start["message"]["usage"]["input_tokens"], ping) == (length, {"type": "ping"})
+    assert b"message_start" not in rest and rest.endswith(b'{"type":"message_stop"}\n\n')
