@@ -8,11 +8,12 @@ import json
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple, Protocol, TypeGuard, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeGuard, TypeVar
 
 import msgspec
 
 from engine_core.frontend.api.errors import StatusError
+from engine_core.frontend.api.response_store import OwnResponses, Record
 from engine_core.frontend.api.served_model import ServedModel
 from engine_core.frontend.outputs import RequestOutput
 from engine_core.frontend.pipeline.input_processor import PreparedRequest
@@ -63,6 +64,16 @@ class StreamedJob(Job, Protocol):
     def last_events(self, error: StatusError | None) -> bytes: ...
 
 
+class StoredJob(Job, Protocol):
+    """A job whose answer may be stored. That is done before the client sees the answer's end."""
+
+    record: Record | None  # once the answer is complete
+
+
+def is_stored(job: Job) -> TypeGuard[StoredJob]:
+    return hasattr(job, "record")
+
+
 def is_streamed(job: Job) -> TypeGuard[StreamedJob]:
     return job.requests[0].request.sampling_params.streams
 
@@ -76,8 +87,19 @@ class NeedsImages(Generic[T]):
     field: str = "messages"  # where the body has them
 
 
-Endpoint = Callable[[ServedModel, Body], Job | NeedsImages[Job]]
-Lookup = Callable[[ServedModel, Body], Body | NeedsImages[Body]]
+@dataclass(frozen=True, slots=True)
+class NeedsStore(Generic[T]):
+    """What a route gives for a body that names a stored response."""
+
+    use: Callable[[OwnResponses], Any]  # it runs once, on the store's thread
+    resume: Callable[[Any], "Step[T]"]  # with what that returned
+
+
+Step: TypeAlias = T | NeedsImages[T] | NeedsStore[T]
+"""A route's result, or what it must have first."""
+
+Endpoint = Callable[[ServedModel, Body], Step[Job]]
+Lookup = Callable[[ServedModel, Body], Step[Body]]
 
 
 @dataclass(frozen=True, slots=True)

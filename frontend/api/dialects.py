@@ -3,8 +3,9 @@
 from engine_core.frontend.api.anthropic.routes import ANTHROPIC
 from engine_core.frontend.api.dialect import Dialect
 from engine_core.frontend.api.openai.routes import OPENAI
+from engine_core.frontend.api.responses.routes import RESPONSES
 
-DIALECTS = (OPENAI, ANTHROPIC)
+DIALECTS = (OPENAI, ANTHROPIC, RESPONSES)
 
 ENDPOINTS = {path: each for dialect in DIALECTS for path, each in dialect.endpoints.items()}
 

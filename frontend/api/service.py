@@ -11,8 +11,16 @@ import msgspec
 from engine_core.client.core_client import CoreClient
 from engine_core.client.pool import CoreStatus
 from engine_core.frontend.api.config import ServingConfig
-from engine_core.frontend.api.dialect import Job, NeedsImages, StreamedJob
+from engine_core.frontend.api.dialect import (
+    Job,
+    NeedsImages,
+    NeedsStore,
+    Step,
+    StreamedJob,
+    is_stored,
+)
 from engine_core.frontend.api.errors import blaming
+from engine_core.frontend.api.response_store import ResponseStore
 from engine_core.frontend.api.served_model import ServedModel
 from engine_core.frontend.outputs import Pooled, RequestOutput
 from engine_core.frontend.pipeline.async_pipeline import AsyncPipeline
@@ -33,23 +41,35 @@ T = TypeVar("T")
 
 
 class Service:
+    """An `owner` stands for the API key whose stored responses a call may use."""
+
     def __init__(
-        self, client: CoreClient, serving: ServingConfig, stat_logger: StatLogger | None
+        self,
+        client: CoreClient,
+        serving: ServingConfig,
+        stat_logger: StatLogger | None,
+        store: ResponseStore,
     ) -> None:
         self._pipeline = Pipeline(client, stat_logger, serving.options)
+        self._store = store
         self.model = ServedModel(self._pipeline, serving)
         self.driver = AsyncPipeline(self._pipeline)
 
-    async def interpret(self, size: int, work: Callable[[], T | NeedsImages[T]]) -> T:
+    async def interpret(self, size: int, work: Callable[[], Step[T]], owner: str = "") -> T:
         """Do the work of reading a request of `size` bytes. It may be started more than once."""
         result = await self.driver.lanes.run(size, work)
+        while isinstance(result, NeedsStore):
+            found = await self._store.run(owner, result.use)
+            result = await self.driver.lanes.run(size, partial(result.resume, found))
         if isinstance(result, NeedsImages):
             with blaming(result.field, _IMAGE_FIELDS):
                 images = await self.driver.download(result.images)
                 return await self.driver.image_lanes.run(0, partial(result.resume, images))
         return result
 
-    async def answer(self, job: Job, states: list[RequestState[Any]] | None = None) -> bytes:
+    async def answer(
+        self, job: Job, states: list[RequestState[Any]] | None = None, owner: str = ""
+    ) -> bytes:
         """An unstreamed job's answer, as JSON."""
         try:
             async with contextlib.aclosing(self.driver.follow(job.requests, states)) as follow:
@@ -58,10 +78,16 @@ class Service:
             raise _blamed(error, job) from None
         outputs = [finished[position] for position in range(len(finished))]
         size = SIZE_PER_TOKEN * sum(map(_num_tokens, outputs))
-        return msgspec.json.encode(await self.driver.lanes.run(size, partial(job.answer, outputs)))
+        body = await self.driver.lanes.run(size, partial(job.answer, outputs))
+        await self.keep(job, owner)
+        return msgspec.json.encode(body)
 
     async def stream(
-        self, job: StreamedJob, turn: asyncio.Lock, states: list[RequestState[Any]] | None = None
+        self,
+        job: StreamedJob,
+        turn: asyncio.Lock,
+        states: list[RequestState[Any]] | None = None,
+        owner: str = "",
     ) -> AsyncGenerator[bytes, None]:
         """A streamed job's events. `turn` is held while each is worded and sent, which keeps
         keep-alives out of it. An error is raised, since it may still be able to have a status."""
@@ -76,8 +102,14 @@ class Service:
                         )
         except EngineError as error:
             raise _blamed(error, job) from None
+        await self.keep(job, owner)
         async with turn:
             yield job.last_events(None)
+
+    async def keep(self, job: Job, owner: str) -> None:
+        """Store a finished answer that asks for it. If that cannot be done, the answer says so."""
+        if is_stored(job) and job.record and job.record.response["store"]:
+            job.record.response["store"] = await self._store.save(owner, job.record)
 
     def cores(self) -> list[CoreStatus]:
         with self.driver.client() as client:

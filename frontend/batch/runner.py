@@ -21,9 +21,10 @@ from tqdm import tqdm
 from engine_core.client.core_client import CoreClient
 from engine_core.frontend.api.answer_memory import AnswerMemory
 from engine_core.frontend.api.config import ModelOptions, open_serving
-from engine_core.frontend.api.dialect import Job, NeedsImages, checked_body, convert, is_streamed
+from engine_core.frontend.api.dialect import Job, Step, checked_body, convert, is_streamed
 from engine_core.frontend.api.dialects import ENDPOINTS, dialect_of
 from engine_core.frontend.api.errors import with_status
+from engine_core.frontend.api.response_store import ResponseStore
 from engine_core.frontend.api.service import Service
 from engine_core.frontend.batch.input_file import CustomId, Entry, Line, count_lines, read_lines
 from engine_core.frontend.batch.output_file import OutputFile
@@ -68,7 +69,8 @@ def run_batch(
     with (
         contextlib.closing(OutputFile(target)) as output,
         open_serving(open_core, options) as (client, serving),
-        contextlib.closing(Service(client, serving, None)) as service,
+        contextlib.closing(ResponseStore()) as store,  # lines run in any order, so none is kept
+        contextlib.closing(Service(client, serving, None, store)) as service,
     ):
         model = service.model
         provenance = Provenance(
@@ -191,7 +193,7 @@ class _Batch:
             raise RequestAbortedError("A pause, a sleep or an update of the weights cut it off.")
         return Row.answered(line, custom_id, body, fingerprint)
 
-    def _job(self, line: Line) -> Job | NeedsImages[Job]:
+    def _job(self, line: Line) -> Step[Job]:
         entry = convert(line.fields, Entry)
         if entry.method != "POST":
             checks.refuse("method", "POST", entry.method)

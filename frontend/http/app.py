@@ -4,6 +4,7 @@ import contextlib
 from dataclasses import dataclass
 from functools import partial
 from importlib.metadata import version
+from urllib.parse import quote
 
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.applications import Starlette
@@ -11,8 +12,8 @@ from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import HTMLResponse, Response
-from starlette.routing import Route
+from starlette.responses import HTMLResponse, RedirectResponse, Response
+from starlette.routing import BaseRoute, Route, WebSocketRoute
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from engine_core.frontend.api.answer_memory import AnswerMemory
@@ -21,20 +22,29 @@ from engine_core.frontend.api.dialect import (
     Endpoint,
     Job,
     Lookup,
-    NeedsImages,
+    Step,
     StreamedJob,
     is_streamed,
     read_body,
 )
 from engine_core.frontend.api.dialects import DIALECTS
 from engine_core.frontend.api.errors import StatusError, with_status
+from engine_core.frontend.api.responses.routes import PATH as RESPONSES_PATH
 from engine_core.frontend.api.service import Service
 from engine_core.frontend.http import exchange
 from engine_core.frontend.http.adapter_routes import adapter_routes
 from engine_core.frontend.http.admin_routes import admin_routes
-from engine_core.frontend.http.admission import Admission, RefuseForeignPages, RequireApiKey, salted
+from engine_core.frontend.http.admission import (
+    Admission,
+    ApiKey,
+    RefuseForeignPages,
+    RequireApiKey,
+    StripRootPath,
+    salted,
+)
 from engine_core.frontend.http.options import ServerOptions
 from engine_core.frontend.http.page import Page, build_page
+from engine_core.frontend.http.websocket import ResponseSocket
 from engine_core.frontend.pipeline.input_processor import read_trace_headers
 from engine_core.frontend.telemetry.metrics import Metrics
 from engine_core.frontend.telemetry.status import LoadWatch
@@ -58,7 +68,7 @@ class AppState:
 
 def build_app(state: AppState, address: str) -> ASGIApp:
     """`address` is the IP address that it is served on."""
-    routes = [
+    routes: list[BaseRoute] = [
         Route("/", partial(_page, build_page())),
         Route("/status", partial(_status, state)),
         Route("/health", partial(_health, state)),
@@ -66,6 +76,7 @@ def build_app(state: AppState, address: str) -> ASGIApp:
         Route("/ready", partial(_ready, state)),
         Route("/metrics", partial(_metrics, state)),
         Route("/version", partial(_version, version("engine-core"))),
+        WebSocketRoute(RESPONSES_PATH, _Converse(state)),
         *adapter_routes(state.service, state.options),
         *admin_routes(state.service.driver, state.options),
     ]
@@ -81,8 +92,24 @@ def build_app(state: AppState, address: str) -> ASGIApp:
     if state.options.api_key:
         app = RequireApiKey(app, state.options.api_key)
     if origins := state.options.allowed_origins:  # a browser's preflight has no key
-        app = CORSMiddleware(app, origins, allow_methods=["GET", "POST"], allow_headers=["*"])
-    return RefuseForeignPages(app, state.options, address)
+        app = CORSMiddleware(
+            app, origins, allow_methods=["GET", "POST", "DELETE"], allow_headers=["*"]
+        )
+    app = RefuseForeignPages(app, state.options, address)
+    root_path = (state.options.root_path or "").strip("/")
+    return _under(f"/{root_path}", app) if root_path else app
+
+
+def _under(root_path: str, app: ASGIApp) -> ASGIApp:
+    """The page's links are relative, so a browser at `/llm` is sent on to `/llm/`."""
+    stripped = StripRootPath(app, root_path)
+    to_page = RedirectResponse(f"./{quote(root_path.rpartition('/')[2])}/")
+
+    async def served(scope: Scope, receive: Receive, send: Send) -> None:
+        is_bare = scope["path"] == root_path and scope.get("method") in ("GET", "HEAD")
+        await (to_page if is_bare else stripped)(scope, receive, send)
+
+    return served
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,31 +127,29 @@ class _Generate:
             await exchange.error_response(scope, error)(scope, receive, send)
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        service = self.state.service
+        service, owner = self.state.service, _owner(scope)
         raw = await exchange.receive_body(
             Request(scope, receive), self.state.options.max_body_bytes
         )
         async with exchange.until_hangup(receive):
             job = await service.interpret(
-                len(raw), lambda: self.endpoint(service.model, salted(read_body(raw), scope))
+                len(raw), lambda: self.endpoint(service.model, salted(read_body(raw), scope)), owner
             )
-            headers = Headers(scope=scope)
-            _pin(job, headers, service)
-            for prepared in job.requests if "traceparent" in headers else ():
-                prepared.trace_headers.update(read_trace_headers(headers))
+            _apply_headers(scope, service, job)
             with self.state.admission.room_for(job):
                 if is_streamed(job):
-                    await self._stream(job, exchange.Reply(send))
+                    await self._stream(job, exchange.Reply(send), owner)
                 else:
-                    await self._send_whole(job, exchange.Reply(send))
+                    await self._send_whole(job, exchange.Reply(send), owner)
 
-    async def _stream(self, job: StreamedJob, reply: exchange.Reply) -> None:
+    async def _stream(self, job: StreamedJob, reply: exchange.Reply, owner: str) -> None:
         """An error has its own status if nothing was sent yet, and is the last event otherwise.
         A stream that was ended inside an event loses its connection."""
         try:
             with reply.kept_alive(job.keep_alive):
                 async with self.state.memory.room_for(job) as states:
-                    await reply.send_events(self.state.service.stream(job, reply.turn, states))
+                    events = self.state.service.stream(job, reply.turn, states, owner)
+                    await reply.send_events(events)
             return
         except EngineError as error:
             if not reply.started:
@@ -133,14 +158,40 @@ class _Generate:
         if not reply.inside_event:  # by now the error, and the outputs that it holds, are freed
             await reply.send_last(last_events)
 
-    async def _send_whole(self, job: Job, reply: exchange.Reply) -> None:
+    async def _send_whole(self, job: Job, reply: exchange.Reply, owner: str) -> None:
         """An answer that is ended for its size part of the way loses its connection."""
         try:
             async with self.state.memory.room_for(job) as states:
-                await reply.send_json(await self.state.service.answer(job, states))
+                await reply.send_json(await self.state.service.answer(job, states, owner))
         except StatusError:
             if not reply.started:
                 raise
+
+
+@dataclass(frozen=True, slots=True)
+class _Converse:
+    state: AppState
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        state = self.state
+        headers = partial(_apply_headers, scope, state.service)
+        socket = ResponseSocket(
+            state.service, state.admission, state.memory, _owner(scope), headers
+        )
+        await socket(scope, receive, send)
+
+
+def _owner(scope: Scope) -> str:
+    """Whose stored responses a request may use."""
+    key: ApiKey | None = scope.get("auth")
+    return key.cache_salt("") if key else ""
+
+
+def _apply_headers(scope: Scope, service: Service, job: Job) -> None:
+    headers = Headers(scope=scope)
+    _pin(job, headers, service)
+    for prepared in job.requests if "traceparent" in headers else ():
+        prepared.trace_headers.update(read_trace_headers(headers))
 
 
 def _pin(job: Job, headers: Headers, service: Service) -> None:
@@ -155,13 +206,15 @@ def _pin(job: Job, headers: Headers, service: Service) -> None:
 
 
 async def _look_up(state: AppState, lookup: Lookup, request: Request) -> Response:
-    def work() -> Body | NeedsImages[Body]:
-        body = salted(read_body(raw), request.scope) if posted else request.path_params
-        return lookup(state.service.model, body)
+    def work() -> Step[Body]:
+        if posted:
+            return lookup(state.service.model, salted(read_body(raw), request.scope))
+        return lookup(state.service.model, {**request.query_params, **request.path_params})
 
     posted = request.method == "POST"
     raw = await exchange.receive_body(request, state.options.max_body_bytes) if posted else b""
-    return exchange.json_response(await state.service.interpret(len(raw), work))
+    answer = await state.service.interpret(len(raw), work, _owner(request.scope))
+    return exchange.json_response(answer)
 
 
 async def _health(state: AppState, _: Request) -> Response:

@@ -79,6 +79,12 @@ class ServerOptions(msgspec.Struct, frozen=True, kw_only=True):
     max_num_queued_reqs: Annotated[
         int, Meta(ge=1, description="the most sequences in flight; more get 429")
     ] = 4096
+    responses_store_bytes: Annotated[
+        int, Meta(ge=0, description="the space for stored /v1/responses; 0 stores none")
+    ] = 256 * 2**20
+    responses_store_seconds: Annotated[
+        float, Meta(ge=1, le=1e9, description="how long a stored response can be used")
+    ] = 86400.0
     shutdown_delay: Annotated[
         float, Meta(ge=0, le=1e6, description="seconds after SIGTERM that it still takes requests")
     ] = 0.0

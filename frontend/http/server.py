@@ -20,12 +20,14 @@ import uvloop
 from engine_core.client.core_client import CoreClient
 from engine_core.frontend.api.answer_memory import AnswerMemory
 from engine_core.frontend.api.config import ModelOptions, ServingConfig, open_serving
+from engine_core.frontend.api.response_store import ResponseStore
 from engine_core.frontend.api.service import Service
 from engine_core.frontend.http import port
-from engine_core.frontend.http.admission import Admission, StripRootPath
+from engine_core.frontend.http.admission import Admission
 from engine_core.frontend.http.app import AppState, build_app
 from engine_core.frontend.http.options import ServerOptions
-from engine_core.frontend.http.protocol import BoundedProtocol
+from engine_core.frontend.http.protocol import UNREAD_SECONDS, BoundedProtocol
+from engine_core.frontend.http.websocket import UpgradingProtocol
 from engine_core.frontend.telemetry.metrics import Metrics
 from engine_core.frontend.telemetry.status import LoadWatch
 
@@ -55,14 +57,24 @@ def open_app_state(
     client: CoreClient,
     options: ServerOptions,
     serving: ServingConfig,
-    metrics_folder: Path | None = None,
+    shared_folder: Path | None = None,
 ) -> AppState:
+    """`shared_folder` holds what several server processes have in common."""
     name = serving.options.names(client.info.model)[0]
-    metrics = Metrics(name, client.cores, options.log_stats_interval, metrics_folder)
-    service = Service(client, serving, metrics)
+    counts = metrics_folder(shared_folder) if shared_folder else None
+    metrics = Metrics(name, client.cores, options.log_stats_interval, counts)
+    store_path = shared_folder / "responses.sqlite" if shared_folder else None
+    store = ResponseStore(
+        options.responses_store_bytes, options.responses_store_seconds, store_path
+    )
+    service = Service(client, serving, metrics, store)
     admission = Admission(options.max_num_queued_reqs)
     memory = AnswerMemory(client.info, serving.options.max_answer_bytes)
     return AppState(service, admission, memory, metrics, LoadWatch(service.driver.client), options)
+
+
+def metrics_folder(shared_folder: Path) -> Path:
+    return shared_folder / "metrics"
 
 
 def log_stopping(options: ServerOptions) -> None:
@@ -77,13 +89,13 @@ class Server(uvicorn.Server):
     def __init__(
         self, state: AppState, listener: socket.socket, on_ready: Callable[[], object]
     ) -> None:
-        app = build_app(state, listener.getsockname()[0])
-        if root_path := (state.options.root_path or "").strip("/"):
-            app = StripRootPath(app, f"/{root_path}")
         config = uvicorn.Config(
-            app,
-            http=BoundedProtocol,
-            ws="none",
+            build_app(state, listener.getsockname()[0]),
+            http=UpgradingProtocol,
+            ws="auto",
+            ws_max_size=state.options.max_body_bytes,
+            ws_ping_timeout=UNREAD_SECONDS,
+            ws_per_message_deflate=False,  # it would compress on the event loop
             lifespan="off",
             interface="asgi3",
             log_config=None,
@@ -145,7 +157,8 @@ class Server(uvicorn.Server):
 
     def _shed_connections(self) -> None:
         for connection in list(self.server_state.connections):
-            connection.shutdown()  # at once if it is idle, and else after its answer
+            if isinstance(connection, BoundedProtocol):  # a WebSocket would lose its answer
+                connection.shutdown()  # at once if it is idle, and else after its answer
         self._stop_admitting()
 
     def _stop_admitting(self) -> None:

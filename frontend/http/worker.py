@@ -84,7 +84,7 @@ class _Worker(Server):
 
 
 def main() -> None:
-    folder = Path(os.environ[FOLDER_VARIABLE])
+    folder = Path(os.environ[FOLDER_VARIABLE]).parent  # all that the workers share
     # Not `sys.stdin`, whose lock the interpreter needs as it exits.
     orders = open(sys.stdin.fileno(), "rb", closefd=False)  # noqa: SIM115
     if not (line := orders.readline()).endswith(b"\n"):
@@ -129,19 +129,19 @@ def _serve(
 
 
 def _follow_parent(
-    orders: BinaryIO, address_book: AddressBook, echo: _Echo, metrics_folder: Path
+    orders: BinaryIO, address_book: AddressBook, echo: _Echo, shared_folder: Path
 ) -> None:
     while (line := orders.readline()).endswith(b"\n"):
         if line == BLANK:
             echo.answer()
         else:
             address_book.post("parent", msgspec.json.decode(line, type=list[CoreAddress]))
-    _exit_as_orphan(metrics_folder)
+    _exit_as_orphan(shared_folder)
 
 
-def _exit_as_orphan(metrics_folder: Path) -> NoReturn:
+def _exit_as_orphan(shared_folder: Path) -> NoReturn:
     # Each worker does this last, so what one adds meanwhile is removed by that one.
-    shutil.rmtree(metrics_folder, ignore_errors=True)
+    shutil.rmtree(shared_folder, ignore_errors=True)
     os._exit(0)
 
 

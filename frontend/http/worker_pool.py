@@ -17,6 +17,7 @@ import tempfile
 import time
 from asyncio.subprocess import PIPE, Process
 from collections.abc import Callable
+from pathlib import Path
 
 import msgspec
 from msgspec.structs import replace
@@ -26,7 +27,7 @@ from engine_core.client.launch.supervisor import Backoff
 from engine_core.frontend.api.config import ModelOptions, open_serving
 from engine_core.frontend.http import port, worker
 from engine_core.frontend.http.options import ServerOptions
-from engine_core.frontend.http.server import FLUSH_SECONDS, log_stopping
+from engine_core.frontend.http.server import FLUSH_SECONDS, log_stopping, metrics_folder
 from engine_core.frontend.telemetry.metrics import FOLDER_VARIABLE
 from engine_core.proto.address import socket_folder
 from engine_core.proto.errors import ConfigError, EngineDeadError
@@ -81,7 +82,9 @@ class _WorkerPool:
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._on_signal)
         news = asyncio.create_task(self._follow_cores())
-        with tempfile.TemporaryDirectory(prefix="metrics-", dir=socket_folder()) as folder:
+        # It holds the workers' metrics and stored responses, and only this user can enter it.
+        with tempfile.TemporaryDirectory(prefix="server-", dir=socket_folder()) as folder:
+            metrics_folder(Path(folder)).mkdir()
             try:
                 async with asyncio.TaskGroup() as addresses:
                     for _ in range(self._num_starting):
@@ -106,12 +109,12 @@ class _WorkerPool:
                     _write(process, addresses)
             await asyncio.sleep(CORE_NEWS_SECONDS)
 
-    async def _keep_a_worker(self, metrics_folder: str) -> None:
+    async def _keep_a_worker(self, shared_folder: str) -> None:
         backoff = Backoff()
         while not self._stopping.is_set():
             began = time.monotonic()
             try:
-                fate = await self._run_a_worker(metrics_folder)
+                fate = await self._run_a_worker(shared_folder)
             except OSError as error:
                 fate = f"A server process could not be started: {error}."
             if self._stopping.is_set():
@@ -130,14 +133,14 @@ class _WorkerPool:
         self._stopping.set()
         self._tell_all(signal.SIGKILL)
 
-    async def _run_a_worker(self, metrics_folder: str) -> str:
+    async def _run_a_worker(self, shared_folder: str) -> str:
         """Return why it ended."""
         process = await asyncio.create_subprocess_exec(
             *(sys.executable, "-P", "-m", worker.__name__),
             stdin=PIPE,
             stdout=PIPE,
             pass_fds=[self._config.listener_fd],
-            env=os.environ | {FOLDER_VARIABLE: metrics_folder},
+            env=os.environ | {FOLDER_VARIABLE: str(metrics_folder(Path(shared_folder)))},
             # Ctrl-C then reaches only us, and the kernel hangs up on a stopped worker if we die.
             process_group=0,
         )
