@@ -149,6 +149,21 @@ def test_a_thought_that_is_not_shown_still_reaches_the_next_prompt(thinker):
     assert next_prompt(ADAPTIVE | {"display": "omitted"}) == ("", length)
 
 
+def test_a_deferred_tool_can_be_called_once_it_is_found_and_the_cache_is_kept(server):
+    def turn(messages):
+        tools = [{"name": "search", "input_schema": {}}, WEATHER | {"defer_loading": True}]
+        fields = {"model": "fake", "max_tokens": 200, "messages": messages, "tools": tools}
+        return server.anthropic.messages.create(**fields)
+
+    question = ask("Find a tool. " * 20 + say('<tool_call>\n{"name": "search"}\n</tool_call>'))
+    first = turn(question)
+    found = [{"type": "tool_reference", "tool_name": "weather"}]
+    result = {"type": "tool_result", "tool_use_id": first.content[0].id, "content": found}
+    second = turn([*question, first.to_param(), *ask([result]), *ask(say(call("Oslo")))])
+    assert (second.content[0].name, second.content[0].input) == ("weather", {"city": "Oslo"})
+    assert second.usage.cache_read_input_tokens > prompt_tokens(first.usage) - 16
+
+
 def test_a_stop_sequence_ends_the_text_and_not_the_thought(thinker):
     reply = say("<think>a, b</think>c, d")
     message = create(thinker, ask(reply), thinking=ADAPTIVE, stop_sequences=["!", ", "])
@@ -210,12 +225,13 @@ def test_a_schema_holds_a_real_model_to_it(tiny_server):
     schema = Answer.model_json_schema() | {"additionalProperties": False}
     shape = {"type": "json_schema", "schema": schema}
     for given in ({"output_config": {"format": shape}}, {"output_format": shape}):
-        message = tiny_server.anthropic.messages.create(**fields, extra_body=given)
+        message = tiny_server.anthropic.messages.create(**fields, extra_body=given | {"seed": 1})
         assert Answer.model_validate_json(message.content[0].text)
     message = tiny_server.anthropic.messages.create(
         **fields | {"max_tokens": 200},
         tools=[WEATHER, {"name": "answer", "input_schema": schema, "strict": True}],
         tool_choice={"type": "tool", "name": "answer"},
+        extra_body={"seed": 1},
     )
     [block] = message.content
     assert block.name == "answer" and Answer.model_validate(block.input)
@@ -288,6 +304,18 @@ def test_a_batch_file_has_messages_and_their_errors_and_is_resumed(fake_core, tm
     assert bodies["bad"]["type"] == "error"
     tally = batch.run_here()
     assert (tally.earlier, tally.failed) == (1, 1)
+
+
+def test_a_real_model_stops_thinking_at_its_budget_and_answers(tiny_core, tmp_path):
+    batch = Batch(tmp_path, tiny_core)
+    body = {"messages": ask("?"), "max_tokens": 40, "seed": 1, "ignore_eos": True}
+    budget = {"type": "enabled", "budget_tokens": 6}
+    batch.write([line(1, "/v1/messages", **body, thinking=budget)])
+    opening = "{% if add_generation_prompt and enable_thinking %}<think>{% endif %}"
+    batch.run_here(chat_template=THINKING_TEMPLATE + opening)
+    message = anthropic.types.Message(**batch.rows()[0]["response"]["body"])
+    assert [block.type for block in message.content] == ["thinking", "text"]
+    assert 6 <= message.usage.output_tokens_details.thinking_tokens <= 6 + len("</think>")
 
 
 def test_the_manuals_example_runs(server, capsys):

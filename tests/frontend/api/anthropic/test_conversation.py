@@ -147,17 +147,17 @@ def test_the_model_thinks_only_if_it_is_asked_to(thinking, effort, expected):
 @pytest.mark.parametrize(
     ("choice", "shown", "callable_tools", "must_call", "several_calls"),
     [
-        ({"type": "auto"}, ["a", "b"], None, False, True),
-        ({"type": "auto", "disable_parallel_tool_use": True}, ["a", "b"], None, False, False),
-        ({"type": "any"}, ["a", "b"], None, True, True),
+        ({"type": "auto"}, ["a", "b"], ["a", "b"], False, True),
+        ({"type": "auto", "disable_parallel_tool_use": True}, ["a", "b"], ["a", "b"], False, False),
+        ({"type": "any"}, ["a", "b"], ["a", "b"], True, True),
         ({"type": "tool", "name": "b"}, ["a", "b"], ["b"], True, False),
-        ({"type": "none"}, [], None, False, True),
+        ({"type": "none"}, [], [], False, True),
     ],
 )
 def test_tool_choice(choice, shown, callable_tools, must_call, several_calls):
     chat = chat_of(tools=[tool("a"), tool("b")], tool_choice=choice)
     assert names(chat.tools) == shown
-    assert (chat.callable_tools and names(chat.callable_tools)) == callable_tools
+    assert names(chat.callable_tools) == callable_tools
     assert (chat.must_call, chat.several_calls) == (must_call, several_calls)
 
 
@@ -168,20 +168,26 @@ def test_a_tool_keeps_its_strictness_and_its_examples():
     assert read.definition["function"]["description"] == 'Adds.\nExample input: {"x": "é"}'
 
 
-def test_a_deferred_tool_is_shown_once_the_conversation_loads_it():
-    def shown(*messages):
-        tools = [tool("late", defer_loading=True), tool("a")]
-        return names(chat_of(user(text("hi")), *messages, tools=tools).tools)
+def test_a_conversation_loads_and_removes_tools_and_leaves_their_list_as_it_is():
+    def after(*messages):
+        tools = [tool("late", defer_loading=True, description="Tardy."), tool("a")]
+        chat = chat_of(user(text("hi")), *messages, tools=tools)
+        assert names(chat.tools) == ["a"]
+        return names(chat.callable_tools), str(chat.messages).count("Tardy.")
 
     def change(kind, **about):
         return system({"type": kind, "tool": {"type": "tool_reference", **about}})
 
     found = assistant(CALL), user(result({"type": "tool_reference", "tool_name": "late"}))
-    assert shown() == ["a"]
-    assert shown(*found) == shown(change("tool_addition", name="late")) == ["a", "late"]
-    assert shown(*found, change("tool_removal", name="a")) == ["late"]
-    inline = change("tool_addition", type="tool_definition", definition=tool("new"))
-    assert shown(inline) == ["a", "new"]
+    added = change("tool_addition", name="late")
+    assert after() == (["a"], 0)
+    assert after(*found) == after(added) == after(*found, added) == (["a", "late"], 1)
+    assert after(*found, change("tool_removal", name="a")) == (["late"], 1)
+    inline = tool("new", description="Tardy.")
+    assert after(change("tool_addition", type="tool_definition", definition=inline)) == (
+        ["a", "new"],
+        1,
+    )
 
 
 def test_a_last_message_of_the_assistants_is_continued_unless_it_is_empty():
