@@ -18,7 +18,8 @@ from engine_core.proto.messages import AdapterRef
 Text = Annotated[str, Meta(min_length=1)]
 
 if TYPE_CHECKING:
-    _ToolCallParser = _ReasoningParser = str
+    _ToolCallParser = str
+    _ReasoningParser = str
 else:
     _ToolCallParser, _ReasoningParser = Literal[*TOOL_CALL_PARSERS], Literal[*REASONING_PARSERS]
 

@@ -27,6 +27,13 @@ from engine_core.proto.model_files import tokenizer_settings
 _MODELS_SIDE = ("assistant", "developer", "system")
 _PROSE = ("content", "reasoning", "reasoning_content", "thinking")
 
+_STRUCTURE = {
+    *("arguments", "function", "id", "name", "text", "type"),
+    *("default", "description", "enum", "items", "parameters", "properties", "required"),
+}
+"""Keys that templates look up in calls and tools. They stay as they are, even beside a token such
+as `<name>`."""
+
 _REASONING = re.compile("think|thought|reason", re.IGNORECASE)
 _BRACKETED_WORD = re.compile(r"[^\w\s].*\w.*[^\w\s]")
 
@@ -201,7 +208,7 @@ class Escaper:
         ends = sorted({token[at] for token in bracketed for at in (0, -1)})
         escaped = enumerate([_ESCAPE, *whole, *ends])
         self._stand_ins = [(text, f"{_ESCAPE}{number}^") for number, text in escaped]
-        self._insides = {token[1:-1] for token in bracketed}
+        self._insides = {token[1:-1] for token in bracketed} - _STRUCTURE
 
     def escape(self, value: Any, kept: Collection[str] = ()) -> Any:
         """A copy in which every text is escaped, but for the tags that are `kept`."""

@@ -172,8 +172,8 @@ class _CallSigns:
         self.names = {form.spelled(name): name for name in tool_names}
         known = "|".join(map(re.escape, sorted(self.names, key=len, reverse=True)))
         start, neck = pattern(form.opening + form.head), pattern(form.neck.rstrip())
-        if not neck:  # nothing ends the name but the next tag
-            neck = rf"(?!\w)(?={SPACE}<)"
+        if not neck:  # nothing ends the name but a tag or a brace
+            neck = rf"(?!\w)(?={SPACE}[<{{])"
 
         def call(before: str, names: str) -> Pattern:
             return compiled(f"{before}(?P<name>{names}){neck}")

@@ -107,7 +107,7 @@ def find_fault(compilation: int, *written: tuple[Check, list[str]]) -> str | Non
     for (subject, schema, syntax), texts in written:
         validator = _validator(compilation, schema)
         for text in texts:
-            if syntax:  # JSON has no fields to tell
+            if syntax is not None:
                 text = to_json(text, msgspec.convert(syntax, ArgumentSyntax), json.loads(schema))
             if fault := validator.fault(text):
                 return f"The output{f' for {subject}' if subject else ''} {fault}."

@@ -1,7 +1,8 @@
 """Writes a tool's schema as a grammar for its arguments, in any `ArgumentSyntax`.
 
-Unlike a structured output's, an object's members may come in any order. A model chooses to call a
-tool, and knows its parameters from the prompt: one that it writes early must not shut out the rest.
+It is looser in form than a structured output, since the model has habits of its own for calls.
+Members may come in any order, so that one written early does not shut out the rest. JSON may be
+indented, and a string that has no rules may use any escape.
 """
 
 import json
@@ -23,6 +24,8 @@ from engine_core.runner.json_schema.terminals import literal
 
 _ANYTHING = "/(?s:.*)/"
 _PYTHON_WORDS = {Word.TRUE: "True", Word.FALSE: "False", Word.NULL: "None"}
+_INDENT = r"\n[ \t]{0,32}"
+_DOUBLY_QUOTED = r"""/"(?:[^"\\\x00-\x1f]|\\["\\\/bfnrt]|\\u[0-9a-fA-F]{4})*"/"""
 _SINGLY_QUOTED = r"""/'(?:[^'\\\x00-\x1f]|\\['"\\nrt])*'/"""
 
 
@@ -36,12 +39,21 @@ def write_arguments(document: Document, syntax: ArgumentSyntax, prefix: str) -> 
 
 
 class _JsonWriter(Writer):
+    COMMA = f"/,(?: |{_INDENT})?/"
+
     def __init__(self, forms: Forms, prefix: str, syntax: ArgumentSyntax) -> None:
         super().__init__(forms, prefix)
         self._syntax = syntax
 
     def arguments(self, layout: Layout) -> str:
         return self._form(layout)
+
+    def _inside(self, opening: str, content: str, closing: str) -> str:
+        indent = self._terminal(f"/{_INDENT}/")
+        return super()._inside(opening, f"{indent}? {content} {indent}?", closing)
+
+    def _string(self, shape: String) -> str:
+        return _DOUBLY_QUOTED if shape == String() else super()._string(shape)
 
     def _members(self, layout: Layout, pairs: Pairs) -> str:
         """A rule's parameter has a bit for each named member that has been written."""

@@ -208,6 +208,8 @@ def _why_empty(document: Document, solver: Solver, forms: Forms, terms: Terms) -
 class Writer:
     """Writes JSON. Other notations differ in their constants, strings and keys."""
 
+    COMMA = "/, ?/"
+
     def __init__(self, forms: Forms, prefix: str = "") -> None:
         self._forms, self._prefix = forms, prefix
         self._lines: list[str] = []
@@ -216,7 +218,7 @@ class Writer:
         self._unwritten: list[Terms] = []
         self._arrays: dict[str | None, bool] = {}
         self._numbers = itertools.count()
-        self._comma, self._colon = self._terminal("/, ?/"), self._terminal("/: ?/")
+        self._comma, self._colon = self._terminal(self.COMMA), self._terminal("/: ?/")
 
     def write(self, root: Terms) -> Grammar:
         self._note_arrays(None, root)
@@ -234,6 +236,9 @@ class Writer:
 
     def _string(self, shape: String) -> str:
         return terminals.string(shape) or ""
+
+    def _inside(self, opening: str, content: str, closing: str) -> str:
+        return f'"{opening}" {content} "{closing}"'
 
     def _key(self, name: str) -> str:
         return self._constant(name)
@@ -277,10 +282,10 @@ class Writer:
             case Number():
                 return self._terminal(terminals.number(form))
             case Array():
-                return f'"[" {self._items(form)} "]"'
+                return self._inside("[", self._items(form), "]")
             case Layout():
                 pairs = Pairs(self._pair, self._other_pair, self._comma)
-                return f'"{{" {self._members(form, pairs)} "}}"'
+                return self._inside("{", self._members(form, pairs), "}")
         return self._terminal(self._string(form))
 
     def _note_arrays(self, key: str | None, terms: Terms) -> None:

@@ -238,3 +238,17 @@ def test_spaces_are_as_if_the_tokenizer_lacked_the_typed_token(scheme, strips):
     text, token_ids = chats.encode(inputs, add_special_tokens=True)
     assert token_ids == lacking.encode(text).ids
     assert token_ids[0] == BOS
+
+
+def test_a_token_that_is_named_like_a_key_of_a_call_costs_no_call():
+    backend = byte_level()
+    backend.add_special_tokens(["<function>", "<name>"])
+    template = (
+        "{% for m in messages %}{{ m.content }}{% for call in m.tool_calls %}<function><name>"
+        "{{ call.function.name }}{{ call.function.arguments | tojson }}{% endfor %}{% endfor %}"
+    )
+    call = {"type": "function", "function": {"name": "f", "arguments": {"x": "<name>"}}}
+    messages = [{"role": "user", "content": "Go"}, {"role": "assistant", "tool_calls": [call]}]
+    chats, inputs = Chats(backend, template), ChatInputs(messages)
+    assert chats.encode(inputs)[0] == 'Go<function><name>f{"x": "<name>"}'
+    assert chats.tokens(inputs) == ["<function>", "<name>"]
