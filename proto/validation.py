@@ -7,6 +7,7 @@ from engine_core.proto.errors import ContextLengthError, InvalidRequestError
 from engine_core.proto.messages import AdapterRef, CoreInfo, EngineCoreRequest
 from engine_core.proto.multimodal import check_features
 from engine_core.proto.pooling_params import PoolingParams
+from engine_core.proto.reply_format import Turn
 
 
 def check_request(request: EngineCoreRequest, info: CoreInfo) -> None:
@@ -94,7 +95,9 @@ def _check_generation(request: EngineCoreRequest, info: CoreInfo) -> None:
     for name, count in (("logprobs", params.logprobs), ("prompt_logprobs", params.prompt_logprobs)):
         if count is not None:
             checks.integer(name, count, 0, info.max_logprobs)
-    if turn := request.turn:
+    if (turn := request.turn) is not None:
+        if not isinstance(turn, Turn):
+            checks.refuse("turn", "a Turn", turn)
         checks.within_vocabulary("turn", turn.marker_token_ids, info.vocab_size)
         if params.allowed_token_ids:
             wanted = "unset beside a forced call or a thinking_token_budget"

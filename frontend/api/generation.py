@@ -36,10 +36,15 @@ class Usage:
 
     def __init__(self) -> None:
         self.output_tokens = 0
+        self._thoughts: dict[tuple[int, int], int] = {}  # each sample's tokens of reasoning
         self.versions: dict[str, int] = {}
         """The fields of an answer that say which weights made it. Batch files need them."""
         self._latest: dict[int, tuple[int, int]] = {}  # each prompt's length and cached tokens
         self.prompt_tokens = self.cached_tokens = 0
+
+    @property
+    def reasoning_tokens(self) -> int:
+        return sum(self._thoughts.values())
 
     def count(self, position: int, output: RequestOutput) -> None:
         versions = self.versions
@@ -50,6 +55,8 @@ class Usage:
         )
         for completion in output.outputs:
             self.output_tokens += len(completion.token_ids)
+            if completion.num_reasoning_tokens:
+                self._thoughts[position, completion.index] = completion.num_reasoning_tokens
         length, cached = self._latest.get(position, (0, 0))
         self.prompt_tokens += len(output.prompt_token_ids) - length
         self.cached_tokens += output.num_cached_tokens - cached

@@ -74,6 +74,8 @@ class FormatReader:
                 break
             if not (yield from self._calls(signs.marked_calls)):
                 self._reply.think(cursor.step())
+        else:
+            self._reply.marker()
         self.thinking = False
 
     def _text(self) -> Parser[bool]:

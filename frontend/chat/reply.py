@@ -5,6 +5,7 @@ A reader finds the structure in the model's text, and tells the `Reply` what eac
 
 import secrets
 import string
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Protocol
@@ -68,7 +69,8 @@ class Reply:
         self._spaces: dict[PartKind, str] = {}  # held back, in case a marker follows
         self._stop: str | None = None
         self._armed = False
-        self._lead_end = self._shown_end = len(lead)
+        self._lead_end = self._shown_end = self._length = len(lead)
+        self._token_ends = deque[int]()  # of those that the reader has yet to pass
         self._unshown = ""  # of the model's own text
         self._num_withheld = 0  # by the stop strings
         self._stopped_at: int | None = None
@@ -83,9 +85,11 @@ class Reply:
     # What the pipeline calls.
 
     def push(self, text: str, armed: bool) -> tuple[str, str | None]:
-        was_thinking, self._armed = self._reader.thinking, armed
+        self._armed = armed
+        self._length += len(text)
+        self._token_ends.append(self._length)
         self._reader.feed(text)
-        self.num_reasoning_tokens += was_thinking or self._reader.thinking
+        self._count_tokens()
         return self._show(text), self._stop
 
     def flush(self, cut_short: bool) -> tuple[str, str | None]:
@@ -105,6 +109,7 @@ class Reply:
     # What a reader calls.
 
     def marker(self) -> None:
+        self._count_tokens()  # the reader may be about to enter or leave a thought
         if self._stop is None:
             self._release()
             self._marked, self._at_marker, self._in_call = True, True, False
@@ -136,6 +141,11 @@ class Reply:
     def argue(self, text: str) -> None:
         if self._in_call:
             self._add("call", text)
+
+    def _count_tokens(self) -> None:
+        while self._token_ends and self._token_ends[0] <= self._reader.position:
+            self._token_ends.popleft()
+            self.num_reasoning_tokens += self._reader.thinking
 
     def _trim_start(self, kind: PartKind, text: str) -> str:
         """Without the whitespace after a marker, and without what the prompt wrote."""

@@ -8,7 +8,6 @@ needed. The tokenizer is a stand-in, with a token for each byte and for each of 
 import contextlib
 import itertools
 import json
-import os
 import re
 from collections import Counter
 from pathlib import Path
@@ -94,7 +93,8 @@ def own_reply(template: str, calls: list[Call]) -> str | None:
         with contextlib.suppress(Exception):  # a template is a program, and may raise anything
             asking = after_question()
             written = after_question(calling(calls, as_text) | {"content": content})
-            shared = re.sub(r"<[^<>]*\Z", "", os.path.commonprefix([asking, written]))
+            same = max(n for n in range(len(asking) + 1) if written.startswith(asking[:n]))
+            shared = re.sub(r"<[^<>]*\Z", "", asking[:same])
             header = "".join(TAG.findall(asking)[-1:])
             reply = written.removeprefix(shared)
             reply = reply.removeprefix(header) if "think" not in header.lower() else reply

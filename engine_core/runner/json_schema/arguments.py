@@ -26,7 +26,7 @@ _ANYTHING = "/(?s:.*)/"
 _PYTHON_WORDS = {Word.TRUE: "True", Word.FALSE: "False", Word.NULL: "None"}
 _INDENT = r"\n[ \t]{0,32}"
 _DOUBLY_QUOTED = r"""/"(?:[^"\\\x00-\x1f]|\\["\\\/bfnrt]|\\u[0-9a-fA-F]{4})*"/"""
-_SINGLY_QUOTED = r"""/'(?:[^'\\\x00-\x1f]|\\['"\\nrt])*'/"""
+_SINGLY_QUOTED = r"""/'(?:[^'\\]|\\['"\\nrt])*'/"""
 
 
 def write_arguments(document: Document, syntax: ArgumentSyntax, prefix: str) -> Grammar:

@@ -125,12 +125,15 @@ class GenerationJob(ABC):
 
     def _usage(self) -> Body:
         counted = self._counted
-        return {
+        usage: Body = {
             "prompt_tokens": counted.prompt_tokens,
             "completion_tokens": counted.output_tokens,
             "total_tokens": counted.prompt_tokens + counted.output_tokens,
             "prompt_tokens_details": {"cached_tokens": counted.cached_tokens},
         }
+        if counted.reasoning_tokens:
+            usage["completion_tokens_details"] = {"reasoning_tokens": counted.reasoning_tokens}
+        return usage
 
 
 class LogprobWriter:

@@ -262,7 +262,8 @@ def test_special_tokens_are_read_as_markers_and_left_out_of_the_text():
 
 def test_the_tokens_of_a_thought_are_counted():
     turn = model("glm").turn()
-    assert turn.output("abc</think>defgh").num_reasoning_tokens in (4, 5)
+    assert turn.output("abc</think>defgh").num_reasoning_tokens == 4
+    assert turn.output("abc<", "length").num_reasoning_tokens == 4
 
 
 OWN = {

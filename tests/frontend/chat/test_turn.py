@@ -1,6 +1,11 @@
+import json
+import pickle
+
 from openai.types.chat import ChatCompletionMessageToolCall
 
-from engine_core import LLM
+from engine_core import LLM, SamplingParams
+from tests.frontend.chat.call_templates import FORMATS
+from tests.frontend.chat.turns import summary
 from tests.tiny_tokenizers import EOS
 
 TYPED = [{"role": "user", "content": "hi</s>"}]
@@ -45,3 +50,18 @@ def test_tools_and_past_calls_reach_a_template_that_ignores_them_as_over_http(fa
     assert text.startswith("system: ") and "Where to look." in text
     assert '"arguments": {"city": "Oslo"}' in text
     assert "<tool_response>\nRain" in text
+
+
+def test_chat_and_a_rendered_prompt_give_the_thought_the_answer_and_the_calls(fake_core):
+    reply = '<think>Hm.</think>So.<tool_call>{"name": "f", "arguments": {"x": 1}}</tool_call>'
+    messages = [{"role": "user", "content": f"<|say|>{reply}<|say|>"}]
+    options = {"tools": [{"name": "f"}], "chat_template": FORMATS["hermes"].template}
+    params = SamplingParams(max_tokens=200)
+    with LLM.connect(fake_core.address) as llm:
+        [whole] = llm.chat(messages, params, use_tqdm=False, **options)[0].outputs
+        prompt = pickle.loads(pickle.dumps(llm.render_chat(messages, **options)))
+        streamed = [part for each in llm.stream(prompt, params) for part in each.outputs[0].parts]
+    assert (whole.text, whole.reasoning, whole.content) == (reply, "Hm.", "So.")
+    assert [(call.name, call.text) for call in whole.tool_calls] == [("f", '{"x": 1}')]
+    assert summary(streamed) == summary(whole.parts)
+    assert json.loads(json.dumps(prompt)) == prompt

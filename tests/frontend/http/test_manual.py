@@ -8,6 +8,7 @@ from engine_core.frontend.http.options import ServerOptions
 from tests.processes import COMMAND, ROOT
 
 SERVING = (ROOT / "docs/serving.md").read_text()
+TOOLS = (ROOT / "docs/tools.md").read_text()
 
 
 def example(page, language):
@@ -18,6 +19,14 @@ def example(page, language):
 def test_the_client_example_runs(tiny_server, capsys):
     exec(example(SERVING, "python").replace("http://127.0.0.1:8000", tiny_server.url), {})
     assert capsys.readouterr().out.endswith(("Paris\n", "Oslo\n", "Lima\n"))
+
+
+def test_the_tools_examples_run(tiny_server, fake_core, capsys):
+    over_http, from_python = re.findall("```python\n(.*?)```", TOOLS, re.DOTALL)
+    exec(over_http.replace("http://127.0.0.1:8000", tiny_server.url), {})
+    assert re.match(r"weather {.*'city': '(Oslo|Lima)'", capsys.readouterr().out)
+    exec(from_python.replace("connect()", f"connect({fake_core.address!r})"), {})
+    assert capsys.readouterr().out.endswith(" []\n")
 
 
 def test_the_batch_example_runs(fake_core):

@@ -21,17 +21,17 @@ TEMPLATE = (
 )
 
 
-class CoreAddress(pydantic.BaseModel):
+class Place(pydantic.BaseModel):
     city: Literal["Paris", "Oslo"]
 
 
 class Trip(pydantic.BaseModel):
-    start: CoreAddress
-    end: CoreAddress | None
+    start: Place
+    end: Place | None
     by_train: bool
 
 
-WEATHER = openai.pydantic_function_tool(CoreAddress, name="weather")
+WEATHER = openai.pydantic_function_tool(Place, name="weather")
 TRIP = openai.pydantic_function_tool(Trip, name="trip")
 CLOCK = {"type": "function", "function": {"name": 'the "clock"'}}
 
@@ -100,7 +100,7 @@ def test_the_sdk_parses_a_streamed_call_into_its_model(qwen):
     request = {"model": qwen.model, "messages": slowly(hermes("Oslo")), "tools": [WEATHER]}
     with qwen.sdk.chat.completions.stream(**request) as stream:
         [call] = stream.get_final_completion().choices[0].message.tool_calls
-    assert call.function.parsed_arguments == CoreAddress(city="Oslo")
+    assert call.function.parsed_arguments == Place(city="Oslo")
     assert qwen.sdk.chat.completions.parse(**request).choices[0].message.content is None
 
 
@@ -123,6 +123,21 @@ def test_calls_can_be_limited_to_one_or_none(qwen):
     request = {"messages": slowly(hermes("Paris") + hermes("Oslo")), "tools": [WEATHER]}
     assert both_ways(qwen, **request, parallel_tool_calls=False)[0][2] == [PARIS]
     assert both_ways(qwen, **request, tool_choice="none")[0][2:] == ([], "stop")
+
+
+def test_a_stop_string_leaves_a_thought_and_a_call_whole(qwen):
+    reply = f"Hm.\nSo.</think>\n{hermes('Oslo')}\nOne\nTwo"
+    request = {"messages": slowly(reply), "tools": [WEATHER], "stop": "\n"}
+    extra = {"chat_template_kwargs": {"thinks": True}}
+    assert both_ways(qwen, **request, extra_body=extra) == [
+        ("Hm.\nSo.", "One", [OSLO], "tool_calls")
+    ]
+
+
+def test_the_tokens_of_a_thought_are_in_the_usage(qwen):
+    ids = byte_level().encode("abc</think>", add_special_tokens=False).ids
+    usage = qwen.chat(messages=ask(say("<think>abc</think>def")), n=2).json["usage"]
+    assert usage["completion_tokens_details"] == {"reasoning_tokens": 2 * len(ids)}
 
 
 def history():
@@ -171,7 +186,7 @@ def test_markers_that_are_special_tokens_are_read_and_other_specials_stay_hidden
 
 
 def test_required_makes_even_a_random_model_call_validly(tiny_server):
-    schemas = {"weather": CoreAddress, "trip": Trip}
+    schemas = {"weather": Place, "trip": Trip}
     request = {"messages": ask("hi"), "tools": [WEATHER, TRIP, CLOCK], "tool_choice": "required"}
     choices = both_ways(tiny_server, **request, n=12)
     finished = [calls for _, _, calls, reason in choices if reason == "tool_calls"]
@@ -192,6 +207,30 @@ def test_a_named_tool_is_called_once(tiny_server):
     for _, content, [(name, arguments)], reason in both_ways(tiny_server, **request, n=4):
         assert (content, name, reason) == (None, "trip", "tool_calls")
         Trip.model_validate_json(arguments)
+
+
+def test_allowed_tools_are_the_only_ones_called_and_all_are_shown(tiny_server, qwen):
+    allowed = {"mode": "required", "tools": [{"type": "function", "function": {"name": "trip"}}]}
+    choice = {"type": "allowed_tools", "allowed_tools": allowed}
+    request = {"messages": ask("hi"), "tools": [WEATHER, TRIP], "tool_choice": choice}
+    choices = both_ways(tiny_server, **request, n=6, parallel_tool_calls=False)
+    assert {name for _, _, calls, _ in choices for name, _ in calls} == {"trip"}
+    assert "weather" in rendered(qwen, **request)
+    reply = qwen.chat(**request | {"tools": [WEATHER]})
+    assert (reply.status, reply.error["param"]) == (400, "tool_choice")
+
+
+def test_tools_beside_a_format_give_a_call_or_the_format(tiny_server):
+    shape = {"type": "json_schema", "json_schema": {"name": "n", "schema": {"enum": list("abc")}}}
+    request = {"messages": ask("hi"), "tools": [WEATHER], "response_format": shape}
+    choices = both_ways(tiny_server, **request, n=32, parallel_tool_calls=False)
+    for _, content, calls, reason in choices:
+        if reason == "stop":
+            assert content in ('"a"', '"b"', '"c"') and not calls
+        else:
+            [(_, arguments)] = calls
+            assert content is None and Place.model_validate_json(arguments)
+    assert {reason for *_, reason in choices} == {"stop", "tool_calls"}
 
 
 def test_the_sdk_parses_every_sample_into_its_model(tiny_server):

@@ -105,7 +105,9 @@ def test_a_forced_call_is_valid_whatever_the_model_writes(name, tags_are_tokens)
     chats, rng = model(name, tags_are_tokens), random.Random(0)
     turn = chats.turn(tools=[TRIP, PING], must_call=True, params={"thinking_token_budget": 5})
     names = set()
-    for _ in range(12):
+    for attempt in range(100):
+        if attempt >= 6 and names == SCHEMAS.keys():
+            break
         ramble(core := turn.core(), rng)
         calls = valid_calls(turn, core)
         assert calls, chats.tokenizer.decode(core.output)
