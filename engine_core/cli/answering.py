@@ -1,9 +1,10 @@
 """What `generate` and `chat` share: the sampling flags, and streaming an answer to a terminal."""
 
 import argparse
+import os
 import re
 import sys
-from typing import Annotated
+from typing import Annotated, TextIO
 
 import msgspec
 from msgspec import Meta
@@ -17,6 +18,7 @@ from engine_core.proto.errors import EngineUnavailableError
 from engine_core.proto.sampling_params import SamplingParams
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_DIM, _PLAIN = "\x1b[2m", "\x1b[22m"
 
 
 class SamplingFlags(msgspec.Struct):
@@ -49,16 +51,17 @@ def sampling_params(llm: LLM, args: argparse.Namespace) -> SamplingParams:
     return llm.get_default_sampling_params().clone(**given)
 
 
-def print_answer(llm: LLM, prompt: Prompt, params: SamplingParams) -> str:
-    """Print an answer as it is made, and return it. Raise if the engine cuts it off."""
-    pieces = []
+def print_answer(llm: LLM, prompt: Prompt, params: SamplingParams) -> dict[str, str]:
+    """Print a reply as it is made, and return it as a message. A prompt that is only a string has
+    no thought to tell apart. Raise if the engine cuts the reply off."""
+    printer = _ReplyPrinter()
     for output in llm.stream(prompt, params):
         [completion] = output.outputs
-        pieces.append(completion.text)
-        # A model repeats what it is shown, and a terminal would obey escape codes.
-        shown = _CONTROL.sub("", completion.text) if sys.stdout.isatty() else completion.text
-        print(shown, end="", flush=True)
-    print(flush=True)
+        if isinstance(prompt, str):
+            printer.answer(completion.text)
+        for part in completion.parts:
+            (printer.think if part.kind == "reasoning" else printer.answer)(part.text)
+    printer.end()
     if completion.finish_reason == "abort":
         raise EngineUnavailableError(
             "The answer was cut off: another client paused the engine or put it to sleep. Ask "
@@ -66,4 +69,48 @@ def print_answer(llm: LLM, prompt: Prompt, params: SamplingParams) -> str:
         )
     if completion.finish_reason == "length":
         print("[cut off by --max-tokens or the end of the context]", file=sys.stderr)
-    return "".join(pieces)
+    return printer.message()
+
+
+class _ReplyPrinter:
+    """Standard output gets the answer alone. The thought goes to standard error."""
+
+    def __init__(self) -> None:
+        self._thought: list[str] = []
+        self._answer: list[str] = []
+        self._thinking = False
+
+    def think(self, text: str) -> None:
+        if not self._thinking:
+            self._thinking = True
+            _write(sys.stderr, "\n[thinking]\n" if self._answer else "[thinking]\n", dim=True)
+        self._thought.append(text)
+        _write(sys.stderr, text, dim=True)
+
+    def answer(self, text: str) -> None:
+        self._end_thought()
+        self._answer.append(text)
+        _write(sys.stdout, text)
+
+    def end(self) -> None:
+        self._end_thought()
+        _write(sys.stdout, "\n")
+
+    def message(self) -> dict[str, str]:
+        reasoning = {"reasoning_content": "".join(self._thought)} if self._thought else {}
+        return {"role": "assistant", "content": "".join(self._answer)} | reasoning
+
+    def _end_thought(self) -> None:
+        """With one blank line."""
+        if self._thinking:
+            self._thinking = False
+            _write(sys.stderr, "\n" if self._thought[-1].endswith("\n") else "\n\n")
+
+
+def _write(stream: TextIO, text: str, dim: bool = False) -> None:
+    if stream.isatty():
+        # A model repeats what it is shown, and a terminal would obey escape codes.
+        text = _CONTROL.sub("", text)
+        if dim and os.environ.get("TERM") != "dumb" and not os.environ.get("NO_COLOR"):
+            text = f"{_DIM}{text}{_PLAIN}"  # for each piece, so that Ctrl-C leaves nothing dim
+    print(text, end="", file=stream, flush=True)

@@ -46,8 +46,7 @@ def run(args: argparse.Namespace) -> None:
                 asked = [*messages, {"role": "user", "content": line}]
                 try:
                     prompt = llm.render_chat(asked, allow_control_tokens=args.allow_control_tokens)
-                    answer = print_answer(llm, prompt, params)
-                    messages = [*asked, {"role": "assistant", "content": answer}]
+                    messages = [*asked, print_answer(llm, prompt, params)]
                 except KeyboardInterrupt:
                     print("\n[stopped; this turn is forgotten]", file=sys.stderr)
                 except ContextLengthError as error:

@@ -1,13 +1,17 @@
+import io
 import os
 import pty
+import re
 import subprocess
 import sys
 
 import pytest
 
 from engine_core import LLM, SamplingParams
-from engine_core.cli.main import COMMANDS
+from engine_core.cli.main import COMMANDS, main
 from tests.processes import COMMAND, PATIENCE, Core
+from tests.thinking_template import THINKING_TEMPLATE
+from tests.tiny_tokenizers import write_tokenizer
 
 
 def run(*words, **options):
@@ -77,6 +81,50 @@ def test_escape_codes_in_an_answer_do_not_reach_a_terminal(fake_core):
     with open(reader, "rb") as screen, open(writer, "wb") as terminal:
         subprocess.run(command, stdout=terminal, check=True)
         assert screen.readline() == b"a[2Jb\r\n"
+
+
+@pytest.fixture(scope="module")
+def thinker(new_address, tmp_path_factory):
+    """The flags for a model that thinks."""
+    folder = write_tokenizer(tmp_path_factory.mktemp("thinker"), chat_template=THINKING_TEMPLATE)
+    with Core.fake(new_address(), model=str(folder)) as core:
+        yield ["--connect", core.address]
+
+
+def test_generate_keeps_the_thought_out_of_its_output_unless_raw(thinker):
+    prompt = "<|say|><think>Hmm.</think>Yes.<|say|>"
+    done = run("generate", prompt, *thinker)
+    assert (done.stdout, done.stderr) == ("Yes.\n", "[thinking]\nHmm.\n\n")
+    done = run("generate", prompt, "--raw", *thinker)
+    assert (done.stdout, done.stderr) == ("<think>Hmm.</think>Yes.\n", "")
+
+
+def test_chat_shows_a_thought_dim_and_as_text(thinker):
+    reader, writer = pty.openpty()
+    line = b"<|say|><think>a\x1b[2Jb</think>Yes.<|say|>"
+    environment = os.environ | {"TERM": "xterm", "NO_COLOR": ""}
+    with open(reader, "rb") as screen, open(writer, "wb") as terminal:
+        outputs = {"stdout": terminal, "stderr": terminal}
+        command = [COMMAND, "chat", *thinker]
+        subprocess.run(command, input=line, env=environment, check=True, **outputs)
+        shown = b"".join(screen.readline() for _ in range(5)).decode()
+    dim = re.compile(r"\x1b\[2m(.*?)\x1b\[22m", re.DOTALL)
+    assert "".join(dim.findall(shown)) == "[thinking]\r\na[2Jb"
+    assert dim.sub("", shown).endswith("leaves.\r\n\r\n\r\nYes.\r\n")
+
+
+def test_chat_remembers_a_thought_as_reasoning(thinker, monkeypatch):
+    prompts, stream = [], LLM.stream
+
+    def recording(llm, prompt, params):
+        prompts.append(prompt["prompt"])
+        return stream(llm, prompt, params)
+
+    monkeypatch.setattr(LLM, "stream", recording)
+    monkeypatch.setattr(sys, "argv", ["engine-core", "chat", *thinker])
+    monkeypatch.setattr(sys, "stdin", io.StringIO("<|say|><think>Hmm.</think>Yes.<|say|>\nAnd?"))
+    assert main() == 0
+    assert "[assistant] <think>\nHmm.\n</think>\n\nYes.\n[user] And?" in prompts[1]
 
 
 def test_a_reader_that_leaves_ends_generate_quietly(fake_core):
