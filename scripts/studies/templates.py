@@ -86,7 +86,7 @@ def own_reply(template: str, calls: list[Call]) -> str | None:
     def after_question(*reply: Message) -> str:
         tools: list[Any] = [tool.definition for tool in TOOLS]
         options: dict[str, Any] = SPECIAL_TOKENS | {"add_generation_prompt": not reply}
-        [text], _ = render_jinja_template([[QUESTION, *reply]], tools, None, template, **options)
+        text = render_jinja_template([[QUESTION, *reply]], tools, None, template, **options)[0][0]
         return str(text).rpartition(QUESTION["content"])[2]
 
     for as_text, content in itertools.product((False, True), ("", None)):

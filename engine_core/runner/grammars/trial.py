@@ -80,7 +80,7 @@ def translate(kind: Any, text: str) -> dict[str, Any]:
         grammar = LLMatcher.grammar_from_lark(_replace_schemas(text, rules_for))
     else:
         grammar = grammar_from(kind, text)
-    _walk(grammar)
+    _walk(grammar, may_name_tokens=kind == "grammar")
     return {"grammar": grammar, "checks": checks, "sets": _sets(schemas) if schemas else None}
 
 
@@ -89,7 +89,7 @@ def translate_calls(loose: bool, text: str) -> dict[str, Any]:
     turn = msgspec.json.decode(text, type=Turn)
     calls = write_calls(turn, loose)
     try:
-        _walk(grammar := LLMatcher.grammar_from_lark(calls.lark))
+        _walk(grammar := LLMatcher.grammar_from_lark(calls.lark), may_name_tokens=False)
     except ValueError:
         if loose:
             raise
@@ -139,8 +139,10 @@ def _replace_schemas(lark: str, rules_for: Callable[[str, str], str]) -> str:
     return "".join([*pieces, lark[done:]])
 
 
-def _walk(grammar: str) -> None:
+def _walk(grammar: str, may_name_tokens: bool) -> None:
     matcher = LLMatcher(BYTES, grammar, log_level=0, limits=LIMITS)
+    if matcher.is_error() and not may_name_tokens:
+        raise ValueError(explain(matcher.get_error()))
     if matcher.is_error():
         # It may only have named a special token, which passes if there is no tokenizer.
         failed, messages = LLMatcher.validate_grammar_with_warnings(grammar, limits=LIMITS)

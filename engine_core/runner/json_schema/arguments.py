@@ -6,6 +6,8 @@ indented, and a string that has no rules may use any escape.
 """
 
 import json
+import math
+from dataclasses import replace
 
 from engine_core.proto.reply_format import WRITTEN_SPACE, ArgumentSyntax, before_text, pattern
 from engine_core.runner.json_schema import terminals
@@ -20,10 +22,11 @@ from engine_core.runner.json_schema.grammar import (
     solve,
 )
 from engine_core.runner.json_schema.shapes import Constants, Scalar, String, Terms, Word
-from engine_core.runner.json_schema.terminals import literal
+from engine_core.runner.json_schema.terminals import BODY, literal
 
 _ANYTHING = "/(?s:.*)/"
 _PYTHON_WORDS = {Word.TRUE: "True", Word.FALSE: "False", Word.NULL: "None"}
+_BARE_KEY = r"""/[^\s=:,(){}\[\]"'<>]+/"""
 _INDENT = r"\n[ \t]{0,32}"
 _DOUBLY_QUOTED = r"""/"(?:[^"\\\x00-\x1f]|\\["\\\/bfnrt]|\\u[0-9a-fA-F]{4})*"/"""
 _SINGLY_QUOTED = r"""/'(?:[^'\\]|\\['"\\nrt])*'/"""
@@ -53,7 +56,7 @@ class _JsonWriter(Writer):
         return super()._inside(opening, f"{indent}? {content} {indent}?", closing)
 
     def _string(self, shape: String) -> str:
-        return _DOUBLY_QUOTED if shape == String() else super()._string(shape)
+        return self._terminal(_DOUBLY_QUOTED) if shape == String() else super()._string(shape)
 
     def _members(self, layout: Layout, pairs: Pairs) -> str:
         """A rule's parameter has a bit for each named member that has been written."""
@@ -104,7 +107,7 @@ class _PythonWriter(_JsonWriter):
         return self._terminal(f"/{start}/ {key} /{before_text(before, WRITTEN_SPACE)}/")
 
     def _bare_key(self, key: String) -> str:
-        return f"({terminals.characters(key, raw=True)} & /[A-Za-z_$][0-9A-Za-z_$.-]{{0,127}}/)"
+        return _raw_string(key, f"({BODY} & {_BARE_KEY})")
 
     def _constant(self, value: Scalar) -> str:
         spellings = [super()._constant(value)]
@@ -115,17 +118,46 @@ class _PythonWriter(_JsonWriter):
         return f"({' | '.join(spellings)})"
 
     def _string(self, shape: String) -> str:
-        return super()._string(shape) + f" | {_SINGLY_QUOTED}" * (shape == String())
+        if shape == String():
+            return self._terminal(f"{_DOUBLY_QUOTED} | {_SINGLY_QUOTED}")
+        return super()._string(shape)
 
 
-class _QuotedWriter(_PythonWriter):
+class _RawWriter(_PythonWriter):
+    """For strings that have no escapes, and end at the first closing. A string is one lexeme with
+    its closing, since the lexer never gives back what looked like more of the text."""
+
+    def _raw(self, shape: String, opening: str, after: str) -> str:
+        if shape.most >= terminals.UNREACHABLE or shape != String(shape.least, shape.most):
+            frame = self._frame(opening, after)
+            return self._terminal(_raw_string(replace(shape, most=math.inf), frame))
+        # Counting characters while watching for the closing is too costly. A lazy lexeme need not
+        # watch, but for where the string is still too short to end.
+        space, closing = _split_space(after)
+        end = f"{literal(space)}? {literal(closing)}" if space else literal(closing)
+        body = f"/(?s:.{{{shape.least},{shape.most}}})/ {end}"
+        if shape.least:
+            body = f"({body}) & ~(/(?s:.{{0,{shape.least - 1}}})/ {end} {_ANYTHING})"
+        self._lines.append(f"{(name := self._new_name('lazy'))}[lazy]: {body}")
+        return self._named("rule", f"{literal(opening) * bool(opening)} {name}")
+
+    def _frame(self, opening: str, after: str) -> str:
+        body, (space, closing) = BODY, _split_space(after)
+        if space:  # it is not a part of the value, and a model may leave it out
+            body = f"({body}) {literal(space)} | (({body}) & ~({_ANYTHING} {literal(space)}))"
+        # What a reader would take for the end is that, or is not allowed.
+        ends = _without(closing, closing.strip() + self._syntax.before_key)
+        return f"{literal(opening) * bool(opening)} (({body}) & {ends}) {literal(closing)}"
+
+
+class _QuotedWriter(_RawWriter):
     """Keys are bare at every depth, and strings are raw between quotes of the syntax's own."""
 
     def _key(self, name: str) -> str:
         return literal(name)
 
     def _other_key(self, key: String) -> str:
-        return self._bare_key(key)
+        return self._terminal(self._bare_key(key))
 
     def _constant(self, value: Scalar) -> str:
         quote = self._syntax.quote
@@ -134,12 +166,10 @@ class _QuotedWriter(_PythonWriter):
         )
 
     def _string(self, shape: String) -> str:
-        quote = literal(self._syntax.quote)
-        body = terminals.characters(shape, raw=True)
-        return f"{quote} (({body} {quote}) & ~({_ANYTHING} {quote} /(?s:.+)/))"
+        return self._raw(shape, self._syntax.quote, self._syntax.quote)
 
 
-class _TagsWriter(_PythonWriter):
+class _TagsWriter(_RawWriter):
     """A member's own string is raw, and runs up to its closing tag."""
 
     def _member(self, key: str, value: Terms) -> str:
@@ -147,9 +177,11 @@ class _TagsWriter(_PythonWriter):
         strings, others = [], []
         for form in self._forms.of(value):
             if isinstance(form, String):
-                strings.append(terminals.characters(form, raw=True) or "")
+                strings.append(self._raw(form, "", syntax.after_value))
             elif isinstance(form, Constants):
-                strings += (literal(each) for each in form.values if isinstance(each, str))
+                if texts := [literal(each) for each in form.values if isinstance(each, str)]:
+                    frame = self._frame("", syntax.after_value)
+                    strings.append(self._terminal(frame.replace(BODY, " | ".join(texts))))
                 if rest := tuple(each for each in form.values if not isinstance(each, str)):
                     others.append(self._form(Constants(rest)))
             else:
@@ -157,7 +189,7 @@ class _TagsWriter(_PythonWriter):
         options = []
         if strings:
             head = self._head(key, syntax.before_string or syntax.before_value)
-            options.append(f"{head} {self._raw(' | '.join(strings))}")
+            options += (f"{head} {each}" for each in strings)
         if others:
             closing = self._terminal(f"/{pattern(syntax.after_value, WRITTEN_SPACE)}/")
             options.append(
@@ -165,18 +197,19 @@ class _TagsWriter(_PythonWriter):
             )
         return self._rule(" | ".join(options))
 
-    def _raw(self, body: str) -> str:
-        """With its closing, since the lexer never gives back what looked like more of the text."""
-        after = self._syntax.after_value
-        space, closing = after.removesuffix(after.lstrip()), literal(after.lstrip())
-        if space:  # it is not a part of the value, and a model may leave it out
-            body = f"({body}) {literal(space)} | (({body}) & ~({_ANYTHING} {literal(space)}))"
-        # What a reader would take for the end is that, or is not allowed.
-        ends = [
-            f"{closing} /(?s:.+)/",
-            f"{literal(after.strip() + self._syntax.before_key)} {_ANYTHING}",
-        ]
-        return self._terminal(f"(({body}) {closing}) & ~({_ANYTHING} ({' | '.join(ends)}))")
+
+def _split_space(frame: str) -> tuple[str, str]:
+    return frame.removesuffix(frame.lstrip()), frame.lstrip()
+
+
+def _without(*texts: str) -> str:
+    return f"~({_ANYTHING} ({' | '.join(map(literal, texts))}) {_ANYTHING})"
+
+
+def _raw_string(shape: String, frame: str) -> str:
+    if (terminal := terminals.string(shape, frame)) is None:
+        raise SchemaError("has a string or a key that this model's format cannot hold")
+    return terminal
 
 
 _WRITERS = {

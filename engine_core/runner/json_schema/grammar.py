@@ -235,7 +235,7 @@ class Writer:
         return terminals.constant(value)
 
     def _string(self, shape: String) -> str:
-        return terminals.string(shape) or ""
+        return self._terminal(terminals.string(shape) or "")
 
     def _inside(self, opening: str, content: str, closing: str) -> str:
         return f'"{opening}" {content} "{closing}"'
@@ -250,7 +250,7 @@ class Writer:
         return f"{self._key(name)} {self._colon} {self._value(value)}"
 
     def _other_pair(self, key: String, value: Terms) -> str:
-        return f"{self._terminal(self._other_key(key))} {self._colon} {self._value(value)}"
+        return f"{self._other_key(key)} {self._colon} {self._value(value)}"
 
     def _new_name(self, kind: str) -> str:
         """Lark's terminals are in capitals."""
@@ -286,7 +286,7 @@ class Writer:
             case Layout():
                 pairs = Pairs(self._pair, self._other_pair, self._comma)
                 return self._inside("{", self._members(form, pairs), "}")
-        return self._terminal(self._string(form))
+        return self._string(form)
 
     def _note_arrays(self, key: str | None, terms: Terms) -> None:
         for form in self._forms.of(terms):

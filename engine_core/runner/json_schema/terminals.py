@@ -42,6 +42,8 @@ BYTES = LLTokenizer("byte")
 
 # One byte's mask gets a small part of the work that a whole vocabulary's may take.
 _PROBE_LIMITS = LLParserLimits(step_lexer_fuel=40_000)
+# Every raw string takes work to set up, and all of a request's tools share one allowance.
+_RAW_PROBE_LIMITS = LLParserLimits(initial_lexer_fuel=100_000, step_lexer_fuel=40_000)
 _PROBED_BYTES = 6
 
 _ESCAPED = '"\\' + "".join(map(chr, range(32)))
@@ -63,15 +65,19 @@ def constant(value: Scalar) -> str:
     )
 
 
-def string(shape: String) -> str | None:
-    """None if no string fits."""
-    return (body := characters(shape)) and f"{_QUOTE} {body} {_QUOTE}"
+BODY = "\0"
+"""In the frame of a raw string, the place of its characters."""
 
 
 @functools.lru_cache(1024)
-def characters(shape: String, raw: bool = False) -> str | None:
-    """What stands between a string's quotes, in JSON's spelling or `raw`. Rules that are too costly
+def string(shape: String, frame: str | None = None) -> str | None:
+    """As JSON writes it, or raw in a `frame`. None if no string fits. Rules that are too costly
     together are left to the validator."""
+
+    def framed(shape: String, rules: list[tuple[Pattern, bool]]) -> str:
+        body = _characters(shape, rules, raw=frame is not None)
+        return frame.replace(BODY, body) if frame else f"{_QUOTE} {body} {_QUOTE}"
+
     formats = [(read_pattern(f"^(?:{FORMATS[name]})$"), wanted) for name, wanted in shape.formats]
     rules = sorted([*shape.patterns, *formats], key=lambda rule: not rule[1])
     for name, lengths in PART_LENGTHS.items():
@@ -79,11 +85,10 @@ def characters(shape: String, raw: bool = False) -> str | None:
             rules.append((read_pattern(lengths), True))
     while rules:
         for tried in (shape, replace(shape, least=0, most=math.inf)):
-            body = _characters(tried, rules, raw)
-            if (can_start := _can_start(f"{_QUOTE} {body} {_QUOTE}")) is not None:
-                return body if can_start else None
+            if (can_start := _can_start(terminal := framed(tried, rules), bool(frame))) is not None:
+                return terminal if can_start else None
         rules.pop()
-    return None if shape.most == 0 and "" in shape.excluded else _characters(shape, [], raw)
+    return None if shape.most == 0 and "" in shape.excluded else framed(shape, [])
 
 
 def _characters(shape: String, rules: list[tuple[Pattern, bool]], raw: bool) -> str:
@@ -102,9 +107,10 @@ def _characters(shape: String, rules: list[tuple[Pattern, bool]], raw: bool) -> 
 
 
 @functools.lru_cache(1024)
-def _can_start(terminal: str) -> bool | None:
+def _can_start(terminal: str, raw: bool) -> bool | None:
     """Whether anything matches, or None if llguidance cannot afford to follow it."""
-    matcher = LLMatcher(BYTES, f"start: T\nT: {terminal}", log_level=0, limits=_PROBE_LIMITS)
+    limits = _RAW_PROBE_LIMITS if raw else _PROBE_LIMITS
+    matcher = LLMatcher(BYTES, f"start: T\nT: {terminal}", log_level=0, limits=limits)
     for _ in range(_PROBED_BYTES):
         allowed = int.from_bytes(matcher.compute_bitmask(), "little")
         if matcher.is_stopped():

@@ -115,6 +115,19 @@ def test_a_forced_call_is_valid_whatever_the_model_writes(name, tags_are_tokens)
     assert names == SCHEMAS.keys()
 
 
+@pytest.mark.parametrize("name", ["qwen", "glm", "gemma"])
+def test_a_raw_string_is_held_to_lengths_as_large_as_real_tools_have(name):
+    limits = [{"minLength": 2, "maxLength": 255}, {"maxLength": 524_288}, {"format": "uri"}]
+    note = tool(
+        "f", **{key: {"type": "string"} | each for key, each in zip("abc", limits, strict=True)}
+    )
+    turn = model(name).turn(tools=[note])
+    for length in (1, 2, 200, 255, 256):
+        arguments = {"a": "é" * length, "b": "</b>\n" * 9, "c": "http://a/b"}
+        reply = model(name).written("So.", "", [("f", arguments)])
+        assert allows(turn, reply) == (2 <= length <= 255)
+
+
 def allows(turn, text, ends=True):
     return turn.core().write(turn.encode(text) + [EOS] * ends)
 
