@@ -17,6 +17,9 @@ from engine_core.frontend.api.responses.tools import CUSTOM_PARAMETER, shown_nam
 from engine_core.proto import checks
 from engine_core.proto.errors import InvalidRequestError
 
+MAX_ITEMS = 2**15
+"""In one request. Each is a row to store, and the store serves one request at a time."""
+
 CALLS = ("function_call", "custom_tool_call")
 
 _SUMMARY_PREFIX = "summary."
@@ -106,6 +109,8 @@ def new_item(kind: str, **fields: Any) -> Item:
 def read_items(given: str | list[Body]) -> list[Item]:
     if isinstance(given, str):
         given = [{"role": "user", "content": given}]
+    if len(given) > MAX_ITEMS:
+        checks.refuse("input", f"a list of at most {MAX_ITEMS} items", len(given))
     return [_read_item(item, f"input[{index}]") for index, item in enumerate(given)]
 
 

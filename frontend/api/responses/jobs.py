@@ -201,12 +201,8 @@ class CompactionJob(_TurnJob):
 
     def __init__(self, model: ServedModel, turn: Turn) -> None:
         # The tools stay in the prompt, so that the conversation is still a cached prefix.
-        chat = replace(
-            turn.chat,
-            messages=[*turn.chat.messages, {"role": "user", "content": COMPACTION_PROMPT}],
-            callable_tools=[],
-            must_call=False,
-        )
+        messages = [*turn.chat.messages, {"role": "user", "content": COMPACTION_PROMPT}]
+        chat = replace(turn.chat, messages=messages, must_call=False)
         super().__init__(model, replace(turn, chat=chat))
         self._kept = [
             item
@@ -223,8 +219,9 @@ class CompactionJob(_TurnJob):
                 "conversation while the context still has room for its summary."
             )
             raise StatusError(400, "context_length_exceeded", message, "input")
-        if not (summary := (completion.content or "").strip()):
-            raise RequestFailedError("The model wrote no summary. Try again.")
+        summary = (completion.content or "").strip()
+        if not summary or completion.tool_calls:
+            raise RequestFailedError("The model did not answer with a summary. Try again.")
         return {
             "id": self.id,
             "object": "response.compaction",

@@ -2,7 +2,9 @@
 of its prompt, so equal answers here and from /v1/chat/completions mean equal prompts."""
 
 import json
+import re
 from itertools import groupby
+from typing import Literal
 
 import openai
 import pydantic
@@ -11,7 +13,8 @@ from openai.types.responses import Response, ResponseStreamEvent
 
 from tests.frontend.batch.batches import Batch, line
 from tests.frontend.http.servers import Server, ask, say, strict_json
-from tests.processes import Core
+from tests.frontend.http.test_manual import example
+from tests.processes import ROOT, Core
 from tests.tiny_vision import data_url, random_image, write_tiny_smolvlm
 
 TEMPLATE = """
@@ -38,6 +41,10 @@ EVENT = pydantic.TypeAdapter(ResponseStreamEvent)
 
 class Place(pydantic.BaseModel):
     city: str
+
+
+class Pick(pydantic.BaseModel):
+    city: Literal["Oslo", "Lima"]
 
 
 @pytest.fixture(scope="module")
@@ -307,6 +314,28 @@ def test_a_compaction_replaces_the_models_part_with_its_summary(server):
     assert_same_prompt(server, {"input": compacted.output}, messages=messages)
     cut = server.post("/v1/responses/compact", {"model": server.model, "input": "x" * 3700})
     assert cut.status == 400 and "summary was cut off" in cut.error["message"]
+    with pytest.raises(openai.InternalServerError, match="did not answer with a summary"):
+        called = say("Wait." + call("clock"))
+        server.sdk.responses.compact(model=server.model, input=called, tools=[CLOCK])
+
+
+def test_a_real_core_holds_calls_and_text_to_what_was_asked(tiny_server):
+    digits = PATCH | {"format": {"type": "grammar", "syntax": "regex", "definition": '[0-9]{3}"'}}
+    tools = [WEATHER, digits, openai.pydantic_function_tool(Pick, name="pick")]
+    asked = {"model": "tiny", "input": "hello", "temperature": 0, "parallel_tool_calls": False}
+    parse = tiny_server.sdk.responses.parse
+    [custom] = parse(**asked, tools=tools, tool_choice={"type": "custom", "name": "patch"}).output
+    assert re.fullmatch('[0-9]{3}"', custom.input)
+    only = {"type": "allowed_tools", "mode": "required", "tools": [CLOCK | {"name": "pick"}]}
+    [picked] = parse(**asked, tools=tools, tool_choice=only).output
+    assert isinstance(picked.parsed_arguments, Pick)
+    assert isinstance(parse(**asked, text_format=Pick).output_parsed, Pick)
+
+
+def test_the_manuals_example_runs(server, capsys):
+    page = (ROOT / "docs/responses.md").read_text()
+    exec(example(page, "python").replace("http://127.0.0.1:8000", server.url), {})
+    assert capsys.readouterr().out.startswith("incomplete ")
 
 
 def message_of(part):
@@ -318,6 +347,7 @@ def message_of(part):
     [
         ({"input": None}, "input"),
         ({"input": [1]}, "input[0]"),
+        ({"input": [{"id": "a"}] * (2**15 + 1)}, "input"),
         ({"input": [{"role": "robot", "content": "a"}]}, "input[0].role"),
         ({"input": [{"type": ["web_search_call"]}]}, "input[0].type"),
         ({"input": [{"type": "function_call", "name": "f", "arguments": ""}]}, "input[0].call_id"),
