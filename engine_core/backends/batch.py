@@ -16,6 +16,17 @@ Ints = NDArray[np.int32]
 Floats = NDArray[np.float32]
 
 
+class StateMoves(NamedTuple):
+    """Where each sequence's recurrent state comes from, and where it goes. A slot holds one state.
+
+    A sequence may write the slot that it reads, but none that another sequence reads.
+    """
+
+    pages: Ints  # [slots, pages of a slot]
+    reads: Ints  # [sequences]: the slot to start from, or -1 for zeros
+    writes: Ints  # [rows]: the slot that gets the state after that row, or -1
+
+
 @dataclass(slots=True, frozen=True)
 class Batch:
     """The tokens of several sequences, end to end. Each token is one row of the forward pass.
@@ -27,15 +38,21 @@ class Batch:
     token_ids: Ints  # [rows], each an id or `picked`
     positions: Ints  # [rows], consecutive within a sequence
     row_starts: Ints  # [sequences + 1]: sequence i owns rows row_starts[i] to row_starts[i + 1]
-    block_ids: Ints  # every sequence's block table, end to end
-    block_starts: Ints  # [sequences]: where each table begins in block_ids
+    block_ids: Ints  # every block table, end to end. Before a window, any page may be named.
+    block_starts: Ints  # [tables * sequences]: where each begins, every sequence's table 0 first
     adapter_slots: Ints | None = None  # [sequences], -1 for none
     rope_positions: Ints | None = None  # [rows, 3] for Rotation.axes; by default, `positions`
     # The only rows whose hidden states will be read, which end each sequence. By default, all.
     read_rows: Ints | None = None
+    states: StateMoves | None = None  # for a model that has state
+
+    def table_starts(self, table: int) -> Ints:
+        """[sequences]: the part of `block_starts` for one table."""
+        sequences = len(self.row_starts) - 1
+        return self.block_starts[table * sequences : (table + 1) * sequences]
 
     def tails(self, rows: Ints) -> "Batch":
-        """The same sequences with only some rows, which end each of them."""
+        """The same sequences with only some rows, which end each of them, and without states."""
         rope = self.rope_positions
         return replace(
             self,
@@ -44,6 +61,7 @@ class Batch:
             row_starts=rows.searchsorted(self.row_starts).astype(np.int32),
             rope_positions=None if rope is None else rope[rows],
             read_rows=None,
+            states=None,
         )
 
     def for_head(self, rows: Sequence[int]) -> "Batch":

@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engine_core.backends.batch import Batch, Draw, Floats, Ints, Scores
+from engine_core.backends.pages import KvPlace
 
 HostArray = NDArray[Any]
 
@@ -231,7 +232,11 @@ class Backend(Protocol[Tensor]):
     def kv_block_bytes(self, kv_heads: int, head_dim: int) -> int:
         """The size of one block of one layer."""
 
-    def new_kv_cache(self, num_blocks: int, kv_heads: int, head_dim: int) -> KvCache[Tensor]: ...
+    def new_pages(self, count: int, page_bytes: int) -> Any:
+        """Memory for caches, as bytes of that shape. It holds rubbish."""
+
+    def new_kv_cache(self, place: KvPlace | int, kv_heads: int, head_dim: int) -> KvCache[Tensor]:
+        """A number in place of a place gives it that many blocks of its own."""
 
     def rms_norm(
         self, x: Tensor, gain: Tensor, epsilon: float, out: Tensor, *, accumulate: bool = False

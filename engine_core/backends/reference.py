@@ -40,7 +40,8 @@ from engine_core.backends.interface import (
     Rotation,
 )
 from engine_core.backends.noise import gumbel_noise
-from engine_core.backends.torch_memory import TorchMemory
+from engine_core.backends.pages import KvPlace
+from engine_core.backends.torch_memory import TorchMemory, kv_blocks
 from engine_core.proto.errors import ConfigError
 
 BLOCK_SIZE = 16
@@ -136,11 +137,10 @@ class ReferenceExperts:
 
 
 class ReferenceKvCache:
-    def __init__(self, num_blocks: int, kv_heads: int, head_dim: int, dtype: str) -> None:
-        self._kv_heads, self._head_dim = kv_heads, head_dim
-        shape = (num_blocks * BLOCK_SIZE, kv_heads, head_dim)
-        self._keys = torch.empty(shape, dtype=getattr(torch, dtype))
-        self._values = torch.empty_like(self._keys)
+    def __init__(self, place: KvPlace, kv_heads: int, head_dim: int, dtype: str) -> None:
+        self._kv_heads, self._head_dim, self._table = kv_heads, head_dim, place.table
+        shape = (2, BLOCK_SIZE, kv_heads, head_dim)
+        self._keys, self._values = kv_blocks(place, shape, getattr(torch, dtype)).unbind(1)
 
     def rope_and_store(
         self,
@@ -159,16 +159,17 @@ class ReferenceKvCache:
                 turning = heads[..., : rotation.table.shape[1]]
                 low, high = turning.chunk(2, dim=-1)
                 turning.copy_(torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1))
-        for rows, positions, slots in _sequences(batch):
+        for rows, positions, (blocks, slots) in _sequences(batch, self._table):
             for pool, new in ((self._keys, keys), (self._values, values)):
-                rounded = new[rows].to(pool.dtype)
-                pool[slots[positions]] = rounded.masked_fill(rounded.isinf(), torch.nan)
+                rounded = new[rows].to(pool.dtype, copy=True)
+                rounded[rounded.isinf()] = torch.nan
+                pool[blocks[positions], slots[positions]] = rounded
 
     def attend(self, batch: Batch, qkv: Tensor, attention: Attention, out: Tensor) -> None:
         # [rows, KV heads, the queries of each, head_dim]
         queries = self._heads(qkv)[0].unflatten(1, (self._kv_heads, -1))  # type: ignore[no-untyped-call]
-        for rows, positions, slots in _sequences(batch):
-            keys, values = self._keys[slots].float(), self._values[slots].float()
+        for rows, positions, (blocks, slots) in _sequences(batch, self._table):
+            keys, values = self._keys[blocks, slots].float(), self._values[blocks, slots].float()
             distance = positions[:, None] - torch.arange(len(slots))
             visible = distance < (attention.window or len(slots))
             if attention.causal:
@@ -206,12 +207,12 @@ def _angles(batch: Batch, rotation: Rotation[Tensor]) -> Tensor:
     return rotation.table.gather(0, torch.tensor(positions, dtype=torch.int64))
 
 
-def _sequences(batch: Batch) -> Iterator[tuple[slice, Tensor, Tensor]]:
-    """Each sequence's rows, their positions, and the slot of every position in its context."""
-    for index, table in enumerate(batch.block_starts):
+def _sequences(batch: Batch, table: int) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """Each sequence's rows, their positions, and the blocks and slots of its whole context."""
+    for index, start in enumerate(batch.table_starts(table)):
         rows = slice(batch.row_starts[index], batch.row_starts[index + 1])
         context = np.arange(batch.positions[rows][-1] + 1)
-        slots = batch.block_ids[table + context // BLOCK_SIZE] * BLOCK_SIZE + context % BLOCK_SIZE
+        slots = np.stack([batch.block_ids[start + context // BLOCK_SIZE], context % BLOCK_SIZE])
         yield rows, torch.tensor(batch.positions[rows]), torch.tensor(slots)
 
 
@@ -267,8 +268,13 @@ class ReferenceBackend:
     def kv_block_bytes(self, kv_heads: int, head_dim: int) -> int:
         return 2 * BLOCK_SIZE * kv_heads * head_dim * DTYPES[self.kv_cache_dtype].itemsize
 
-    def new_kv_cache(self, num_blocks: int, kv_heads: int, head_dim: int) -> ReferenceKvCache:
-        return ReferenceKvCache(num_blocks, kv_heads, head_dim, self.kv_cache_dtype)
+    def new_pages(self, count: int, page_bytes: int) -> Tensor:
+        return torch.empty(count, page_bytes, dtype=torch.uint8)
+
+    def new_kv_cache(self, place: KvPlace | int, kv_heads: int, head_dim: int) -> ReferenceKvCache:
+        if isinstance(place, int):
+            place = KvPlace(self.new_pages(place, self.kv_block_bytes(kv_heads, head_dim)))
+        return ReferenceKvCache(place, kv_heads, head_dim, self.kv_cache_dtype)
 
     def rms_norm(
         self, x: Tensor, gain: Tensor, epsilon: float, out: Tensor, *, accumulate: bool = False

@@ -1,11 +1,15 @@
-"""Weights that torch holds, in memory that can be given back while the core sleeps."""
+"""Memory that torch holds: weights that can be given back in sleep, and views of the pool."""
 
+import math
 import weakref
 from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from engine_core.backends.batch import Batch
+from engine_core.backends.pages import KvPlace, StatePlace
 
 Allocate = Callable[[tuple[int, ...], torch.dtype], Tensor]
 
@@ -51,3 +55,36 @@ class TorchMemory:
             if copy is not None:
                 tensor.data.copy_(copy)
             self._released.pop()
+
+
+def kv_blocks(place: KvPlace, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """A layer's part of every page, as [pages, *shape]."""
+    pages: Tensor = place.memory.view(dtype)
+    strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    start = (place.offset or 0) // dtype.itemsize
+    if start + math.prod(shape) > pages.shape[1]:
+        raise ValueError("A KV cache does not fit its pages.")
+    return pages.as_strided((len(pages), *shape), (pages.shape[1], *strides), start)
+
+
+def read_state(place: StatePlace, batch: Batch, sequence: int) -> Tensor:
+    """A copy of the state that a sequence starts from, as [pieces, floats]."""
+    assert batch.states
+    if (slot := batch.states.reads[sequence]) < 0:
+        return torch.zeros(len(place.pieces), place.floats, device=place.memory.device)
+    return torch.stack(_pieces(place, batch, slot))
+
+
+def write_state(place: StatePlace, batch: Batch, row: int, state: Tensor) -> None:
+    """Keep the state after a row, if the batch asks for that."""
+    assert batch.states
+    if (slot := batch.states.writes[row]) >= 0:
+        values = state.reshape(-1, place.floats)
+        for piece, own in zip(_pieces(place, batch, slot), values, strict=True):
+            piece.copy_(own)
+
+
+def _pieces(place: StatePlace, batch: Batch, slot: int) -> list[Tensor]:
+    assert batch.states
+    pages, floats = batch.states.pages[slot].tolist(), place.memory.view(torch.float32)
+    return [floats[pages[page], at // 4 :][: place.floats] for page, at in place.pieces.tolist()]

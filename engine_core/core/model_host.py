@@ -18,6 +18,7 @@ from engine_core.core.sizing import PoolSize, make_pool
 from engine_core.core.weight_update import CheckpointUpdate, SentUpdate, WeightUpdate
 from engine_core.models.checkpoint import Checkpoint
 from engine_core.models.interface import Model
+from engine_core.models.pool import plain_places
 from engine_core.models.weight_table import WeightTable
 from engine_core.proto import checks
 from engine_core.proto.errors import InvalidRequestError
@@ -67,7 +68,7 @@ class ModelHost:
         """Level 1 drops the KV pool and moves the weights to the host. Level 2 drops both."""
         self._drop_encodings()
         for model in self._models:
-            model.reserve(1, 1)
+            model.reserve(plain_places(self._backend, model.caches, 1), 1)
         gc.collect()
         if level == 2:
             self._digests, self._drafts_dropped = {}, True

@@ -13,6 +13,7 @@ import numpy as np
 from engine_core.backends.batch import Add, Batch, Draw
 from engine_core.backends.interface import Backend
 from engine_core.models.interface import Model
+from engine_core.models.pool import plain_places
 from engine_core.proto.config import EngineConfig, ResolvedConfig
 from engine_core.proto.errors import ConfigError
 from engine_core.runner.heads.interface import MAX_SCORED_ROWS
@@ -56,7 +57,7 @@ def reserve_pool(
         for model in models:
             _run_largest_step(config, backend, model, step_tokens, min(context, step_tokens))
 
-    block_bytes = sum(model.kv_block_bytes for model in models)
+    block_bytes = sum(spec[0] for model in models for spec in model.caches)
     free_bytes = (free_memory or backend.free_memory)() // (1 if dedicated else machine_shares)
     sizes = context, backend.block_size, block_bytes, free_bytes
     pool = size_pool(config, *sizes, dedicated=dedicated, inherited=inherited)
@@ -69,7 +70,7 @@ def make_pool(
     backend: Backend[Any], models: Sequence[Model[Any]], pool: PoolSize, step_tokens: int
 ) -> None:
     for model in models:
-        model.reserve(pool.num_blocks, pool.max_model_len)
+        model.reserve(plain_places(backend, model.caches, pool.num_blocks), pool.max_model_len)
         if backend.compiles_kernels:  # the largest pass first, so that the rest fit in its scratch
             for rows in sorted({min(rows, step_tokens) for rows in backend.recorded_rows})[::-1]:
                 model.forward(_blank_batch(rows, 1, backend.block_size))
@@ -79,7 +80,7 @@ def _run_largest_step(
     config: ResolvedConfig, backend: Backend[Any], model: Model[Any], tokens: int, longest: int
 ) -> None:
     """Afterwards the model's buffers have their full size, and every kernel has been compiled."""
-    model.reserve(1, longest)
+    model.reserve(plain_places(backend, model.caches, 1), longest)
     hidden = model.forward(_blank_batch(tokens, longest, backend.block_size))
     if model.pooler is None:
         guesses = 0 if config.async_scheduling else config.num_speculative_tokens

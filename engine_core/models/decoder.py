@@ -10,6 +10,8 @@ import numpy as np
 
 from engine_core.backends.batch import Batch, Ints
 from engine_core.backends.interface import Forward, KvCache, Rotation, Tensor
+from engine_core.backends.pages import KvPlace, Place
+from engine_core.kv_cache.layout import CacheSpec, KvSpec
 from engine_core.models.buffer import Buffer
 from engine_core.models.interface import Adapters, EncodedImage, Extras, Pooler, VisionTower
 from engine_core.models.layer import Activations, Layer
@@ -34,7 +36,9 @@ class Decoder(Generic[Tensor]):
         backend, names, hidden = weights.backend, spec.names, spec.hidden_size
         self.dtype = weights.dtype
         layer_bytes = backend.kv_block_bytes(spec.num_kv_heads, spec.head_dim)
-        self.kv_block_bytes = spec.num_layers * layer_bytes
+        self.caches: Sequence[CacheSpec] = [
+            KvSpec(layer_bytes, spec.num_kv_heads, window) for window in spec.windows
+        ]
         self._spec, self._backend, self._generates = spec, backend, generates
 
         self._head = self._embedding = weights.vocabulary(names.embedding, spec.vocab_size, hidden)
@@ -63,12 +67,13 @@ class Decoder(Generic[Tensor]):
         }
         self._taken, self._logits = Buffer(backend, hidden), Buffer(backend, spec.vocab_size)
 
-    def reserve(self, num_blocks: int, max_model_len: int) -> None:
+    def reserve(self, places: Sequence[Place], max_model_len: int) -> None:
         spec = self._spec
         self._recorded, self._caches, self._rotations = {}, [], []  # freed before more is taken
         self._caches = [
-            self._backend.new_kv_cache(num_blocks, spec.num_kv_heads, spec.head_dim)
-            for _ in self._layers
+            self._backend.new_kv_cache(place, spec.num_kv_heads, spec.head_dim)
+            for place in places
+            if isinstance(place, KvPlace)
         ]
         rotations = {rope: self._rotation(rope, max_model_len) for rope in set(spec.ropes)}
         self._rotations = [rotations[rope] for rope in spec.ropes]

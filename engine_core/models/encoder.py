@@ -11,6 +11,8 @@ import numpy as np
 
 from engine_core.backends.batch import Batch, Ints
 from engine_core.backends.interface import Attention, KvCache, Tensor
+from engine_core.backends.pages import KvPlace, Place
+from engine_core.kv_cache.layout import CacheSpec, KvSpec
 from engine_core.models.buffer import Buffer
 from engine_core.models.encoder_spec import EncoderSpec
 from engine_core.models.interface import Adapters, Extras, Pooler, VisionTower
@@ -54,7 +56,8 @@ class Encoder(Generic[Tensor]):
         backend, hidden = weights.backend, spec.hidden_size
         self._spec, self._backend = spec, backend
         self._heads = spec.num_attention_heads, hidden // spec.num_attention_heads
-        self.dtype, self.kv_block_bytes = weights.dtype, backend.kv_block_bytes(*self._heads)
+        self.dtype, block_bytes = weights.dtype, backend.kv_block_bytes(*self._heads)
+        self.caches: Sequence[CacheSpec] = [KvSpec(block_bytes, spec.num_attention_heads)]
 
         self._words = weights.vocabulary("embeddings.word_embeddings", spec.vocab_size, hidden)
         self._types, self._positions = (
@@ -77,9 +80,10 @@ class Encoder(Generic[Tensor]):
             Buffer(backend, spec.intermediate_size, self.dtype),
         )
 
-    def reserve(self, num_blocks: int, max_model_len: int) -> None:
-        self._cache = None  # freed before more is taken
-        self._cache = self._backend.new_kv_cache(num_blocks, *self._heads)
+    def reserve(self, places: Sequence[Place], max_model_len: int) -> None:
+        [place] = places
+        assert isinstance(place, KvPlace)
+        self._cache = self._backend.new_kv_cache(place, *self._heads)
 
     def forward(self, batch: Batch, extras: Extras[Tensor] | None = None) -> Tensor:
         cache, adapted = self._cache, batch if self.adapters else None

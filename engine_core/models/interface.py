@@ -10,6 +10,8 @@ from typing import Any, Generic, Literal, NamedTuple, Protocol
 
 from engine_core.backends.batch import Batch, Floats, Ints
 from engine_core.backends.interface import Backend, LowRank, Operand, Tensor, WeightMemory
+from engine_core.backends.pages import Place
+from engine_core.kv_cache.layout import CacheSpec
 from engine_core.models.tensor_sources import DummyTensor
 from engine_core.models.weight_table import WeightTable
 from engine_core.models.weights import Slot
@@ -93,14 +95,14 @@ class Adapters(Protocol):
 class Model(Protocol[Tensor]):
     dtype: str
     weights_digest: str
-    kv_block_bytes: int  # one block of every layer
+    caches: Sequence[CacheSpec]  # what its layers keep of earlier tokens
     weights: WeightTable | None  # if they can be written again
     pooler: Pooler[Tensor] | None  # if it embeds or scores
     adapters: Adapters | None  # with enable_lora
     tower: VisionTower[Tensor] | None  # if it takes images
 
-    def reserve(self, num_blocks: int, max_model_len: int) -> None:
-        """Makes the KV pool. Another call first drops the old pool and every recorded pass."""
+    def reserve(self, places: Sequence[Place], max_model_len: int) -> None:
+        """Takes a place for each of `caches`. It drops the old ones and every recorded pass."""
 
     def forward(self, batch: Batch, extras: Extras[Tensor] | None = None) -> Tensor:
         """Stores the batch's keys and values, and gives the hidden states.

@@ -16,6 +16,7 @@ from engine_core.backends.batch import Batch
 from engine_core.backends.select import create_backend
 from engine_core.models.catalog import open_model
 from engine_core.models.checkpoint import Checkpoint
+from engine_core.models.pool import plain_places
 from engine_core.proto.config import EngineConfig, make_config
 from engine_core.proto.errors import EngineError
 from scripts.harness import new_parser
@@ -30,7 +31,7 @@ def measure(config: EngineConfig, text: str, window: int, most_windows: int | No
     backend = create_backend(config)
     decoder = open_model(checkpoint, config).load(backend)
     blocks = math.ceil(window / backend.block_size)
-    decoder.reserve(blocks, window)
+    decoder.reserve(plain_places(backend, decoder.caches, blocks), window)
 
     losses = []
     windows = token_ids[: len(token_ids) // window * window].reshape(-1, window)

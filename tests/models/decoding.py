@@ -12,7 +12,8 @@ from engine_core.models.catalog import open_model
 from engine_core.models.checkpoint import Checkpoint
 from engine_core.models.interface import Extras, Pooled
 from engine_core.proto.config import make_config
-from tests.backends.batches import Chunk, interleave, make_batch, scattered_tables
+from tests.backends.batches import interleave
+from tests.pools import Pool
 
 
 class Model:
@@ -23,16 +24,28 @@ class Model:
         self.description = open_model(self.checkpoint, config)
         self.backend = create_backend(config)
         self.loaded = self.description.load(self.backend)
-        self.loaded.reserve(64, config.max_model_len or self.description.max_model_len)
+        self.context = config.max_model_len or self.description.max_model_len
+        self.reserve()
+
+    def reserve(self, sequences=4, length=256):
+        self.pool, self._room = (
+            Pool(self.backend, self.loaded.caches, sequences, length),
+            (sequences, length),
+        )
+        self.loaded.reserve(self.pool.places, self.context)
+
+    def _fit(self, lengths):
+        if len(lengths) > self._room[0] or max(lengths) > self._room[1]:
+            self.reserve(len(lengths), max(lengths))
 
     def logits(self, prompts, most_chunk=None, seed=0, slots=None):
         """After every token of every prompt: each prompt whole and alone, or chunked in company."""
         random, lengths = np.random.default_rng(seed), list(map(len, prompts))
-        tables = scattered_tables(lengths, self.backend.block_size, random)
+        self._fit(lengths)
         steps = [[(index, 0, length)] for index, length in enumerate(lengths)]
         results = [[] for _ in prompts]
         for step in interleave(lengths, most_chunk, random) if most_chunk else steps:
-            batch = make_batch(*(Chunk(prompts[i][at:end], at, tables[i]) for i, at, end in step))
+            batch = self.pool.batch([(i, prompts[i][at:end], at) for i, at, end in step])
             hidden = self.loaded.forward(_adapted(batch, slots and [slots[i] for i, _, _ in step]))
             for place, (index, _, _) in enumerate(step):
                 rows = range(*batch.row_starts[place : place + 2])
@@ -41,9 +54,8 @@ class Model:
 
     def pooled(self, prompts, types=None, slots=None, **options):
         """Of whole prompts, in one batch."""
-        random, lengths = np.random.default_rng(0), list(map(len, prompts))
-        tables = scattered_tables(lengths, self.backend.block_size, random)
-        batch = make_batch(*map(Chunk, prompts, [0] * len(prompts), tables))
+        self._fit(list(map(len, prompts)))
+        batch = self.pool.batch([(i, prompt, 0) for i, prompt in enumerate(prompts)])
         extras = types and Extras(token_type_ids=np.fromiter(chain(*types), np.int32))
         hidden = self.loaded.forward(_adapted(batch, slots), extras)
         rows = [range(*ends) for ends in pairwise(batch.row_starts.tolist())]

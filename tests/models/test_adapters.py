@@ -9,7 +9,6 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModel, AutoModelForCausalLM
 
 from engine_core.proto.errors import InvalidRequestError
-from tests.backends.batches import Chunk, make_batch
 from tests.backends.operations import assert_same_bits
 from tests.models.decoding import Model, edit_json, random_prompts, rename, rewrite, weights_of
 from tests.tiny_models import (
@@ -103,16 +102,18 @@ def test_each_row_of_a_mixed_batch_keeps_the_bits_that_it_has_alone(tmp_path, ll
 def test_sparing_the_unread_rows_changes_no_bit_of_what_is_read(tmp_path, family):
     folder = write_tiny_model(tmp_path, family)
     model = adapted(folder, write_tiny_adapter(tmp_path / "adapter", folder))
-    prompts, tables = random_prompts(1, 50, 30), [[0], [1, 2, 3, 4], [5, 6]]
-    ends = [Chunk([9], len(prompt), table) for prompt, table in zip(prompts, tables, strict=True)]
+    prompts = random_prompts(1, 50, 30)
+    ends = [(index, [9], len(prompt)) for index, prompt in enumerate(prompts)]
     read, unread = np.array([0, 48, 49, 50, 80], np.int32), [1, 47, 79]
 
     def logits(chunks, rows, read_rows=None):
         slots = np.array([0, -1, 0], np.int32)
-        batch = dataclasses.replace(make_batch(*chunks), adapter_slots=slots, read_rows=read_rows)
+        batch = dataclasses.replace(
+            model.pool.batch(chunks), adapter_slots=slots, read_rows=read_rows
+        )
         return model.backend.read(model.loaded.logits(model.loaded.forward(batch), rows)).copy()
 
-    chunks = list(map(Chunk, prompts, [0, 0, 0], tables))
+    chunks = [(index, prompt, 0) for index, prompt in enumerate(prompts)]
     spared, spared_next = logits(chunks, [*read, *unread], read), logits(ends, range(3))
     whole, whole_next = logits(chunks, [*read, *unread]), logits(ends, range(3))
     assert_same_bits(spared[:5], whole[:5])

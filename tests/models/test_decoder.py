@@ -13,7 +13,6 @@ from transformers import AutoConfig, AutoModelForCausalLM, Gemma3ForConditionalG
 from engine_core.models.checkpoint import Checkpoint
 from engine_core.models.families import FAMILIES
 from engine_core.models.interface import EncodedImage, Extras
-from tests.backends.batches import Chunk, make_batch
 from tests.backends.operations import assert_same_bits
 from tests.models.decoding import Model, random_prompts, rename, weights_of
 from tests.tiny_models import TINY_FAMILIES, write_tiny_llama, write_tiny_model
@@ -222,7 +221,7 @@ def test_image_rows_replace_embeddings_and_deepstack_adds_to_early_layers(tmp_pa
         model.backend.write(tensor, values)
 
     def run(*images):
-        hidden = model.loaded.forward(make_batch(Chunk(prompt, 0, [0])), Extras(images))
+        hidden = model.loaded.forward(model.pool.batch([(0, prompt, 0)]), Extras(images))
         return model.backend.read(model.loaded.logits(hidden, range(9)))
 
     text = model.logits([prompt])
@@ -234,7 +233,7 @@ def test_image_rows_replace_embeddings_and_deepstack_adds_to_early_layers(tmp_pa
 def test_a_second_pool_replaces_the_first_in_recorded_passes(tmp_path):
     model, prompts = Model(write_tiny_llama(tmp_path)), random_prompts(100)
     before = model.logits(prompts, most_chunk=8)
-    model.loaded.reserve(70, 300)
+    model.reserve(5, 300)
     assert_same_bits(model.logits(prompts, most_chunk=60), before)
 
 
@@ -251,7 +250,7 @@ def test_longrope_keeps_its_short_factors_unless_a_longer_context_is_asked_for(t
 def test_longropes_factors_do_not_follow_the_context_that_the_pool_allows(tmp_path):
     model = Model(write_tiny_llama(tmp_path, **VARIANTS["longrope"]), max_model_len=300)
     before = model.logits(prompts := random_prompts(16))
-    model.loaded.reserve(64, 16)
+    model.loaded.reserve(model.pool.places, 16)
     assert_same_bits(model.logits(prompts), before)
 
 

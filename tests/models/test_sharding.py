@@ -17,6 +17,7 @@ from engine_core.proto.config import make_config
 from engine_core.proto.errors import ConfigError
 from tests.backends.operations import assert_same_bits
 from tests.models.decoding import Model, random_prompts
+from tests.pools import Pool
 from tests.processes import PATIENCE
 from tests.tiny_models import (
     TINY_FAMILIES,
@@ -42,8 +43,15 @@ class Divided(Model):
             gather = partial(self._gather, rank)
             sums = OrderedSums(backend, description.hidden_size, rank, size, gather)
             self.shares.append(description.load_share(backend, sums))
-            self.shares[-1].reserve(64, description.max_model_len)
         self.backend, self.loaded = backends[0], _InStep(self.shares)
+        self._backends, self.context = backends, description.max_model_len
+        self.reserve()
+
+    def reserve(self, sequences=4, length=256):
+        largest = list(map(max, zip(*(share.caches for share in self.shares), strict=True)))
+        for backend, share in zip(self._backends, self.shares, strict=True):
+            self.pool, self._room = Pool(backend, largest, sequences, length), (sequences, length)
+            share.reserve(self.pool.places, self.context)
 
     def _gather(self, rank, part):
         self._parts[rank] = part
@@ -90,8 +98,8 @@ def test_heads_need_not_divide_evenly_and_biases_count_once(tmp_path, heads, kv_
     whole = Model(folder, kv_cache_dtype="float32")
     divided = Divided(folder, size, kv_cache_dtype="float32")
     assert_allclose(divided.logits(PROMPTS), whole.logits(PROMPTS), atol=1e-4)
-    one_head = whole.loaded.kv_block_bytes // kv_heads
-    assert [share.kv_block_bytes // one_head for share in divided.shares] == held
+    one_head = whole.loaded.caches[0].block_bytes // kv_heads
+    assert [share.caches[0].block_bytes // one_head for share in divided.shares] == held
     assert {share.weights_digest for share in divided.shares} == {whole.loaded.weights_digest}
 
 

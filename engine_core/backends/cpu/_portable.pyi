@@ -5,7 +5,8 @@ from typing import Any, NewType, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from engine_core.backends.batch import Floats, Ints, Scores
+from engine_core.backends.batch import Floats, Ints, Scores, StateMoves
+from engine_core.backends.pages import KvPlace
 
 Operation = NewType("Operation", object)
 _Bytes: TypeAlias = NDArray[np.uint8]
@@ -13,8 +14,8 @@ _Bytes: TypeAlias = NDArray[np.uint8]
 _Matrix: TypeAlias = tuple[_Bytes, int, int, int, bool, int]
 _Panels: TypeAlias = tuple[_Bytes, int, int, int]  # memory, format, count, depth
 _Update: TypeAlias = tuple[int, _Panels, _Panels, float]  # first_panel, down, up, scale
-_KvCache: TypeAlias = tuple[_Bytes, int, int, int, int]  # memory, format, blocks, heads, head_dim
-_Batch: TypeAlias = tuple[Ints, Ints, Ints, Ints, Ints, Ints | None, Ints | None]  # its fields
+_KvCache: TypeAlias = tuple[KvPlace, int, int, int]  # place, format, heads, head_dim
+_Batch: TypeAlias = tuple[Ints, Ints, Ints, Ints, Ints, StateMoves | None, Ints | None, Ints | None]
 
 BLOCK_SIZE: int
 

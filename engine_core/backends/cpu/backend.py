@@ -7,6 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import NDArray
 
 from engine_core.backends import host
 from engine_core.backends.batch import (
@@ -30,6 +31,7 @@ from engine_core.backends.interface import (
     MatrixShape,
     Rotation,
 )
+from engine_core.backends.pages import KvPlace
 
 if TYPE_CHECKING:
     from engine_core.backends.cpu._portable import Kernels
@@ -43,11 +45,10 @@ _LARGEST_FLOAT = float(np.finfo(np.float32).max)
 
 class CpuKvCache:
     def __init__(
-        self, launcher: Launcher, num_blocks: int, kv_heads: int, head_dim: int, dtype: str
+        self, launcher: Launcher, place: KvPlace, kv_heads: int, head_dim: int, dtype: str
     ) -> None:
         self._launch, self._kernels = launcher.launch, launcher.kernels
-        size = num_blocks * self._kernels.kv_block_bytes(FORMATS[dtype], kv_heads, head_dim)
-        self._pages = (reserve(size), FORMATS[dtype], num_blocks, kv_heads, head_dim)
+        self._pages = (place, FORMATS[dtype], kv_heads, head_dim)
 
     def rope_and_store(
         self,
@@ -118,8 +119,13 @@ class CpuBackend:
     def kv_block_bytes(self, kv_heads: int, head_dim: int) -> int:
         return self._kernels.kv_block_bytes(FORMATS[self.kv_cache_dtype], kv_heads, head_dim)
 
-    def new_kv_cache(self, num_blocks: int, kv_heads: int, head_dim: int) -> CpuKvCache:
-        return CpuKvCache(self._launcher, num_blocks, kv_heads, head_dim, self.kv_cache_dtype)
+    def new_pages(self, count: int, page_bytes: int) -> NDArray[np.uint8]:
+        return reserve(count * page_bytes).reshape(count, page_bytes)
+
+    def new_kv_cache(self, place: KvPlace | int, kv_heads: int, head_dim: int) -> CpuKvCache:
+        if isinstance(place, int):
+            place = KvPlace(self.new_pages(place, self.kv_block_bytes(kv_heads, head_dim)))
+        return CpuKvCache(self._launcher, place, kv_heads, head_dim, self.kv_cache_dtype)
 
     def rms_norm(
         self, x: Floats, gain: Floats, epsilon: float, out: Floats, *, accumulate: bool = False

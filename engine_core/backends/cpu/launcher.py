@@ -52,7 +52,7 @@ class Launcher:
             self.kernels.run(operations)
             return
         rows = (resolve_picked(batch.token_ids, self.picks), batch.positions, batch.row_starts)
-        blocks = (batch.block_ids, batch.block_starts)
+        blocks = (batch.block_ids, batch.block_starts, batch.states)
         self.kernels.run(operations, (*rows, *blocks, batch.adapter_slots, batch.rope_positions))
 
 

@@ -59,6 +59,7 @@ def _choose_tile(group: int, head_dim: int, dtype: torch.dtype, shared_memory: i
 def attend(
     staging: Staging,
     batch: Batch,
+    table: int,
     qkv: Tensor,
     keys: Tensor,
     values: Tensor,
@@ -74,14 +75,15 @@ def attend(
     division = Division(
         tile.rows // tile.heads, tile.keys, attention.window, attention.causal, lanes
     )
-    plan = staging.table(plan_attention, batch, division)
+    plan = staging.table(plan_attention, batch, division, table)
     parts = device.allocate((MOST_PARTS, heads, tile.dim), torch.float32)
     part_scales = device.allocate((MOST_PARTS, heads, 2), torch.float32)
     shape = {"HEADS": heads, "HEAD_DIM": head_dim, "DIM": tile.dim, "OUT_STRIDE": out.stride(0)}
     _attend(
         device, (groups, min(max(len(qkv), lanes), _MOST_PROGRAMS)),
         plan, qkv, keys, values, out, parts, part_scales,
-        KV_HEADS=kv_heads, BLOCK=block_size, QKV_STRIDE=qkv.stride(0),
+        KV_HEADS=kv_heads, BLOCK=block_size, BLOCK_STRIDE=keys.stride(0),
+        QKV_STRIDE=qkv.stride(0),
         SCALE=float(attention.scale), SOFTCAP=attention.softcap, WINDOW=attention.window,
         CAUSAL=attention.causal, TILE_ROWS=tile.rows, TILE_KEYS=tile.keys, TILE_HEADS=tile.heads,
         num_warps=tile.warps, num_stages=tile.stages, **shape,
@@ -113,7 +115,7 @@ def _empty_softmax(ROWS: tl.constexpr, DIM: tl.constexpr) -> tuple[tl.tensor, tl
 def _softmax(
     queries: tl.tensor, positions: tl.tensor, keys: tl.tensor, values: tl.tensor, table: tl.tensor,
     begin: tl.tensor, end: tl.tensor,
-    KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK: tl.constexpr, SCALE: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK: tl.constexpr, SCALE: tl.constexpr,
     SOFTCAP: tl.constexpr, WINDOW: tl.constexpr, CAUSAL: tl.constexpr, TILE_KEYS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     """One loop runs through all the segments, so that loads stay in flight across their ends."""
@@ -123,7 +125,7 @@ def _softmax(
     earlier = _empty_softmax(queries.shape[0], queries.shape[1])  # the segments before this one
     for first in range(begin, end, TILE_KEYS):
         block = tl.load(table + first // BLOCK).to(tl.int64)
-        start = (block * (KV_HEADS * BLOCK) + first % BLOCK // TILE_KEYS * TILE_KEYS) * HEAD_DIM
+        start = block * BLOCK_STRIDE + first % BLOCK // TILE_KEYS * (TILE_KEYS * HEAD_DIM)
         written = (columns < end - first)[:, None] & (dims < HEAD_DIM)[None, :]
         stored = tl.load(keys + start + places, mask=written, other=0)
         scores = tl.dot(queries, tl.trans(stored), input_precision="ieee")
@@ -155,7 +157,8 @@ def _attend(
     plan: tl.tensor, qkv: tl.tensor, keys: tl.tensor, values: tl.tensor, out: tl.tensor,
     parts: tl.tensor, part_scales: tl.tensor,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, DIM: tl.constexpr,
-    BLOCK: tl.constexpr, QKV_STRIDE: tl.constexpr, OUT_STRIDE: tl.constexpr,
+    BLOCK: tl.constexpr, BLOCK_STRIDE: tl.constexpr, QKV_STRIDE: tl.constexpr,
+    OUT_STRIDE: tl.constexpr,
     SCALE: tl.constexpr, SOFTCAP: tl.constexpr, WINDOW: tl.constexpr, CAUSAL: tl.constexpr,
     TILE_ROWS: tl.constexpr, TILE_KEYS: tl.constexpr, TILE_HEADS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -176,7 +179,7 @@ def _attend(
 
         peak, mass, total = _softmax(
             queries, positions, keys + own, values + own, table, begin, end,
-            KV_HEADS, HEAD_DIM, BLOCK, SCALE, SOFTCAP, WINDOW, CAUSAL, TILE_KEYS,
+            BLOCK_STRIDE, HEAD_DIM, BLOCK, SCALE, SOFTCAP, WINDOW, CAUSAL, TILE_KEYS,
         )  # fmt: skip
         parts_per_row = tl.load(task + 7)
         if parts_per_row == 0:

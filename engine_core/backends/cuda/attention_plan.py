@@ -30,17 +30,19 @@ class Division(NamedTuple):
     lanes: int  # how many tasks the GPU runs at once
 
 
-def plan_attention(batch: Batch, division: Division) -> Ints:
+def plan_attention(batch: Batch, division: Division, table: int = 0) -> Ints:
     """The header, the tasks, the merges and the block tables, end to end."""
-    tasks, merges = _split(_whole_tasks(batch, division), division.lanes)
+    starts, following = batch.table_starts(table), batch.table_starts(table + 1)
+    blocks = batch.block_ids[starts[0] : following[0] if len(following) else None]
+    tasks, merges = _split(_whole_tasks(batch, starts - starts[0], division), division.lanes)
     tasks = tasks[np.argsort(tasks[:, 4] - tasks[:, 5], kind="stable")]  # the longest start first
     merges_at = HEADER + tasks.size
     tasks[:, 3] += merges_at + merges.size
     header = [len(tasks), len(merges), merges_at, 0]
-    return np.concatenate([header, tasks.ravel(), merges.ravel(), batch.block_ids], dtype=np.int32)
+    return np.concatenate([header, tasks.ravel(), merges.ravel(), blocks], dtype=np.int32)
 
 
-def _whole_tasks(batch: Batch, division: Division) -> Ints:
+def _whole_tasks(batch: Batch, tables: Ints, division: Division) -> Ints:
     starts, ends = batch.row_starts[:-1], batch.row_starts[1:]
     owners, within = _spread(-((starts - ends) // division.queries))
     first_rows = starts[owners] + within * division.queries
@@ -48,7 +50,7 @@ def _whole_tasks(batch: Batch, division: Division) -> Ints:
     positions = batch.positions[first_rows]
     tasks = np.zeros((len(owners), TASK_FIELDS), np.int32)
     tasks[:, 0], tasks[:, 1], tasks[:, 2] = first_rows, rows, positions
-    tasks[:, 3] = batch.block_starts[owners]
+    tasks[:, 3] = tables[owners]
     if division.window:
         oldest = np.maximum(positions - division.window + 1, 0)
         tasks[:, 4] = oldest // division.keys * division.keys

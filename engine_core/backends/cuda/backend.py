@@ -18,6 +18,7 @@ from engine_core.backends.cuda.kv_cache import BLOCK_SIZE, AttentionUse, CudaKvC
 from engine_core.backends.cuda.linear import CudaMatrix, LinearLayers
 from engine_core.backends.cuda.staging import Recording, Staging
 from engine_core.backends.interface import DTYPES, ExpertsShape, Forward, MatrixShape
+from engine_core.backends.pages import KvPlace
 from engine_core.backends.torch_memory import TorchMemory
 
 KERNEL_REVISION = 2
@@ -88,11 +89,15 @@ class CudaBackend:
     def kv_block_bytes(self, kv_heads: int, head_dim: int) -> int:
         return 2 * BLOCK_SIZE * kv_heads * head_dim * DTYPES[self.kv_cache_dtype].itemsize
 
-    def new_kv_cache(self, num_blocks: int, kv_heads: int, head_dim: int) -> CudaKvCache:
+    def new_pages(self, count: int, page_bytes: int) -> Tensor:
         dtype = _torch_dtype(self.kv_cache_dtype)
-        return CudaKvCache(
-            self._staging, num_blocks, kv_heads, head_dim, dtype, self.attention_uses
-        )
+        return self.device.allocate((count, page_bytes // dtype.itemsize), dtype).view(torch.uint8)
+
+    def new_kv_cache(self, place: KvPlace | int, kv_heads: int, head_dim: int) -> CudaKvCache:
+        if isinstance(place, int):
+            place = KvPlace(self.new_pages(place, self.kv_block_bytes(kv_heads, head_dim)))
+        dtype = _torch_dtype(self.kv_cache_dtype)
+        return CudaKvCache(self._staging, place, kv_heads, head_dim, dtype, self.attention_uses)
 
     def rms_norm(
         self, x: Tensor, gain: Tensor, epsilon: float, out: Tensor, *, accumulate: bool = False

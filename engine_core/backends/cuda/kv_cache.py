@@ -17,6 +17,8 @@ from engine_core.backends.cuda.device import ceil_div, power_of_two
 from engine_core.backends.cuda.language import Kernel, fits, narrowed
 from engine_core.backends.cuda.staging import Staging
 from engine_core.backends.interface import Attention, HeadNorm, Rotation
+from engine_core.backends.pages import KvPlace
+from engine_core.backends.torch_memory import kv_blocks
 
 BLOCK_SIZE = 64
 """A tile of keys lies within one block, so it is one contiguous read."""
@@ -38,15 +40,15 @@ class CudaKvCache:
     def __init__(
         self,
         staging: Staging,
-        num_blocks: int,
+        place: KvPlace,
         kv_heads: int,
         head_dim: int,
         dtype: torch.dtype,
         uses: set[AttentionUse],
     ) -> None:
-        self._staging, self._uses = staging, uses
-        shape = num_blocks, kv_heads, BLOCK_SIZE, head_dim
-        self._keys, self._values = staging.device.allocate((2, *shape), dtype)
+        self._staging, self._uses, self._table = staging, uses, place.table
+        shape = 2, kv_heads, BLOCK_SIZE, head_dim
+        self._keys, self._values = kv_blocks(place, shape, dtype).unbind(1)
 
     def rope_and_store(
         self,
@@ -64,10 +66,10 @@ class CudaKvCache:
         tile_rows = min(ceil_div(2048, dim), 64)
         _rope_and_store(
             staging.device, (ceil_div(len(qkv), tile_rows), heads + kv_heads),
-            staging.table(_place_table, batch), qkv, self._keys, self._values,
+            staging.table(_place_table, batch, self._table), qkv, self._keys, self._values,
             table, axes, *gains, float(norm.epsilon if norm else 0),
             HEADS=heads, KV_HEADS=kv_heads, HEAD_DIM=head_dim, DIM=dim, TILE_ROWS=tile_rows,
-            BLOCK=BLOCK_SIZE, QKV_STRIDE=qkv.stride(0),
+            BLOCK=BLOCK_SIZE, BLOCK_STRIDE=self._keys.stride(0), QKV_STRIDE=qkv.stride(0),
             HALF=0 if table is None else table.shape[1] // 2,
             TABLE_STRIDE=0 if table is None else table.stride(0), num_warps=8,
         )  # fmt: skip
@@ -76,15 +78,15 @@ class CudaKvCache:
         _, kv_heads, _, head_dim = self._keys.shape
         heads = out.shape[1] // head_dim
         self._uses.add(AttentionUse(heads, kv_heads, head_dim, attention, qkv.dtype))
-        attend(self._staging, batch, qkv, self._keys, self._values, attention, out)
+        attend(self._staging, batch, self._table, qkv, self._keys, self._values, attention, out)
 
 
-def _place_table(batch: Batch) -> Ints:
+def _place_table(batch: Batch, block_table: int) -> Ints:
     """How many rows follow, and for each its block, its position and its three rope positions."""
     positions = batch.positions
     table = np.empty(1 + _PLACE_FIELDS.value * len(positions), np.int32)
     table[0], places = len(positions), table[1:].reshape(len(positions), _PLACE_FIELDS.value)
-    tables = batch.block_starts.repeat(np.diff(batch.row_starts))
+    tables = batch.table_starts(block_table).repeat(np.diff(batch.row_starts))
     places[:, 0], places[:, 1] = batch.block_ids[tables + positions // BLOCK_SIZE], positions
     places[:, 2:] = positions[:, None] if batch.rope_positions is None else batch.rope_positions
     return table
@@ -96,7 +98,7 @@ def _rope_and_store(
     table: tl.tensor, axes: tl.tensor, query_gain: tl.tensor, key_gain: tl.tensor, epsilon: float,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, DIM: tl.constexpr,
     TILE_ROWS: tl.constexpr, BLOCK: tl.constexpr, QKV_STRIDE: tl.constexpr, HALF: tl.constexpr,
-    TABLE_STRIDE: tl.constexpr,
+    TABLE_STRIDE: tl.constexpr, BLOCK_STRIDE: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program takes one head of a few tokens. That of a key also stores the value."""
     rows = tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS)[:, None]
@@ -127,8 +129,8 @@ def _rope_and_store(
     tl.store(own, x.to(qkv.dtype.element_ty), inside)
 
     if is_key:
-        kv_head = block.to(tl.int64) * KV_HEADS + head - HEADS
-        slots = (kv_head * BLOCK + position % BLOCK) * HEAD_DIM + dims
+        within = ((head - HEADS) * BLOCK + position % BLOCK) * HEAD_DIM + dims
+        slots = block.to(tl.int64) * BLOCK_STRIDE + within
         sound = fits(value, values.dtype.element_ty)
         tl.store(keys + slots, narrowed(tl.where(sound, x, value), keys.dtype.element_ty), inside)
         tl.store(values + slots, tl.where(sound, value, 0).to(values.dtype.element_ty), inside)

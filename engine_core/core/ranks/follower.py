@@ -7,9 +7,11 @@ from typing import Any, NamedTuple, NoReturn
 
 from engine_core.backends.batch import Batch, Floats
 from engine_core.backends.interface import HostArray
+from engine_core.backends.pages import Place
 from engine_core.backends.select import create_backend
 from engine_core.core.ranks.sums import OrderedSums, ProcessGroup
 from engine_core.core.ranks.team import FROZEN_SECONDS
+from engine_core.kv_cache.layout import CacheSpec
 from engine_core.models.catalog import open_model
 from engine_core.models.checkpoint import Checkpoint
 from engine_core.models.interface import Adapter, EncodedImage, Extras
@@ -17,7 +19,7 @@ from engine_core.proto.config import EngineConfig
 
 
 class Share(NamedTuple):
-    kv_block_bytes: int
+    caches: Sequence[CacheSpec]
     kernel_version: str
 
 
@@ -34,7 +36,7 @@ class Follower:
         sums = OrderedSums(backend, description.hidden_size, self.rank, size, self._group.gather)
         assert description.load_share
         self._model = description.load_share(backend, sums)
-        return Share(self._model.kv_block_bytes, backend.kernel_version)
+        return Share(self._model.caches, backend.kernel_version)
 
     def join(self) -> None:
         self._group.join(self._backend)
@@ -42,8 +44,13 @@ class Follower:
     def free_memory(self) -> int:
         return self._backend.free_memory()
 
-    def reserve(self, num_blocks: int, max_model_len: int) -> None:
-        self._model.reserve(num_blocks, max_model_len)
+    def reserve(
+        self, shapes: dict[int, tuple[int, int]], places: Sequence[Place], max_model_len: int
+    ) -> None:
+        """Each place has a key of `shapes` for its memory."""
+        memories = {key: self._backend.new_pages(*shape) for key, shape in shapes.items()}
+        own = [place._replace(memory=memories[place.memory]) for place in places]
+        self._model.reserve(own, max_model_len)
 
     def forward(self, batch: Batch, images: Sequence[tuple[range, list[Floats]]]) -> None:
         """An image comes as its embeddings, and then its features for the early layers."""

@@ -14,8 +14,10 @@ import numpy as np
 
 from engine_core.backends.batch import Batch
 from engine_core.backends.interface import Backend, HostArray
+from engine_core.backends.pages import Place
 from engine_core.backends.select import place_ranks
 from engine_core.core.ranks.team import Abandon, Team
+from engine_core.kv_cache.layout import CacheSpec
 from engine_core.models.checkpoint import Checkpoint
 from engine_core.models.interface import Adapter, Adapters, Extras, Model, ModelDescription
 from engine_core.models.weight_table import WeightTable
@@ -53,18 +55,19 @@ def load_on_ranks(
         )
     with team.asked("join"):
         group.join(backend)
-    return LeadingModel(own, backend, team, max(each.kv_block_bytes for each in (own, *shares)))
+    largest = map(max, zip(own.caches, *(share.caches for share in shares), strict=True))
+    return LeadingModel(own, backend, team, list(largest))
 
 
 class LeadingModel:
     """The pool is sized for the rank with the largest blocks, and for that with the least room."""
 
     def __init__(
-        self, own: Model[Any], backend: Backend[Any], team: Team, kv_block_bytes: int
+        self, own: Model[Any], backend: Backend[Any], team: Team, caches: Sequence[CacheSpec]
     ) -> None:
         self._own, self._backend, self._team = own, backend, team
         self.dtype, self.weights_digest = own.dtype, own.weights_digest
-        self.kv_block_bytes, self.pooler, self.tower = kv_block_bytes, own.pooler, own.tower
+        self.caches, self.pooler, self.tower = caches, own.pooler, own.tower
         self.adapters: Adapters | None = own.adapters and _EveryRanksAdapters(own.adapters, team)
         self.weights = own.weights and self._every_ranks(own.weights)
         self.others_memory = _OthersMemory(team)
@@ -74,9 +77,11 @@ class LeadingModel:
             own = self._backend.free_memory()
         return min([own, *others])
 
-    def reserve(self, num_blocks: int, max_model_len: int) -> None:
-        with self._team.asked("reserve", num_blocks, max_model_len):
-            self._own.reserve(num_blocks, max_model_len)
+    def reserve(self, places: Sequence[Place], max_model_len: int) -> None:
+        shapes = {id(place.memory): tuple(place.memory.shape) for place in places}
+        outlines = [place._replace(memory=id(place.memory)) for place in places]
+        with self._team.asked("reserve", shapes, outlines, max_model_len):
+            self._own.reserve(places, max_model_len)
 
     def forward(self, batch: Batch, extras: Extras[Any] | None = None) -> Any:
         images = [

@@ -4,7 +4,7 @@ A survey pass first learns what each attention call asks for. It reads the windo
 that eager attention would apply, since some models tell their attention function nothing of it.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -15,6 +15,8 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 
 from engine_core.backends.batch import Batch
 from engine_core.backends.interface import Attention, KvCache
+from engine_core.backends.pages import KvPlace, Place
+from engine_core.kv_cache.layout import CacheSpec, KvSpec
 from engine_core.models.torch_bridge import Bridge
 
 _SURVEY, _PAGED = "engine_core_survey", "engine_core_paged"
@@ -69,12 +71,16 @@ class PagedAttention:
         if not self._layers:
             raise UnsupportedError("it never calls transformers' attention interface")
         _install(model, _PAGED, self._attend)
-        self.block_bytes = sum(bridge.backend.kv_block_bytes(*each[:2]) for each in self._layers)
+        self.specs: Sequence[CacheSpec] = [
+            KvSpec(bridge.backend.kv_block_bytes(kv_heads, head_dim), kv_heads, attention.window)
+            for kv_heads, head_dim, attention in self._layers
+        ]
 
-    def reserve(self, num_blocks: int) -> None:
+    def reserve(self, places: Sequence[Place]) -> None:
         self._caches.clear()
-        new_cache = self._bridge.backend.new_kv_cache
-        self._caches += (new_cache(num_blocks, *each[:2]) for each in self._layers)
+        for place, layer in zip(places, self._layers, strict=True):
+            assert isinstance(place, KvPlace)
+            self._caches.append(self._bridge.backend.new_kv_cache(place, *layer[:2]))
 
     @contextmanager
     def over(self, batch: Batch) -> Iterator[None]:

@@ -15,6 +15,7 @@ from transformers import PreTrainedModel
 
 from engine_core.backends.batch import Batch
 from engine_core.backends.interface import MatrixShape
+from engine_core.backends.pages import Place
 from engine_core.models.interface import Extras
 from engine_core.models.torch_bridge import Bridge
 from engine_core.models.transformers_impl.attention import PagedAttention
@@ -45,7 +46,7 @@ class TransformersModel:
         self._attention = PagedAttention(model, bridge, max_model_len)
         for hook in hooks:
             hook.remove()
-        self.kv_block_bytes = self._attention.block_bytes
+        self.caches = self._attention.specs
         # From now on the body is called directly, and the model alone is the head.
         body, output = finished[-1]
         self._body, self._body_output = body.forward, copy.copy(output)
@@ -57,8 +58,8 @@ class TransformersModel:
         ids = np.arange(vocab_size, dtype=np.float32)
         self._ids.write(0, ids.repeat(_ID_WIDTH).reshape(-1, _ID_WIDTH))
 
-    def reserve(self, num_blocks: int, max_model_len: int) -> None:
-        self._attention.reserve(num_blocks)
+    def reserve(self, places: Sequence[Place], max_model_len: int) -> None:
+        self._attention.reserve(places)
 
     def forward(self, batch: Batch, extras: Extras[Any] | None = None) -> Tensor:
         bridge = self._bridge

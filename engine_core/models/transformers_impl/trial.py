@@ -13,6 +13,7 @@ from torch.utils.dlpack import from_dlpack
 from transformers import PreTrainedModel
 
 from engine_core.backends.batch import Batch, Ints
+from engine_core.models.pool import plain_places
 from engine_core.models.torch_bridge import Bridge
 from engine_core.models.transformers_impl.attention import UnsupportedError
 from engine_core.models.transformers_impl.model import TransformersModel
@@ -35,7 +36,7 @@ class Trial:
     def judge(self, model: TransformersModel) -> None:
         backend = self._bridge.backend
         blocks = -(-self._edges[-1] // backend.block_size)
-        model.reserve(_SEQUENCES * blocks, self._edges[-1])
+        model.reserve(plain_places(backend, model.caches, _SEQUENCES * blocks), self._edges[-1])
         chunks = []
         for start, end in pairwise(self._edges):
             batch = self._batch(start, end, blocks)

@@ -129,7 +129,8 @@ def test_longrope_is_short_unless_a_longer_context_is_asked_for(tmp_path, kind):
     assert default == short != long
 
     # A pool that caps the context at the original length does not bring back the short factors.
-    capped = {"max_model_len": 128, "kv_cache_memory_bytes": 5 * models[0].loaded.kv_block_bytes}
+    block_bytes = sum(each.block_bytes for each in models[0].loaded.caches)
+    capped = {"max_model_len": 128, "kv_cache_memory_bytes": 5 * block_bytes}
     assert worst_difference(always_long, run(folder, **capped)) < 1e-3
 
 

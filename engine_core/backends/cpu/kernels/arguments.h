@@ -96,13 +96,29 @@ class Arrays {
     return panels;
   }
 
-  // From (memory, format, blocks, heads, head_dim).
+  // From (KvPlace, format, heads, head_dim).
   KvCache kv_cache(PyObject* tuple) {
-    PyObject* memory;
-    int format, blocks, heads, head_dim;
-    parse(tuple, "Oiiii", &memory, &format, &blocks, &heads, &head_dim);
-    KvCache cache = describe_kv_cache(format, blocks, heads, head_dim);
-    cache.data = bytes(memory, kv_block_bytes(cache) * blocks);
+    PyObject* place;
+    int format, heads, head_dim;
+    parse(tuple, "Oiii", &place, &format, &heads, &head_dim);
+    return placed(describe_kv_cache(format, 1, heads, head_dim), place);
+  }
+
+  // From a StatePlace.
+  StateCache state_cache(PyObject* place) {
+    PyObject *memory, *pieces;
+    int floats;
+    parse(place, "OOi", &memory, &pieces, &floats);
+    StateCache cache{table<std::byte>(memory), table<const int32_t>(pieces), 0, floats, 0};
+    require(cache.spots.width == 2 && floats > 0 && cache.memory.width % 4 == 0,
+            "a state has an impossible shape");
+    for (; cache.pieces < cache.spots.rows; ++cache.pieces) {
+      const int page = cache.spots[cache.pieces][0], offset = cache.spots[cache.pieces][1];
+      require(page >= 0 && offset >= 0 && offset % 4 == 0 &&
+                  offset + 4 * int64_t(floats) <= cache.memory.width,
+              "a state does not fit its pages");
+      cache.last_page = std::max(cache.last_page, page);
+    }
     return cache;
   }
 
@@ -121,6 +137,22 @@ class Arrays {
   }
 
  private:
+  KvCache placed(KvCache cache, PyObject* place) {
+    PyObject *memory, *start;
+    parse(place, "OiO", &memory, &cache.table, &start);
+    const auto pages = table<std::byte>(memory);
+    cache.shelved = start == Py_None;
+    const long offset = cache.shelved ? 0 : PyLong_AsLong(start);
+    if (PyErr_Occurred()) throw PythonError{};
+    require(cache.table >= 0 && offset >= 0 && offset % 4 == 0 && pages.width % 4 == 0 &&
+                offset + kv_block_bytes(cache) <= size_t(pages.width),
+            "a KV cache does not fit its pages");
+    cache.data = pages.data + offset;
+    cache.blocks = pages.rows;
+    cache.block_stride = pages.width;
+    return cache;
+  }
+
   const Py_buffer& hold(PyObject* array, int flags) {
     if (PyObject_GetBuffer(array, &views_.emplace_back(), flags) < 0) throw PythonError{};
     return views_.back();
@@ -137,33 +169,75 @@ class Arrays {
 
 // A batch whose structure is sound, with the highest indices in it for each operation to check.
 struct CheckedBatch : Batch {
-  uint32_t last_token_id = 0, last_position = 0, last_rope_position = 0, last_block = 0;
+  uint32_t last_token_id = 0, last_position = 0, last_rope_position = 0;
 
   CheckedBatch() : Batch{} {}
 
   // From Batch's fields, in order.
   CheckedBatch(Arrays& arrays, PyObject* tuple) : Batch{} {
-    PyObject* fields[7];
-    parse(tuple, "OOOOOOO", fields, fields + 1, fields + 2, fields + 3, fields + 4, fields + 5,
-          fields + 6);
+    PyObject *fields[7], *moves;
+    parse(tuple, "OOOOOOOO", fields, fields + 1, fields + 2, fields + 3, fields + 4, &moves,
+          fields + 5, fields + 6);
     const auto tokens = arrays.table<const int32_t>(fields[0]);
     const auto blocks = arrays.table<const int32_t>(fields[3]);
     const auto tables = arrays.table<const int32_t>(fields[4]);
-    require(tokens.rows == 1 && blocks.rows == 1 && tables.rows == 1, "a batch holds only vectors");
+    const auto starts = arrays.table<const int32_t>(fields[2]);
+    require(tokens.rows == 1 && blocks.rows == 1 && tables.rows == 1 && starts.rows == 1,
+            "a batch holds only vectors");
     rows = tokens.width;
-    sequences = tables.width;
+    sequences = starts.width - 1;
+    require(sequences >= 0 && tables.width % std::max(sequences, 1) == 0,
+            "every sequence needs the same tables");
+    block_count_ = blocks.width;
+    last_blocks_.assign(sequences ? tables.width / sequences : 0, kUnchecked);
     token_ids = tokens.data;
     positions = arrays.vector<const int32_t>(fields[1], rows);
-    row_starts = arrays.vector<const int32_t>(fields[2], sequences + 1);
+    row_starts = starts.data;
     block_ids = blocks.data;
     block_starts = tables.data;
     require(row_starts[0] == 0 && row_starts[sequences] == rows, "row_starts must span the rows");
-    for (int sequence = 0; sequence < sequences; ++sequence) check(sequence, blocks.width);
+    for (int sequence = 0; sequence < sequences; ++sequence) check(sequence);
+    if (moves != Py_None) check_moves(arrays, moves);
     adapter_slots = arrays.optional_vector<const int32_t>(fields[5], sequences);
     if (fields[6] != Py_None) check_rope_positions(arrays.table<const int32_t>(fields[6]));
   }
 
+  // With the block table of this cache alone.
+  Batch for_cache(const KvCache& cache) const {
+    Batch own = *this;
+    if (!sequences) return own;
+    require(size_t(cache.table) < last_blocks_.size(), "the batch lacks a block table");
+    own.block_starts += size_t(cache.table) * sequences;
+    int64_t& last = last_blocks_[cache.table];
+    if (last == kUnchecked) last = last_block(own.block_starts);
+    require(last < cache.blocks, "a block id is out of range");
+    return own;
+  }
+
+  void check_states(const StateCache& cache) const {
+    require(state_reads, "the batch has no states");
+    require(cache.last_page < state_pages.width && last_state_page_ < uint32_t(cache.memory.rows),
+            "a state's page is out of range");
+  }
+
  private:
+  static constexpr int64_t kUnchecked = -1;
+
+  void check_moves(Arrays& arrays, PyObject* tuple) {
+    PyObject *pages, *reads, *writes;
+    parse(tuple, "OOO", &pages, &reads, &writes);
+    state_pages = arrays.table<const int32_t>(pages);
+    state_reads = arrays.vector<const int32_t>(reads, sequences);
+    state_writes = arrays.vector<const int32_t>(writes, rows);
+    const auto known = [&](int slot) { return slot >= -1 && slot < state_pages.rows; };
+    require(std::all_of(state_reads, state_reads + sequences, known) &&
+                std::all_of(state_writes, state_writes + rows, known),
+            "a state's slot is out of range");
+    for (const int32_t* page = state_pages[0]; page < state_pages[state_pages.rows]; ++page) {
+      last_state_page_ = std::max(last_state_page_, uint32_t(*page));
+    }
+  }
+
   // The maxima are unsigned, so that a negative index is a huge one.
   void check_rope_positions(Table<const int32_t> table) {
     require(table.rows == rows && table.width == kRopeAxes, "rope_positions has the wrong shape");
@@ -173,7 +247,7 @@ struct CheckedBatch : Batch {
     }
   }
 
-  void check(int sequence, int block_count) {
+  void check(int sequence) {
     const int first = row_starts[sequence], end = row_starts[sequence + 1];
     require(first < end && end <= rows, "every sequence needs a row");
     require(positions[first] >= 0, "a position is negative");
@@ -183,9 +257,20 @@ struct CheckedBatch : Batch {
       last_token_id = std::max(last_token_id, uint32_t(token_ids[row]));
     }
     last_position = std::max(last_position, uint32_t(positions[end - 1]));
-    const int table = block_starts[sequence], used = positions[end - 1] / kBlockSize + 1;
-    require(table >= 0 && used <= block_count - table, "a block table is too short");
-    for (int i = 0; i < used; ++i)
-      last_block = std::max(last_block, uint32_t(block_ids[table + i]));
   }
+
+  uint32_t last_block(const int32_t* starts) const {
+    uint32_t last = 0;
+    for (int sequence = 0; sequence < sequences; ++sequence) {
+      const int table = starts[sequence];
+      const int used = positions[row_starts[sequence + 1] - 1] / kBlockSize + 1;
+      require(table >= 0 && used <= block_count_ - table, "a block table is too short");
+      for (int i = 0; i < used; ++i) last = std::max(last, uint32_t(block_ids[table + i]));
+    }
+    return last;
+  }
+
+  int block_count_ = 0;
+  uint32_t last_state_page_ = 0;
+  mutable std::vector<int64_t> last_blocks_;  // by table, found when it is first used
 };

@@ -133,11 +133,6 @@ inline int query_width(const KvCache& cache, Rows qkv) {
   return qkv.width - 2 * kv_width;
 }
 
-inline void check_batch(const KvCache& cache, const CheckedBatch& batch, Rows qkv) {
-  check_rows(batch, qkv);
-  require(batch.last_block < uint32_t(cache.blocks), "a block id is out of range");
-}
-
 // From None or (table, axes).
 inline Rotation parse_rotation(Arrays& arrays, PyObject* tuple, int head_dim) {
   if (tuple == Py_None) return {};
@@ -170,12 +165,13 @@ inline auto bind_rope_and_store(Arrays& arrays, PyObject* args) {
   const Rows qkv = arrays.table<float>(input);
   query_width(cache, qkv);
   return [=](Pool& pool, const CheckedBatch& batch) {
-    check_batch(cache, batch, qkv);
+    check_rows(batch, qkv);
+    const Batch own = batch.for_cache(cache);
     const bool by_axis = rotation.axes && batch.rope_positions;
     const uint32_t last = by_axis ? batch.last_rope_position : batch.last_position;
     require(rotation.table.width == 0 || last < uint32_t(rotation.table.rows),
             "a position is out of range");
-    rope_and_store(pool, cache, batch, rotation, norm, qkv);
+    rope_and_store(pool, cache, own, rotation, norm, qkv);
   };
 }
 
@@ -190,8 +186,8 @@ inline auto bind_attend(Arrays& arrays, PyObject* args) {
   require(scale > 0 && window >= 0 && softcap >= 0, "the scale, window and cap must be positive");
   require(causal || window == 0, "only causal attention has a window");
   return [=](Pool& pool, const CheckedBatch& batch) {
-    check_batch(cache, batch, qkv);
-    attend(pool, cache, batch, qkv, {scale, window, softcap, bool(causal)}, out);
+    check_rows(batch, qkv);
+    attend(pool, cache, batch.for_cache(cache), qkv, {scale, window, softcap, bool(causal)}, out);
   };
 }
 

@@ -75,11 +75,14 @@ struct Attention {
   bool causal;
 };
 
-// One layer's keys and values.
+// One layer's keys and values. See KvPlace in pages.py.
 struct KvCache {
   std::byte* data;
   Format format;
   int blocks, heads, head_dim;
+  size_t block_stride = 0;  // in bytes
+  int table = 0;
+  bool shelved = false;
 };
 
 // See Batch in batch.py.
@@ -87,6 +90,20 @@ struct Batch {
   const int32_t *token_ids, *positions, *row_starts, *block_ids, *block_starts;
   const int32_t *adapter_slots, *rope_positions;  // either may be null
   int rows, sequences;
+  Table<const int32_t> state_pages;  // these three are StateMoves, or null
+  const int32_t *state_reads, *state_writes;
+};
+
+// One layer's state, in independent pieces. See StatePlace in pages.py.
+struct StateCache {
+  Table<std::byte> memory;
+  Table<const int32_t> spots;
+  int pieces, floats, last_page;
+
+  float* piece(const Batch& batch, int slot, int index) const {
+    const int32_t* const spot = spots[index];
+    return reinterpret_cast<float*>(memory[batch.state_pages[slot][spot[0]]] + spot[1]);
+  }
 };
 
 // What a linear layer does with its products. With a batch, its sequences get their adapters.

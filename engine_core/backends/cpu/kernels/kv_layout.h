@@ -5,6 +5,7 @@
 //
 // Consecutive blocks make a shelf, in which each head's pages lie end to end. A prompt mostly gets
 // consecutive blocks, so attention reads long stretches, which a processor prefetches far better.
+// There are no shelves where layers of other shapes share the memory.
 #pragma once
 
 #include "kernels.h"
@@ -25,10 +26,9 @@ struct Pages : KvCache {
         page_size(values_offset + kBlockSize * value_stride) {}
 
   Element* page(int block, int head) const {
-    const int first = block / kShelfBlocks * kShelfBlocks;
-    const int shelved = std::min(kShelfBlocks, blocks - first);
-    const size_t index = size_t(first) * heads + head * shelved + (block - first);
-    return reinterpret_cast<Element*>(data) + index * page_size;
+    const int shelf = shelved ? kShelfBlocks : 1, first = block & -shelf;
+    const size_t index = head * std::min(shelf, blocks - first) + (block - first);
+    return reinterpret_cast<Element*>(data + first * block_stride) + index * page_size;
   }
 };
 
