@@ -45,6 +45,9 @@ class Batch:
     # The only rows whose hidden states will be read, which end each sequence. By default, all.
     read_rows: Ints | None = None
     states: StateMoves | None = None  # for a model that has state
+    # [rows]: the last position that each sees, if Attention.sees_ahead. It is the row's own or a
+    # later one of its sequence in this batch, and never less than the row before's.
+    last_seen: Ints | None = None
 
     def table_starts(self, table: int) -> Ints:
         """[sequences]: the part of `block_starts` for one table."""
@@ -53,13 +56,14 @@ class Batch:
 
     def tails(self, rows: Ints) -> "Batch":
         """The same sequences with only some rows, which end each of them, and without states."""
-        rope = self.rope_positions
+        rope, seen = self.rope_positions, self.last_seen
         return replace(
             self,
             token_ids=self.token_ids[rows],
             positions=self.positions[rows],
             row_starts=rows.searchsorted(self.row_starts).astype(np.int32),
             rope_positions=None if rope is None else rope[rows],
+            last_seen=None if seen is None else seen[rows],
             read_rows=None,
             states=None,
         )

@@ -4,10 +4,14 @@ A backend owns the layout of weights and of the KV cache. Activations are its ow
 row a token, which supports DLPack. Operations write into tensors that the caller made beforehand,
 so that a forward pass can be recorded once and replayed. A tensor may have more rows than the
 batch that comes with it. The spare rows hold rubbish, which never reaches another row or a cache.
+
+Every backend has the operations of a plain transformer. The rest are grouped into `Feature`s.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from enum import StrEnum
 from typing import Any, Generic, Literal, NamedTuple, Protocol, Self, TypeVar
 
 import ml_dtypes
@@ -15,7 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engine_core.backends.batch import Batch, Draw, Floats, Ints, Scores
-from engine_core.backends.pages import KvPlace
+from engine_core.backends.pages import KvPlace, StatePlace
 
 HostArray = NDArray[Any]
 
@@ -26,11 +30,31 @@ DTYPES: dict[str, np.dtype[Any]] = {
 }
 
 Forward = Callable[[Batch], None]
-Activation = Literal["silu", "gelu", "gelu_tanh"]
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "relu2", "sigmoid"]
+
+
+class Feature(StrEnum):
+    """Operations that a backend may lack. Each value completes "The backend has no"."""
+
+    # Column views, `multiply`, `grouped_norm`, and the activations relu, relu2 and sigmoid.
+    GATES = "elementwise gates, scales or ReLU"
+    RECURRENCES = "recurrent or convolutional layers"  # StateCache
+    # Caches with `latent`, HeadMatrices and Rotation.interleaved.
+    LATENT_ATTENTION = "latent attention"
+    SINKS = "attention sinks"
+    SHARED_KV = "attention over another layer's cache"  # `rope_queries`
+    VALUE_NORMS = "norms of attention's values"
+    QUERY_SCALES = "scaling of queries by position"
+    TWO_SIDED_WINDOWS = "windows in attention that is not causal"
+    SEES_AHEAD = "attention in both directions within an image"
+    POSITION_BIAS = "relative position biases"
+    # The keyword arguments of `mix`, and ExpertsShape's `gated` and `clamp`.
+    EXPERT_VARIANTS = "experts other than gated MLPs chosen by softmax"
 
 
 class Sliceable(Protocol):
-    def __getitem__(self, rows: slice, /) -> Self: ...
+    def __getitem__(self, part: slice | tuple[slice, slice], /) -> Self:
+        """A view of some rows, or of some columns too. Any operation on rows takes either."""
 
 
 Tensor = TypeVar("Tensor", bound=Sliceable)
@@ -38,11 +62,18 @@ Operand = TypeVar("Operand", bound=Sliceable, contravariant=True)
 Held = TypeVar("Held", bound=Sliceable, covariant=True)
 
 
+class Clamp(NamedTuple):
+    """Gates as g * sigmoid(alpha * g) * (u + 1), with g cut off at `limit` and u at +-`limit`."""
+
+    limit: float
+    alpha: float
+
+
 class MatrixShape(NamedTuple):
     outputs: int
     inputs: int
     gated: bool = False  # the result is the first half of the outputs, activated, times the second
-    activation: Activation | None = None
+    activation: Activation | Clamp | None = None
 
 
 class LowRank(NamedTuple):
@@ -84,6 +115,19 @@ class Matrix(Protocol[Operand]):
         """
 
 
+class HeadMatrices(Protocol[Operand]):
+    """Matrices of one shape, each for one of the equal runs, or heads, of a row."""
+
+    @property
+    def matrices(self) -> Sequence[Matrix[Operand]]: ...
+
+    def linear(self, x: Operand, out: Operand, *, adapted: Batch | None = None) -> None:
+        """Each matrix maps the start of its head of `x` to the start of its head of `out`.
+
+        What is left of the head is copied.
+        """
+
+
 class ExpertsShape(NamedTuple):
     count: int  # type: ignore[assignment]
     hidden: int
@@ -91,10 +135,13 @@ class ExpertsShape(NamedTuple):
     chosen: int  # for each row
     normalize: bool  # whether the chosen experts' weights are made to add up to 1
     activation: Activation
+    gated: bool = True
+    clamp: Clamp | None = None  # in place of the activation
 
     @property
     def gate_and_up(self) -> MatrixShape:
-        return MatrixShape(2 * self.inner, self.hidden, gated=True, activation=self.activation)
+        outputs = 2 * self.inner if self.gated else self.inner
+        return MatrixShape(outputs, self.hidden, self.gated, self.clamp or self.activation)
 
     @property
     def down(self) -> MatrixShape:
@@ -106,21 +153,51 @@ class Writable(Protocol):
         """As `Matrix.write`."""
 
 
+@dataclass(slots=True, frozen=True)
+class Routing(Generic[Held]):
+    """How a row's logits choose and weight its experts. Among equals the lowest id is chosen.
+
+    An expert's score is the softmax of the logits, or its own logit's sigmoid. Those with the
+    highest score plus bias are chosen. Their weights are their scores, normalized if the shape says
+    so, and then scaled.
+    """
+
+    sigmoid: bool = False
+    bias: Held | None = None  # [count]
+    # The experts form equal runs. Only those whose best two have the highest sums are chosen from.
+    groups: int = 1
+    chosen_groups: int = 1
+    epsilon: float = 0.0  # added to the sum that normalizes
+    scale: float = 1.0
+    expert_scales: Held | None = None  # [count]
+
+
 class Experts(Protocol[Operand]):
-    """Gated MLPs, of which each row uses a few."""
+    """MLPs, of which each row uses a few."""
 
     @property
     def gate_and_up(self) -> Sequence[Writable]:
-        """Each expert's [2 * inner, hidden], the gates first."""
+        """Each expert's [2 * inner, hidden], the gates first; or with no gate, [inner, hidden]."""
 
     @property
     def down(self) -> Sequence[Writable]:
         """Each expert's [hidden, inner]."""
 
-    def mix(self, x: Operand, router_logits: Operand, out: Operand) -> None:
-        """Add to `out` each row's likeliest experts, weighted by the softmax of all the logits.
+    def mix(
+        self,
+        x: Operand,
+        router_logits: Operand,
+        out: Operand,
+        *,
+        routing: Routing[Operand] | None = None,
+        up_bias: Operand | None = None,
+        down_bias: Operand | None = None,
+        accumulate: bool = True,
+    ) -> None:
+        """Add to `out` the weighted sum of each row's chosen experts, or set it to that.
 
-        Among equals the lowest id is chosen. The order of the sum depends on the row alone.
+        Each bias is a vector that holds one expert's after another's. The order of the sum depends
+        on the row alone.
         """
 
 
@@ -130,6 +207,8 @@ class Rotation(Generic[Held]):
 
     table: Held  # [positions, width]: a position's cosines, then its sines
     axes: Ints | None = None  # [width / 2]: the column of Batch.rope_positions that each pair uses
+    interleaved: bool = False  # if so, value 2i pairs with 2i + 1
+    query_scales: Held | None = None  # [positions]: what a rotated query is multiplied by
 
 
 @dataclass(slots=True, frozen=True)
@@ -139,17 +218,23 @@ class HeadNorm(Generic[Held]):
     query_gain: Held  # [head_dim]
     key_gain: Held
     epsilon: float
+    values: bool = False  # whether their heads are normed too, with no gain
 
 
 class Attention(NamedTuple):
     scale: float
-    window: int | None = None  # a token sees itself and the window - 1 before it; causal only
+    window: int | None = None  # a token sees no token that is this far from it, or farther
     softcap: float | None = None  # applied to the scaled scores
     causal: bool = True  # if not, each token sees all of its sequence, which is whole in the batch
+    sees_ahead: bool = False  # whether a row of causal attention sees up to its Batch.last_seen
 
 
 class KvCache(Protocol[Operand]):
-    """One layer's pool of blocks. A row of `qkv` is a token's queries, then keys, then values."""
+    """One layer's pool of blocks. A row of `qkv` is a token's queries, then keys, then values.
+
+    A cache with `latent` is given no values and stores none: a value is the first `latent` numbers
+    of its key. Its heads are rotated at their end, and not at their start.
+    """
 
     def rope_and_store(
         self,
@@ -164,8 +249,106 @@ class KvCache(Protocol[Operand]):
         sees its token, and to no other.
         """
 
-    def attend(self, batch: Batch, qkv: Operand, attention: Attention, out: Operand) -> None:
-        """Attention over stored keys and values alone, the batch's own among them."""
+    def rope_queries(
+        self,
+        batch: Batch,
+        queries: Operand,
+        rotation: Rotation[Operand] | None,
+        norm: HeadNorm[Operand] | None = None,
+    ) -> None:
+        """The same for queries alone, of a layer that attends to what another has stored."""
+
+    def attend(
+        self,
+        batch: Batch,
+        qkv: Operand,
+        attention: Attention,
+        out: Operand,
+        sinks: Operand | None = None,
+        position_bias: Operand | None = None,
+    ) -> None:
+        """Attention over stored keys and values alone, the batch's own among them.
+
+        It reads only the queries of `qkv`, as many as `out` has heads. `sinks` is one more score
+        for each head, whose value is zero. `position_bias` is [heads, 2 * reach + 1], and is added
+        to each capped score by the key's position less the query's, from -reach to reach or beyond.
+        """
+
+
+class StateShape(NamedTuple):
+    """What a recurrent layer keeps of a sequence: a convolution's tail, and a matrix a head."""
+
+    channels: int
+    taps: int  # 2 to 16
+    heads: int = 0
+    key_dim: int = 0
+    value_dim: int = 0
+
+    @property
+    def sizes(self) -> list[tuple[int, int]]:
+        """The number of pieces and the floats in each, of the tail and then of any matrices."""
+        tail = 1, (self.taps - 1) * self.channels
+        return [tail, (self.heads, self.key_dim * self.value_dim)] if self.heads else [tail]
+
+
+@dataclass(slots=True, frozen=True)
+class Decay(Generic[Held]):
+    """A head's step is softplus(its input + step_bias), within the limits.
+
+    At each token its state decays by exp(-exp(log_rate) * step).
+    """
+
+    log_rate: Held  # [heads]
+    step_bias: Held  # [heads]
+    step_limits: tuple[float, float] = (0.0, math.inf)
+
+
+class StateCache(Protocol[Operand]):
+    """One layer's states, in float32. Each operation reads and writes as Batch.states says.
+
+    A head's state S is [key_dim, value_dim]. Adjacent heads may share a query and a key, and the
+    width of the input says how many do. `steps` and `strengths` are [rows, heads].
+    """
+
+    def convolve(
+        self,
+        batch: Batch,
+        x: Operand,
+        weights: Operand,
+        out: Operand,
+        *,
+        bias: Operand | None = None,
+        activation: Activation | None = None,
+    ) -> None:
+        """Each channel by itself, over the latest rows. `out` is apart from `x`.
+
+        `weights` is [taps, channels], and its last tap is for the row itself.
+        """
+
+    def delta_rule(
+        self,
+        batch: Batch,
+        qkv: Operand,
+        steps: Operand,
+        strengths: Operand,
+        decay: Decay[Operand],
+        out: Operand,
+    ) -> None:
+        """S decays, and gains outer(k, sigmoid(strength) * (v - k @ S)). The result is q @ S.
+
+        First q and k are divided by sqrt(their sum of squares + 1e-6), and q by sqrt(key_dim).
+        """
+
+    def mamba2(
+        self,
+        batch: Batch,
+        xbc: Operand,
+        steps: Operand,
+        decay: Decay[Operand],
+        skip: Operand,
+        out: Operand,
+    ) -> None:
+        """S decays, and gains outer(B, step * x). The result is C @ S + skip * x, head by head."""
 
 
 class WeightMemory(Protocol):
@@ -192,6 +375,7 @@ class Backend(Protocol[Tensor]):
     # Whether the first run of a kernel or of a recorded pass compiles it, which is slow and takes
     # memory. A core then runs them all before it serves.
     compiles_kernels: bool
+    features: frozenset[Feature]
 
     @property
     def recorded_rows(self) -> Sequence[int]:
@@ -227,21 +411,48 @@ class Backend(Protocol[Tensor]):
     def new_matrix(self, shape: MatrixShape, format: str) -> Matrix[Tensor]:
         """`format` is one of DTYPES, or "int8" or "int4" to quantize the weights as they come."""
 
+    def new_head_matrices(
+        self, count: int, shape: MatrixShape, format: str
+    ) -> HeadMatrices[Tensor]: ...
+
     def new_experts(self, shape: ExpertsShape, format: str) -> Experts[Tensor]: ...
 
-    def kv_block_bytes(self, kv_heads: int, head_dim: int) -> int:
+    def kv_block_bytes(self, kv_heads: int, head_dim: int, latent: int = 0) -> int:
         """The size of one block of one layer."""
 
     def new_pages(self, count: int, page_bytes: int) -> Any:
         """Memory for caches, as bytes of that shape. It holds rubbish."""
 
-    def new_kv_cache(self, place: KvPlace | int, kv_heads: int, head_dim: int) -> KvCache[Tensor]:
+    def new_kv_cache(
+        self, place: KvPlace | int, kv_heads: int, head_dim: int, latent: int = 0
+    ) -> KvCache[Tensor]:
         """A number in place of a place gives it that many blocks of its own."""
+
+    def new_state_cache(
+        self, places: Sequence[StatePlace], shape: StateShape
+    ) -> StateCache[Tensor]:
+        """There is one place for each of `shape.sizes`."""
 
     def rms_norm(
         self, x: Tensor, gain: Tensor, epsilon: float, out: Tensor, *, accumulate: bool = False
     ) -> None:
-        """`out` may be `x`, here and in `layer_norm`."""
+        """`out` may be `x`, here and in the other norms."""
+
+    def grouped_norm(
+        self,
+        x: Tensor,
+        gain: Tensor,
+        epsilon: float,
+        out: Tensor,
+        *,
+        groups: int,
+        gate: Tensor | None = None,
+        gate_first: bool = False,
+    ) -> None:
+        """An RMS norm of each of a row's equal runs. `gain` is as long as a run, or as the row.
+
+        The SiLU of `gate` multiplies the result, or with `gate_first`, the input.
+        """
 
     def layer_norm(
         self, x: Tensor, gain: Tensor, bias: Tensor, epsilon: float, out: Tensor
@@ -250,12 +461,26 @@ class Backend(Protocol[Tensor]):
     def softcap(self, x: Tensor, cap: float) -> None:
         """In place: cap * tanh(x / cap)."""
 
+    def multiply(
+        self,
+        x: Tensor,
+        factor: Tensor | float,
+        out: Tensor,
+        *,
+        activation: Activation | None = None,
+        accumulate: bool = False,
+    ) -> None:
+        """Set `out`, which may be an input, to `x` times the activated factor, or add that to it.
+
+        A factor has the shape of `x`, or is one column, or is a vector of one value.
+        """
+
     def record(self, forward: Forward) -> Forward:
         """A faster equivalent of `forward`.
 
-        `forward` may call only the norms, `softcap`, `embed`, `linear`, `mix` and the operations
-        of caches, the same ones on the same tensors every time, and may do nothing with the batch
-        but pass it on.
+        `forward` may call only the norms, `softcap`, `multiply`, `embed`, `linear`, `mix` and the
+        operations of caches, the same ones on the same tensors every time, and may do nothing with
+        the batch but pass it on.
         """
 
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> Callable[[], list[int]]:

@@ -9,6 +9,9 @@ ACTIVATIONS = {
     "silu": lambda x: x * (1 + np.tanh(x / 2)) / 2,
     "gelu": lambda x: x * np.vectorize(math.erfc)(-x / math.sqrt(2)) / 2,
     "gelu_tanh": lambda x: x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
+    "relu": lambda x: np.maximum(x, 0),
+    "relu2": lambda x: np.maximum(x, 0) ** 2,
+    "sigmoid": lambda x: np.exp(-np.logaddexp(0, -x)),
 }
 
 

@@ -16,6 +16,16 @@ def upload(backend, values):
     return tensor
 
 
+def upload_columns(backend, values):
+    """As a view into the middle of a wider tensor, whose other columns hold NaN."""
+    wider = np.pad(np.asarray(values, np.float32), [(0, 0), (3, 2)], constant_values=np.nan)
+    return upload(backend, wider)[:, 3:-2]
+
+
+def empty_columns(backend, rows, width):
+    return upload_columns(backend, np.full((rows, width), np.nan))
+
+
 def pack(backend, weights, format, gated=False, activation=None):
     shape = MatrixShape(*weights.shape, gated, activation or ("silu" if gated else None))
     matrix = backend.new_matrix(shape, format)

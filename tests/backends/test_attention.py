@@ -79,7 +79,7 @@ class Scene:
         return cache
 
     def expected(self, dtype):
-        scale, window, softcap, causal = self.attention
+        scale, window, softcap, causal = self.attention[:4]
         results = []
         for qkv in self.qkv:
             heads = qkv.reshape(len(qkv), -1, self.dim).transpose(1, 0, 2)

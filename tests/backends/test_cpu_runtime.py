@@ -17,6 +17,7 @@ from engine_core.backends.interface import (
     LowRank,
     MatrixShape,
     Rotation,
+    Routing,
 )
 from tests.backends.batches import Chunk, make_batch
 from tests.backends.operations import assert_same_bits, linear, pack, upload
@@ -65,6 +66,7 @@ def test_arrays_that_do_not_fit_raise(backend):
     matrix, empty = backend.new_matrix(MatrixShape(4, 8), "bfloat16"), backend.empty
     cache, batch = backend.new_kv_cache(1, 1, 4), make_batch(Chunk([0, 0], 0, [0]))
     experts, qkv = backend.new_experts(ExpertsShape(3, 8, 4, 2, True, "silu"), "int8"), empty(2, 12)
+    heads = backend.new_head_matrices(2, MatrixShape(4, 8), "float32")
     for mistake in [
         lambda: matrix.embed(batch, empty(1, 8)),
         lambda: matrix.adapt(0, [LowRank(2, np.zeros((1, 8)), np.zeros((3, 1)))]),
@@ -76,7 +78,19 @@ def test_arrays_that_do_not_fit_raise(backend):
         lambda: cache.rope_and_store(batch, qkv, Rotation(empty(2, 6))),
         lambda: cache.rope_and_store(batch, qkv, Rotation(empty(2, 2), np.array([3], np.int32))),
         lambda: cache.rope_and_store(batch, qkv, None, HeadNorm(empty(4), empty(3), 1)),
-        lambda: cache.attend(batch, qkv, Attention(1, window=2, causal=False), empty(2, 4)),
+        lambda: cache.attend(batch, qkv, Attention(1), empty(2, 16)),
+        lambda: cache.attend(batch, qkv, Attention(1), empty(2, 4), sinks=empty(2)),
+        lambda: cache.attend(batch, qkv, Attention(1), empty(2, 4), position_bias=empty(1, 4)),
+        lambda: cache.rope_queries(batch, qkv[:, :6], None),
+        lambda: cache.rope_queries(batch, qkv, Rotation(empty(2, 2), query_scales=empty(1))),
+        lambda: backend.new_kv_cache(1, 1, 4, latent=5),
+        lambda: backend.multiply(qkv, empty(2, 2), qkv),
+        lambda: backend.grouped_norm(qkv, empty(4), 1, qkv, groups=2),
+        lambda: backend.grouped_norm(qkv, empty(6), 1, qkv, groups=2, gate=empty(2, 6)),
+        lambda: heads.linear(empty(2, 18), empty(2, 8)),
+        lambda: heads.linear(empty(2, 14), empty(2, 6)),
+        lambda: experts.mix(empty(2, 8), empty(2, 3), empty(2, 8), up_bias=empty(8)),
+        lambda: experts.mix(empty(2, 8), empty(2, 3), empty(2, 8), routing=Routing(groups=3)),
         lambda: backend.layer_norm(qkv, empty(12), empty(11), 1, qkv),
         lambda: matrix.write(3, np.zeros((2, 8))),
         lambda: matrix.write(0, np.zeros((2, 9))),

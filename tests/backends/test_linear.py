@@ -38,7 +38,7 @@ def test_linear_applies_bias_then_gate_then_residual(backend, random, gated, wid
     assert_allclose(actual, expected, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("activation", [None, "silu", "gelu", "gelu_tanh"])
 def test_an_activation_is_accurate_everywhere(backend, activation):
     x = np.hstack([np.linspace(-12, 12, 1001), [1e-20, -100, 100, -1e30, 1e30, np.nan]])
     x = x.astype(np.float32)[:, None]

@@ -6,16 +6,26 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engine_core.backends.batch import Floats, Ints, Scores, StateMoves
-from engine_core.backends.pages import KvPlace
+from engine_core.backends.pages import KvPlace, StatePlace
 
 Operation = NewType("Operation", object)
 _Bytes: TypeAlias = NDArray[np.uint8]
-# memory, format, outputs, inputs, gated, activation
-_Matrix: TypeAlias = tuple[_Bytes, int, int, int, bool, int]
+# memory, format, outputs, inputs, gated, activation, clamp
+_Matrix: TypeAlias = tuple[_Bytes, int, int, int, bool, int, tuple[float, float]]
+_Maybe: TypeAlias = Floats | None
+_Experts: TypeAlias = tuple[tuple[_Matrix, ...], tuple[_Matrix, ...], _Maybe, _Maybe]  # and biases
+# chosen, normalize, sigmoid, groups, chosen_groups, epsilon, scale, bias, expert_scales
+_Routing: TypeAlias = tuple[int, bool, bool, int, int, float, float, _Maybe, _Maybe]
 _Panels: TypeAlias = tuple[_Bytes, int, int, int]  # memory, format, count, depth
 _Update: TypeAlias = tuple[int, _Panels, _Panels, float]  # first_panel, down, up, scale
-_KvCache: TypeAlias = tuple[KvPlace, int, int, int]  # place, format, heads, head_dim
-_Batch: TypeAlias = tuple[Ints, Ints, Ints, Ints, Ints, StateMoves | None, Ints | None, Ints | None]
+_KvCache: TypeAlias = tuple[KvPlace, int, int, int, int]  # place, format, heads, head_dim, latent
+_Rotation: TypeAlias = tuple[Floats, Ints | None, bool, _Maybe]  # its fields
+_HeadNorm: TypeAlias = tuple[Floats, Floats, float, bool]  # its fields
+# place, key_dim, log_rate, step_bias, step_limits
+_Recurrence: TypeAlias = tuple[StatePlace, int, Floats, Floats, tuple[float, float]]
+_Batch: TypeAlias = tuple[
+    Ints, Ints, Ints, Ints, Ints, StateMoves | None, Ints | None, Ints | None, Ints | None
+]
 
 BLOCK_SIZE: int
 
@@ -28,7 +38,7 @@ class Kernels:
     def __new__(cls, threads: int, /) -> Kernels: ...
     def run(self, operations: tuple[Operation, ...], batch: _Batch | None = None, /) -> None: ...
     def matrix_bytes(self, format: int, outputs: int, inputs: int, gated: bool, /) -> int: ...
-    def kv_block_bytes(self, format: int, heads: int, head_dim: int, /) -> int: ...
+    def kv_block_bytes(self, format: int, heads: int, head_dim: int, latent: int, /) -> int: ...
     def pack(self, matrix: _Matrix, first_output: int, weights: _Bytes, /) -> Operation: ...
     def embed(
         self, matrix: _Matrix, scale: float, accumulate: bool, out: Floats, /
@@ -43,39 +53,71 @@ class Kernels:
         out: Floats,
         /,
     ) -> Operation: ...
+    def linear_by_head(
+        self, matrices: tuple[_Matrix, ...], x: Floats, out: Floats, /
+    ) -> Operation: ...
     def mix(
         self,
-        gate_and_up: tuple[_Matrix, ...],
-        down: tuple[_Matrix, ...],
-        chosen: int,
-        normalize: bool,
+        experts: _Experts,
+        routing: _Routing,
         x: Floats,
         router_logits: Floats,
+        accumulate: bool,
         out: Floats,
         /,
     ) -> Operation: ...
     def rms_norm(
         self, x: Floats, gain: Floats, epsilon: float, accumulate: bool, out: Floats, /
     ) -> Operation: ...
+    def grouped_norm(
+        self,
+        x: Floats,
+        gain: Floats,
+        epsilon: float,
+        groups: int,
+        gate: _Maybe,
+        gate_first: bool,
+        out: Floats,
+        /,
+    ) -> Operation: ...
     def layer_norm(
         self, x: Floats, gain: Floats, bias: Floats, epsilon: float, out: Floats, /
     ) -> Operation: ...
     def softcap(self, x: Floats, cap: float, /) -> Operation: ...
+    def multiply(
+        self, x: Floats, factors: Floats, activation: int, accumulate: bool, out: Floats, /
+    ) -> Operation: ...
     def rope_and_store(
-        self,
-        cache: _KvCache,
-        rotation: tuple[Floats, Ints | None] | None,
-        norm: tuple[Floats, Floats, float] | None,
-        qkv: Floats,
-        /,
+        self, cache: _KvCache, rotation: _Rotation | None, norm: _HeadNorm | None, qkv: Floats, /
+    ) -> Operation: ...
+    def rope_queries(
+        self, cache: _KvCache, rotation: _Rotation | None, norm: _HeadNorm | None, x: Floats, /
     ) -> Operation: ...
     def attend(
         self,
         cache: _KvCache,
         qkv: Floats,
-        attention: tuple[float, int, float, bool],
+        attention: tuple[float, int, float, bool, bool],
+        sinks: _Maybe,
+        position_bias: _Maybe,
         out: Floats,
         /,
+    ) -> Operation: ...
+    def convolve(
+        self,
+        tails: StatePlace,
+        x: Floats,
+        weights: Floats,
+        bias: _Maybe,
+        activation: int,
+        out: Floats,
+        /,
+    ) -> Operation: ...
+    def delta_rule(
+        self, recurrence: _Recurrence, qkv: Floats, steps: Floats, strengths: Floats, out: Floats, /
+    ) -> Operation: ...
+    def mamba2(
+        self, recurrence: _Recurrence, xbc: Floats, steps: Floats, skip: Floats, out: Floats, /
     ) -> Operation: ...
     def sample(self, logits: Floats, draws: NDArray[Any], token_ids: Ints, /) -> Operation: ...
     def score(self, logits: Floats, token_ids: Ints, scores: Scores, /) -> Operation: ...

@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 
 from engine_core.backends import host
 from engine_core.backends.batch import (
-    Batch,
     Draw,
     Floats,
     Scores,
@@ -19,19 +18,27 @@ from engine_core.backends.batch import (
     noise_key,
     resolve_picked,
 )
+from engine_core.backends.cpu.caches import CpuKvCache, CpuStateCache
 from engine_core.backends.cpu.instruction_sets import best_instruction_set, kernel_module
 from engine_core.backends.cpu.launcher import Launcher
-from engine_core.backends.cpu.matrices import FORMATS, Arenas, CpuExperts, CpuMatrix
+from engine_core.backends.cpu.matrices import (
+    ACTIVATIONS,
+    FORMATS,
+    Arenas,
+    CpuExperts,
+    CpuHeadMatrices,
+    CpuMatrix,
+)
 from engine_core.backends.cpu.memory import reserve
 from engine_core.backends.interface import (
-    Attention,
+    Activation,
     ExpertsShape,
+    Feature,
     Forward,
-    HeadNorm,
     MatrixShape,
-    Rotation,
+    StateShape,
 )
-from engine_core.backends.pages import KvPlace
+from engine_core.backends.pages import KvPlace, StatePlace
 
 if TYPE_CHECKING:
     from engine_core.backends.cpu._portable import Kernels
@@ -43,34 +50,11 @@ _DRAW = struct.Struct("Qfiff")  # `Draw` in kernels.h
 _LARGEST_FLOAT = float(np.finfo(np.float32).max)
 
 
-class CpuKvCache:
-    def __init__(
-        self, launcher: Launcher, place: KvPlace, kv_heads: int, head_dim: int, dtype: str
-    ) -> None:
-        self._launch, self._kernels = launcher.launch, launcher.kernels
-        self._pages = (place, FORMATS[dtype], kv_heads, head_dim)
-
-    def rope_and_store(
-        self,
-        batch: Batch,
-        qkv: Floats,
-        rotation: Rotation[Floats] | None,
-        norm: HeadNorm[Floats] | None = None,
-    ) -> None:
-        turning = (rotation.table, rotation.axes) if rotation else None
-        norming = (norm.query_gain, norm.key_gain, norm.epsilon) if norm else None
-        self._launch(self._kernels.rope_and_store(self._pages, turning, norming, qkv), batch)
-
-    def attend(self, batch: Batch, qkv: Floats, attention: Attention, out: Floats) -> None:
-        scale, window, softcap, causal = attention
-        settings = (scale, window or 0, softcap or 0, causal)
-        self._launch(self._kernels.attend(self._pages, qkv, settings, out), batch)
-
-
 class CpuBackend:
     name = "cpu"
     asynchronous = large_steps = dedicated_memory = compiles_kernels = False
     recorded_rows = range(1, 33)  # longer passes dwarf their Python
+    features = frozenset(Feature)
 
     def __init__(
         self, threads: int, kv_cache_dtype: str, instruction_set: str | None = None
@@ -113,24 +97,48 @@ class CpuBackend:
     def new_matrix(self, shape: MatrixShape, format: str) -> CpuMatrix:
         return CpuMatrix(self._launcher, self._memory, shape, format)
 
+    def new_head_matrices(self, count: int, shape: MatrixShape, format: str) -> CpuHeadMatrices:
+        matrices = [self.new_matrix(shape, format) for _ in range(count)]
+        return CpuHeadMatrices(self._launcher, shape, matrices)
+
     def new_experts(self, shape: ExpertsShape, format: str) -> CpuExperts:
         return CpuExperts(self._launcher, shape, partial(self.new_matrix, format=format))
 
-    def kv_block_bytes(self, kv_heads: int, head_dim: int) -> int:
-        return self._kernels.kv_block_bytes(FORMATS[self.kv_cache_dtype], kv_heads, head_dim)
+    def kv_block_bytes(self, kv_heads: int, head_dim: int, latent: int = 0) -> int:
+        format = FORMATS[self.kv_cache_dtype]
+        return self._kernels.kv_block_bytes(format, kv_heads, head_dim, latent)
 
     def new_pages(self, count: int, page_bytes: int) -> NDArray[np.uint8]:
         return reserve(count * page_bytes).reshape(count, page_bytes)
 
-    def new_kv_cache(self, place: KvPlace | int, kv_heads: int, head_dim: int) -> CpuKvCache:
+    def new_kv_cache(
+        self, place: KvPlace | int, kv_heads: int, head_dim: int, latent: int = 0
+    ) -> CpuKvCache:
         if isinstance(place, int):
-            place = KvPlace(self.new_pages(place, self.kv_block_bytes(kv_heads, head_dim)))
-        return CpuKvCache(self._launcher, place, kv_heads, head_dim, self.kv_cache_dtype)
+            place = KvPlace(self.new_pages(place, self.kv_block_bytes(kv_heads, head_dim, latent)))
+        return CpuKvCache(self._launcher, place, kv_heads, head_dim, latent, self.kv_cache_dtype)
+
+    def new_state_cache(self, places: Sequence[StatePlace], shape: StateShape) -> CpuStateCache:
+        return CpuStateCache(self._launcher, places, shape)
 
     def rms_norm(
         self, x: Floats, gain: Floats, epsilon: float, out: Floats, *, accumulate: bool = False
     ) -> None:
         self._launcher.launch(self._kernels.rms_norm(x, gain, epsilon, accumulate, out))
+
+    def grouped_norm(
+        self,
+        x: Floats,
+        gain: Floats,
+        epsilon: float,
+        out: Floats,
+        *,
+        groups: int,
+        gate: Floats | None = None,
+        gate_first: bool = False,
+    ) -> None:
+        operation = self._kernels.grouped_norm(x, gain, epsilon, groups, gate, gate_first, out)
+        self._launcher.launch(operation)
 
     def layer_norm(
         self, x: Floats, gain: Floats, bias: Floats, epsilon: float, out: Floats
@@ -139,6 +147,19 @@ class CpuBackend:
 
     def softcap(self, x: Floats, cap: float) -> None:
         self._launcher.launch(self._kernels.softcap(x, cap))
+
+    def multiply(
+        self,
+        x: Floats,
+        factor: Floats | float,
+        out: Floats,
+        *,
+        activation: Activation | None = None,
+        accumulate: bool = False,
+    ) -> None:
+        factors = np.atleast_2d(np.asarray(factor, np.float32))
+        number = ACTIVATIONS[activation]
+        self._launcher.launch(self._kernels.multiply(x, factors, number, accumulate, out))
 
     def record(self, forward: Forward) -> Forward:
         return self._launcher.record(forward)

@@ -53,7 +53,8 @@ class Launcher:
             return
         rows = (resolve_picked(batch.token_ids, self.picks), batch.positions, batch.row_starts)
         blocks = (batch.block_ids, batch.block_starts, batch.states)
-        self.kernels.run(operations, (*rows, *blocks, batch.adapter_slots, batch.rope_positions))
+        extras = (batch.adapter_slots, batch.rope_positions, batch.last_seen)
+        self.kernels.run(operations, (*rows, *blocks, *extras))
 
 
 class _Recording:

@@ -10,14 +10,22 @@ import numpy as np
 from engine_core.backends.batch import Batch, Floats
 from engine_core.backends.cpu.launcher import Launcher
 from engine_core.backends.cpu.memory import Arena
-from engine_core.backends.interface import DTYPES, ExpertsShape, HostArray, LowRank, MatrixShape
+from engine_core.backends.interface import (
+    DTYPES,
+    Clamp,
+    ExpertsShape,
+    HostArray,
+    LowRank,
+    MatrixShape,
+    Routing,
+)
 
 if TYPE_CHECKING:
     from engine_core.backends.cpu._portable import _Panels, _Update
 
 # `Format` and `Activation` in kernels.h.
 FORMATS = {"float32": 0, "float16": 1, "bfloat16": 2, "int8": 3, "int4": 4}
-_ACTIVATIONS = {None: 0, "silu": 1, "gelu": 2, "gelu_tanh": 3}
+ACTIVATIONS = {None: 0, "silu": 1, "gelu": 2, "gelu_tanh": 3, "relu": 4, "relu2": 5, "sigmoid": 6}
 
 _PANEL = 16
 
@@ -38,7 +46,14 @@ class CpuMatrix:
         self._adapters: list[tuple[_Update, ...]] = []  # by slot
         layout = (FORMATS[format], shape.outputs, shape.inputs, shape.gated)
         place = memory.matrices.take(self._kernels.matrix_bytes(*layout))
-        self.packed = (place, *layout, _ACTIVATIONS[shape.activation])
+        if isinstance(shape.activation, Clamp):
+            self.packed = (place, *layout, 0, shape.activation)
+        else:
+            self.packed = (place, *layout, ACTIVATIONS[shape.activation], Clamp(0, 0))
+
+    @property
+    def has_adapters(self) -> bool:
+        return any(self._adapters)
 
     def write(self, first_output: int, weights: HostArray) -> None:
         source = np.ascontiguousarray(weights, self._source_dtype).view(np.uint8)
@@ -92,6 +107,25 @@ class CpuMatrix:
         return place, FORMATS[format], count, depth
 
 
+class CpuHeadMatrices:
+    def __init__(
+        self, launcher: Launcher, shape: MatrixShape, matrices: Sequence[CpuMatrix]
+    ) -> None:
+        self._launcher, self._shape, self.matrices = launcher, shape, matrices
+        self._packed = tuple(matrix.packed for matrix in matrices)
+
+    def linear(self, x: Floats, out: Floats, *, adapted: Batch | None = None) -> None:
+        self._launcher.launch(self._launcher.kernels.linear_by_head(self._packed, x, out))
+        if adapted is None:
+            return
+        # Adapters of these are rare, so a head that has any is simply computed again with them.
+        (outputs, inputs, _, _), count = self._shape, len(self.matrices)
+        for index, matrix in enumerate(self.matrices):
+            if matrix.has_adapters:
+                head, result = (rows[:, index * rows.shape[1] // count :] for rows in (x, out))
+                matrix.linear(head[:, :inputs], result[:, :outputs], adapted=adapted)
+
+
 class CpuExperts:
     def __init__(
         self,
@@ -99,15 +133,28 @@ class CpuExperts:
         shape: ExpertsShape,
         new_matrix: Callable[[MatrixShape], CpuMatrix],
     ) -> None:
-        self._launcher = launcher
+        self._launcher, self._shape = launcher, shape
         self.gate_and_up = [new_matrix(shape.gate_and_up) for _ in range(shape.count)]
         self.down = [new_matrix(shape.down) for _ in range(shape.count)]
         self._packed = (
             tuple(matrix.packed for matrix in self.gate_and_up),
             tuple(matrix.packed for matrix in self.down),
-            shape.chosen,
-            shape.normalize,
         )
 
-    def mix(self, x: Floats, router_logits: Floats, out: Floats) -> None:
-        self._launcher.launch(self._launcher.kernels.mix(*self._packed, x, router_logits, out))
+    def mix(
+        self,
+        x: Floats,
+        router_logits: Floats,
+        out: Floats,
+        *,
+        routing: Routing[Floats] | None = None,
+        up_bias: Floats | None = None,
+        down_bias: Floats | None = None,
+        accumulate: bool = True,
+    ) -> None:
+        rule, experts = routing or Routing(), (*self._packed, up_bias, down_bias)
+        choice = (self._shape.chosen, self._shape.normalize, rule.sigmoid)
+        numbers = (rule.groups, rule.chosen_groups, rule.epsilon, rule.scale)
+        packed = (*choice, *numbers, rule.bias, rule.expert_scales)
+        kernels = self._launcher.kernels
+        self._launcher.launch(kernels.mix(experts, packed, x, router_logits, accumulate, out))

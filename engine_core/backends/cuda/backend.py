@@ -15,9 +15,10 @@ from engine_core.backends.cuda.adapters import AdapterLimits
 from engine_core.backends.cuda.device import Device, empty
 from engine_core.backends.cuda.experts import CudaExperts
 from engine_core.backends.cuda.kv_cache import BLOCK_SIZE, AttentionUse, CudaKvCache
+from engine_core.backends.cuda.lacking import LackingOperations, refuse
 from engine_core.backends.cuda.linear import CudaMatrix, LinearLayers
 from engine_core.backends.cuda.staging import Recording, Staging
-from engine_core.backends.interface import DTYPES, ExpertsShape, Forward, MatrixShape
+from engine_core.backends.interface import DTYPES, ExpertsShape, Feature, Forward, MatrixShape
 from engine_core.backends.pages import KvPlace
 from engine_core.backends.torch_memory import TorchMemory
 
@@ -28,7 +29,7 @@ GRAPH_ROWS = (1, 2, 4, 8, *range(16, 256, 16), *range(256, 513, 32))
 """A larger pass keeps the GPU busy for longer than Python takes to launch it."""
 
 
-class CudaBackend:
+class CudaBackend(LackingOperations):
     name = "cuda"
     block_size = BLOCK_SIZE
     asynchronous = large_steps = dedicated_memory = compiles_kernels = True
@@ -86,16 +87,21 @@ class CudaBackend:
         self.has_experts = True
         return CudaExperts(self.device, self.weight_memory, shape, _torch_dtype(format))
 
-    def kv_block_bytes(self, kv_heads: int, head_dim: int) -> int:
+    def kv_block_bytes(self, kv_heads: int, head_dim: int, latent: int = 0) -> int:
+        if latent:
+            refuse(Feature.LATENT_ATTENTION)
         return 2 * BLOCK_SIZE * kv_heads * head_dim * DTYPES[self.kv_cache_dtype].itemsize
 
     def new_pages(self, count: int, page_bytes: int) -> Tensor:
         dtype = _torch_dtype(self.kv_cache_dtype)
         return self.device.allocate((count, page_bytes // dtype.itemsize), dtype).view(torch.uint8)
 
-    def new_kv_cache(self, place: KvPlace | int, kv_heads: int, head_dim: int) -> CudaKvCache:
+    def new_kv_cache(
+        self, place: KvPlace | int, kv_heads: int, head_dim: int, latent: int = 0
+    ) -> CudaKvCache:
+        block_bytes = self.kv_block_bytes(kv_heads, head_dim, latent)
         if isinstance(place, int):
-            place = KvPlace(self.new_pages(place, self.kv_block_bytes(kv_heads, head_dim)))
+            place = KvPlace(self.new_pages(place, block_bytes))
         dtype = _torch_dtype(self.kv_cache_dtype)
         return CudaKvCache(self._staging, place, kv_heads, head_dim, dtype, self.attention_uses)
 

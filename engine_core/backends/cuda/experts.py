@@ -11,11 +11,12 @@ import triton.language as tl
 from torch import Tensor
 
 from engine_core.backends.cuda.device import Device, ceil_div, empty, power_of_two
+from engine_core.backends.cuda.lacking import refuse
 from engine_core.backends.cuda.language import INFINITY, Kernel, put
 from engine_core.backends.cuda.linear import write_weights
 from engine_core.backends.cuda.rows import rounded
 from engine_core.backends.cuda.tiles import Tile, finish, product, tiles_for
-from engine_core.backends.interface import ExpertsShape, HostArray, MatrixShape
+from engine_core.backends.interface import ExpertsShape, Feature, HostArray, MatrixShape, Routing
 from engine_core.backends.torch_memory import TorchMemory
 
 _PIECE = tl.constexpr(1024)
@@ -79,7 +80,20 @@ class CudaExperts:
         self._tiles = list({tile.rows: tile for tile in tiles_for(dtype)}.values())
         self._compiled = False
 
-    def mix(self, x: Tensor, router_logits: Tensor, out: Tensor) -> None:
+    def mix(
+        self,
+        x: Tensor,
+        router_logits: Tensor,
+        out: Tensor,
+        *,
+        routing: Routing[Tensor] | None = None,
+        up_bias: Tensor | None = None,
+        down_bias: Tensor | None = None,
+        accumulate: bool = True,
+    ) -> None:
+        biased = up_bias is not None or down_bias is not None
+        if routing not in (None, Routing()) or biased or not accumulate:
+            refuse(Feature.EXPERT_VARIANTS)
         device, shape, rows = self._device, self._shape, len(x)
         pairs = rows * shape.chosen
         x = rounded(device, x, self._dtype)

@@ -14,9 +14,10 @@ from torch import Tensor
 from engine_core.backends.batch import Batch, Ints
 from engine_core.backends.cuda.attention import attend
 from engine_core.backends.cuda.device import ceil_div, power_of_two
+from engine_core.backends.cuda.lacking import refuse
 from engine_core.backends.cuda.language import Kernel, fits, narrowed
 from engine_core.backends.cuda.staging import Staging
-from engine_core.backends.interface import Attention, HeadNorm, Rotation
+from engine_core.backends.interface import Attention, Feature, HeadNorm, Rotation
 from engine_core.backends.pages import KvPlace
 from engine_core.backends.torch_memory import kv_blocks
 
@@ -74,7 +75,20 @@ class CudaKvCache:
             TABLE_STRIDE=0 if table is None else table.stride(0), num_warps=8,
         )  # fmt: skip
 
-    def attend(self, batch: Batch, qkv: Tensor, attention: Attention, out: Tensor) -> None:
+    def rope_queries(self, *arguments: object, **options: object) -> None:
+        refuse(Feature.SHARED_KV)
+
+    def attend(
+        self,
+        batch: Batch,
+        qkv: Tensor,
+        attention: Attention,
+        out: Tensor,
+        sinks: Tensor | None = None,
+        position_bias: Tensor | None = None,
+    ) -> None:
+        if sinks is not None or position_bias is not None:
+            refuse(Feature.POSITION_BIAS if sinks is None else Feature.SINKS)
         _, kv_heads, _, head_dim = self._keys.shape
         heads = out.shape[1] // head_dim
         self._uses.add(AttentionUse(heads, kv_heads, head_dim, attention, qkv.dtype))

@@ -34,6 +34,11 @@ auto parse_each(PyObject* tuple, Parse parse_one) {
   return items;
 }
 
+inline Activation known_activation(int number) {
+  require(number >= 0 && number < int(Activation::kCount), "unknown activation");
+  return Activation(number);
+}
+
 // Keeps the arrays that it was shown alive and in place. Destroy it only with the GIL held.
 class Arrays {
  public:
@@ -66,21 +71,37 @@ class Arrays {
     return array == Py_None ? nullptr : vector<T>(array, length);
   }
 
+  // Floats whose rows may lie apart.
+  Rows rows(PyObject* array) {
+    const Py_buffer& view = hold(array, PyBUF_STRIDES | PyBUF_WRITABLE);
+    require(view.itemsize == sizeof(float), "an array has the wrong type");
+    require(view.ndim == 2, "rows must have two dimensions");
+    const Py_ssize_t rows = view.shape[0], width = view.shape[1];
+    const Py_ssize_t bytes = rows > 1 ? view.strides[0] : width * 4;
+    require(rows <= INT_MAX && width <= INT_MAX && bytes <= INT_MAX, "an array is too large");
+    require(width > 0 && (width == 1 || view.strides[1] == 4) && bytes >= width * 4 && !(bytes % 4),
+            "a row's values must be adjacent");
+    return {static_cast<float*>(view.buf), int(rows), int(width), int(bytes / 4)};
+  }
+
   Rows rows(PyObject* array, int rows, int width) {
-    const Rows found = table<float>(array);
+    const Rows found = this->rows(array);
     require(found.rows == rows && found.width == width, "an array has the wrong shape");
     return found;
   }
 
-  // From (memory, format, outputs, inputs, gated, activation).
+  // From (memory, format, outputs, inputs, gated, activation, clamp).
   Matrix matrix(PyObject* tuple) {
     PyObject* memory;
     int format, outputs, inputs, gated, activation;
-    parse(tuple, "Oiiipi", &memory, &format, &outputs, &inputs, &gated, &activation);
-    require(activation >= 0 && activation < int(Activation::kCount), "unknown activation");
+    Clamp clamp;
+    parse(tuple, "Oiiipi(ff)", &memory, &format, &outputs, &inputs, &gated, &activation,
+          &clamp.limit, &clamp.alpha);
+    require(gated || clamp.limit == 0, "only a gated matrix has a clamp");
     Matrix matrix = describe_matrix(format, outputs, inputs, gated);
     matrix.data = bytes(memory, matrix_bytes(matrix));
-    matrix.activation = Activation(activation);
+    matrix.activation = known_activation(activation);
+    matrix.clamp = clamp;
     return matrix;
   }
 
@@ -96,12 +117,12 @@ class Arrays {
     return panels;
   }
 
-  // From (KvPlace, format, heads, head_dim).
+  // From (KvPlace, format, heads, head_dim, latent).
   KvCache kv_cache(PyObject* tuple) {
     PyObject* place;
-    int format, heads, head_dim;
-    parse(tuple, "Oiii", &place, &format, &heads, &head_dim);
-    return placed(describe_kv_cache(format, 1, heads, head_dim), place);
+    int format, heads, head_dim, latent;
+    parse(tuple, "Oiiii", &place, &format, &heads, &head_dim, &latent);
+    return placed(describe_kv_cache(format, heads, head_dim, latent), place);
   }
 
   // From a StatePlace.
@@ -129,11 +150,12 @@ class Arrays {
     return {nullptr, Format(format), outputs, inputs, gated, Activation::kNone};
   }
 
-  static KvCache describe_kv_cache(int format, int blocks, int heads, int head_dim) {
+  static KvCache describe_kv_cache(int format, int heads, int head_dim, int latent) {
     require(Format(format) == Format::kFloat32 || Format(format) == Format::kFloat16,
             "unknown KV format");
-    require(blocks > 0 && heads > 0 && head_dim > 0, "a KV cache has an impossible shape");
-    return {nullptr, Format(format), blocks, heads, head_dim};
+    require(heads > 0 && head_dim > 0 && latent >= 0 && latent <= head_dim,
+            "a KV cache has an impossible shape");
+    return {nullptr, Format(format), 1, heads, head_dim, latent};
   }
 
  private:
@@ -175,9 +197,9 @@ struct CheckedBatch : Batch {
 
   // From Batch's fields, in order.
   CheckedBatch(Arrays& arrays, PyObject* tuple) : Batch{} {
-    PyObject *fields[7], *moves;
-    parse(tuple, "OOOOOOOO", fields, fields + 1, fields + 2, fields + 3, fields + 4, &moves,
-          fields + 5, fields + 6);
+    PyObject *fields[8], *moves;
+    parse(tuple, "OOOOOOOOO", fields, fields + 1, fields + 2, fields + 3, fields + 4, &moves,
+          fields + 5, fields + 6, fields + 7);
     const auto tokens = arrays.table<const int32_t>(fields[0]);
     const auto blocks = arrays.table<const int32_t>(fields[3]);
     const auto tables = arrays.table<const int32_t>(fields[4]);
@@ -196,6 +218,7 @@ struct CheckedBatch : Batch {
     block_ids = blocks.data;
     block_starts = tables.data;
     require(row_starts[0] == 0 && row_starts[sequences] == rows, "row_starts must span the rows");
+    last_seen = arrays.optional_vector<const int32_t>(fields[7], rows);
     for (int sequence = 0; sequence < sequences; ++sequence) check(sequence);
     if (moves != Py_None) check_moves(arrays, moves);
     adapter_slots = arrays.optional_vector<const int32_t>(fields[5], sequences);
@@ -255,6 +278,10 @@ struct CheckedBatch : Batch {
       require(positions[row] == int64_t(positions[first]) + row - first,
               "positions must be consecutive");
       last_token_id = std::max(last_token_id, uint32_t(token_ids[row]));
+      require(
+          !last_seen || (last_seen[row] >= positions[row] &&
+                         last_seen[row] <= (row + 1 < end ? last_seen[row + 1] : positions[row])),
+          "last_seen is out of range");
     }
     last_position = std::max(last_position, uint32_t(positions[end - 1]));
   }
@@ -274,3 +301,7 @@ struct CheckedBatch : Batch {
   uint32_t last_state_page_ = 0;
   mutable std::vector<int64_t> last_blocks_;  // by table, found when it is first used
 };
+
+inline void check_rows(const CheckedBatch& batch, Rows rows) {
+  require(batch.rows <= rows.rows, "the batch has too many rows");
+}

@@ -4,23 +4,18 @@
 // segment gives a partial softmax, and the partials are merged in order. That order is the same
 // whether one task walks all the segments, as in a prefill, or several threads share them, as for
 // a lone decoding sequence. A slot that a query may not see never reaches its result.
-#include "kv_segment.h"
-#include "vector_math.h"
+#include "softmax.h"
 
 namespace {
 
 // The queries that pass over a segment while it is in the cache.
 constexpr int kBundleQueries = 48;
 
-struct Slots {
-  int begin, end;
-  bool empty() const { return begin >= end; }
-};
-
 // Queries that read the same pages: a run of one sequence's tokens, times the heads of one KV head.
 struct Bundle {
   const int32_t* block_ids;
   int head, first_row, first_position, tokens;
+  int length;     // of its sequence
   Slots context;  // what any of its queries sees
   size_t first_partial;
 
@@ -33,35 +28,6 @@ struct Task {
   const Bundle* bundle;
   int first_segment, end_segment;
 };
-
-// A partial softmax is the values' weighted sum, then the highest score and the sum of the weights.
-struct Partials {
-  float* data;
-  int dim;
-
-  static int size(int dim) { return dim + kLanes; }
-  float* values(size_t query) const { return data + query * size(dim); }
-  float& peak(size_t query) const { return values(query)[dim]; }
-  float& total(size_t query) const { return values(query)[dim + 1]; }
-  Partials from(size_t query) const { return {values(query), dim}; }
-};
-
-// Folds the first partial of `next` into the first of `merged`.
-void merge(Partials merged, Partials next, bool is_first) {
-  if (is_first) {
-    std::copy_n(next.data, next.dim + 2, merged.data);
-    return;
-  }
-  const float peak = std::max(merged.peak(0), next.peak(0));
-  const Floats old_weight = exponential(splat(merged.peak(0) - peak));
-  const Floats new_weight = exponential(splat(next.peak(0) - peak));
-  for (int i = 0; i < merged.dim; i += kWidth) {
-    store(merged.data + i,
-          fused(load(merged.data + i), old_weight, load(next.data + i) * new_weight));
-  }
-  merged.peak(0) = peak;
-  merged.total(0) = merged.total(0) * old_weight[0] + next.total(0) * new_weight[0];
-}
 
 // scores[query][slot] for at least these slots.
 template <int Rows, class Element>
@@ -86,26 +52,6 @@ NOINLINE void score_keys(const Pages<Element>& cache, const Segment<Element>& se
   }
 }
 
-// Turns one query's scores into weights, in place.
-void soften(float* scores, Slots slots, const Attention& attention, Partials partial) {
-  float scale = attention.scale;
-  if (attention.softcap > 0) {
-    softcap_row(scores + slots.begin, slots.end - slots.begin, scale, attention.softcap);
-    scale = 1;
-  }
-  const int first = slots.begin / kLanes * kLanes, count = slots.end - first;
-  std::fill(scores + first, scores + slots.begin, -kInfinity);
-  scores += first;
-  std::fill(scores + count, scores + round_up(count, kLanes), -kInfinity);
-  const float peak = max_over(count, [&](int i) { return load(scores + i); }) * scale;
-  partial.peak(0) = peak;
-  partial.total(0) = sum_over(count, [&](int i) {
-    const Floats weights = exponential(load(scores + i) * scale - peak);
-    store(scores + i, weights);
-    return weights;
-  });
-}
-
 // Adds the weighted values of some slots to the partials.
 template <int Rows, class Element>
 NOINLINE void add_values(const Pages<Element>& cache, const Segment<Element>& segment,
@@ -113,7 +59,7 @@ NOINLINE void add_values(const Pages<Element>& cache, const Segment<Element>& se
                          Partials partials) {
   constexpr int kVectors = tile_vectors(Rows);
   const size_t stride = cache.value_stride;
-  for (size_t first = 0; first < stride; first += kVectors * kWidth) {
+  for (size_t first = 0; first < size_t(partials.dim); first += kVectors * kWidth) {
     Floats sums[Rows][kVectors];
     UNROLL for (int r = 0; r < Rows; ++r) {
       UNROLL for (int v = 0; v < kVectors; ++v) {
@@ -140,16 +86,18 @@ NOINLINE void add_values(const Pages<Element>& cache, const Segment<Element>& se
 template <class Element>
 class Attending {
  public:
-  Attending(const Pages<Element>& cache, Rows qkv, const Attention& attention, Rows out)
+  Attending(const Pages<Element>& cache, const Batch& batch, Rows qkv, const Attention& attention,
+            Rows out)
       : cache_(cache),
+        batch_(batch),
         qkv_(qkv),
         out_(out),
         attention_(attention),
-        sharing_(out.width / cache.head_dim / cache.heads),
+        sharing_(out.width / cache.value_dim() / cache.heads),
         bundle_tokens_(std::max(1, kBundleQueries / sharing_)) {}
 
-  void run(Pool& pool, const Batch& batch) {
-    const size_t partials = make_bundles(batch);
+  void run(Pool& pool) {
+    const size_t partials = make_bundles();
     // Too few bundles would leave threads idle, so then each segment is a task of its own.
     const bool split = pool.threads() > 1 && int(bundles_.size()) < 4 * pool.threads() &&
                        partials <= size_t(16384) * pool.threads();
@@ -163,11 +111,15 @@ class Attending {
     const auto by_segment = [](Task a, Task b) { return a.first_segment < b.first_segment; };
     if (split) std::stable_sort(tasks_.begin(), tasks_.end(), by_segment);
 
-    // Each thread has a bundle's transposed queries, its merged partials and its newest ones.
-    const size_t area = size_t(bundle_tokens_) * sharing_, dim = cache_.value_stride;
-    const size_t owned = 3 * area * pool.threads();
-    const Partials scratch{
-        pool.scratch.take<float>((owned + (split ? partials : 0)) * Partials::size(dim)), int(dim)};
+    // Each thread has a bundle's merged partials, its newest ones and its transposed queries, and
+    // for a latent cache a segment's keys. All are counted in partials.
+    const size_t area = size_t(bundle_tokens_) * sharing_;
+    const int dim = round_up(cache_.value_dim(), kStripWidth), size = Partials::size(dim);
+    const size_t transposing = divide_up(int(area) * cache_.head_dim, size);
+    const int keys = cache_.latent ? kSegmentBlocks * cache_.page_size * sizeof(Element) / 4 : 0;
+    const size_t each = 2 * area + transposing + divide_up(keys, size);
+    const size_t owned = each * pool.threads();
+    const Partials scratch{pool.scratch.take<float>((owned + (split ? partials : 0)) * size), dim};
     const auto kept = [&](const Bundle& bundle, int segment) {
       const size_t earlier = size_t(segment - bundle.first_segment()) * queries(bundle);
       return scratch.from(owned + bundle.first_partial + earlier);
@@ -177,17 +129,19 @@ class Attending {
       const Task& task = tasks_[index];
       const Task& after = tasks_[std::min<size_t>(index + 1, tasks_.size() - 1)];
       const Bundle& bundle = *task.bundle;
-      const Partials merged = scratch.from(3 * area * thread), newest = merged.from(area);
+      const Partials merged = scratch.from(each * thread), newest = merged.from(area);
       float* const transposed = merged.values(2 * area);
+      auto* const room = reinterpret_cast<Element*>(merged.values(2 * area + transposing));
       transpose_queries(bundle, transposed);
-      prefetch(qkv_, *after.bundle);
-      prefetch(out_, bundle);
+      prefetch(qkv_, cache_.head_dim, *after.bundle);
+      prefetch(out_, cache_.value_dim(), bundle);
       const bool whole = task.end_segment - task.first_segment == bundle.segments();
       for (int segment = task.first_segment; segment < task.end_segment; ++segment) {
         SegmentAhead next(cache_, segment + 1 < task.end_segment
                                       ? segment_of(bundle, segment + 1)
                                       : segment_of(*after.bundle, after.first_segment));
-        attend_segment(bundle, segment, next, transposed, whole ? newest : kept(bundle, segment));
+        attend_segment(bundle, segment, next, transposed, room,
+                       whole ? newest : kept(bundle, segment));
         if (whole) merge_segment(bundle, segment, newest, merged);
       }
       if (whole) write_out(bundle, merged);
@@ -197,7 +151,7 @@ class Attending {
     pool.for_each(int(bundles_.size()), [&](int index, int thread) {
       const Bundle& bundle = bundles_[index];
       if (bundle.segments() == 1) return;
-      const Partials merged = scratch.from(3 * area * thread);
+      const Partials merged = scratch.from(each * thread);
       for (int segment = bundle.first_segment(); segment < bundle.end_segment(); ++segment) {
         merge_segment(bundle, segment, kept(bundle, segment), merged);
       }
@@ -212,13 +166,14 @@ class Attending {
     return {cache_, bundle.block_ids, bundle.head, bundle.context.end, index};
   }
 
-  int earliest(int position) const {
-    return attention_.window > 0 ? std::max(0, position - attention_.window + 1) : 0;
-  }
-
+  // Both ends rise from query to query.
   Slots visible(const Bundle& bundle, int query) const {
-    const int position = bundle.first_position + query / sharing_;
-    return {earliest(position), attention_.causal ? position + 1 : bundle.context.end};
+    const int token = query / sharing_, position = bundle.first_position + token;
+    const int reach = attention_.window > 0 ? attention_.window : bundle.length;
+    const int begin = std::max(0, position - reach + 1);
+    if (!attention_.causal) return {begin, position + std::min(reach, bundle.length - position)};
+    const bool ahead = attention_.sees_ahead && batch_.last_seen;
+    return {begin, (ahead ? batch_.last_seen[bundle.first_row + token] : position) + 1};
   }
 
   static Slots within(int segment, Slots slots) {
@@ -226,23 +181,26 @@ class Attending {
             std::clamp(slots.end - segment * kSegment, 0, kSegment)};
   }
 
-  float* head_of(Rows rows, const Bundle& bundle, int query) const {
-    const int head = bundle.head * sharing_ + query % sharing_;
-    return rows[bundle.first_row + query / sharing_] + head * cache_.head_dim;
+  int head_of(const Bundle& bundle, int query) const {
+    return bundle.head * sharing_ + query % sharing_;
+  }
+
+  // A query's place in rows whose heads are `dim` wide.
+  float* place(Rows rows, int dim, const Bundle& bundle, int query) const {
+    return rows[bundle.first_row + query / sharing_] + head_of(bundle, query) * dim;
   }
 
   // A bundle's heads are short pieces of long rows, which the processor does not foresee.
-  INLINE void prefetch(Rows rows, const Bundle& bundle) const {
-    const float* heads = head_of(rows, bundle, 0);
-    for (int token = 0; token < bundle.tokens; ++token, heads += rows.width) {
-      for (int i = 0; i < sharing_ * cache_.head_dim; i += kLanes) {
-        __builtin_prefetch(heads + i, 0, 2);
-      }
+  INLINE void prefetch(Rows rows, int dim, const Bundle& bundle) const {
+    const float* heads = place(rows, dim, bundle, 0);
+    for (int token = 0; token < bundle.tokens; ++token, heads += rows.stride) {
+      for (int i = 0; i < sharing_ * dim; i += kLanes) __builtin_prefetch(heads + i, 0, 2);
     }
   }
 
   // Returns the number of partials over all segments.
-  size_t make_bundles(const Batch& batch) {
+  size_t make_bundles() {
+    const Batch& batch = batch_;
     size_t partials = 0;
     for (int sequence = 0; sequence < batch.sequences; ++sequence) {
       const int32_t* const block_ids = batch.block_ids + batch.block_starts[sequence];
@@ -250,11 +208,11 @@ class Attending {
       for (int head = 0; head < cache_.heads; ++head) {
         for (int row = batch.row_starts[sequence]; row < end; row += bundle_tokens_) {
           const int tokens = std::min(bundle_tokens_, end - row);
-          const int position = batch.positions[row];
-          const int last = batch.positions[attention_.causal ? row + tokens - 1 : end - 1];
-          const Slots context{earliest(position), last + 1};
-          bundles_.push_back({block_ids, head, row, position, tokens, context, partials});
-          partials += size_t(bundles_.back().segments()) * queries(bundles_.back());
+          const int length = batch.positions[end - 1] + 1;
+          Bundle bundle{block_ids, head, row, batch.positions[row], tokens, length, {}, partials};
+          bundle.context = {visible(bundle, 0).begin, visible(bundle, queries(bundle) - 1).end};
+          bundles_.push_back(bundle);
+          partials += size_t(bundle.segments()) * queries(bundle);
         }
       }
     }
@@ -267,7 +225,7 @@ class Attending {
     for (int tile = 0; tile < tiles.count; ++tile) {
       const int first = tiles.start(tile), rows = tiles.size(tile);
       for (int r = 0; r < rows; ++r) {
-        const float* const query = head_of(qkv_, bundle, first + r);
+        const float* const query = place(qkv_, cache_.head_dim, bundle, first + r);
         float* const to = transposed + first * cache_.head_dim + r;
         for (int d = 0; d < cache_.head_dim; ++d) to[d * rows] = query[d];
       }
@@ -275,27 +233,31 @@ class Attending {
   }
 
   void attend_segment(const Bundle& bundle, int index, SegmentAhead<Element>& next,
-                      const float* transposed, Partials partials) const {
+                      const float* transposed, Element* room, Partials partials) const {
     const Segment segment = segment_of(bundle, index);
+    const Segment keys = cache_.latent ? as_keys(cache_, segment, room) : segment;
     const EvenSplit tiles(queries(bundle), kTileRows);
     for (int tile = 0; tile < tiles.count; ++tile) {
       const int first = tiles.start(tile), rows = tiles.size(tile);
-      Slots seen[kTileRows] = {};
-      for (int r = 0; r < rows; ++r) seen[r] = within(index, visible(bundle, first + r));
-      attend_tile(segment, next, transposed + first * cache_.head_dim, rows, seen,
+      Viewpoint from[kTileRows];
+      for (int r = 0, query = first; r < rows; ++r, ++query) {
+        const int slot = bundle.first_position + query / sharing_ - index * kSegment;
+        from[r] = {within(index, visible(bundle, query)), head_of(bundle, query), slot};
+      }
+      attend_tile(keys, segment, next, transposed + first * cache_.head_dim, rows, from,
                   partials.from(first));
     }
   }
 
-  // Both ends of `seen` rise from row to row.
-  void attend_tile(const Segment<Element>& segment, SegmentAhead<Element>& next,
-                   const float* queries, int rows, const Slots* seen, Partials partials) const {
-    const Slots by_any{seen[0].begin, seen[rows - 1].end};
-    const Slots by_all{seen[rows - 1].begin, std::max(seen[rows - 1].begin, seen[0].end)};
+  void attend_tile(const Segment<Element>& keys, const Segment<Element>& segment,
+                   SegmentAhead<Element>& next, const float* queries, int rows,
+                   const Viewpoint* from, Partials partials) const {
+    const Slots first = from[0].seen, last = from[rows - 1].seen;
+    const Slots by_any{first.begin, last.end}, by_all{last.begin, std::max(last.begin, first.end)};
     if (by_any.empty()) return;
     alignas(kCacheLine) float scores[kTileRows * kSegment];
     with_constant_rows<kTileRows>(rows, [&](auto constant) {
-      score_keys<constant()>(cache_, segment, next, queries, by_any, scores);
+      score_keys<constant()>(cache_, keys, next, queries, by_any, scores);
     });
     // What only some see goes query by query: a weight of zero would not hide another token's NaN.
     const auto add_alone = [&](int r, Slots slots) {
@@ -304,13 +266,13 @@ class Attending {
     };
     std::fill_n(partials.data, rows * Partials::size(partials.dim), 0.0f);
     for (int r = 0; r < rows; ++r) {
-      soften(scores + r * kSegment, seen[r], attention_, partials.from(r));
-      add_alone(r, {seen[r].begin, std::min(by_all.begin, seen[r].end)});
+      soften(scores + r * kSegment, from[r], attention_, partials.from(r));
+      add_alone(r, {from[r].seen.begin, std::min(by_all.begin, from[r].seen.end)});
     }
     with_constant_rows<kTileRows>(rows, [&](auto constant) {
       add_values<constant()>(cache_, segment, next, scores, by_all, partials);
     });
-    for (int r = 0; r < rows; ++r) add_alone(r, {by_all.end, seen[r].end});
+    for (int r = 0; r < rows; ++r) add_alone(r, {by_all.end, from[r].seen.end});
   }
 
   void merge_segment(const Bundle& bundle, int segment, Partials partials, Partials merged) const {
@@ -322,16 +284,20 @@ class Attending {
   }
 
   void write_out(const Bundle& bundle, Partials merged) const {
+    const int dim = cache_.value_dim();
     for (int query = 0; query < queries(bundle); ++query) {
-      float* const to = head_of(out_, bundle, query);
-      const float scale = 1 / merged.total(query);
-      for (int i = 0; i < cache_.head_dim; i += kWidth) {
-        store_first(to + i, load(merged.values(query) + i) * scale, cache_.head_dim - i);
+      float* const to = place(out_, dim, bundle, query);
+      const float* const sink =
+          attention_.sinks ? attention_.sinks + head_of(bundle, query) : nullptr;
+      const float scale = normalizer(merged.from(query), sink);
+      for (int i = 0; i < dim; i += kWidth) {
+        store_first(to + i, load(merged.values(query) + i) * scale, dim - i);
       }
     }
   }
 
   const Pages<Element> cache_;
+  const Batch& batch_;
   const Rows qkv_, out_;
   const Attention attention_;
   const int sharing_;  // query heads for each KV head
@@ -345,5 +311,5 @@ class Attending {
 void attend(Pool& pool, const KvCache& cache, const Batch& batch, Rows qkv,
             const Attention& attention, Rows out) {
   with_pages(cache,
-             [&](const auto& pages) { Attending(pages, qkv, attention, out).run(pool, batch); });
+             [&](const auto& pages) { Attending(pages, batch, qkv, attention, out).run(pool); });
 }

@@ -18,17 +18,13 @@ inline auto bind_pack(Arrays& arrays, PyObject* args) {
   return [=](Pool& pool, const CheckedBatch&) { pack(pool, matrix, first, weights); };
 }
 
-inline void check_rows(const CheckedBatch& batch, Rows rows) {
-  require(batch.rows <= rows.rows, "the batch has too many rows");
-}
-
 inline auto bind_embed(Arrays& arrays, PyObject* args) {
   PyObject *packed, *result;
   float scale;
   int accumulate;
   parse(args, "OfpO", &packed, &scale, &accumulate, &result);
   const Matrix matrix = arrays.matrix(packed);
-  const Rows out = arrays.table<float>(result);
+  const Rows out = arrays.rows(result);
   require(out.width == matrix.inputs, "the output does not fit the matrix");
   return [=](Pool& pool, const CheckedBatch& batch) {
     check_rows(batch, out);
@@ -55,7 +51,7 @@ inline auto bind_linear(Arrays& arrays, PyObject* args) {
   int accumulate;
   parse(args, "OOOpOO", &packed, &input, &offsets, &accumulate, &slots, &result);
   const Matrix matrix = arrays.matrix(packed);
-  const Rows x = arrays.table<float>(input), out = arrays.rows(result, x.rows, matrix.width());
+  const Rows x = arrays.rows(input), out = arrays.rows(result, x.rows, matrix.width());
   require(x.width == matrix.inputs, "the input does not fit the matrix");
   const float* bias = arrays.optional_vector<float>(offsets, matrix.outputs);
   const std::vector<Adapter> adapters = parse_each(slots, [&](PyObject* updates) {
@@ -64,36 +60,76 @@ inline auto bind_linear(Arrays& arrays, PyObject* args) {
   return [=](Pool& pool, const CheckedBatch& batch) {
     const Batch* const adapted = adapters.empty() ? nullptr : &batch;
     if (adapted) check_rows(batch, x);
-    linear(pool, matrix, x, {bias, bool(accumulate), adapted, &adapters}, out);
+    linear(pool, matrix, x, bias, {bool(accumulate), adapted, &adapters}, out);
   };
 }
 
-inline std::vector<Matrix> parse_alike(Arrays& arrays, PyObject* tuple, int count) {
+inline std::vector<Matrix> parse_alike(Arrays& arrays, PyObject* tuple) {
   const auto matrices = parse_each(tuple, [&](PyObject* one) { return arrays.matrix(one); });
-  require(count > 0 && int(matrices.size()) == count, "the router does not fit the experts");
+  require(!matrices.empty(), "a matrix is needed");
   for (const Matrix& one : matrices) {
     const Matrix& first = matrices[0];
     require(one.format == first.format && one.outputs == first.outputs &&
                 one.inputs == first.inputs && one.gated == first.gated,
-            "the experts are not alike");
+            "the matrices are not alike");
   }
   return matrices;
 }
 
-inline auto bind_mix(Arrays& arrays, PyObject* args) {
-  PyObject *gate_and_up, *down, *input, *router, *result;
-  int chosen, normalize;
-  parse(args, "OOipOOO", &gate_and_up, &down, &chosen, &normalize, &input, &router, &result);
-  const Rows x = arrays.table<float>(input), logits = arrays.table<float>(router);
-  const Experts experts{parse_alike(arrays, gate_and_up, logits.width),
-                        parse_alike(arrays, down, logits.width), chosen, bool(normalize)};
-  const Rows out = arrays.rows(result, x.rows, experts.down[0].width());
-  require(logits.rows == x.rows && x.width == experts.gate_and_up[0].inputs &&
-              experts.gate_and_up[0].width() == experts.down[0].inputs,
-          "the input does not fit the experts");
-  require(chosen > 0 && chosen <= logits.width && x.rows <= INT_MAX / chosen,
+inline auto bind_linear_by_head(Arrays& arrays, PyObject* args) {
+  PyObject *packed, *input, *result;
+  parse(args, "OOO", &packed, &input, &result);
+  const std::vector<Matrix> matrices = parse_alike(arrays, packed);
+  const int heads = int(matrices.size());
+  const Rows x = arrays.rows(input), out = arrays.rows(result);
+  const int rest = x.width / heads - matrices[0].inputs;
+  require(x.rows == out.rows && x.width % heads == 0 && rest >= 0 &&
+              out.width == int64_t(heads) * (matrices[0].width() + rest),
+          "the heads do not fit the matrices");
+  return [=](Pool& pool, const CheckedBatch&) { linear_by_head(pool, matrices, x, out); };
+}
+
+// From (chosen, normalize, sigmoid, groups, chosen_groups, epsilon, scale, bias, expert_scales).
+inline Routing parse_routing(Arrays& arrays, PyObject* tuple, int count) {
+  PyObject *bias, *scales;
+  Routing routing;
+  int normalize, sigmoid;
+  parse(tuple, "ippiiffOO", &routing.chosen, &normalize, &sigmoid, &routing.groups,
+        &routing.chosen_groups, &routing.epsilon, &routing.scale, &bias, &scales);
+  routing.normalize = normalize;
+  routing.sigmoid = sigmoid;
+  routing.bias = arrays.optional_vector<float>(bias, count);
+  routing.expert_scales = arrays.optional_vector<float>(scales, count);
+  require(routing.chosen_groups > 0 && routing.chosen_groups <= routing.groups &&
+              count % routing.groups == 0 &&
+              (routing.groups < count || routing.chosen_groups == routing.groups),
+          "the groups do not fit the experts");
+  require(routing.chosen > 0 && routing.chosen <= count / routing.groups * routing.chosen_groups,
           "the number of chosen experts is out of range");
-  return [=](Pool& pool, const CheckedBatch&) { mix(pool, experts, x, logits, out); };
+  return routing;
+}
+
+inline auto bind_mix(Arrays& arrays, PyObject* args) {
+  PyObject *gate_and_up, *down, *up_bias, *down_bias, *choosing, *input, *router, *result;
+  int accumulate;
+  parse(args, "(OOOO)OOOpO", &gate_and_up, &down, &up_bias, &down_bias, &choosing, &input, &router,
+        &accumulate, &result);
+  Experts experts{parse_alike(arrays, gate_and_up), parse_alike(arrays, down), nullptr, nullptr};
+  const Matrix widening = experts.gate_and_up[0], narrowing = experts.down[0];
+  const int count = int(experts.down.size());
+  require(int(experts.gate_and_up.size()) == count && widening.width() == narrowing.inputs &&
+              std::max(widening.outputs, narrowing.outputs) <= INT_MAX / count,
+          "the experts' matrices do not fit each other");
+  experts.up_bias = arrays.optional_vector<float>(up_bias, count * widening.outputs);
+  experts.down_bias = arrays.optional_vector<float>(down_bias, count * narrowing.outputs);
+  const Routing routing = parse_routing(arrays, choosing, count);
+  const Rows x = arrays.rows(input), logits = arrays.rows(router, x.rows, count);
+  const Rows out = arrays.rows(result, x.rows, narrowing.width());
+  require(x.width == widening.inputs && x.rows <= INT_MAX / routing.chosen,
+          "the input does not fit the experts");
+  return [=](Pool& pool, const CheckedBatch&) {
+    mix(pool, experts, routing, x, logits, accumulate, out);
+  };
 }
 
 inline auto bind_rms_norm(Arrays& arrays, PyObject* args) {
@@ -101,17 +137,32 @@ inline auto bind_rms_norm(Arrays& arrays, PyObject* args) {
   float epsilon;
   int accumulate;
   parse(args, "OOfpO", &input, &gains, &epsilon, &accumulate, &result);
-  const Rows x = arrays.table<float>(input), out = arrays.rows(result, x.rows, x.width);
+  const Rows x = arrays.rows(input), out = arrays.rows(result, x.rows, x.width);
   const float* gain = arrays.vector<float>(gains, x.width);
   return
       [=](Pool& pool, const CheckedBatch&) { rms_norm(pool, x, gain, epsilon, accumulate, out); };
+}
+
+inline auto bind_grouped_norm(Arrays& arrays, PyObject* args) {
+  PyObject *input, *gains, *gates, *result;
+  float epsilon;
+  int groups, gate_first;
+  parse(args, "OOfiOpO", &input, &gains, &epsilon, &groups, &gates, &gate_first, &result);
+  const Rows x = arrays.rows(input), out = arrays.rows(result, x.rows, x.width);
+  const Rows gain = arrays.table<float>(gains);
+  require(groups > 0 && x.width % groups == 0 && gain.rows == 1 &&
+              (gain.width == x.width || gain.width == x.width / groups),
+          "the groups or the gain do not fit the input");
+  const Rows gate = gates == Py_None ? Rows{} : arrays.rows(gates, x.rows, x.width);
+  const GroupedNorm norm{gain, gate, epsilon, groups, bool(gate_first)};
+  return [=](Pool& pool, const CheckedBatch&) { grouped_norm(pool, x, norm, out); };
 }
 
 inline auto bind_layer_norm(Arrays& arrays, PyObject* args) {
   PyObject *input, *gains, *offsets, *result;
   float epsilon;
   parse(args, "OOOfO", &input, &gains, &offsets, &epsilon, &result);
-  const Rows x = arrays.table<float>(input), out = arrays.rows(result, x.rows, x.width);
+  const Rows x = arrays.rows(input), out = arrays.rows(result, x.rows, x.width);
   const float* gain = arrays.vector<float>(gains, x.width);
   const float* bias = arrays.vector<float>(offsets, x.width);
   return [=](Pool& pool, const CheckedBatch&) { layer_norm(pool, x, gain, bias, epsilon, out); };
@@ -121,73 +172,23 @@ inline auto bind_softcap(Arrays& arrays, PyObject* args) {
   PyObject* input;
   float cap;
   parse(args, "Of", &input, &cap);
-  const Rows x = arrays.table<float>(input);
+  const Rows x = arrays.rows(input);
   require(cap > 0, "the cap must be positive");
   return [=](Pool& pool, const CheckedBatch&) { softcap(pool, x, cap); };
 }
 
-// The width of the queries, which come before the keys and the values in a row.
-inline int query_width(const KvCache& cache, Rows qkv) {
-  const int kv_width = cache.heads * cache.head_dim;
-  require(qkv.width > 2 * kv_width && qkv.width % kv_width == 0, "qkv does not fit the cache");
-  return qkv.width - 2 * kv_width;
-}
-
-// From None or (table, axes).
-inline Rotation parse_rotation(Arrays& arrays, PyObject* tuple, int head_dim) {
-  if (tuple == Py_None) return {};
-  PyObject *angles, *columns;
-  parse(tuple, "OO", &angles, &columns);
-  const Rows table = arrays.table<float>(angles);
-  require(table.width <= head_dim && table.width % 2 == 0, "the rope table does not fit the cache");
-  const int32_t* axes = arrays.optional_vector<const int32_t>(columns, table.width / 2);
-  for (int i = 0; axes && i < table.width / 2; ++i) {
-    require(axes[i] >= 0 && axes[i] < kRopeAxes, "a rope axis is out of range");
-  }
-  return {table, axes};
-}
-
-// From None or (query_gain, key_gain, epsilon).
-inline HeadNorm parse_norm(Arrays& arrays, PyObject* tuple, int head_dim) {
-  if (tuple == Py_None) return {};
-  PyObject *query, *key;
-  float epsilon;
-  parse(tuple, "OOf", &query, &key, &epsilon);
-  return {arrays.vector<float>(query, head_dim), arrays.vector<float>(key, head_dim), epsilon};
-}
-
-inline auto bind_rope_and_store(Arrays& arrays, PyObject* args) {
-  PyObject *pages, *turning, *norming, *input;
-  parse(args, "OOOO", &pages, &turning, &norming, &input);
-  const KvCache cache = arrays.kv_cache(pages);
-  const Rotation rotation = parse_rotation(arrays, turning, cache.head_dim);
-  const HeadNorm norm = parse_norm(arrays, norming, cache.head_dim);
-  const Rows qkv = arrays.table<float>(input);
-  query_width(cache, qkv);
-  return [=](Pool& pool, const CheckedBatch& batch) {
-    check_rows(batch, qkv);
-    const Batch own = batch.for_cache(cache);
-    const bool by_axis = rotation.axes && batch.rope_positions;
-    const uint32_t last = by_axis ? batch.last_rope_position : batch.last_position;
-    require(rotation.table.width == 0 || last < uint32_t(rotation.table.rows),
-            "a position is out of range");
-    rope_and_store(pool, cache, own, rotation, norm, qkv);
-  };
-}
-
-inline auto bind_attend(Arrays& arrays, PyObject* args) {
-  PyObject *pages, *input, *result;
-  float scale, softcap;
-  int window, causal;
-  parse(args, "OO(fifp)O", &pages, &input, &scale, &window, &softcap, &causal, &result);
-  const KvCache cache = arrays.kv_cache(pages);
-  const Rows qkv = arrays.table<float>(input);
-  const Rows out = arrays.rows(result, qkv.rows, query_width(cache, qkv));
-  require(scale > 0 && window >= 0 && softcap >= 0, "the scale, window and cap must be positive");
-  require(causal || window == 0, "only causal attention has a window");
-  return [=](Pool& pool, const CheckedBatch& batch) {
-    check_rows(batch, qkv);
-    attend(pool, cache, batch.for_cache(cache), qkv, {scale, window, softcap, bool(causal)}, out);
+inline auto bind_multiply(Arrays& arrays, PyObject* args) {
+  PyObject *input, *by, *result;
+  int number, accumulate;
+  parse(args, "OOipO", &input, &by, &number, &accumulate, &result);
+  const Rows x = arrays.rows(input), out = arrays.rows(result, x.rows, x.width);
+  const Activation activation = known_activation(number);
+  Rows factors = arrays.rows(by);
+  if (factors.rows == 1 && factors.width == 1) factors = {factors.data, x.rows, 1, 0};
+  require(factors.rows == x.rows && (factors.width == x.width || factors.width == 1),
+          "the factor does not fit the input");
+  return [=](Pool& pool, const CheckedBatch&) {
+    multiply(pool, x, factors, activation, accumulate, out);
   };
 }
 

@@ -2,6 +2,7 @@
 //
 // For each block and each head there is a page. It holds the keys transposed, [head_dim][16 slots],
 // which makes them a panel, and then the values, [16 slots][head_dim rounded up to a strip].
+// A latent cache's page holds the keys alone, laid out as values.
 //
 // Consecutive blocks make a shelf, in which each head's pages lie end to end. A prompt mostly gets
 // consecutive blocks, so attention reads long stretches, which a processor prefetches far better.
@@ -22,7 +23,7 @@ struct Pages : KvCache {
   Pages(const KvCache& cache, Element*)
       : KvCache(cache),
         value_stride(round_up(head_dim, kStripWidth)),
-        values_offset(head_dim * kBlockSize),
+        values_offset(latent ? 0 : head_dim * kBlockSize),
         page_size(values_offset + kBlockSize * value_stride) {}
 
   Element* page(int block, int head) const {

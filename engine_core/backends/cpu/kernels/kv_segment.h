@@ -23,6 +23,57 @@ struct Segment {
   }
 };
 
+// The first or the second halves of two vectors, lane by lane in turn.
+template <int Half, class Vector, int... Lane>
+INLINE Vector interleave(Vector a, Vector b, std::integer_sequence<int, Lane...>) {
+  constexpr int kCount = sizeof...(Lane);
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, (Half * kCount / 2 + Lane / 2 + Lane % 2 * kCount)...);
+#else
+  return __builtin_shuffle(a, b, Vector{(Half * kCount / 2 + Lane / 2 + Lane % 2 * kCount)...});
+#endif
+}
+
+// Transposes a square whose side is 16 bytes.
+template <class Element>
+INLINE void transpose(const Element* from, int from_stride, Element* to, int to_stride) {
+  using Bits = std::conditional_t<sizeof(Element) == 2, uint16_t, uint32_t>;
+  typedef Bits Line __attribute__((vector_size(16)));
+  constexpr int kSide = 16 / sizeof(Element);
+  constexpr auto kEach = std::make_integer_sequence<int, kSide>();
+  Line lines[kSide], mixed[kSide];
+  UNROLL for (int i = 0; i < kSide; ++i) std::memcpy(&lines[i], from + i * from_stride, 16);
+  UNROLL for (int round = 1; round < kSide; round *= 2) {
+    UNROLL for (int i = 0; i < kSide / 2; ++i) {
+      mixed[2 * i] = interleave<0>(lines[i], lines[kSide / 2 + i], kEach);
+      mixed[2 * i + 1] = interleave<1>(lines[i], lines[kSide / 2 + i], kEach);
+    }
+    UNROLL for (int i = 0; i < kSide; ++i) lines[i] = mixed[i];
+  }
+  UNROLL for (int i = 0; i < kSide; ++i) std::memcpy(to + i * to_stride, &lines[i], 16);
+}
+
+// A latent cache's pages are laid out as values. This lays a copy of them out as keys, in `room`,
+// which holds a segment.
+template <class Element>
+Segment<Element> as_keys(const Pages<Element>& cache, Segment<Element> segment, Element* room) {
+  constexpr int kSide = 16 / sizeof(Element);
+  const int stride = cache.value_stride;
+  for (int block = 0; block < segment.count; ++block) {
+    const Element* const from = segment.pages[block];
+    Element* const to = room + block * cache.page_size;
+    for (int d = 0; d < cache.head_dim; d += kSide) {
+      UNROLL for (int slot = 0; slot < kBlockSize; slot += kSide) {
+        transpose(from + slot * stride + d, stride, to + d * kBlockSize + slot, kBlockSize);
+      }
+    }
+  }
+  for (int block = 0; block < kSegmentBlocks; ++block) {
+    segment.pages[block] = room + std::min(block, segment.count - 1) * cache.page_size;
+  }
+  return segment;
+}
+
 // Two places in memory, which are fetched from in turn.
 template <class Element>
 struct Streams {

@@ -15,6 +15,14 @@ void rotate(float* head, const float* rope, int half) {
   }
 }
 
+void rotate_interleaved(float* head, const float* rope, int half) {
+  for (int i = 0; i < half; ++i) {
+    const float cosine = rope[i], sine = rope[half + i], low = head[2 * i], high = head[2 * i + 1];
+    head[2 * i] = low * cosine - high * sine;
+    head[2 * i + 1] = high * cosine + low * sine;
+  }
+}
+
 // A row's cosines and sines. If its pairs have positions of their own, they go into `gathered`.
 const float* angles(const Rotation& rotation, const Batch& batch, int row, float* gathered) {
   const Rows table = rotation.table;
@@ -27,6 +35,45 @@ const float* angles(const Rotation& rotation, const Batch& batch, int row, float
   return gathered;
 }
 
+class Turning {
+ public:
+  Turning(Pool& pool, const KvCache& cache, const Batch& batch, const Rotation& rotation,
+          const HeadNorm& norm)
+      : batch_(batch),
+        rotation_(rotation),
+        norm_(norm),
+        dim_(cache.head_dim),
+        width_(rotation.table.width),
+        start_(cache.latent ? dim_ - width_ : 0),
+        gathered_{pool.scratch.take<float>(size_t(batch.rows) * width_), batch.rows, width_} {}
+
+  // Norms and rotates a row's heads, which are queries up to `keys`.
+  void turn(int row, float* head, const float* keys, const float* end) const {
+    const float* const rope = angles(rotation_, batch_, row, gathered_[row]);
+    for (; head < end; head += dim_) {
+      const float* const gain = head < keys ? norm_.query_gain : norm_.key_gain;
+      if (gain) rms_norm_row(head, dim_, gain, norm_.epsilon, false, head);
+      if (rotation_.interleaved) {
+        rotate_interleaved(head + start_, rope, width_ / 2);
+      } else {
+        rotate(head + start_, rope, width_ / 2);
+      }
+      if (!rotation_.query_scales || head >= keys) continue;
+      const float scale = rotation_.query_scales[batch_.positions[row]];
+      for (int i = 0; i < dim_; i += kWidth) {
+        store_first(head + i, load_first(head + i, dim_ - i) * scale, dim_ - i);
+      }
+    }
+  }
+
+ private:
+  const Batch& batch_;
+  const Rotation& rotation_;
+  const HeadNorm& norm_;
+  const int dim_, width_, start_;
+  const Rows gathered_;
+};
+
 // What would round to infinity is stored as NaN, which reaches every query that sees the token.
 // An infinite key might not: a score of minus infinity only makes attention skip the token.
 template <class Element>
@@ -38,7 +85,7 @@ INLINE void narrow(Element* to, Floats x) {
 template <class Element>
 void store_head(const Pages<Element>& pages, Element* page, int slot, const float* key,
                 const float* value) {
-  for (int i = 0; i < pages.head_dim; i += kWidth) {
+  for (int i = 0; !pages.latent && i < pages.head_dim; i += kWidth) {
     Element lanes[kWidth];
     narrow(lanes, load_first(key + i, pages.head_dim - i));
     Element* const keys = page + i * kBlockSize + slot;
@@ -63,17 +110,15 @@ size_t kv_block_bytes(const KvCache& cache) {
 
 void rope_and_store(Pool& pool, const KvCache& cache, const Batch& batch, const Rotation& rotation,
                     const HeadNorm& norm, Rows qkv) {
-  const int dim = cache.head_dim, kv_width = cache.heads * dim, turning = rotation.table.width;
-  const Rows gathered{pool.scratch.take<float>(size_t(batch.rows) * turning), batch.rows, turning};
+  const int dim = cache.head_dim, kv_width = cache.heads * dim, stored = cache.stored_width();
+  const Turning turning(pool, cache, batch, rotation, norm);
   for_each_row(pool, batch.rows, [&](int row) {
-    float *const values = qkv[row] + qkv.width - kv_width, *const keys = values - kv_width;
-    const float* const next_keys = keys + (row + 1 < batch.rows ? qkv.width : 0);
-    for (int i = 0; i < 2 * kv_width; i += kLanes) __builtin_prefetch(next_keys + i);
-    const float* const rope = angles(rotation, batch, row, gathered[row]);
-    for (float* head = qkv[row]; head < values; head += dim) {
-      const float* const gain = head < keys ? norm.query_gain : norm.key_gain;
-      if (gain) rms_norm_row(head, dim, gain, norm.epsilon, false, head);
-      rotate(head, rope, turning / 2);
+    float *const keys = qkv[row] + qkv.width - stored, *const values = keys + stored - kv_width;
+    const float* const next_keys = keys + (row + 1 < batch.rows ? qkv.stride : 0);
+    for (int i = 0; i < stored; i += kLanes) __builtin_prefetch(next_keys + i);
+    turning.turn(row, qkv[row], keys, keys + kv_width);
+    for (int i = 0; norm.values && i < kv_width; i += dim) {
+      rms_norm_row(values + i, cache.value_dim(), nullptr, norm.epsilon, false, values + i);
     }
     const int32_t* const ends = batch.row_starts + 1;
     const auto sequence = std::upper_bound(ends, ends + batch.sequences, row) - ends;
@@ -85,5 +130,14 @@ void rope_and_store(Pool& pool, const KvCache& cache, const Batch& batch, const 
                    values + head * dim);
       }
     });
+  });
+}
+
+void rope_queries(Pool& pool, const KvCache& cache, const Batch& batch, const Rotation& rotation,
+                  const HeadNorm& norm, Rows queries) {
+  const Turning turning(pool, cache, batch, rotation, norm);
+  for_each_row(pool, batch.rows, [&](int row) {
+    float* const end = queries[row] + queries.width;
+    turning.turn(row, queries[row], end, end);
   });
 }

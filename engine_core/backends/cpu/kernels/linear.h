@@ -6,7 +6,9 @@
 // A run of a product's rows, and the packed weights that they are multiplied by.
 struct Share {
   const std::byte* weights;
+  const float* bias;
   int first_row, end_row;
+  int x_column = 0, out_column = 0;  // where its inputs and its outputs begin in a row
 };
 
 struct Product {

@@ -6,6 +6,7 @@
 #include <memory>
 
 #include "bindings.h"
+#include "cache_bindings.h"
 
 namespace {
 
@@ -95,9 +96,10 @@ PyObject* measure_matrix(PyObject*, PyObject* args) {
 
 PyObject* measure_kv_block(PyObject*, PyObject* args) {
   return translating_errors([&] {
-    int format, heads, head_dim;
-    parse(args, "iii", &format, &heads, &head_dim);
-    return PyLong_FromSize_t(kv_block_bytes(Arrays::describe_kv_cache(format, 1, heads, head_dim)));
+    int format, heads, head_dim, latent;
+    parse(args, "iiii", &format, &heads, &head_dim, &latent);
+    const KvCache cache = Arrays::describe_kv_cache(format, heads, head_dim, latent);
+    return PyLong_FromSize_t(kv_block_bytes(cache));
   });
 }
 
@@ -143,12 +145,19 @@ PyMethodDef kernel_methods[] = {
     {"pack", make_operation<bind_pack>, METH_VARARGS, nullptr},
     {"embed", make_operation<bind_embed>, METH_VARARGS, nullptr},
     {"linear", make_operation<bind_linear>, METH_VARARGS, nullptr},
+    {"linear_by_head", make_operation<bind_linear_by_head>, METH_VARARGS, nullptr},
     {"rms_norm", make_operation<bind_rms_norm>, METH_VARARGS, nullptr},
+    {"grouped_norm", make_operation<bind_grouped_norm>, METH_VARARGS, nullptr},
     {"layer_norm", make_operation<bind_layer_norm>, METH_VARARGS, nullptr},
     {"softcap", make_operation<bind_softcap>, METH_VARARGS, nullptr},
+    {"multiply", make_operation<bind_multiply>, METH_VARARGS, nullptr},
     {"mix", make_operation<bind_mix>, METH_VARARGS, nullptr},
     {"rope_and_store", make_operation<bind_rope_and_store>, METH_VARARGS, nullptr},
+    {"rope_queries", make_operation<bind_rope_queries>, METH_VARARGS, nullptr},
     {"attend", make_operation<bind_attend>, METH_VARARGS, nullptr},
+    {"convolve", make_operation<bind_convolve>, METH_VARARGS, nullptr},
+    {"delta_rule", make_operation<bind_delta_rule>, METH_VARARGS, nullptr},
+    {"mamba2", make_operation<bind_mamba2>, METH_VARARGS, nullptr},
     {"sample", make_operation<bind_sample>, METH_VARARGS, nullptr},
     {"score", make_operation<bind_score>, METH_VARARGS, nullptr},
     {"run", run, METH_VARARGS, nullptr},

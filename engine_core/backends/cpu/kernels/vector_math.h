@@ -56,7 +56,10 @@ INLINE float max_over(int count, Term term) {
 INLINE Floats nearest(Floats x) { return x + kRounder - kRounder; }  // for |x| < 2^22
 INLINE Floats magnitude(Floats x) { return (Floats)((Words)x & 0x7fffffff); }
 
-// e^x for x <= 0. Below -64 it gives 0, which keeps slow subnormals out of later products.
+constexpr float kLargestExponent = 88;
+
+// e^x for x up to kLargestExponent. Below -64 it gives 0, which keeps slow subnormals out of
+// later products.
 INLINE Floats exponential(Floats x) {
   const Floats shifted = fused(x, splat(1.44269504f), splat(kRounder));
   const Floats exponent = shifted - kRounder;
@@ -88,7 +91,19 @@ INLINE Floats times_sigmoid(Floats x, Floats gate) {
   return (gate < 0.0f ? x * decay : x) / (1.0f + decay);
 }
 
+INLINE Floats sigmoid(Floats x) { return times_sigmoid(splat(1.0f), x); }
 INLINE Floats silu(Floats x) { return times_sigmoid(x, x); }
+INLINE Floats relu(Floats x) { return larger(x, Floats{}); }
+
+// ln(1 + e^x). With d = e^-|x|, ln(1 + d) is 2 atanh(d / (2 + d)), which keeps a small d's digits.
+INLINE Floats softplus(Floats x) {
+  const Floats decay = exponential(-magnitude(x)), ratio = decay / (2.0f + decay);
+  Floats series = splat(2.0f / 13);
+  UNROLL for (float term : {2.0f / 11, 2.0f / 9, 2.0f / 7, 2.0f / 5, 2.0f / 3, 2.0f}) {
+    series = fused(series, ratio * ratio, splat(term));
+  }
+  return fused(series, ratio, relu(x));
+}
 
 // (1 + tanh u) / 2 is the sigmoid of 2u, and here u = sqrt(2 / pi) (x + 0.044715 x^3).
 INLINE Floats gelu_tanh(Floats x) {

@@ -1,0 +1,62 @@
+// A causal convolution of each channel by itself. A sequence's state is its tail: its latest
+// taps - 1 rows of input, the oldest first.
+#include "activations.h"
+
+namespace {
+
+// A task takes this many channels through all of a sequence's rows. No other task touches their
+// part of a tail, so a slot may be written while it is also being read.
+constexpr int kChannels = 256;
+
+template <class Activate>
+NOINLINE void convolve_row(Activate activate, const float* const* inputs, Rows weights,
+                           const float* bias, float* out) {
+  for (int i = 0; i < weights.width; i += kWidth) {
+    const int count = weights.width - i;
+    Floats sum = bias ? load_first(bias + i, count) : Floats{};
+    for (int tap = 0; tap < weights.rows; ++tap) {
+      sum = fused(load_first(inputs[tap] + i, count), load_first(weights[tap] + i, count), sum);
+    }
+    store_first(out + i, activate(sum), count);
+  }
+}
+
+}  // namespace
+
+void convolve(Pool& pool, const StateCache& tails, const Batch& batch,
+              const Convolution& convolution, Rows x, Rows out) {
+  const int taps = convolution.weights.rows, runs = divide_up(x.width, kChannels);
+  pool.for_each(batch.sequences * runs, [&](int task, int) {
+    const int sequence = task / runs, first = task % runs * kChannels;
+    const int count = std::min(kChannels, x.width - first), end = batch.row_starts[sequence + 1];
+    const auto stored = [&](int slot) {
+      return Rows{tails.piece(batch, slot, 0), taps - 1, x.width}.columns(first, count);
+    };
+    alignas(kCacheLine) float tail[kMostTaps - 1][kChannels];
+    const float* inputs[kMostTaps];  // the tail is from the second on
+    for (int i = 0; i < taps - 1; ++i) {
+      if (const int slot = batch.state_reads[sequence]; slot >= 0) {
+        std::copy_n(stored(slot)[i], count, tail[i]);
+      } else {
+        std::fill_n(tail[i], count, 0.0f);
+      }
+      inputs[i + 1] = tail[i];
+    }
+    const float* const bias = convolution.bias ? convolution.bias + first : nullptr;
+    for (int row = batch.row_starts[sequence]; row < end; ++row) {
+      for (int i = 0; row + 2 < end && i < count; i += kLanes) {
+        __builtin_prefetch(x[row + 2] + first + i);
+        __builtin_prefetch(out[row + 2] + first + i, 1);
+      }
+      for (int i = 0; i < taps - 1; ++i) inputs[i] = inputs[i + 1];
+      inputs[taps - 1] = x[row] + first;
+      with_activation(convolution.activation, [&](auto activate) {
+        convolve_row(activate, inputs, convolution.weights.columns(first, count), bias,
+                     out[row] + first);
+      });
+      if (const int slot = batch.state_writes[row]; slot >= 0) {
+        for (int i = 0; i < taps - 1; ++i) std::copy_n(inputs[i + 1], count, stored(slot)[i]);
+      }
+    }
+  });
+}

@@ -1,0 +1,27 @@
+"""The features that this backend lacks. A model that needs one is refused before it is built."""
+
+from typing import NoReturn
+
+from engine_core.backends.interface import Feature
+
+
+def refuse(feature: Feature) -> NoReturn:
+    raise NotImplementedError(f"The cuda backend has no {feature}.")
+
+
+class LackingOperations:
+    """The operations of `Backend` that have no kernel here."""
+
+    features: frozenset[Feature] = frozenset()
+
+    def new_head_matrices(self, *arguments: object, **options: object) -> NoReturn:
+        refuse(Feature.LATENT_ATTENTION)
+
+    def new_state_cache(self, *arguments: object, **options: object) -> NoReturn:
+        refuse(Feature.RECURRENCES)
+
+    def grouped_norm(self, *arguments: object, **options: object) -> NoReturn:
+        refuse(Feature.GATES)
+
+    def multiply(self, *arguments: object, **options: object) -> NoReturn:
+        refuse(Feature.GATES)
