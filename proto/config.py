@@ -150,7 +150,10 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     max_num_encoder_tokens: (
         Annotated[
             int,
-            _count("the most image tokens encoded in one step (default: max_num_batched_tokens)"),
+            _count(
+                "the most that one step spends on encoding images, in prompt tokens that take "
+                "as much arithmetic (default: max_num_batched_tokens)"
+            ),
         ]
         | None
     ) = None

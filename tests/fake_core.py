@@ -33,6 +33,7 @@ from engine_core.proto.config import make_config, resolve_defaults
 from engine_core.proto.limits import MAX_N
 from engine_core.proto.messages import CoreInfo, Failure, TokenLogprobs
 from engine_core.proto.model_files import read_json
+from engine_core.scheduling.encoder_cache import ImageTerms
 from engine_core.scheduling.plan import ChunkResult
 from engine_core.scheduling.scheduler import Scheduler
 from tests.tiny_tokenizers import EOS, FAIL, HANG, PAUSE, SAY, SPECIALS, tokenizer_files
@@ -47,7 +48,8 @@ class FakeRunner:
         self.blocks = defaultdict(lambda: [None] * block_size)
         self.steps = []  # in flight
         self.picked = {}
-        self.encoded = set()
+        self.encoded = {}  # how many slices each image has had
+        self.images = ImageTerms()
         self.num_computed = self.num_encoded = 0
 
     def prepare(self, key, request):
@@ -60,8 +62,7 @@ class FakeRunner:
         """Like a device, it runs everything in the order given, and feeds itself its last picks."""
         if self.steps:
             self._sample(self.steps[-1])
-        self.encoded = self.encoded - set(plan.evict) | {each.digest for each in plan.encode}
-        self.num_encoded += len(plan.encode)
+        self._encode(plan)
         for chunk in plan.chunks:
             self.num_computed += chunk.end - chunk.start
             for position in range(chunk.start, chunk.end):
@@ -94,9 +95,19 @@ class FakeRunner:
         value = known[position] if position < len(known) else self.picked[chunk.key]
         for feature in request.mm_features:
             if 0 <= position - feature.offset < feature.length:
-                assert feature.digest in self.encoded
+                assert self.encoded[feature.digest] == len(self.images.work(feature)) - 1
+                assert not self.images.whole or feature.offset + feature.length <= chunk.end
                 value = zlib.crc32(feature.digest, position - feature.offset) >> 1
         return self._adapted(value, request)
+
+    def _encode(self, plan):
+        for digest in plan.evict:
+            del self.encoded[digest]
+        for each in plan.encode:
+            work, start = self.images.work(each.feature), self.encoded.get(each.feature.digest, 0)
+            assert each.cost == work[each.end] - work[start] > 0
+            self.encoded[each.feature.digest] = each.end
+            self.num_encoded += not start
 
     def _adapted(self, value, request):
         return zlib.crc32(request.adapter.digest.encode(), value) >> 1 if request.adapter else value
@@ -161,14 +172,14 @@ def _scores(digest, top):
     return TokenLogprobs(-30 - digest % 1000 / 1000, 99, ids, [-1.0 - rank for rank in range(top)])
 
 
-def fake_scheduler(config, num_blocks, block_size, max_lookahead=0, whole_prompts=False):
+def fake_scheduler(config, num_blocks, block_size, max_lookahead=0, **terms):
     return Scheduler(
         resolve_defaults(replace(config, num_speculative_tokens=max_lookahead), gpu=False),
         num_blocks=num_blocks,
         block_size=block_size,
         max_model_len=min(config.max_model_len or 4096, num_blocks * block_size),
         eos_token_ids=frozenset({EOS}),
-        whole_prompts=whole_prompts,
+        **terms,
     )
 
 

@@ -29,6 +29,7 @@ from engine_core.proto.limits import MAX_N
 from engine_core.proto.messages import CoreInfo
 from engine_core.proto.model_files import eos_token_ids
 from engine_core.runner.assembly import Loaded, assemble_runner
+from engine_core.scheduling.encoder_cache import ImageTerms
 from engine_core.scheduling.scheduler import Scheduler
 from engine_core.scheduling.select import create_policy
 
@@ -88,6 +89,7 @@ def assemble_engine(
         max_model_len=pool.max_model_len,
         eos_token_ids=eos,
         whole_prompts=description.whole_prompts,
+        images=_image_terms(main),
     )
     parts = assemble_runner(config, backend, main, drafts, files, eos)
     info = _describe(config, backend, main, pool, scheduler, files, eos)
@@ -105,6 +107,13 @@ def assemble_engine(
     )
     engine.warm_up()
     return engine
+
+
+def _image_terms(main: Loaded) -> ImageTerms | None:
+    description, model = main
+    if model.tower is None:
+        return None
+    return ImageTerms(model.tower.work, 2 * description.num_weights, description.whole_images)
 
 
 def _open_draft(

@@ -177,11 +177,11 @@ class EngineCore:
     def step(self) -> OutputsByClient:
         refusals = self._queue_prepared() if self._preparing else []
         plan = self.scheduler.schedule(self.clock())
-        if plan.chunks:
+        if plan.is_step:
             self._runner.submit(plan)
             self._in_flight.append(plan)
         outputs: OutputsByClient = defaultdict(list)
-        if len(self._in_flight) >= (self.scheduler.steps_in_flight if plan.chunks else 1):
+        if len(self._in_flight) >= (self.scheduler.steps_in_flight if plan.is_step else 1):
             outputs = self.finish_step()
         for client, refusal in refusals:
             outputs[client].append(refusal)

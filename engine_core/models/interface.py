@@ -4,7 +4,7 @@
 `Model`. Pooling, adapters and images are parts that a model has or lacks.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, Literal, NamedTuple, Protocol
 
@@ -45,6 +45,7 @@ class VisionTower(Protocol[Tensor]):
     digests: dict[str, str]  # of what each slot was launched with
     prefixes: tuple[str, ...]  # of its tensors' names
     slots: dict[str, Slot]
+    aliases: dict[str, str]  # the slots' other names
     dummies: dict[str, DummyTensor]  # what stands in for its weights if they are made up
 
     @property
@@ -53,8 +54,14 @@ class VisionTower(Protocol[Tensor]):
     def check(self, feature: MultiModalFeature) -> None:
         """Raises InvalidRequestError for a feature that `encode` could not take."""
 
-    def encode(self, feature: MultiModalFeature) -> EncodedImage[Tensor]:
-        """The result belongs to the caller."""
+    def runs(self, feature: MultiModalFeature) -> list[range]:
+        """Where its placeholders lie, counted from its first token. Any between them are text."""
+
+    def work(self, feature: MultiModalFeature) -> Sequence[float]:
+        """Entry i is the floating-point operations of the first i slices of its encoding."""
+
+    def encode(self, feature: MultiModalFeature) -> Iterator[EncodedImage[Tensor] | None]:
+        """Runs a slice for each item. The last item is the result, which belongs to the caller."""
 
     def rope_positions(self, num_tokens: int, features: Sequence[MultiModalFeature]) -> Ints | None:
         """[num_tokens, 3] for a sequence's first tokens, or None if they are the plain ones."""
@@ -144,6 +151,7 @@ class ModelDescription:
     implementation: Literal["native", "transformers"] = "native"
     whole_prompts: bool = False  # a prompt must be one chunk, and none of it may be cached
     image_token_id: int | None = None
+    whole_images: bool = False  # an image's tokens see each other, so no chunk may end among them
     embedding_size: int = 0  # with "embed"
     num_token_types: int = 0  # token type ids are below this
     pools_prompt: bool = True  # whether the prompt put before a text counts in its vector

@@ -96,7 +96,7 @@ class Loader:
         return WeightTable(
             slots=weights.slots | (tower.slots if tower else {}),
             naming=self._naming,
-            aliases=self._aliases,
+            aliases=self._aliases | (tower.aliases if tower else {}),
             own_prefixes=(*(tower.prefixes if tower else ()), *(f"{f}." for f in self._folders)),
             list_tensors=self._list_all,
             origin=self._checkpoint,

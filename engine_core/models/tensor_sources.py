@@ -38,6 +38,11 @@ class StoredTensor(NamedTuple):
         return STORED_DTYPES[self.stored_dtype]
 
     def runs(self) -> Iterator[tuple[int, HostArray]]:
+        if not self.shape:  # a single number, which counts as one row
+            with _open(self.path) as file:
+                number = file.get_tensor(self.key or self.name)
+            yield 0, number.reshape(1)
+            return
         for first, end in _row_ranges(self.shape):
             where: Any = slice(first, end)
             if self.origin:
@@ -66,7 +71,7 @@ class DummyTensor(NamedTuple):
         period = 0.02 * generator.standard_normal(min(math.prod(self.shape), 65521), np.float32)
         if len(self.shape) == 1 and self.name.endswith(".weight"):
             period += 1
-        ranges, width = list(_row_ranges(self.shape)), math.prod(self.shape[1:])
+        ranges, width = list(_row_ranges(self.shape or (1,))), math.prod(self.shape[1:])
         values = np.resize(period.astype(DTYPES[self.dtype]), len(period) + ranges[0][1] * width)
         for first, end in ranges:
             run = values[generator.integers(len(period)) :][: (end - first) * width]

@@ -19,7 +19,7 @@ Placement = list[tuple[str, Source]]
 class WeightTable:
     slots: Mapping[str, Slot]
     naming: Naming
-    aliases: Mapping[str, str | None]  # a tied head's slot, or None for a head that is not used
+    aliases: Mapping[str, str | None]  # a slot's other names, and None for a head that is not used
     own_prefixes: tuple[str, ...]  # of a vision tower or a pooler, whose names are not changed
     list_tensors: Callable[[Checkpoint], Iterable[StoredTensor]]
     origin: Checkpoint  # what the model was launched with
@@ -52,7 +52,7 @@ class WeightTable:
     def slot_name(self, stored: str) -> str | None:
         """None for a tensor of a part that never runs. The model may have no slot of that name."""
         if stored.startswith(self.own_prefixes):
-            return stored
+            return self.aliases.get(stored, stored)
         name = self.naming.rename(stored)
         return None if self.naming.ignores(stored) else self.aliases.get(name, name)
 

@@ -65,14 +65,15 @@ def assemble_runner(
     adapters = None
     if description.num_token_types > 1:
         inputs.append(TokenTypes())
-    if model.tower:
-        images = Images(model.tower, backend, description)
+    images = model.tower and Images(model.tower, backend, description)
+    if model.tower and images:
         inputs += [images, RopePositions(model.tower)]
         cache_droppers.append(images.drop_encodings)
     if model.adapters:
         adapters = AdapterCache(model.adapters, CACHED_ADAPTERS_PER_SLOT * config.max_loras)
         inputs.append(AdapterSlots(model.adapters, adapters, config.max_loras))
-    return RunnerParts(ModelRunner(model, head, inputs), adapters, cache_droppers, check)
+    runner = ModelRunner(model, head, inputs, images and images.encode)
+    return RunnerParts(runner, adapters, cache_droppers, check)
 
 
 def _drafter(

@@ -7,7 +7,7 @@ the step before has been committed.
 """
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
@@ -25,14 +25,22 @@ from engine_core.scheduling.plan import Chunk, ChunkResult, Plan, SequenceKey
 @dataclass(slots=True)
 class _Step:
     plan: Plan
-    inputs: PassInputs
-    hidden: Any
+    inputs: PassInputs | None = None  # if it has chunks
+    hidden: Any = None
     results: PendingResults | None = None  # once its reading is queued
     ended: set[SequenceKey] = field(default_factory=set)  # since it was submitted
 
 
 class ModelRunner:
-    def __init__(self, model: Model[Any], head: Head, inputs: Sequence[Input] = ()) -> None:
+    def __init__(
+        self,
+        model: Model[Any],
+        head: Head,
+        inputs: Sequence[Input] = (),
+        encode: Callable[[Plan], None] | None = None,
+    ) -> None:
+        """`encode` runs a plan's slices of images."""
+        self._encode = encode
         self._model = model
         self._head = head
         self._inputs = inputs
@@ -51,6 +59,11 @@ class ModelRunner:
     def submit(self, plan: Plan) -> None:
         if self._steps:
             self._read(self._steps[-1])
+        if self._encode:
+            self._encode(plan)
+        if not plan.chunks:
+            self._steps.append(_Step(plan))
+            return
         inputs = PassInputs(self._head.lay_out(plan))
         for each in self._inputs:
             each.add_to(inputs, plan)
@@ -60,11 +73,13 @@ class ModelRunner:
     def result(self) -> list[ChunkResult]:
         step = self._steps.popleft()
         results = self._read(step)()
-        for index, failure in step.inputs.failures.items():
+        for index, failure in step.inputs.failures.items() if step.inputs else ():
             results[index] = ChunkResult([], failure=failure)
         return results
 
     def _read(self, step: _Step) -> PendingResults:
+        if step.inputs is None:
+            return list
         if step.results is None:
             plan = step.plan
             if step.ended:  # what was kept for them is gone, and their keys may be in use again

@@ -30,11 +30,24 @@ class Chunk(Struct, gc=False):
     lookahead: int = 0  # how many guessed tokens may follow; the blocks have room for them
 
 
+class Encode(Struct, gc=False):
+    """Bring the encoding of a feature up to `end` slices. Chunks may read it once it has all."""
+
+    feature: MultiModalFeature
+    end: int
+    cost: float  # of the slices that this adds, in prompt tokens that take as much arithmetic
+
+
 class Plan(Struct):
     chunks: list[Chunk]
-    encode: list[MultiModalFeature] = []  # for the vision tower, before the chunks
+    encode: list[Encode] = []  # for the vision tower, before the chunks
     evict: list[bytes] = []  # the digests of encodings to drop, before that
     num_decodes: int = 0  # the first chunks: each is one token, samples, and scores nothing
+
+    @property
+    def is_step(self) -> bool:
+        """Otherwise there is nothing to run or to commit."""
+        return bool(self.chunks or self.encode)
 
     def others(self) -> Iterator[tuple[int, Chunk]]:
         """The chunks after the decodes, with their indices. They are few, and the decodes many."""

@@ -22,7 +22,7 @@ from engine_core.proto.messages import (
     PrefillReport,
     SchedulerStats,
 )
-from engine_core.scheduling.encoder_cache import EncoderCache
+from engine_core.scheduling.encoder_cache import EncoderCache, ImageTerms
 from engine_core.scheduling.plan import ChunkResult, Plan, SequenceKey
 from engine_core.scheduling.policies import Forecast
 from engine_core.scheduling.queues import RunningList, WaitingQueue
@@ -47,16 +47,17 @@ class Scheduler:
         max_model_len: int,
         eos_token_ids: frozenset[int],
         whole_prompts: bool = False,
+        images: ImageTerms | None = None,
     ) -> None:
         """With `whole_prompts` a token sees those after it, so nothing is chunked or cached."""
         caching = config.enable_prefix_caching and not whole_prompts
         self.kv_cache = KVCacheManager(num_blocks, block_size, caching)
-        self._encoder_cache = EncoderCache(config.encoder_cache_tokens)
+        self._encoder_cache = EncoderCache(config.encoder_cache_tokens, images or ImageTerms())
         self.step_times = StepTimes()
         self.sequences: dict[SequenceKey, Sequence] = {}
         self.token_budget = max(config.max_num_batched_tokens, whole_prompts * max_model_len)
         # A whole prompt cannot stop at an image that must wait.
-        self._encoder_budget = self.token_budget if whole_prompts else config.max_num_encoder_tokens
+        self._encoder_budget = math.inf if whole_prompts else config.max_num_encoder_tokens
         self.steps_in_flight = 2 if config.async_scheduling else 1
         # A guess must follow a token that is known.
         self._max_lookahead = 0 if config.async_scheduling else config.num_speculative_tokens
@@ -114,7 +115,7 @@ class Scheduler:
                 sequence.prompt_logprobs.clear()
 
     def schedule(self, now: float) -> Plan:
-        """A plan with no chunks is not a step: there is nothing to run or to commit."""
+        """Only a plan that `is_step` is run and committed."""
         start, preemptions = self._timekeeper.next_start(now), self._totals.num_preemptions
         active, started = self._ready()
         # After a preemption, a newcomer would take the blocks that were just freed.
@@ -145,8 +146,8 @@ class Scheduler:
         if self._max_lookahead:
             step.grant_lookahead(self._max_lookahead)
         plan = step.plan()
-        if plan.chunks:
-            self._timekeeper.planned(step.load(), now)
+        if plan.is_step:
+            self._timekeeper.planned(step.load(), step.encoded, now)
             self._in_flight.append(step.sequences())
         return plan
 
@@ -227,7 +228,7 @@ class Scheduler:
         line = self._policy.line_up(now, started, self._waiting, seats, forecast)
         for each in line:
             is_new = each in self._waiting
-            if not budget or not step.reach(each, budget):
+            if budget <= 0 or not step.reach(each, budget):
                 break
             if not is_new:
                 each.num_computed = self.kv_cache.catch_up(
@@ -311,6 +312,8 @@ class Scheduler:
         else:
             self._running.remove(sequence)
         self.kv_cache.release(sequence.table, spoiled=spoiled)
+        if sequence.request.mm_features:
+            self._encoder_cache.abandon(sequence.key)
         del self.sequences[sequence.key]
         if sequence is self._newest:
             self._newest = None

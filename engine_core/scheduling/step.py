@@ -9,7 +9,7 @@ import math
 from engine_core.kv_cache.manager import KVCacheManager
 from engine_core.proto.multimodal import MultiModalFeature
 from engine_core.scheduling.encoder_cache import EncoderCache
-from engine_core.scheduling.plan import Chunk, Plan
+from engine_core.scheduling.plan import Chunk, Encode, Plan
 from engine_core.scheduling.sequence import Sequence
 from engine_core.scheduling.step_time import StepLoad, StepTimeModel, load_of
 
@@ -27,12 +27,11 @@ class Step:
         now: float,
         seconds: float,
         tokens: int,
-        encoder_tokens: int,
+        encoder_tokens: float,
     ) -> None:
         self.tokens = tokens
         self._seconds = seconds - model.fixed
-        # The model does not cover the vision tower, so beside a deadline it takes one feature.
-        self._encoder_tokens = encoder_tokens if seconds == math.inf else 0
+        self._encoder_tokens = encoder_tokens
         self._kv_cache, self._encoder_cache, self._model = kv_cache, encoder_cache, model
         self._now = now
         self._decoded_context = 0
@@ -40,7 +39,8 @@ class Step:
         self._prompts: list[Sequence] = []
         self._decode_chunks: list[Chunk] = []
         self._prefill_chunks: list[Chunk] = []
-        self._encode: list[MultiModalFeature] = []
+        self._encodes: list[Encode] = []
+        self.encoded = 0.0  # their cost
 
     def decode(self, sequences: list[Sequence]) -> None:
         """Give each its next token, whatever that costs."""
@@ -63,7 +63,7 @@ class Step:
         count, seconds = 0, self._seconds
         for each in sequences[: self.tokens]:
             seconds -= self._model.decoding(1, each.num_computed + 1)
-            if seconds < 0 and (count or self._decodes or self._prefill_chunks):
+            if seconds < 0 and (count or self._decodes or self._reads):
                 break
             count += 1
         self.decode(sequences[:count])
@@ -72,15 +72,18 @@ class Step:
         """How many of a prompt's tokens there is time for. A step's first prompt gets one."""
         start, model = sequence.num_computed, self._model_for(sequence)
         end = model.reach(start, min(sequence.num_tokens, start + most), self._seconds)
-        return max(end - start, 0 if self._prefill_chunks else 1)
+        return max(end - start, 0 if self._reads else 1)
 
     def read(self, sequence: Sequence, count: int) -> int:
-        """Read that much of a prompt, or as far as an image that must wait. Return how much."""
+        """Read that much of a prompt, or as far as an image that is still being encoded. Return
+        the tokens read, plus the cost of what was encoded."""
         table, known, start = sequence.table, sequence.token_ids, sequence.num_computed
-        end = self._see_images(sequence.request.mm_features, start, start + count)
+        before = self.encoded
+        end = self._see_images(sequence, start, start + count)
+        encoded = math.ceil(self.encoded - before)
         if end == start:
-            return 0
-        self.tokens -= end - start
+            return encoded
+        self.tokens = max(self.tokens - (end - start), 0)
         self._seconds -= self._model_for(sequence).reading(start, end)
         self._kv_cache.publish(table, known, end)
         samples = end == len(known) < sequence.max_len
@@ -91,7 +94,7 @@ class Step:
             chunk.scored = range(max(unscored.start, start), min(unscored.stop, end))
         self._prompts.append(sequence)
         self._prefill_chunks.append(chunk)
-        return end - start
+        return end - start + encoded
 
     def grant_lookahead(self, most: int) -> None:
         """Share out what is left of the step and the pool. Nobody is preempted for a guess."""
@@ -118,23 +121,45 @@ class Step:
 
     def plan(self) -> Plan:
         chunks = self._decode_chunks + self._prefill_chunks
-        evict = self._encoder_cache.close_step() if chunks else []
-        return Plan(chunks, self._encode, evict, len(self._decodes))
+        evict = self._encoder_cache.close_step() if chunks or self._encodes else []
+        return Plan(chunks, self._encodes, evict, len(self._decodes))
+
+    @property
+    def _reads(self) -> bool:
+        """Whether some prompt gets on in this step."""
+        return bool(self._prefill_chunks or self._encodes)
 
     def _model_for(self, prompt: Sequence) -> StepTimeModel:
         return self._model.scoring() if prompt.unscored else self._model
 
-    def _see_images(self, features: list[MultiModalFeature], start: int, end: int) -> int:
-        """Have the images between `start` and `end` encoded, and return how far that goes."""
-        for feature in features:
-            if feature.offset >= end:
+    def _see_images(self, sequence: Sequence, start: int, end: int) -> int:
+        """Have the images between `start` and `end` encoded, and return where the chunk ends."""
+        cache, model = self._encoder_cache, self._model_for(sequence)
+        for feature in sequence.request.mm_features:
+            first, after = max(start, feature.offset), feature.offset + feature.length
+            if first >= end:
                 break
-            if feature.offset + feature.length <= start:
+            if after <= start:
                 continue
-            if feature not in self._encoder_cache:
-                if self._encode and feature.length > self._encoder_tokens:
-                    return max(start, feature.offset)
-                self._encode.append(feature)
-                self._encoder_tokens -= feature.length
-            self._encoder_cache.need(feature)
+            must_read = first == start and not self._reads
+            if feature not in cache:
+                self._encode(sequence, feature, self._seconds - model.reading(start, first))
+                if feature not in cache:
+                    return first
+                # Some of it is read at once, or a small cache could lose it again and again.
+                end, must_read = max(model.reach(start, end, self._seconds), first + 1), True
+            if cache.terms.whole and end < after:
+                if not must_read:
+                    return first
+                end = after
+            cache.need(feature)
         return end
+
+    def _encode(self, sequence: Sequence, feature: MultiModalFeature, seconds: float) -> None:
+        """As many slices as there is room for. A step's first prompt gets one."""
+        cost, each = self._encoder_tokens - self.encoded, self._model.encoding(1)
+        cost = min(cost, seconds / each) if each else cost
+        if encode := self._encoder_cache.advance(feature, sequence.key, cost, not self._reads):
+            self._encodes.append(encode)
+            self.encoded += encode.cost
+            self._seconds -= self._model.encoding(encode.cost)

@@ -24,6 +24,9 @@ USUAL_PER_TOKEN = (8, 8192, 1024)
 """About this many samples, pairs or context tokens cost what one token does. The fit leans on
 these only while the steps so far cannot tell those costs apart."""
 
+UNMEASURED_ENCODING = 4
+"""Until a vision tower has been timed, its arithmetic counts as this many times the decoder's."""
+
 DEFAULT_GAP_STEPS = 8
 """The default deadline, in plain decode steps. Prompts then get seven eighths of a busy core."""
 
@@ -57,6 +60,7 @@ class StepTimeModel(Struct, frozen=True):
     per_sample: float = 0.0
     per_pair: float = 0.0
     per_context_token: float = 0.0
+    per_encoded_token: float = 0.0  # for the vision tower to do a prompt token's arithmetic
 
     def seconds(self, load: StepLoad) -> float:
         attention = self.per_pair * load.pairs + self.per_context_token * load.context
@@ -73,6 +77,10 @@ class StepTimeModel(Struct, frozen=True):
         """What tokens `start` to `end` of a prompt add to a step."""
         per_token = self.per_token + self.per_pair * (start + end + 1) / 2
         return per_token * (end - start) + self.per_context_token * end + self.per_sample
+
+    def encoding(self, cost: float) -> float:
+        """What slices of images add to a step."""
+        return (self.per_encoded_token or UNMEASURED_ENCODING * self.per_token) * cost
 
     def scoring(self) -> "StepTimeModel":
         """The model for a prompt whose logprobs are wanted: each token has a row of logits."""
@@ -103,6 +111,7 @@ class StepTimes:
             lambda: deque(maxlen=KEPT_OF_EACH_KIND)
         )
         self._since_fit = 0
+        self._encoding_seconds = self._encoding_cost = 0.0  # sums in which old steps fade
 
     @property
     def margin(self) -> float:
@@ -132,6 +141,14 @@ class StepTimes:
         if rare or self._since_fit >= REFIT_EVERY or (surprising and seconds > 0.05):
             self._fit()
 
+    def observe_encoding(self, load: StepLoad, cost: float, seconds: float) -> None:
+        """Of a step that ran the vision tower, which is charged what the tokens do not explain."""
+        own = max(seconds - self.model.seconds(load), seconds / 16)
+        self._encoding_seconds = self._encoding_seconds * 3 / 4 + own
+        self._encoding_cost = self._encoding_cost * 3 / 4 + cost
+        rate = self._encoding_seconds / self._encoding_cost
+        self.model = replace(self.model, per_encoded_token=rate)
+
     def _fit(self) -> None:
         recent = np.array(self.recent_steps())
         # Divided by the time taken, so that errors are relative and a stall counts for little.
@@ -141,7 +158,8 @@ class StepTimes:
         best_rate = steps[:, 1].max()  # in tokens a second
         leanings *= (0.01 + self._error) * best_rate
         wanted = np.concatenate([np.ones(len(steps)), np.zeros(3)])
-        self.model = StepTimeModel(*_solve_nonnegative(np.vstack([steps, leanings]), wanted))
+        fitted = StepTimeModel(*_solve_nonnegative(np.vstack([steps, leanings]), wanted))
+        self.model = replace(fitted, per_encoded_token=self.model.per_encoded_token)
         self._since_fit = 0
 
 
@@ -162,14 +180,15 @@ class Timekeeper:
     def __init__(self, step_times: StepTimes) -> None:
         self.default_gap = SHORTEST_DEFAULT_GAP
         self._step_times = step_times
-        self._in_flight: deque[tuple[float, StepLoad]] = deque()  # when planned, and how large
+        # When each was planned, its load, and the cost of what it encodes.
+        self._in_flight: deque[tuple[float, StepLoad, float]] = deque()
         self._last_ended_at = -float("inf")
 
     def next_start(self, now: float) -> float:
         """When a step that is planned now will begin."""
-        free_at = self._last_ended_at
-        for planned_at, load in self._in_flight:
-            free_at = max(free_at, planned_at) + self._step_times.model.seconds(load)
+        free_at, model = self._last_ended_at, self._step_times.model
+        for planned_at, load, encoded in self._in_flight:
+            free_at = max(free_at, planned_at) + model.seconds(load) + model.encoding(encoded)
         return max(now, free_at)
 
     def decode_step(self, active: list[Sequence]) -> float:
@@ -179,14 +198,16 @@ class Timekeeper:
         self.default_gap = max(DEFAULT_GAP_STEPS * seconds, SHORTEST_DEFAULT_GAP)
         return seconds
 
-    def planned(self, load: StepLoad, now: float) -> None:
-        self._in_flight.append((now, load))
+    def planned(self, load: StepLoad, encoded: float, now: float) -> None:
+        self._in_flight.append((now, load, encoded))
 
     def ended(self, plan: Plan, guessed: int, now: float) -> None:
-        planned_at, load = self._in_flight.popleft()
+        planned_at, load, encoded = self._in_flight.popleft()
         seconds, self._last_ended_at = now - max(planned_at, self._last_ended_at), now
         if guessed:
             pairs = load.pairs + guessed * load.context // len(plan.chunks)
             load = StepLoad(load.tokens + guessed, load.samples + guessed, pairs, load.context)
-        if not plan.encode:  # the vision tower's time would be charged to the tokens
+        if encoded:
+            self._step_times.observe_encoding(load, encoded, seconds)
+        else:
             self._step_times.observe(load, seconds)

@@ -65,9 +65,11 @@ def test_a_tower_that_raises_fails_only_those_that_need_the_image(
     model, requests, expected, monkeypatch, options
 ):
     def encode(tower, feature, encode=Tower.encode):
+        slices = encode(tower, feature)
+        yield next(slices)
         if feature.digest == requests[0].mm_features[0].digest:
             raise MemoryError("no room")
-        return encode(tower, feature)
+        yield from slices
 
     driver = Driver(model, **options)
     with monkeypatch.context() as patch:
@@ -86,7 +88,7 @@ def test_a_tower_that_raises_spares_those_that_are_decoding_with_the_image(
     while not decoding.token_ids:
         driver.step()
     driver.engine.scheduler.reset_encoder_cache()
-    monkeypatch.setattr(Tower, "encode", lambda *_: 1 / 0)
+    monkeypatch.setattr(Tower, "encode", lambda *_: (1 / 0 for _ in "a"))
     later = driver.add(1, replace(requests[0], cache_salt="cold"))
     for part in driver.engine._runner._inputs:  # once its check is done, the two share a step
         if isinstance(part, Images):

@@ -12,15 +12,21 @@ from tests.fake_core import FakeRunner, fake_scheduler
 
 
 class Bench:
-    def __init__(self, num_blocks=200, lookahead=0, block_size=2, whole_prompts=False, **options):
+    def __init__(
+        self, num_blocks=200, lookahead=0, block_size=2, whole_prompts=False, images=None, **options
+    ):
         config = make_config(**{"model": "fake", "scheduling_policy": "fifo"} | options)
-        self.scheduler = fake_scheduler(config, num_blocks, block_size, lookahead, whole_prompts)
+        self.scheduler = fake_scheduler(
+            config, num_blocks, block_size, lookahead, whole_prompts=whole_prompts, images=images
+        )
         self.runner = FakeRunner(block_size)
+        self.runner.images = images or self.runner.images
         self.now = 0.0
         self.in_flight = []
         self.outputs = defaultdict(list)
         self.times = defaultdict(list)  # of the arrival, and then of each output
         self.cost = lambda load: 0.001
+        self.per_encoded_token = 0.0
 
     def warm(self, cost):
         """From now on a step takes `cost(load)`, and the scheduler has seen two."""
@@ -60,13 +66,14 @@ class Bench:
     def step(self, seconds=None, during=lambda: None):
         """As the engine does it. Return how many tokens each request was planned."""
         plan = self.scheduler.schedule(self.now)
-        if plan.chunks:
+        if plan.is_step:
             self.runner.submit(plan)
             self.in_flight.append(plan)
-        if len(self.in_flight) >= (self.scheduler.steps_in_flight if plan.chunks else 1):
+        if len(self.in_flight) >= (self.scheduler.steps_in_flight if plan.is_step else 1):
             oldest, results = self.in_flight.pop(0), self.runner.result()
             during()
-            self.now += seconds or self.cost(load_of(oldest.chunks))
+            encoding = self.per_encoded_token * sum(each.cost for each in oldest.encode)
+            self.now += seconds or self.cost(load_of(oldest.chunks)) + encoding
             for output in self.scheduler.commit(oldest, results, self.now)[b""]:
                 self.outputs[output.handle].append(output)
                 self.times[output.handle].append(self.now)

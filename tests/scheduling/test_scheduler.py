@@ -5,6 +5,7 @@ import random
 import pytest
 
 from engine_core import EngineCoreRequest, RequestOutputKind, SamplingParams
+from engine_core.scheduling.encoder_cache import ImageTerms
 from tests.scheduling.bench import Bench, prompt
 from tests.tiny_tokenizers import EOS, FAIL, SAY
 
@@ -45,6 +46,7 @@ def test_every_output_equals_its_solo_run_under_pressure(policy, two_in_flight, 
         max_loras=2,
         max_num_encoder_tokens=rng.choice([1, 6]),
         encoder_cache_tokens=rng.choice([1, 7, 100]),
+        images=ImageTerms(lambda feature: range(0, 4 * feature.length, 2), whole=seed % 2 == 1),
     )
     requests, aborted = {}, set()
 
@@ -59,7 +61,7 @@ def test_every_output_equals_its_solo_run_under_pressure(policy, two_in_flight, 
         bench.add(name, **requests[name])
         for _ in range(rng.randrange(3)):
             computed = bench.step(rng.choice([0.01, 0.09, 0.2]), during=abort_one)
-            assert sum(computed.values()) <= budget
+            assert sum(computed.values()) <= budget + 2 * (seed % 2)  # to end an image
             assert len(computed) <= seats
             held = {b for each in bench.scheduler.sequences.values() for b in each.table.block_ids}
             pool = bench.scheduler.kv_cache.pool

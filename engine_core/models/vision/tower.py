@@ -4,8 +4,9 @@ The arithmetic is torch's, on the backend's device: float32 on a CPU, the checkp
 """
 
 import math
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache, partial
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,8 @@ from engine_core.models.checkpoint import Checkpoint
 from engine_core.models.interface import EncodedImage
 from engine_core.models.tensor_sources import DummyTensor, list_tensors
 from engine_core.models.torch_bridge import Bridge
-from engine_core.models.vision.encoders import Encoder
+from engine_core.models.vision.encoder import Encoder
+from engine_core.models.vision.encoding import Pass, Slice, slices_of
 from engine_core.models.weights import Slot
 from engine_core.proto import checks
 from engine_core.proto.config import EngineConfig
@@ -29,13 +31,15 @@ from engine_core.proto.multimodal import MultiModalFeature, image_settings
 
 # Well below what one core of a CPU does, so that an image which passes ends within step_timeout.
 _FLOPS_PER_THREAD = 15e9
+# The most patches in a slice. With fewer, a CPU spends much of its time fetching weights.
+_CPU_SLICE_ROWS, _GPU_SLICE_ROWS = 256, 16_384
 _LARGEST_PIXEL_VALUE = 1000
 
 
 class Tower:
     def __init__(
         self,
-        kind: type[Encoder],
+        kind: Callable[[dict[str, Any]], Encoder],
         prefixes: tuple[str, ...],
         checkpoint: Checkpoint,
         config: EngineConfig,
@@ -60,9 +64,11 @@ class Tower:
         self._dtype = self._load(checkpoint, config)
         self.weights_digest = f"{self.digests} {levels[[0, -1]].tolist()}"
         self._levels = torch.from_numpy(levels).to(device)
-        self._token_side: int = self._encoder.settings.patch_size * self._encoder.merge
+        self._slice_rows = _CPU_SLICE_ROWS if on_cpu else _GPU_SLICE_ROWS
+        self._work = lru_cache(64)(self._count_work)
         flops = _FLOPS_PER_THREAD * backend.threads * config.step_timeout
-        self._most_tokens = _tokens_within(self._encoder, flops) if on_cpu else math.inf
+        bounded = on_cpu and self._encoder.size_option
+        self._most_tokens = _tokens_within(self._encoder, flops) if bounded else None
 
     def check(self, feature: MultiModalFeature) -> None:
         encoder, arrays = self._encoder, _arrays(feature)
@@ -73,39 +79,46 @@ class Tower:
             encoder.processed_layouts(height, width),
         )
         if layouts not in known or not encoder.takes(height, width):
+            others = f" or one image's {' and '.join(known[1])} from transformers' processor,"
             raise InvalidRequestError(
                 f"The data of mm_features must be 'pixels', uint8 [height, width, 3] and "
-                f"{encoder.pixel_rule}, or one image's {' and '.join(known[1])} from "
-                f"transformers' processor, but got {str(layouts)[:300]}.",
+                f"{encoder.pixel_rule},{others if known[1] else ''} but got {str(layouts)[:300]}.",
                 "mm_features",
             )
-        if feature.length != (length := math.prod(self._grid(feature))):
+        if feature.length != (length := self.runs(feature)[-1].stop):
             wanted = f"of length {length} for {width} by {height} pixels"
             checks.refuse("mm_features", wanted, feature.length)
         if "pixel_values" in arrays:
             largest = float(np.abs(arrays["pixel_values"]).max())
             if not largest <= _LARGEST_PIXEL_VALUE:  # which NaN fails too
                 checks.refuse("mm_features", "normalized pixel_values", largest)
-        if length > self._most_tokens:
+        if (most := self._most_tokens) is not None and math.prod(self._grid(feature)) > most:
             raise InvalidRequestError(
-                f"An image of {length} tokens could outlast step_timeout on this CPU, which allows "
-                f"{self._most_tokens}. Set max_pixels in mm_processor_kwargs to "
-                f"{self._most_tokens * self._token_side**2} or less, or raise step_timeout.",
+                f"Encoding an image of {length} tokens could outlast step_timeout on this CPU, "
+                f"which allows {most}. Set {encoder.size_option} in mm_processor_kwargs to "
+                f"{encoder.size_value(most)} or less, or raise step_timeout.",
                 "mm_features",
             )
 
-    def encode(self, feature: MultiModalFeature) -> EncodedImage[Any]:
-        arrays, bridge = _arrays(feature), self._bridge
-        with bridge.running(between_kernels=False):
-            if "pixels" in arrays:
-                pixels = torch.tensor(arrays["pixels"], device=bridge.device)
-                channels = torch.arange(3, device=bridge.device)
-                values = self._encoder.arrange(self._levels[pixels.int(), channels])
-            else:
-                values = torch.tensor(arrays["pixel_values"], device=bridge.device)
-            outputs = self._encoder(values.to(self._dtype), *self._size(feature))
-            embeddings, *deepstack = map(bridge.lend, outputs)
-        return EncodedImage(embeddings, deepstack)
+    def runs(self, feature: MultiModalFeature) -> list[range]:
+        rows, columns = self._grid(feature)
+        if not self._encoder.breaks_lines:
+            return [range(rows * columns)]
+        return [range(at, at + columns) for at in range(0, rows * (columns + 1), columns + 1)]
+
+    def work(self, feature: MultiModalFeature) -> Sequence[float]:
+        return self._work(math.prod(self._grid(feature)))
+
+    def encode(self, feature: MultiModalFeature) -> Iterator[EncodedImage[Any] | None]:
+        bridge, (rows, columns), merge = self._bridge, self._grid(feature), self._encoder.merge
+        running = partial(bridge.running, between_kernels=False)  # never held across a yield
+        with running():
+            image = Pass(self._encoder, self._values(feature), rows * merge, columns * merge)
+        for each in self._slices(rows * columns):
+            with running():
+                image.run(each.stage, each.rows)
+                outputs = [bridge.lend(output) for output in image.outputs]
+            yield EncodedImage(outputs[0], outputs[1:]) if outputs else None
 
     def rope_positions(self, num_tokens: int, features: Sequence[MultiModalFeature]) -> Ints | None:
         """An image's tokens share a time, and count rows and columns from it. The text after the
@@ -120,6 +133,20 @@ class Tower:
             positions[end:] -= feature.length - max(grid)
         return positions
 
+    def _slices(self, tokens: int) -> list[Slice]:
+        return slices_of(self._encoder, tokens * self._encoder.merge**2, self._slice_rows)
+
+    def _count_work(self, tokens: int) -> list[float]:
+        return list(accumulate((each.flops for each in self._slices(tokens)), initial=0.0))
+
+    def _values(self, feature: MultiModalFeature) -> torch.Tensor:
+        arrays, device = _arrays(feature), self._bridge.device
+        if "pixels" not in arrays:
+            return torch.tensor(arrays["pixel_values"], device=device).to(self._dtype)
+        pixels = torch.tensor(arrays["pixels"], device=device)
+        levels = self._levels[pixels.int(), torch.arange(3, device=device)]
+        return self._encoder.arrange(levels).to(self._dtype)
+
     def _size(self, feature: MultiModalFeature) -> tuple[int, int]:
         if "pixels" not in feature.data:
             return self._encoder.processed_size(_arrays(feature))
@@ -128,23 +155,27 @@ class Tower:
 
     def _grid(self, feature: MultiModalFeature) -> tuple[int, int]:
         height, width = self._size(feature)
-        return height // self._token_side, width // self._token_side
+        return height // self._encoder.token_side, width // self._encoder.token_side
 
     def _load(self, checkpoint: Checkpoint, config: EngineConfig) -> torch.dtype:
-        weights = dict(self._encoder.named_parameters("model"))
+        weights = self._encoder.state_dict(prefix="model.", keep_vars=True)
         slots = {name: Slot(tuple(w.shape), partial(_write, w)) for name, w in weights.items()}
         self.slots = slots
         self.dummies = {name: DummyTensor(name, slots[name].shape, "bfloat16") for name in slots}
+        self.aliases = {other: name for name in slots for other in _other_spellings(name)}
         tensors: dict[str, Any] = self.dummies
         if config.load_format != "dummy":
-            stored = list_tensors(checkpoint)
-            tensors = {name: stored[name] for name in stored if name.startswith(self.prefixes)}
+            tensors = {
+                self.aliases.get(name, name): tensor
+                for name, tensor in list_tensors(checkpoint).items()
+                if name.startswith(self.prefixes)
+            }
             loader.check(checkpoint, slots, tensors)
         device, stored_dtypes = self._bridge.device, {each.dtype for each in tensors.values()}
         dtype = torch.float32
         if device.type != "cpu" and len(stored_dtypes) == 1:
             dtype = getattr(torch, stored_dtypes.pop() if config.dtype == "auto" else config.dtype)
-        for weight in weights.values():  # buffers, such as rope's frequencies, stay float32
+        for weight in weights.values():  # what is not stored, such as rope's, stays float32
             weight.data = torch.empty(weight.shape, dtype=dtype, device=device)
             self.weight_memory.adopt(weight)
         self._encoder.to(device)
@@ -153,8 +184,16 @@ class Tower:
         return dtype
 
 
+def _other_spellings(name: str) -> set[str]:
+    """The hub's Gemma 3 and Mistral 3 have the names of an older transformers."""
+    longer = name.replace("vision_tower.", "vision_tower.vision_model.")
+    return {longer, longer.removeprefix("model."), name.removeprefix("model.")} - {name}
+
+
 def _write(weight: torch.Tensor, first: int, rows: HostArray) -> None:
-    weight.data[first : first + len(rows)] = torch.from_numpy(rows.astype(np.float32))
+    values = torch.from_numpy(rows.astype(np.float32))
+    whole = weight.data if weight.dim() else weight.data[None]
+    whole[first : first + len(rows)] = values
 
 
 def _arrays(feature: MultiModalFeature) -> dict[str, HostArray]:

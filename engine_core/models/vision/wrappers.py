@@ -84,7 +84,8 @@ def _as_qwen3(text: dict[str, Any]) -> tuple[dict[str, Any], tuple[int, ...]]:
 def _load_tower(
     checkpoint: Checkpoint, config: EngineConfig, kind: str, backend: Backend[Any]
 ) -> VisionTower[Any]:
-    from engine_core.models.vision.encoders import Qwen3VlEncoder, SmolVlmEncoder
+    from engine_core.models.vision.qwen import Qwen3VlEncoder
+    from engine_core.models.vision.siglip import SmolVlmEncoder
     from engine_core.models.vision.tower import Tower
 
     encoder = Qwen3VlEncoder if kind == "qwen3_vl" else SmolVlmEncoder

@@ -1,12 +1,14 @@
 """Images: the vision tower's output, kept by digest, and put in place of their placeholders.
 
-The scheduler says what to encode and what to drop. An image that the tower fails on is not kept,
+The scheduler says how far to encode and what to drop. An image that the tower fails on is not kept,
 and its rows are NaN: blocks are shared as soon as they are planned, so whoever reads them must
 fail too, and not get a wrong answer.
 """
 
 import dataclasses
 import logging
+import math
+from collections.abc import Iterator
 from concurrent.futures import Future
 from typing import Any
 
@@ -24,6 +26,13 @@ from engine_core.scheduling.plan import Chunk, Plan, SequenceKey
 logger = logging.getLogger(__name__)
 
 
+@dataclasses.dataclass(slots=True)
+class _Encoding:
+    slices: Iterator[EncodedImage[Any] | None] | None  # until it has an outcome
+    done: int = 0
+    outcome: EncodedImage[Any] | Failure | None = None
+
+
 class Images:
     def __init__(
         self, tower: VisionTower[Any], backend: Backend[Any], description: ModelDescription
@@ -33,7 +42,7 @@ class Images:
         self._hidden_size = description.hidden_size
         self._placeholder = description.image_token_id or 0
         self._worker = Worker("mm_features")
-        self._encoded: dict[bytes, EncodedImage[Any]] = {}
+        self._encodings: dict[bytes, _Encoding] = {}
 
     def prepare(self, key: SequenceKey, request: EngineCoreRequest) -> Future[None] | None:
         return self._worker.submit(self._check, request) if request.mm_features else None
@@ -42,33 +51,37 @@ class Images:
         pass
 
     def drop_encodings(self) -> None:
-        self._encoded.clear()
+        self._encodings.clear()
+
+    def encode(self, plan: Plan) -> None:
+        for digest in plan.evict:
+            self._encodings.pop(digest, None)
+        for each in plan.encode:
+            self._advance(each.feature, each.end)
+        if not plan.chunks:  # wait for the device, or the next step would be charged its time
+            self._backend.read(self._backend.empty(1))
 
     def add_to(self, inputs: PassInputs, plan: Plan) -> None:
-        for digest in plan.evict:
-            self._encoded.pop(digest, None)
         in_prompts = [  # a decode is past its images, and no longer depends on the tower
             (index, chunk, feature)
             for index, chunk in enumerate(plan.chunks)
             if chunk.start < len(chunk.request.prompt_token_ids)
             for feature in chunk.request.mm_features
         ]
-        pieces = [
-            (index, feature, span)
-            for index, chunk, feature in in_prompts
-            if (span := _overlap(feature, chunk))
-        ]
-        # What is neither planned nor kept has failed before, and gets another try.
-        failures = self._encode([*plan.encode, *(feature for _, feature, _ in pieces)])
-        images = []
-        for index, feature, span in pieces:
-            first_row = int(inputs.batch.row_starts[index]) + span.start - plan.chunks[index].start
-            if feature.digest in failures:
-                image = self._not_numbers(len(span))
-            else:
-                rows = slice(span.start - feature.offset, span.stop - feature.offset)
-                image = self._encoded[feature.digest][rows]
-            images.append((range(first_row, first_row + len(span)), image))
+        images: list[tuple[range, EncodedImage[Any]]] = []
+        failures: dict[bytes, Failure] = {}
+        for index, chunk, feature in in_prompts:
+            if feature.offset >= chunk.end or feature.offset + feature.length <= chunk.start:
+                continue
+            # This has work to do only for an image that has failed before, and gets another try.
+            outcome = self._advance(feature, math.inf)
+            if isinstance(outcome, Failure):
+                failures[feature.digest] = outcome
+            to_row = int(inputs.batch.row_starts[index]) - chunk.start
+            for span, own in self._pieces(feature, chunk):
+                image = outcome[own] if isinstance(outcome, EncodedImage) else None
+                rows = range(span.start + to_row, span.stop + to_row)
+                images.append((rows, image or self._not_numbers(len(span))))
         if images:
             inputs.extras = dataclasses.replace(inputs.extras, images=images)
         if failures:
@@ -77,39 +90,51 @@ class Images:
                 for index, chunk, feature in in_prompts
                 if feature.digest in failures and feature.offset < chunk.end
             }
+            for digest in failures:
+                del self._encodings[digest]
+
+    def _pieces(self, feature: MultiModalFeature, chunk: Chunk) -> Iterator[tuple[range, slice]]:
+        """Each run of the feature's placeholders in the chunk, and its rows of the encoding."""
+        passed = 0
+        for run in self._tower.runs(feature):
+            first = feature.offset + run.start
+            if span := range(max(first, chunk.start), min(first + len(run), chunk.end)):
+                yield span, slice(passed + span.start - first, passed + span.stop - first)
+            passed += len(run)
 
     def _check(self, request: EngineCoreRequest) -> None:
-        prompt = request.prompt_token_ids
-        covered = sum(feature.length for feature in request.mm_features)
-        if (count := prompt.count(self._placeholder)) != covered:
-            checks.refuse("mm_features", f"as long in all as the {count} placeholders", covered)
+        prompt, covered = request.prompt_token_ids, 0
         for feature in request.mm_features:
             self._tower.check(feature)
-            run = prompt[feature.offset : feature.offset + feature.length]
-            if run.count(self._placeholder) != feature.length:
-                wanted = f"placed over runs of the placeholder token {self._placeholder}"
-                checks.refuse("mm_features", wanted, run)
+            for run in self._tower.runs(feature):
+                tokens = prompt[feature.offset + run.start : feature.offset + run.stop]
+                if tokens.count(self._placeholder) != len(run):
+                    wanted = f"placed over runs of the placeholder token {self._placeholder}"
+                    checks.refuse("mm_features", wanted, tokens)
+                covered += len(run)
             _ = feature.digest  # it is cached, so the loop will not have to hash the pixels
+        if (count := prompt.count(self._placeholder)) != covered:
+            checks.refuse("mm_features", f"as long in all as the {count} placeholders", covered)
 
-    def _encode(self, features: list[MultiModalFeature]) -> dict[bytes, Failure]:
-        failures = {}
-        for feature in features:
-            if feature.digest in self._encoded or feature.digest in failures:
-                continue
+    def _advance(
+        self, feature: MultiModalFeature, end: float
+    ) -> EncodedImage[Any] | Failure | None:
+        """Run its slices up to `end`. One that was dropped meanwhile starts again."""
+        if (encoding := self._encodings.get(feature.digest)) is None:
+            encoding = self._encodings[feature.digest] = _Encoding(self._tower.encode(feature))
+        while encoding.slices and encoding.done < end:
             try:
-                self._encoded[feature.digest] = self._tower.encode(feature)
+                encoding.outcome = next(encoding.slices)
             except Exception as error:
                 logger.exception("The vision tower failed on an image.")
                 message = f"The vision tower failed on an image: {error!r:.500}"
-                failures[feature.digest] = Failure("failed", message, "mm_features")
-        return failures
+                encoding.outcome = Failure("failed", message, "mm_features")
+            encoding.done += 1
+            if encoding.outcome is not None:
+                encoding.slices = None  # which frees its activations
+        return encoding.outcome
 
     def _not_numbers(self, rows: int) -> EncodedImage[Any]:
         embeddings = self._backend.empty(rows, self._hidden_size)
         self._backend.write(embeddings, np.full((rows, self._hidden_size), np.nan, np.float32))
         return EncodedImage(embeddings)
-
-
-def _overlap(feature: MultiModalFeature, chunk: Chunk) -> range:
-    """The positions that the feature and the chunk share."""
-    return range(max(feature.offset, chunk.start), min(feature.offset + feature.length, chunk.end))

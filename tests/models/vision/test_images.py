@@ -30,6 +30,14 @@ from tests.tiny_vision import (
 WIDE, TALL, DOT = random_image(70, 30), random_image(20, 50, seed=1), random_image(1, 1)
 
 
+@pytest.fixture(scope="module", autouse=True)
+def small_slices():
+    """So that a tiny image's layers are cut up, as a real one's are."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("engine_core.models.vision.tower._CPU_SLICE_ROWS", 11)
+        yield
+
+
 class Vlm:
     def __init__(self, folder, mark):
         self.folder, self.mark = folder, mark
@@ -233,10 +241,11 @@ def test_bad_features_are_refused_and_the_same_image_is_then_served(vlm):
     assert vlm.engine.generate(good).outputs == expected.outputs
 
 
-def test_an_image_that_could_outlast_a_step_is_refused(vlm):
-    with vlm.start(step_timeout=1e-6) as engine:
-        with pytest.raises(InvalidRequestError, match="could outlast step_timeout"):
-            engine.generate(vlm.prompt(WIDE), sampling())
+def test_an_image_that_could_outlast_step_timeout_is_refused_if_it_could_be_smaller(tmp_path):
+    prompt = {"prompt": QWEN3_VL_IMAGE, "multi_modal_data": {"image": WIDE}}
+    with LLMEngine.in_process(write_tiny_qwen3_vl(tmp_path), step_timeout=1e-6) as engine:
+        with pytest.raises(InvalidRequestError, match=r"could outlast step_timeout.*max_pixels"):
+            engine.generate(prompt, sampling())
         assert engine.generate("the cat", sampling()).finished
 
 
