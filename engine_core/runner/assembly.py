@@ -62,17 +62,18 @@ def assemble_runner(
 
     inputs: list[Input] = []
     cache_droppers: list[Callable[[], None]] = []
-    adapters = None
+    adapters = encode = None
     if description.num_token_types > 1:
         inputs.append(TokenTypes())
-    images = model.tower and Images(model.tower, backend, description)
-    if model.tower and images:
+    if model.tower:
+        images = Images(model.tower, backend, description)
+        encode = images.encode
         inputs += [images, RopePositions(model.tower)]
         cache_droppers.append(images.drop_encodings)
     if model.adapters:
         adapters = AdapterCache(model.adapters, CACHED_ADAPTERS_PER_SLOT * config.max_loras)
         inputs.append(AdapterSlots(model.adapters, adapters, config.max_loras))
-    runner = ModelRunner(model, head, inputs, images and images.encode)
+    runner = ModelRunner(model, head, inputs, encode)
     return RunnerParts(runner, adapters, cache_droppers, check)
 
 
