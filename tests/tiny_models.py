@@ -10,6 +10,7 @@ from safetensors import safe_open
 from safetensors.numpy import save_file
 
 from engine_core.backends.interface import DTYPES
+from tests.tiny_families import LATER_FAMILIES, random_weights
 
 TINY_LLAMA = {
     "architectures": ["LlamaForCausalLM"],
@@ -38,7 +39,8 @@ _GEMMA = {
 _QWEN = {"use_sliding_window": True, "sliding_window": WINDOW, "max_window_layers": 1}
 
 # For each model_type: its class, and settings that turn on all that sets it apart from Llama.
-TINY_FAMILIES = {
+# Every backend runs these.
+PLAIN_FAMILIES = {
     "llama": ("Llama", {}),
     "mistral": ("Mistral", {"sliding_window": WINDOW, "head_dim": 24}),
     "qwen2": ("Qwen2", _QWEN),
@@ -58,6 +60,7 @@ TINY_FAMILIES = {
         | {"num_hidden_layers": 3, "mlp_only_layers": [1]},
     ),
 }
+TINY_FAMILIES = PLAIN_FAMILIES | LATER_FAMILIES
 
 TINY_BERT = {
     "vocab_size": 512,
@@ -82,7 +85,8 @@ def write_tiny_model(
     name, settings = TINY_FAMILIES[family]
     identity = {"model_type": family, "architectures": [f"{name}ForCausalLM"], "dtype": dtype}
     config = TINY_LLAMA | identity | settings | overrides
-    return _write(folder, config, _decoder_weights(config, seed))
+    make = _decoder_weights if family in PLAIN_FAMILIES else random_weights
+    return _write(folder, config, make(config, seed))
 
 
 def write_tiny_encoder(

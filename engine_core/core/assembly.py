@@ -57,9 +57,9 @@ def assemble_engine(
     backend = create_backend(config)
 
     checkpoint = Checkpoint.from_config(config)
-    description = open_model(checkpoint, config)
+    description = open_model(checkpoint, config, backend)
     context = wanted_context(config, description.max_model_len)
-    guessers = _open_draft(config, description, context)
+    guessers = _open_draft(config, backend, description, context)
     pools = "generate" not in description.supported_tasks
     files = read_model_files(checkpoint.folder, checkpoint.other_tokenizer, pools=pools)
     files |= overridden_files(checkpoint, config)
@@ -117,7 +117,7 @@ def _image_terms(main: Loaded) -> ImageTerms | None:
 
 
 def _open_draft(
-    config: EngineConfig, main: ModelDescription, context: int
+    config: EngineConfig, backend: Backend[Any], main: ModelDescription, context: int
 ) -> list[ModelDescription]:
     if config.draft_model is None:
         return []
@@ -131,7 +131,7 @@ def _open_draft(
     own = replace(config, model=config.draft_model, revision=None, runner="generate")
     own = replace(own, enable_lora=False, tensor_parallel_size=1)
     own = replace(own, tokenizer=None, tokenizer_revision=None, hf_overrides=None)
-    draft = open_model(Checkpoint.from_config(own), own)
+    draft = open_model(Checkpoint.from_config(own), own, backend)
     if draft.vocab_size != main.vocab_size:
         raise ConfigError(
             f"draft_model has a vocabulary of {draft.vocab_size} tokens and the model one of "

@@ -139,7 +139,8 @@ class LoraAdapters:
             cause = "and embeddings cannot be adapted"
         else:
             cause = (
-                "which is not among this model's attention and dense MLP layers or its head. It is "
+                "which is not among the linear layers of this model's mixers, dense MLPs and head. "
+                "It is "
                 "for another model, or it adapts experts, a router or a classifier"
             )
         raise ConfigError(f"It changes {module}, {cause}. {_MERGE}")

@@ -6,13 +6,13 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from engine_core.backends.interface import Backend, Tensor
+from engine_core.backends.interface import Backend, Feature, Tensor
 from engine_core.models.adapters import open_adapters
 from engine_core.models.checkpoint import MODULE_LIST, Checkpoint, NotNativeError
 from engine_core.models.decoder import Decoder
 from engine_core.models.encoder import Encoder
 from engine_core.models.encoder_spec import ENCODERS, EncoderSpec
-from engine_core.models.families import read_spec
+from engine_core.models.families import FAMILIES, read_spec
 from engine_core.models.interface import ModelDescription, Ranks
 from engine_core.models.loader import Loader
 from engine_core.models.pooling import HostPooler, PoolingSpec, Projection
@@ -30,9 +30,14 @@ logger = logging.getLogger(__name__)
 _SCORES = "ForSequenceClassification"
 _GENERATES = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel")
 _EMBEDS = ("Model", "ForMaskedLM", "ForPreTraining")
+# Transformers' modules cannot stand in for these, since they get only our plain attention.
+_ONLY_NATIVE = {Feature.RECURRENCES, Feature.SINKS, Feature.SHARED_KV}
 
 
-def open_model(checkpoint: Checkpoint, config: EngineConfig) -> ModelDescription:
+def open_model(
+    checkpoint: Checkpoint, config: EngineConfig, backend: Backend[Any] | None = None
+) -> ModelDescription:
+    """For that backend, or else for one that has every operation."""
     raw = checkpoint.read_json("config.json")
     with checkpoint.blaming("config.json"):
         _refuse_quantized(raw)
@@ -43,16 +48,28 @@ def open_model(checkpoint: Checkpoint, config: EngineConfig) -> ModelDescription
             _refuse_own_class(raw, f"AutoModel{_SCORES if scores else ''}")
     else:
         checkpoint.fetch(["generation_config.json"])
-    if config.model_impl != "transformers":
-        try:
-            if str(raw.get("model_type")) in ENCODERS:
-                _refuse_ranks(checkpoint, config, "is an encoder")
-                return _open_encoder(checkpoint, config, raw, scores=scores)
-            return _open_decoder(checkpoint, config, pools=pools, scores=scores)
-        except NotNativeError as reason:
-            if config.model_impl == "native" or pools:
-                raise
-            logger.info("%s Trying transformers' modules.", reason)
+    if config.model_impl == "transformers":
+        return _open_in_transformers(checkpoint, config, pools=pools)
+    try:
+        if str(raw.get("model_type")) in ENCODERS:
+            _refuse_ranks(checkpoint, config, "is an encoder")
+            return _open_encoder(checkpoint, config, raw, scores=scores)
+        return _open_decoder(checkpoint, config, backend, pools=pools, scores=scores)
+    except NotNativeError as error:
+        if config.model_impl == "native" or pools:
+            raise
+        logger.info("%s Trying transformers' modules.", reason := str(error))
+    try:
+        return _open_in_transformers(checkpoint, config, pools=pools)
+    except ConfigError as error:
+        if str(raw.get("model_type")) not in FAMILIES:
+            raise
+        raise ConfigError(f"{reason} Nor can transformers' modules stand in. {error}") from None
+
+
+def _open_in_transformers(
+    checkpoint: Checkpoint, config: EngineConfig, *, pools: bool
+) -> ModelDescription:
     if config.enable_lora or pools:
         raise ConfigError(
             f"{checkpoint.name!r} would run through transformers' modules, which only generate: "
@@ -87,6 +104,14 @@ def _refuse_own_class(raw: dict[str, Any], loader: str) -> None:
         )
 
 
+def _require(backend: Backend[Any], checkpoint: Checkpoint, features: set[Feature]) -> None:
+    if lacking := features - backend.features:
+        raise (ConfigError if lacking & _ONLY_NATIVE else NotNativeError)(
+            f"Cannot run {checkpoint.name!r}: the {backend.name} backend has no "
+            f"{' and no '.join(sorted(lacking))} yet. Use --device cpu."
+        )
+
+
 def _refuse_ranks(checkpoint: Checkpoint, config: EngineConfig, reason: str) -> None:
     if (size := config.tensor_parallel_size) > 1:
         raise ConfigError(
@@ -118,7 +143,12 @@ def _pools(checkpoint: Checkpoint, config: EngineConfig, architecture: str) -> b
 
 
 def _open_decoder(
-    checkpoint: Checkpoint, config: EngineConfig, *, pools: bool, scores: bool
+    checkpoint: Checkpoint,
+    config: EngineConfig,
+    backend: Backend[Any] | None,
+    *,
+    pools: bool,
+    scores: bool,
 ) -> ModelDescription:
     wrapper = open_wrapper(checkpoint, config)
     spec = read_spec(checkpoint, wrapper.text_config if wrapper else None)
@@ -131,6 +161,8 @@ def _open_decoder(
         pooling = read_scoring(checkpoint, "lasttoken", (Projection("score", 1, bias=False),))
     elif pools:
         pooling = read_embedding(checkpoint, "lasttoken")
+    if backend:
+        _require(backend, checkpoint, spec.features)
     check_divisible(spec, config.tensor_parallel_size)
     load = partial(_load_decoder, checkpoint, config, spec, pooling, wrapper)
     head = 0 if pooling else spec.vocab_size * spec.hidden_size

@@ -3,18 +3,21 @@
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
+from itertools import islice
 from typing import Generic
 
 import numpy as np
 
 from engine_core.backends.batch import Batch, Ints
-from engine_core.backends.interface import Forward, KvCache, Rotation, Tensor
-from engine_core.backends.pages import KvPlace, Place
-from engine_core.kv_cache.layout import CacheSpec, KvSpec
+from engine_core.backends.interface import Forward, Rotation, Tensor
+from engine_core.backends.pages import Place
+from engine_core.kv_cache.layout import CacheSpec
 from engine_core.models.buffer import Buffer
 from engine_core.models.interface import Adapters, EncodedImage, Extras, Pooler, VisionTower
-from engine_core.models.layer import Activations, Layer
+from engine_core.models.layers.embeddings import EmbeddingTable
+from engine_core.models.layers.interface import BufferKey, Buffers, Pass, Scope
+from engine_core.models.layers.layer import Layer
 from engine_core.models.rope import Rope
 from engine_core.models.spec import ModelSpec
 from engine_core.models.weight_table import WeightTable
@@ -35,117 +38,131 @@ class Decoder(Generic[Tensor]):
     def __init__(self, spec: ModelSpec, weights: Weights[Tensor], *, generates: bool) -> None:
         backend, names, hidden = weights.backend, spec.names, spec.hidden_size
         self.dtype = weights.dtype
-        layer_bytes = backend.kv_block_bytes(spec.num_kv_heads, spec.head_dim)
-        self.caches: Sequence[CacheSpec] = [
-            KvSpec(layer_bytes, spec.num_kv_heads, window) for window in spec.windows
-        ]
         self._spec, self._backend, self._generates = spec, backend, generates
+        self._buffers = Buffers(weights, hidden)
+        scope = Scope(
+            weights=weights,
+            buffers=self._buffers,
+            prefix="",
+            modules=names.modules,
+            hidden_size=hidden,
+            norm_epsilon=spec.norm_epsilon,
+            norm_offset=spec.norm_offset,
+        )
 
         self._head = self._embedding = weights.vocabulary(names.embedding, spec.vocab_size, hidden)
-        self._layers = [Layer(spec, index, weights) for index in range(spec.num_layers)]
+        self._table = spec.embedding_table and EmbeddingTable(spec.embedding_table, scope)
+        self._layers: list[Layer[Tensor]] = []
+        for index, layer in enumerate(spec.layers):
+            earlier = [each.mixer for each in self._layers]
+            own = replace(scope, prefix=names.layer.format(index), earlier=earlier)
+            self._layers.append(Layer(layer, own))
         self._final_norm = weights.vector(f"{names.final_norm}.weight", hidden, spec.norm_offset)
         if generates and not spec.tied_embeddings:
             self._head = weights.vocabulary(names.head, spec.vocab_size, hidden)
         if generates:  # an adapter changes the logits, and never a tied embedding
             weights.targets[names.head] = Target(self._head, 0, spec.vocab_size, hidden)
 
+        self._mixers = [layer.mixer for layer in self._layers if layer.mixer]
+        self.caches: Sequence[CacheSpec] = [each for m in self._mixers for each in m.caches]
+        self._last_caching = max(
+            index for index, layer in enumerate(self._layers) if layer.mixer and layer.mixer.caches
+        )
         self._batch: Batch | None = None  # the latest, whose rows `logits` is asked about
-        self._caches: list[KvCache[Tensor]] = []
-        self._rotations: list[Rotation[Tensor]] = []
         self._recorded_rows = weights.recorded_rows
-        self._recorded: dict[int, tuple[Forward, Activations[Tensor]]] = {}
-        buffer = partial(Buffer, backend, rows=max(self._recorded_rows, default=1))
-        # What a model has no use for is one value wide.
-        self._buffers = {
-            "hidden": buffer(hidden),
-            "normed": buffer(hidden, self.dtype),
-            "qkv": buffer(spec.query_width + 2 * spec.kv_width, self.dtype),
-            "attended": buffer(spec.query_width, self.dtype),
-            "inner": buffer(1 if all(spec.experts) else spec.intermediate_size, self.dtype),
-            "router_logits": buffer(max(shape.count if shape else 1 for shape in spec.experts)),
-            "update": buffer(hidden if spec.output_norms else 1),
-        }
-        self._taken, self._logits = Buffer(backend, hidden), Buffer(backend, spec.vocab_size)
+        self._recorded: dict[int, tuple[Forward, Tensor]] = {}
+        # For some rows of each buffer that lasts from layer to layer.
+        lasting = [self._buffers.hidden, *([self._table.buffer] if self._table else [])]
+        self._taken = {key: Buffer(backend, key.width) for key in lasting}
+        self._logits = Buffer(backend, spec.vocab_size)
 
     def reserve(self, places: Sequence[Place], max_model_len: int) -> None:
-        spec = self._spec
-        self._recorded, self._caches, self._rotations = {}, [], []  # freed before more is taken
-        self._caches = [
-            self._backend.new_kv_cache(place, spec.num_kv_heads, spec.head_dim)
-            for place in places
-            if isinstance(place, KvPlace)
-        ]
-        rotations = {rope: self._rotation(rope, max_model_len) for rope in set(spec.ropes)}
-        self._rotations = [rotations[rope] for rope in spec.ropes]
+        self._recorded = {}
+        rest, rotations = iter(places), cache(partial(self._rotation, max_model_len))
+        for mixer in self._mixers:
+            mixer.reserve(list(islice(rest, len(mixer.caches))), rotations)
 
     def forward(self, batch: Batch, extras: Extras[Tensor] | None = None) -> Tensor:
         self._batch = batch
         rows, sizes = len(batch.token_ids), self._recorded_rows
         images = extras.images if extras else ()
         if images or (place := bisect_left(sizes, rows)) == len(sizes):
-            x = self._activations(rows)
+            tensors = self._buffers.first(rows)
             few_are_read = batch.read_rows is not None and 2 * len(batch.read_rows) < rows
-            self._run(x, images, batch, batch.read_rows if few_are_read else None)
-            return x.hidden
+            self._run(tensors, images, batch, batch.read_rows if few_are_read else None)
+            return tensors[self._buffers.hidden]
         if (size := sizes[place]) not in self._recorded:
-            x = self._activations(size)
-            self._recorded[size] = self._backend.record(partial(self._run, x, ())), x
-        replay, x = self._recorded[size]
+            tensors = self._buffers.first(size)
+            recorded = self._backend.record(partial(self._run, tensors, ()))
+            self._recorded[size] = recorded, tensors[self._buffers.hidden]
+        replay, hidden = self._recorded[size]
         replay(batch)
-        return x.hidden
+        return hidden
 
     def logits(self, hidden: Tensor, rows: Sequence[int]) -> Tensor:
-        backend, spec = self._backend, self._spec
-        taken, normed = self._taken.first(len(rows)), self._buffers["normed"].first(len(rows))
-        logits = self._logits.first(len(rows))
+        backend, spec, buffers = self._backend, self._spec, self._buffers
+        taken = self._taken[buffers.hidden].first(len(rows))
+        normed, logits = buffers[buffers.normed].first(len(rows)), self._logits.first(len(rows))
         backend.take_rows(hidden, rows, taken)
         backend.rms_norm(taken, self._final_norm, spec.norm_epsilon, normed)
         adapted = self._batch.for_head(rows) if self.adapters and self._batch else None
         self._head.linear(normed, logits, adapted=adapted)
+        if spec.logit_scale != 1:
+            backend.multiply(logits, spec.logit_scale, logits)
         if spec.logit_softcap:
             backend.softcap(logits, spec.logit_softcap)
         return logits
 
     def _run(
         self,
-        x: Activations[Tensor],
+        tensors: dict[BufferKey, Tensor],
         images: Sequence[tuple[range, EncodedImage[Tensor]]],
         batch: Batch,
         read_rows: Ints | None = None,
     ) -> None:
-        backend, spec, adapted = self._backend, self._spec, batch if self.adapters else None
-        self._embedding.embed(batch, out=x.hidden, scale=spec.embedding_scale)
+        backend, spec = self._backend, self._spec
+        step, hidden = self._pass(batch, tensors), tensors[self._buffers.hidden]
+        self._embedding.embed(batch, out=hidden, scale=spec.embedding_scale)
         for rows, image in images:
-            backend.put_rows(image.embeddings, rows, x.hidden)
+            backend.put_rows(image.embeddings, rows, hidden)
+        if self._table:
+            self._table.look_up(step, hidden)
+        if any(len(image.deepstack) > self._last_caching for _, image in images):
+            read_rows = None
         for index, layer in enumerate(self._layers):
-            if read_rows is not None and layer is self._layers[-1]:
-                self._run_last_layer(batch, read_rows, x)
-            else:
-                layer.run(batch, adapted, self._caches[index], self._rotations[index], x)
+            if read_rows is not None and index == self._last_caching:
+                self._run_last_layers(step, read_rows)
+                break
+            layer.run(step)
             for rows, image in images:
                 if index < len(image.deepstack):
-                    backend.put_rows(image.deepstack[index], rows, x.hidden, accumulate=True)
+                    backend.put_rows(image.deepstack[index], rows, hidden, accumulate=True)
         if not self._generates:
-            backend.rms_norm(x.hidden, self._final_norm, spec.norm_epsilon, x.hidden)
+            backend.rms_norm(hidden, self._final_norm, spec.norm_epsilon, hidden)
 
-    def _run_last_layer(self, batch: Batch, read_rows: Ints, x: Activations[Tensor]) -> None:
-        """For a row that is not read, it owes only the keys and values."""
-        backend, layer = self._backend, self._layers[-1]
-        cache, rotation = self._caches[-1], self._rotations[-1]
-        layer.store(batch, batch if self.adapters else None, cache, rotation, x)
-        rows, tails = read_rows.tolist(), batch.tails(read_rows)
-        few = replace(self._activations(len(rows)), hidden=self._taken.first(len(rows)))
-        backend.take_rows(x.hidden, rows, few.hidden)
-        layer.run(tails, tails if self.adapters else None, cache, rotation, few)
-        backend.put_rows(few.hidden, rows, x.hidden)
+    def _run_last_layers(self, step: Pass[Tensor], read_rows: Ints) -> None:
+        """From the last that caches anything. A row that is not read owes them only that."""
+        first, *later = self._layers[self._last_caching :]
+        first_part, rows = first.store(step), read_rows.tolist()
+        taken = {key: buffer.first(len(rows)) for key, buffer in self._taken.items()}
+        for key, tensor in taken.items():
+            self._backend.take_rows(step[key], rows, tensor)
+        few = self._pass(step.batch.tails(read_rows), self._buffers.first(len(rows)) | taken)
+        first.run(few, first_part)
+        for layer in later:
+            layer.run(few)
+        self._backend.put_rows(few[self._buffers.hidden], rows, step[self._buffers.hidden])
 
-    def _activations(self, rows: int) -> Activations[Tensor]:
-        return Activations(**{name: buffer.first(rows) for name, buffer in self._buffers.items()})
+    def _pass(self, batch: Batch, tensors: dict[BufferKey, Tensor]) -> Pass[Tensor]:
+        return Pass(batch, batch if self.adapters else None, tensors)
 
-    def _rotation(self, rope: Rope, max_model_len: int) -> Rotation[Tensor]:
-        table = self._backend.empty(max_model_len, rope.width)
+    def _rotation(self, max_model_len: int, rope: Rope) -> Rotation[Tensor]:
+        backend, axes = self._backend, self._spec.rope_axes
+        table, scales = backend.empty(max_model_len, rope.width), None
         for first in range(0, max_model_len, _ROPE_ROWS_AT_ONCE):
             end = min(first + _ROPE_ROWS_AT_ONCE, max_model_len)
-            self._backend.write(table[first:end], rope.table(first, end))
-        axes = self._spec.rope_axes
-        return Rotation(table, None if axes is None else np.array(axes, np.int32))
+            backend.write(table[first:end], rope.table(first, end))
+        if rope.query_growth:
+            backend.write(scales := backend.empty(max_model_len), rope.query_scales(max_model_len))
+        columns = None if axes is None else np.array(axes, np.int32)
+        return Rotation(table, columns, rope.interleaved, scales)

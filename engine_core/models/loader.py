@@ -37,7 +37,9 @@ class Loader:
         self._context: tuple[object, ...] = ()
         self._dummy = config.load_format == "dummy"
         self._tensors = {} if self._dummy else naming.apply(list_tensors(checkpoint).values())
-        dtypes = {tensor.dtype for tensor in self._tensors.values() if len(tensor.shape) > 1}
+        dtypes = {
+            each.dtype for name, each in self._tensors.items() if naming.sets_dtype(name, each)
+        }
         if self._dummy and declared_dtype in DTYPES:
             dtypes = {declared_dtype}
         self._own_dtype = dtypes.pop() if len(dtypes) == 1 else "float32"

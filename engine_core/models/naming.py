@@ -13,12 +13,13 @@ from engine_core.proto.errors import ConfigError
 
 @dataclass(frozen=True, kw_only=True)
 class Naming:
-    """Every key and every one of `ignored` is a regular expression, found anywhere in a name."""
+    """Every key and every one of the tuples is a regular expression, found anywhere in a name."""
 
     renames: Mapping[str, str] = field(default_factory=dict)  # applied in order
     ignored: tuple[str, ...] = ()  # stored names of what the model does not use
     # A stack of matrices, and the names of the equal parts of each, with {} for its number.
     stacks: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    precise: tuple[str, ...] = ()  # small matrices that are held in float32, whatever the rest are
 
     def rename(self, name: str) -> str:
         for pattern, replacement in self.renames.items():
@@ -27,6 +28,13 @@ class Naming:
 
     def ignores(self, name: str) -> bool:
         return any(re.search(pattern, name) for pattern in self.ignored)
+
+    def is_stack(self, name: str) -> bool:
+        return any(re.search(pattern, self.rename(name)) for pattern in self.stacks)
+
+    def sets_dtype(self, name: str, tensor: StoredTensor) -> bool:
+        """Whether it is among the matrices, whose type is the model's."""
+        return len(tensor.shape) == 2 and not any(re.search(each, name) for each in self.precise)
 
     def apply(self, stored: Iterable[StoredTensor]) -> dict[str, StoredTensor]:
         tensors: dict[str, StoredTensor] = {}

@@ -39,6 +39,7 @@ class RopeParameters(msgspec.Struct, frozen=True):
     truncate: bool = True
     short_factor: tuple[Positive, ...] = ()  # longrope
     long_factor: tuple[Positive, ...] = ()
+    llama_4_scaling_beta: Annotated[float, msgspec.Meta(ge=0, le=1e6)] | None = None
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,8 @@ class Rope:
     width: int  # how many of a head's values are rotated
     declared_positions: int  # the config's max_position_embeddings
     long_factors: bool = False  # longrope's, in place of its short ones
+    interleaved: bool = False  # as in Rotation
+    query_growth: float = 0.0  # how much queries lengthen past the original context
 
     @property
     def factor(self) -> float:
@@ -81,6 +84,11 @@ class Rope:
         table: Doubles = amplitude * np.hstack([np.cos(angles), np.sin(angles)])
         return table.astype(np.float32)
 
+    def query_scales(self, positions: int) -> Floats:
+        contexts = np.arange(positions) // self.parameters.original_max_position_embeddings
+        scales: Doubles = 1 + self.query_growth * np.log1p(contexts)
+        return scales.astype(np.float32)
+
 
 def read_rope(
     config: dict[str, Any], head_dim: int, declared_positions: int, *, partial: bool = False
@@ -106,7 +114,8 @@ def read_rope(
         raise NotNativeError(
             f"rope_type is {parameters.rope_type!r}; the supported ones are {', '.join(_SCALINGS)}."
         )
-    width = int(head_dim * (parameters.partial_rotary_factor or 1))
+    whole = parameters.rope_type == "proportional"  # some of its pairs stand still instead
+    width = head_dim if whole else int(head_dim * (parameters.partial_rotary_factor or 1))
     if width != head_dim and not partial:
         raise NotNativeError("this family has no partial_rotary_factor other than 1.")
     if width % 2 or not 0 < width <= _WIDEST:
@@ -167,6 +176,11 @@ def _longrope(rope: Rope, plain: Doubles) -> tuple[Doubles, float]:
     return plain / np.array(divisors), given.attention_factor or default
 
 
+def _proportional(rope: Rope, plain: Doubles) -> tuple[Doubles, float]:
+    turning = (rope.parameters.partial_rotary_factor or 1) * rope.width // 2
+    return np.where(np.arange(len(plain)) < turning, plain, 0) / (rope.parameters.factor or 1), 1.0
+
+
 def _blend(plain: Doubles, factor: float, stretched: Doubles) -> Doubles:
     return plain * (1 - stretched) + plain / factor * stretched
 
@@ -180,4 +194,5 @@ _SCALINGS: dict[str, Callable[[Rope, Doubles], tuple[Doubles, float]]] = {
     "llama3": _llama3,
     "yarn": _yarn,
     "longrope": _longrope,
+    "proportional": _proportional,
 }

@@ -16,10 +16,10 @@ from numpy.typing import NDArray
 
 from engine_core.backends.batch import Batch
 from engine_core.backends.interface import (
-    Activation,
     Backend,
     Experts,
     ExpertsShape,
+    Feature,
     HostArray,
     LowRank,
     Matrix,
@@ -27,6 +27,11 @@ from engine_core.backends.interface import (
     Writable,
 )
 from engine_core.models.interface import Ranks
+from engine_core.models.layers.attention import AttentionSpec
+from engine_core.models.layers.interface import PartSpec
+from engine_core.models.layers.latent_attention import LatentAttentionSpec
+from engine_core.models.layers.mlps import DenseSpec, ExpertsSpec
+from engine_core.models.layers.recurrent import GatedDeltaSpec, Mamba2Spec, ShortConvolutionSpec
 from engine_core.models.spec import ModelSpec
 from engine_core.models.weights import Linear, Modules, Slot, Target, Vocabulary, Weights
 from engine_core.proto.errors import ConfigError
@@ -57,50 +62,94 @@ def _end_to_end(cuts: Sequence[_Cut]) -> _Cut:
 
 
 def check_divisible(spec: ModelSpec, size: int) -> None:
-    inner = min(shape.inner if shape else spec.intermediate_size for shape in spec.experts)
-    for count, what in ((spec.num_heads, "attention heads"), (inner, "inner values in an MLP")):
-        if count < size:
+    for part in (part for layer in spec.layers for part in layer.parts if size > 1):
+        if what := _indivisible(part):
             raise ConfigError(
-                f"tensor_parallel_size is {size}, but the model has {count} {what}, and each rank "
-                "needs one. Lower it, and raise data_parallel_size to use more devices."
+                f"tensor_parallel_size is {size}, but the model has {what}, which cannot be "
+                "divided among ranks. Use data_parallel_size to run it on several devices."
             )
+        for count, what in _units(part):
+            if count < size:
+                raise ConfigError(
+                    f"tensor_parallel_size is {size}, but the model has {count} {what}, and each "
+                    "rank needs one. Lower it, and raise data_parallel_size to use more devices."
+                )
+
+
+def _indivisible(part: PartSpec) -> str | None:
+    match part:
+        case GatedDeltaSpec():
+            return "gated delta layers"
+        case Mamba2Spec():
+            return "Mamba-2 layers"
+        case ShortConvolutionSpec():
+            return "short convolutions"
+        case LatentAttentionSpec():
+            return "latent attention"
+        case AttentionSpec():
+            return ", ".join(sorted(part.features - {Feature.QUERY_SCALES})) or None
+        case (
+            DenseSpec() | ExpertsSpec(bias=False, transposed=False, latent=False, shared_gate=False)
+        ):
+            return None
+    return "MLPs of a kind of its own"
+
+
+def _units(part: PartSpec | None) -> list[tuple[int, str]]:
+    """What is shared out."""
+    match part:
+        case AttentionSpec():
+            return [(part.heads, "attention heads")]
+        case DenseSpec():
+            return [(part.inner, "inner values in an MLP")]
+        case ExpertsSpec():
+            return [(part.shape.inner, "inner values in an MLP"), *_units(part.shared)]
+    return []
 
 
 class Shard(Generic[Tensor]):
     """`spec` is the narrower one, and `cuts` holds each divided module, by its name."""
 
     def __init__(self, whole: ModelSpec, ranks: Ranks[Tensor]) -> None:
-        self.ranks, rank, size = ranks, ranks.rank, ranks.size
-
-        def inner(width: int) -> _Cut:
-            unit = _QUANTIZATION_GROUP if width >= _QUANTIZATION_GROUP * size else 1
-            return _Cut(width, _part(width, rank, size, unit))
-
-        def values(heads: NDArray[np.intp], count: int) -> _Cut:
-            each = whole.head_dim
-            return _Cut(count * each, (heads[:, None] * each + np.arange(each)).ravel())
-
-        heads, kv_heads = _heads(whole, rank, size)
-        queries, keys = values(heads, whole.num_heads), values(kv_heads, whole.num_kv_heads)
-        dense = inner(whole.intermediate_size)
-        self.spec = replace(
-            whole,
-            num_heads=len(heads),
-            num_kv_heads=len(kv_heads),
-            intermediate_size=len(dense.kept),
-            experts=tuple(e and e._replace(inner=len(inner(e.inner).kept)) for e in whole.experts),
-        )
-        attention = {"query": queries, "key": keys, "value": keys, "output": _columns(queries)}
+        self.ranks, self._names = ranks, whole.names
         self.cuts: dict[str, _Cut] = {}
-        for layer, experts in enumerate(whole.experts):
-            kind, mlp = ("expert_", inner(experts.inner)) if experts else ("", dense)
-            roles = {f"{kind}gate": mlp, f"{kind}up": mlp, f"{kind}down": _columns(mlp)}
-            for role, cut in (attention | roles).items():
-                module = whole.names.layer.format(layer) + whole.names.modules[role]
-                for name in {module.format(n) for n in range(experts.count if experts else 1)}:
-                    # Modules of one name are stored as one tensor.
-                    fused = name in self.cuts
-                    self.cuts[name] = _end_to_end([self.cuts[name], cut]) if fused else cut
+        layers = (
+            replace(layer, mixer=self._share(i, layer.mixer), mlp=self._share(i, layer.mlp))
+            for i, layer in enumerate(whole.layers)
+        )
+        self.spec = replace(whole, layers=tuple(layers))
+
+    def _share(self, layer: int, part: PartSpec | None, kind: str = "") -> Any:
+        """The narrower part. It notes the cuts of its modules."""
+        match part:
+            case AttentionSpec():
+                heads, kv_heads = _heads(part, self.ranks.rank, self.ranks.size)
+                queries = _of_heads(heads, part.heads, part.head_dim)
+                keys = _of_heads(kv_heads, part.kv_heads, part.head_dim)
+                cuts = {"query": queries, "key": keys, "value": keys, "output": _columns(queries)}
+                self._note(layer, cuts)
+                return replace(part, heads=len(heads), kv_heads=len(kv_heads))
+            case DenseSpec():
+                return replace(part, inner=self._share_mlp(layer, kind, part.inner, part.gated))
+            case ExpertsSpec(shape=shape):
+                inner = self._share_mlp(layer, "expert_", shape.inner, shape.gated, shape.count)
+                shared = self._share(layer, part.shared, "shared_")
+                return replace(part, shape=shape._replace(inner=inner), shared=shared)
+        return part
+
+    def _share_mlp(self, layer: int, kind: str, inner: int, gated: bool, count: int = 1) -> int:
+        unit = _QUANTIZATION_GROUP if inner >= _QUANTIZATION_GROUP * self.ranks.size else 1
+        cut = _Cut(inner, _part(inner, self.ranks.rank, self.ranks.size, unit))
+        gate = {f"{kind}gate": cut} if gated else {}
+        self._note(layer, gate | {f"{kind}up": cut, f"{kind}down": _columns(cut)}, count)
+        return len(cut.kept)
+
+    def _note(self, layer: int, cuts: dict[str, _Cut], experts: int = 1) -> None:
+        for role, cut in cuts.items():
+            module = self._names.layer.format(layer) + self._names.modules[role]
+            for name in map(module.format, range(experts)):
+                # Modules of one name are stored as one tensor.
+                self.cuts[name] = _end_to_end([self.cuts[name], cut]) if name in self.cuts else cut
 
     def weights(
         self, backend: Backend[Tensor], dtype: str, quantization: str | None
@@ -112,19 +161,23 @@ def _columns(cut: _Cut) -> _Cut:
     return cut._replace(columns=True)
 
 
+def _of_heads(heads: NDArray[np.intp], count: int, head_dim: int) -> _Cut:
+    return _Cut(count * head_dim, (heads[:, None] * head_dim + np.arange(head_dim)).ravel())
+
+
 def _part(count: int, index: int, parts: int, unit: int = 1) -> NDArray[np.intp]:
     """Units that are left over go to later parts, since rank 0 has other work."""
     start, end = (-(-count // unit) * edge // parts * unit for edge in (index, index + 1))
     return np.arange(start, min(end, count))
 
 
-def _heads(spec: ModelSpec, rank: int, size: int) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+def _heads(spec: AttentionSpec, rank: int, size: int) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
     """A rank's query heads and KV heads: whole groups, or a part of one group's queries."""
-    group = spec.num_heads // spec.num_kv_heads
-    if size <= spec.num_kv_heads:
-        kv_heads = _part(spec.num_kv_heads, rank, size)
+    group = spec.heads // spec.kv_heads
+    if size <= spec.kv_heads:
+        kv_heads = _part(spec.kv_heads, rank, size)
         return np.arange(kv_heads[0] * group, (kv_heads[-1] + 1) * group), kv_heads
-    kv_head_of = np.arange(size) * spec.num_kv_heads // size
+    kv_head_of = np.arange(size) * spec.kv_heads // size
     sharing = np.flatnonzero(kv_head_of == kv_head_of[rank])
     own = _part(group, rank - int(sharing[0]), len(sharing))
     return kv_head_of[rank] * group + own, kv_head_of[rank : rank + 1]
@@ -141,15 +194,9 @@ class _ShardedWeights(Weights[Tensor]):
         self._cuts, self._ranks = shard.cuts, shard.ranks
 
     def linear(
-        self,
-        modules: Modules,
-        inputs: int,
-        *,
-        bias: bool = False,
-        gated: bool = False,
-        activation: Activation | None = None,
+        self, modules: Modules, inputs: int, *, bias: bool = False, **options: Any
     ) -> Linear[Tensor]:
-        own = super().linear(modules, inputs, bias=bias, gated=gated, activation=activation)
+        own = super().linear(modules, inputs, bias=bias, **options)
         names = list(dict(modules))
         cut = _end_to_end([self._cuts[name] for name in names])
         matrix, first = _CutUpdates(own.matrix, cut), 0
@@ -171,9 +218,9 @@ class _ShardedWeights(Weights[Tensor]):
         self.slots[f"{module}.weight"] = Slot((tokens, width), lambda first, rows: None)
         return _Vocabulary(None, self._ranks)
 
-    def experts(self, shape: ExpertsShape, gate: str, up: str, down: str) -> Experts[Tensor]:
-        own = super().experts(shape, gate, up, down)
-        for name in {each.format(n) for each in (gate, up, down) for n in range(shape.count)}:
+    def experts(self, shape: ExpertsShape, ups: Sequence[str], down: str) -> Experts[Tensor]:
+        own = super().experts(shape, ups, down)
+        for name in {each.format(n) for each in (*ups, down) for n in range(shape.count)}:
             self._widen(f"{name}.weight", self._cuts[name])
         return _SummedExperts(own.gate_and_up, own.down, own, self._ranks)
 
@@ -224,8 +271,11 @@ class _SummedExperts(Generic[Tensor]):
     own: Experts[Tensor]
     ranks: Ranks[Tensor]
 
-    def mix(self, x: Tensor, router_logits: Tensor, out: Tensor) -> None:
-        self.ranks.add_up(partial(self.own.mix, x, router_logits), out, accumulate=True)
+    def mix(
+        self, x: Tensor, router_logits: Tensor, out: Tensor, *, accumulate: bool = True, **rest: Any
+    ) -> None:
+        add = partial(self.own.mix, x, router_logits, **rest)
+        self.ranks.add_up(add, out, accumulate=accumulate)
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,18 @@
 """The description of a model that the one decoder runs. A family makes it from a config."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
-from engine_core.backends.interface import Activation, ExpertsShape
+from engine_core.backends.interface import Feature
+from engine_core.models.layers.attention import AttentionSpec
+from engine_core.models.layers.embeddings import EmbeddingTableSpec
+from engine_core.models.layers.interface import needed
+from engine_core.models.layers.latent_attention import LatentAttentionSpec
+from engine_core.models.layers.layer import LayerSpec
 from engine_core.models.naming import Naming
 from engine_core.models.rope import Rope
+
+Attending = AttentionSpec | LatentAttentionSpec
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,8 +23,29 @@ class WeightNames(Naming):
     final_norm: str
     head: str
     layer: str  # the prefix of a layer's modules, with {} for its number
-    # Within a layer. Those of one matrix may share a name, and an expert's have {} for its number.
+    # By role, within a layer. Those of one matrix may share a name, and an expert's have {} for its
+    # number. The roles of an `EmbeddingTable`, which is in no layer, have whole names.
     modules: Mapping[str, str]
+
+    def having(self, **modules: str) -> "WeightNames":
+        return replace(self, modules={**self.modules, **modules})
+
+    def ignoring(self, *patterns: str) -> "WeightNames":
+        return replace(self, ignored=(*self.ignored, *patterns))
+
+    def with_experts(self, block: str, *modules: str) -> "WeightNames":
+        """Given an expert's gate, if it has one, and its up and down.
+
+        The hub mostly holds a tensor for each expert, and transformers 5 can save them in stacks.
+        """
+        *ups, down = (f"{block}.{{}}.{module}" for module in modules)
+        roles = dict(zip(("expert_up", "expert_gate"), reversed(ups), strict=False))
+        stack = r"(?<=\d\.)(\w+\.)?experts\."  # whatever its block is called there
+        stacks = {
+            f"{stack}(gate_)?up_proj$": tuple(f"{name}.weight" for name in ups),
+            f"{stack}down_proj$": (f"{down}.weight",),
+        }
+        return replace(self.having(**roles, expert_down=down), stacks=stacks)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,29 +55,14 @@ class ModelSpec:
     vocab_size: int
     max_model_len: int
     hidden_size: int
-    intermediate_size: int
-    num_layers: int
-    num_heads: int
-    num_kv_heads: int
-    head_dim: int
-    activation: Activation
+    layers: tuple[LayerSpec, ...]
     norm_epsilon: float
-    attention_scale: float
     tied_embeddings: bool
 
-    # One for each layer.
-    ropes: tuple[Rope, ...]
-    windows: tuple[int | None, ...]
-    experts: tuple[ExpertsShape | None, ...]  # in place of the dense MLP
-
-    qkv_bias: bool = False
-    output_bias: bool = False
-    mlp_bias: bool = False
-    head_norms: bool = False  # of each head of the queries and keys
-    output_norms: bool = False  # of what attention and the MLP add to the hidden state
     norm_offset: float = 0.0  # added to every stored gain
     embedding_scale: float = 1.0
-    attention_softcap: float | None = None
+    embedding_table: EmbeddingTableSpec | None = None  # of embeddings by layer
+    logit_scale: float = 1.0
     logit_softcap: float | None = None
     rope_axes: tuple[int, ...] | None = None  # of multimodal rope
 
@@ -58,30 +71,43 @@ class ModelSpec:
 
     def ignoring(self, *patterns: str) -> "ModelSpec":
         """For a checkpoint that also holds tensors with such names, as a tower's are."""
-        return replace(self, names=replace(self.names, ignored=(*self.names.ignored, *patterns)))
+        return replace(self, names=self.names.ignoring(*patterns))
+
+    def with_attention(self, change: Callable[[Attending], Attending]) -> "ModelSpec":
+        """The same model, with a change to each mixer that attends."""
+        layers = (
+            replace(layer, mixer=change(layer.mixer))
+            if isinstance(layer.mixer, Attending)
+            else layer
+            for layer in self.layers
+        )
+        return replace(self, layers=tuple(layers))
 
     def for_context(self, asked: int | None) -> "ModelSpec":
         """Settle longrope's factors, which hold for every request. The long ones are worse on
         short texts, so they apply only if `asked`, the engine's `max_model_len`, needs them."""
-        if (short := self.ropes[0].short_context) is None:
+        if not (shorts := [rope.short_context for rope in self.ropes if rope.short_context]):
             return self
-        if asked is None or asked <= short:
-            return replace(self, max_model_len=min(short, self.max_model_len))
-        return replace(self, ropes=tuple(replace(rope, long_factors=True) for rope in self.ropes))
+        if asked is None or asked <= min(shorts):
+            return replace(self, max_model_len=min(*shorts, self.max_model_len))
+        return self.with_attention(
+            lambda old: replace(old, rope=replace(old.rope, long_factors=True)) if old.rope else old
+        )
 
     @property
-    def query_width(self) -> int:
-        return self.num_heads * self.head_dim
+    def ropes(self) -> list[Rope]:
+        mixers = (layer.mixer for layer in self.layers)
+        return [mixer.rope for mixer in mixers if isinstance(mixer, Attending) and mixer.rope]
 
     @property
-    def kv_width(self) -> int:
-        return self.num_kv_heads * self.head_dim
+    def features(self) -> set[Feature]:
+        """What it needs of a backend."""
+        own = needed({Feature.GATES: self.logit_scale != 1})
+        return own.union(*(layer.features for layer in self.layers))
 
     def layer_weights(self, *, every_expert: bool) -> int:
         """How many the layers hold, or how many of them one token is multiplied by."""
-        attention = 2 * (self.query_width + self.kv_width) * self.num_layers
-        inner = sum(
-            (e.count if every_expert else e.chosen) * e.inner if e else self.intermediate_size
-            for e in self.experts
-        )
-        return self.hidden_size * (attention + 3 * inner)
+        hidden, table = self.hidden_size, self.embedding_table
+        parts = (part for layer in self.layers for part in layer.parts)
+        count = sum(part.num_weights(hidden, every_expert=every_expert) for part in parts)
+        return count + (table.num_weights(hidden, looked_up=every_expert) if table else 0)

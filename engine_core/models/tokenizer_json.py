@@ -26,8 +26,8 @@ _READ_ADD_PREFIX_SPACE = ("GPT2", "Roberta", "GPTNeoX")
 
 # These models name Llama's tokenizer class, but transformers takes their tokenizer.json as it is.
 _NOT_SPACED_AS_LLAMA = (
-    *("ernie4_5", "ernie4_5_moe", "internlm3", "jamba", "minicpm3"),
-    *("ministral", "mistral", "mixtral", "phi3", "phimoe"),
+    *("ernie4_5", "ernie4_5_moe", "glm4_moe", "glm4_moe_lite", "granite", "internlm3", "jamba"),
+    *("minicpm3", "ministral", "ministral3", "mistral", "mistral3", "mixtral", "phi3", "phimoe"),
 )
 
 _BERT_SETTINGS = {

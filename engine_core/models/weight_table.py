@@ -31,7 +31,8 @@ class WeightTable:
         """Raises ConfigError for a wrong name, shape or type, or if `whole` for any not given."""
         stored, prefixes = list(tensors), self.own_prefixes
         for stack in (each for each in stored if len(each.shape) == 3):
-            if stack.shape[0] > len(self.slots):  # before it is taken apart
+            # Before it is taken apart.
+            if stack.shape[0] > len(self.slots) and self.naming.is_stack(stack.name):
                 raise ConfigError(f"{stack.name[:200]} has more matrices than the model.")
         named = self.naming.apply(each for each in stored if not each.name.startswith(prefixes))
         named |= {each.name: each for each in stored if each.name.startswith(prefixes)}

@@ -21,8 +21,8 @@ class Model:
         config = make_config(model=str(model), **{"threads": 1} | options)
         with_weights = config.load_format != "dummy"
         self.checkpoint = Checkpoint.open(config.model, None, with_weights=with_weights)
-        self.description = open_model(self.checkpoint, config)
         self.backend = create_backend(config)
+        self.description = open_model(self.checkpoint, config, self.backend)
         self.loaded = self.description.load(self.backend)
         self.context = config.max_model_len or self.description.max_model_len
         self.reserve()

@@ -10,12 +10,13 @@ from numpy.testing import assert_allclose
 from tokenizers import Tokenizer
 from transformers import AutoConfig, AutoModelForCausalLM, Gemma3ForConditionalGeneration
 
+from engine_core.backends.interface import Clamp
 from engine_core.models.checkpoint import Checkpoint
 from engine_core.models.families import FAMILIES
 from engine_core.models.interface import EncodedImage, Extras
 from tests.backends.operations import assert_same_bits
 from tests.models.decoding import Model, random_prompts, rename, weights_of
-from tests.tiny_models import TINY_FAMILIES, write_tiny_llama, write_tiny_model
+from tests.tiny_models import TINY_FAMILIES, WINDOW, write_tiny_llama, write_tiny_model
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = (
@@ -98,6 +99,39 @@ FAMILY_VARIANTS = [(family, {}) for family in TINY_FAMILIES if family != "llama"
         | {"moe_intermediate_size": 21, "norm_topk_prob": True, "decoder_sparse_step": 2}
         | {"mlp_only_layers": [], "use_sliding_window": True, "sliding_window": 20},
     ),
+    ("smollm3", ODD | {"no_rope_layers": [0, 1], "attention_bias": True, "mlp_bias": True}),
+    ("granite", ODD | {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
+    (
+        "qwen3_5_text",
+        ODD
+        | {"layer_types": [FULL, "linear_attention", "linear_attention"], "attention_bias": True}
+        | {"linear_num_key_heads": 3, "linear_num_value_heads": 3, "linear_conv_kernel_dim": 2}
+        | {"linear_key_head_dim": 7, "linear_value_head_dim": 19, "tie_word_embeddings": True},
+    ),
+    ("qwen3_next", ODD | {"norm_topk_prob": False, "mlp_only_layers": [], "num_experts": 3}),
+    ("lfm2", ODD | {"block_auto_adjust_ff_dim": False, "conv_bias": False, "conv_L_cache": 5}),
+    ("lfm2_moe", ODD | {"use_expert_bias": False, "norm_topk_prob": False}),
+    (
+        "nemotron_h",
+        ODD
+        | {"hybrid_override_pattern": "EM*M", "moe_latent_size": 21, "mlp_bias": True}
+        | {"use_bias": True, "use_conv_bias": False, "time_step_limit": [0.3, 0.9]}
+        | {"mamba_head_dim": 7, "ssm_state_size": 5, "n_groups": 1},
+    ),
+    (
+        "gemma4_text",
+        ODD
+        | {"num_kv_shared_layers": 0, "hidden_size_per_layer_input": 0, "attention_bias": True}
+        | {"attention_k_eq_v": False, "enable_moe_block": False},
+    ),
+    ("gpt_oss", ODD | {"attention_bias": False, "swiglu_alpha": 1.2, "num_experts_per_tok": 1}),
+    (
+        "deepseek_v3",
+        {"q_lora_rank": None, "rope_interleave": False, "rope_scaling": None, "hidden_size": 54}
+        | {"kv_lora_rank": 21, "qk_nope_head_dim": 7, "v_head_dim": 9, "attention_bias": True}
+        | {"norm_topk_prob": False, "dtype": "bfloat16"},
+    ),
+    ("glm4_moe", ODD | {"use_qk_norm": False, "attention_bias": False}),
 ]
 
 
@@ -117,7 +151,9 @@ def transformers_model(folder):
 def transformers_logprobs(folder, prompts):
     model = transformers_model(folder)
     with torch.no_grad():
-        return logprobs(torch.cat([model(torch.tensor([ids])).logits[0] for ids in prompts]))
+        return logprobs(
+            torch.cat([model(torch.tensor([ids]), use_cache=False).logits[0] for ids in prompts])
+        )
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -143,35 +179,73 @@ def test_a_family_matches_transformers_and_keeps_its_bits(tmp_path, family, sett
         assert_same_bits(model.logits(prompts, most_chunk=45, seed=1), alone)
 
 
+def attending(**changes):
+    """Changes each attention, and with `scale`, `window` or `softcap`, its settings."""
+
+    def change(old):
+        inner = {name: changes[name] for name in changes.keys() & old.attention._fields}
+        own = {name: changes[name] for name in changes.keys() - inner.keys()}
+        return dataclasses.replace(old, attention=old.attention._replace(**inner), **own)
+
+    return lambda spec: spec.with_attention(change)
+
+
+def having(**changes):
+    return lambda spec: dataclasses.replace(spec, **changes)
+
+
+def roping(**changes):
+    replace = dataclasses.replace
+    return lambda spec: spec.with_attention(
+        lambda old: replace(old, rope=replace(old.rope, **changes))
+    )
+
+
+def with_mlps(change):
+    def spoil(spec):
+        layers = (
+            dataclasses.replace(each, mlp=each.mlp and change(each.mlp)) for each in spec.layers
+        )
+        return dataclasses.replace(spec, layers=tuple(layers))
+
+    return spoil
+
+
+def with_experts(field, change):
+    def spoil(mlp):
+        old = getattr(mlp, field, None)
+        return dataclasses.replace(mlp, **{field: change(old)}) if old else mlp
+
+    return with_mlps(spoil)
+
+
 @pytest.mark.parametrize(
-    ("family", "field", "spoil"),
+    ("family", "spoil"),
     [
-        *((family, "windows", lambda old: (None,) * len(old)) for family in ("mistral", "phi3")),
-        *((family, "windows", lambda old: old[::-1]) for family in ("qwen2", "gemma2")),
-        ("mixtral", "windows", lambda old: tuple(window + 1 for window in old)),
-        ("gemma2", "attention_softcap", lambda old: None),
-        ("gemma2", "logit_softcap", lambda old: None),
-        ("gemma2", "attention_scale", lambda old: 24**-0.5),
-        ("gemma2", "embedding_scale", lambda old: 1.0),
-        ("gemma2", "norm_offset", lambda old: 0.0),
-        ("gemma2", "activation", lambda old: "silu"),
-        ("gemma3_text", "ropes", lambda old: old[:1] * 2),
-        ("phi3", "ropes", lambda old: (dataclasses.replace(old[0], width=16),) * 2),
-        ("mixtral", "experts", lambda old: (old[0]._replace(normalize=False),) * 2),
+        *((each, attending(window=None)) for each in ("mistral", "phi3", "gemma4_text", "gpt_oss")),
+        *((each, attending(window=WINDOW)) for each in ("qwen2", "gemma2")),
+        ("mixtral", attending(window=WINDOW + 1)),
+        ("gemma2", attending(softcap=None)),
+        ("gemma2", having(logit_softcap=None)),
+        ("gemma2", attending(scale=24**-0.5)),
+        ("gemma2", having(embedding_scale=1.0)),
+        ("gemma2", having(norm_offset=0.0)),
+        ("gemma2", with_mlps(partial(dataclasses.replace, activation="silu"))),
+        ("gemma3_text", lambda spec: attending(rope=spec.ropes[0])(spec)),
+        ("smollm3", lambda spec: attending(rope=spec.ropes[0])(spec)),
+        ("phi3", roping(width=16)),
+        ("ministral3", roping(query_growth=0.0)),
+        ("deepseek_v3", roping(interleaved=False)),
+        ("gemma4_text", attending(value_norms=False)),
+        ("mixtral", with_experts("shape", lambda old: old._replace(normalize=False))),
+        ("gpt_oss", with_experts("shape", lambda old: old._replace(clamp=Clamp(99, 1.702)))),
+        ("deepseek_v3", with_experts("routing", partial(dataclasses.replace, chosen_groups=4))),
     ],
 )
-def test_a_tiny_model_shows_each_feature(tmp_path, monkeypatch, family, field, spoil):
-    folder, prompts, right = (
-        write_tiny_model(tmp_path, family),
-        random_prompts(40),
-        FAMILIES[family],
-    )
-    before = Model(folder)
-
-    def wrong(raw):
-        return dataclasses.replace(right(raw), **{field: spoil(getattr(right(raw), field))})
-
-    monkeypatch.setitem(FAMILIES, family, wrong)
+def test_a_tiny_model_shows_each_feature(tmp_path, monkeypatch, family, spoil):
+    folder, prompts = write_tiny_model(tmp_path, family), random_prompts(40)
+    before, right = Model(folder), FAMILIES[family]
+    monkeypatch.setitem(FAMILIES, family, lambda raw: spoil(right(raw)))
     after = Model(folder)
     assert abs(logprobs(after.logits(prompts)) - logprobs(before.logits(prompts))).max() > 0.05
     assert after.loaded.weights_digest != before.loaded.weights_digest

@@ -1,5 +1,5 @@
-import dataclasses
 import json
+import re
 
 import msgspec
 import pytest
@@ -10,6 +10,8 @@ from engine_core.models.encoder_spec import ENCODERS, EncoderSpec
 from engine_core.models.families import FAMILIES, read_spec
 from engine_core.proto.errors import ConfigError
 
+WRAPPERS = ("gemma3", "gemma4", "gemma4_unified", "mistral3", "qwen3_5", "qwen3_5_moe")
+
 
 def spec_of(folder, **config):
     (folder / "config.json").write_text(json.dumps({"model_type": "llama"} | config))
@@ -18,8 +20,10 @@ def spec_of(folder, **config):
 
 def summary(spec):
     """Rope keeps settings that have no effect, so compare what it gives."""
-    ropes = [rope.table(7, 8).tolist() for rope in spec.ropes]
-    return repr(dataclasses.replace(spec, ropes=())), ropes
+    ropes = [
+        (rope.table(7, 8).tolist(), rope.interleaved, rope.query_growth) for rope in spec.ropes
+    ]
+    return re.sub(r"Rope\(.*?query_growth", "", repr(spec)), ropes
 
 
 @pytest.mark.parametrize(
@@ -28,7 +32,11 @@ def summary(spec):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_defaults_agree_with_transformers(tmp_path, family, config):
     """A config that leaves all to the defaults equals one in which transformers wrote them out."""
-    config = {"text_config": config} if family == "gemma3" else config
+    if family == "lfm2_moe":  # transformers has no default for these
+        config = config | {"layer_types": ["full_attention"] * 32}
+    if family == "glm4_moe":  # its default would have rope turn an odd number of values
+        config = config | {"head_dim": 128}
+    config = {"text_config": config} if family in WRAPPERS and config else config
     bare = spec_of(tmp_path, model_type=family, **config)
     theirs = AutoConfig.from_pretrained(tmp_path)
     assert summary(bare) == summary(spec_of(tmp_path, **theirs.to_dict()))
@@ -85,6 +93,23 @@ def test_the_longest_context_counts_rope_scaling(tmp_path, scaling, expected):
         ({"model_type": "phi3", "rope_scaling": [1]}, "rope_scaling must be an object"),
         ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "bidirectional"),
         ({"model_type": "gemma3", "text_config": 3}, "text_config must be an object"),
+        ({"model_type": "smollm3", "no_rope_layers": [1]}, "no_rope_layers has 1 entries"),
+        ({"model_type": "granite", "logits_scaling": 0}, "logits_scaling"),
+        ({"model_type": "qwen3_next", "linear_num_key_heads": 5}, "of linear_num_key_heads"),
+        ({"model_type": "qwen3_next", "linear_conv_kernel_dim": 1}, "linear_conv_kernel_dim"),
+        ({"model_type": "qwen3_5_text", "output_gate_type": "sigmoid"}, "only 'silu'"),
+        ({"model_type": "qwen3_5_text", "rope_scaling": {"mrope_section": [1]}}, "mrope_section"),
+        ({"model_type": "gemma4_text", "num_kv_shared_layers": 26}, "layer 5 no earlier layer"),
+        ({"model_type": "gemma4_text", "vocab_size_per_layer_input": 9}, "less than vocab_size"),
+        ({"model_type": "gemma4_text", "use_bidirectional_attention": "all"}, "bidirectional"),
+        ({"model_type": "gemma4_text", "per_layer_config": {"5": {"skip": []}}}, "skip"),
+        ({"model_type": "deepseek_v3", "n_group": 7}, "not a multiple of n_group"),
+        ({"model_type": "deepseek_v3", "n_group": 128, "topk_group": 3}, "cannot be chosen"),
+        ({"model_type": "deepseek_v3", "scoring_func": "softmax"}, "only 'sigmoid'"),
+        ({"model_type": "nemotron_h", "n_groups": 7}, "not a multiple of n_groups"),
+        ({"model_type": "nemotron_h", "time_step_limit": [2, 1]}, "must ascend"),
+        ({"model_type": "nemotron_h", "hybrid_override_pattern": "-E"}, "none of its layers"),
+        ({"model_type": "lfm2", "block_ff_dim": 1}, "0 inner values"),
     ],
 )
 def test_a_config_that_would_run_wrongly_is_refused(tmp_path, config, message):
@@ -98,11 +123,13 @@ def test_a_config_that_would_run_wrongly_is_refused(tmp_path, config, message):
     [
         ({"model_type": "mamba"}, "'mamba'.*native decoders are llama"),
         ({"model_type": ["llama"]}, "model_type"),
-        ({"hidden_act": "relu"}, "activation is 'relu'"),
+        ({"hidden_act": "mish"}, "activation is 'mish'"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"rope_scaling": {"type": "spiral"}}, "'spiral'"),
         ({"rope_parameters": {"full_attention": {"rope_theta": 5.0}}}, "each type of layer"),
         ({"model_type": "qwen3", "layer_types": ["linear_attention"] * 32}, "'linear_attention'"),
+        ({"model_type": "nemotron_h", "hybrid_override_pattern": "M?"}, "of type '\\?'"),
+        ({"model_type": "mistral3", "text_config": {"model_type": "mistral4"}}, "'mistral4'"),
     ],
 )
 def test_a_setting_that_no_family_runs_is_left_to_transformers(tmp_path, config, message):

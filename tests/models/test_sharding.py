@@ -30,6 +30,14 @@ from tests.tiny_models import (
 
 PROMPTS = random_prompts(3, 21)
 BIASED = {"attention_bias": True, "mlp_bias": True}
+INDIVISIBLE = {
+    **dict.fromkeys(("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"), "gated delta layers"),
+    **dict.fromkeys(("lfm2", "lfm2_moe"), "short convolutions"),
+    **dict.fromkeys(("deepseek_v3", "glm4_moe_lite"), "latent attention"),
+    **dict.fromkeys(("gemma4_text", "gemma4_unified_text"), "norms of attention's values"),
+    "nemotron_h": "Mamba-2 layers",
+    "gpt_oss": "attention sinks",
+}
 
 
 class Divided(Model):
@@ -71,7 +79,7 @@ class _InStep:
         return first
 
 
-@pytest.mark.parametrize("family", TINY_FAMILIES)
+@pytest.mark.parametrize("family", [each for each in TINY_FAMILIES if each not in INDIVISIBLE])
 def test_every_family_matches_transformers_on_two_ranks_and_on_three(tmp_path, family):
     folder = write_tiny_model(tmp_path, family)
     with torch.no_grad():
@@ -151,3 +159,9 @@ def test_a_decoder_that_embeds_is_divided_on_the_reference_backend_too(tmp_path)
 def test_what_cannot_be_divided_is_refused(tmp_path, write, options, reason):
     with pytest.raises(ConfigError, match=reason):
         Divided(write(tmp_path), 5, **options)
+
+
+@pytest.mark.parametrize("family", INDIVISIBLE)
+def test_a_layer_that_cannot_be_divided_is_named(tmp_path, family):
+    with pytest.raises(ConfigError, match=f"is 2, but the model has {INDIVISIBLE[family]}, which"):
+        Divided(write_tiny_model(tmp_path, family), 2)

@@ -13,7 +13,7 @@ from engine_core import LLM, ConfigError, LLMEngine, SamplingParams
 from tests.client.control.engines import answers, open_engine
 from tests.models.transformers_impl import test_transformers_impl
 from tests.runner.driving import Driver, request
-from tests.tiny_models import TINY_FAMILIES, write_tiny_model
+from tests.tiny_models import PLAIN_FAMILIES, write_tiny_model
 from tests.tiny_vision import (
     QWEN3_VL_IMAGE,
     SMOLVLM_IMAGE,
@@ -58,7 +58,7 @@ def test_running_out_of_memory_is_explained(device):
         device.allocate((2**40,), torch.float32)
 
 
-@pytest.mark.parametrize("family", TINY_FAMILIES)
+@pytest.mark.parametrize("family", PLAIN_FAMILIES)
 def test_a_family_matches_the_reference(drive, tmp_path, family):
     model = write_tiny_model(tmp_path, family)
     options = {"kv_cache_dtype": "float32", "max_model_len": 128, "max_num_batched_tokens": 32}
