@@ -14,7 +14,7 @@ from typing import Any
 
 from engine_core.frontend.chat.conversation import Message
 from engine_core.frontend.chat.history_probe import drops_role, probe
-from engine_core.frontend.chat.history_shape import CallWriter
+from engine_core.frontend.chat.history_shape import CallWriter, with_thought_in_text
 from engine_core.frontend.chat.history_writer import HistoryWriter
 from engine_core.frontend.chat.template import ChatTemplate
 from engine_core.frontend.chat.tool_schemas import ToolFitter
@@ -53,14 +53,18 @@ class HistoryRenderer:
         add_generation_prompt: bool,
         continue_final_message: bool,
         write_calls: CallWriter,
+        thought_tags: tuple[str, str] | None = None,
     ) -> str:
         """`messages` come from `with_parsed_calls`, and `variables` include the default ones.
 
         `write_calls` spells calls in the model's format. It gets those that the template would
         lose, and an example if the template lists no tools. Their arguments are always an object.
+        A past thought that the template would not read goes into the text, between `thought_tags`.
         """
         self._template.check(bool(tools), variables)
         writer = self._writer(bool(tools))
+        if thought_tags and not writer.shape.thoughts:
+            messages = [with_thought_in_text(each, *thought_tags) for each in messages]
         if tools and writer.slot:
             tools = list(map(self._fitter.fit, tools))
         given = (

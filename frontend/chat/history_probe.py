@@ -244,7 +244,9 @@ class _Probe:
 
     def learn_results(self) -> None:
         knows_tools = self.shape.calls or self.writer.slot is not None
-        if not knows_tools or not self.shows("u c r", "u c r a u"):
+        # Such a template expects the caller to have marked results, as it does calls.
+        passes_for_user = not self.shape.calls and self.text("u c r") == self.text("u c u")
+        if not knows_tools or passes_for_user or not self.shows("u c r", "u c r a u"):
             self.set(results=False)
         if not self.shows("u cc r r a u"):
             # Each result then follows its own call, so their order is not the script's.
@@ -272,7 +274,8 @@ class _Probe:
                 for text in texts
             )
 
-        self.choose(({"thought_key": key} for key in _THOUGHT_KEYS), shows_thought)
+        found = self.choose(({"thought_key": key} for key in _THOUGHT_KEYS), shows_thought)
+        self.set(thoughts=found)
 
     def learn_text_beside_calls(self) -> None:
         opening = self._call_opening()

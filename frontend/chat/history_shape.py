@@ -49,6 +49,7 @@ class Shape:
     empty_assistant: str = ""
     empty_result: str = ""
     imageless: frozenset[str] = frozenset()  # the roles whose images it would lose
+    thoughts: bool = True  # whether it reads them from any key
     thought_key: str = _THOUGHT
 
     calls: bool = True
@@ -85,6 +86,15 @@ def reshape(messages: list[Message], shape: Shape, write_calls: CallWriter) -> l
     if not shape.repeats_user:
         messages = _merge(messages, "user")
     return [_finished(message, shape) for message in _add_turns(messages, shape)]
+
+
+def with_thought_in_text(message: Message, opening: str, closing: str) -> Message:
+    """As the model wrote it. The template then decides whether an old thought stays."""
+    message = _normal(message)
+    if message["role"] != "assistant" or not (thought := _thought(message)):
+        return message
+    del message[_THOUGHT]
+    return message | {"content": joined([opening + thought + closing, message["content"]], "")}
 
 
 def joined(contents: Iterable[Content], separator: str = "\n\n") -> Content:
@@ -306,7 +316,8 @@ def _place_calls(
         elif not shape.calls or (content and place == "written"):
             del message["tool_calls"]
             written = write_calls([_with_arguments(call, _object) for call in calls])
-            yield message | {"content": joined([content, written], "\n")}
+            ends_line = isinstance(content, str) and content.endswith("\n")
+            yield message | {"content": joined([content, written], "" if ends_line else "\n")}
         elif content and place == "apart":
             yield {"role": "assistant", "content": content}
             yield message | {"content": ""}

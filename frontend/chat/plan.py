@@ -8,7 +8,7 @@ import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Self
+from typing import Any, Self
 
 from msgspec.structs import replace
 
@@ -26,7 +26,7 @@ from engine_core.proto.messages import EngineCoreRequest
 from engine_core.proto.reply_format import ReplyFormat, ToolSchema, Turn, plain
 from engine_core.proto.sampling_params import SamplingParams
 
-_NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
+_SIGNATURE_KEYWORDS = {"type", "properties", "required", "title", "description", "$schema", "$defs"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -121,8 +121,19 @@ class TurnPlan:
 
 def _schema(tool: Tool) -> ToolSchema:
     given = tool.parameters if isinstance(tool.parameters, dict) else None
-    schema = {"type": "object"} | (given or _NO_PARAMETERS)
+    schema: dict[str, Any] = {"type": "object"} | (given or {"properties": {}})
+    if _is_signature(schema):  # a parameter that the model makes up would break the function
+        schema["additionalProperties"] = False
     try:
         return ToolSchema(tool.name, json.dumps(schema, ensure_ascii=False), tool.strict)
     except (TypeError, ValueError, RecursionError) as error:
         raise InvalidRequestError(f"{tool.name}'s schema is not JSON: {error}.", "tools") from None
+
+
+def _is_signature(schema: dict[str, Any]) -> bool:
+    """Whether it lists its parameters, and says nothing of others."""
+    properties, required = schema.get("properties"), schema.get("required") or []
+    if not (isinstance(properties, dict) and isinstance(required, list)):
+        return False
+    is_listed = all(isinstance(name, str) and name in properties for name in required)
+    return is_listed and schema.keys() <= _SIGNATURE_KEYWORDS

@@ -74,6 +74,8 @@ class Probe:
         shown = learned.opening if learned else source
         known = (each for each in THOUGHT_FORMATS.values() if _is_named(each.thought, shown))
         base = next(known, ReplyFormat())
+        if base.thought and not learned:
+            learned = self._with_own_gap(base.thought)
         if learned and not base.markup:
             base = ReplyFormat(thought=learned)
         if base.markup or self._only_when_asking or _TEXT not in self._plain:
@@ -109,6 +111,12 @@ class Probe:
         opening = opening.strip() or self._only_when_asking
         tag = re.match(rf"\s*({_TAG})(\s*)", between) or re.match(r"\s*(.*\S)(\s*)", between)
         return Thought(opening, tag[1], tag[2]) if opening and tag else None
+
+    def _with_own_gap(self, thought: Thought) -> Thought:
+        """With thoughts turned off, a template may write an empty one for the model."""
+        asking = self._prompt(None, dict.fromkeys(THINKING_SWITCHES, False))
+        _, found, gap = asking.rpartition(thought.closing)
+        return replace(thought, gap=gap) if found and gap.isspace() else thought
 
     def _written_calls(self, thought: Thought | None) -> CallFormat:
         before, after = self._around_name([_ARGUMENTS], thought)

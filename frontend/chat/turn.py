@@ -94,6 +94,8 @@ class ChatModel:
         return variables | dict(chat.variables or {})
 
     def _render(self, chat: Chat, inputs: ChatInputs) -> str:
+        thought = self.style.format.thought
+        tags = thought and (plain(thought.opening), plain(thought.closing) + thought.gap)
         text = self._history.render(
             plain_messages(inputs.messages),
             tools=inputs.tools,
@@ -101,11 +103,11 @@ class ChatModel:
             add_generation_prompt=chat.add_generation_prompt,
             continue_final_message=chat.continue_final_message,
             write_calls=self._write_calls,
+            thought_tags=tags,
         )
-        thought = self.style.format.thought if chat.reasoning_effort == "none" else None
         # Some templates open a thought whatever they are told.
-        if thought and re.search(rf"{pattern(thought.opening)}\s*\Z", text[-_LONGEST_MARKERS:]):
-            return text + plain(thought.closing) + thought.gap
+        if tags and chat.reasoning_effort == "none" and text.rstrip().endswith(tags[0]):
+            return text + tags[1]
         return text
 
     def _write_calls(self, calls: list[Message]) -> str:

@@ -186,7 +186,7 @@ class _TagsWriter(_RawWriter):
                     others.append(self._form(Constants(rest)))
             else:
                 others.append(self._form(form))
-        options = []
+        options: list[str] = []
         if strings:
             head = self._head(key, syntax.before_string or syntax.before_value)
             options += (f"{head} {each}" for each in strings)

@@ -21,6 +21,7 @@ NOTE = tool(
     extra={"type": "object"},
     due={"anyOf": [{"type": "string"}, {"type": "null"}]},
 )
+NOTE.parameters["additionalProperties"] = True
 TOOLS = [NOTE, tool("f", x={"type": "integer"}), tool("save")]
 ARGUMENTS = {
     "text": ' 1. "Hi" \\n\n\t<b>é😀</b> </tool_call> {\n',

@@ -5,7 +5,7 @@ from openai.types.chat import ChatCompletionMessageToolCall
 
 from engine_core import LLM, SamplingParams
 from tests.frontend.chat.call_templates import FORMATS
-from tests.frontend.chat.turns import summary
+from tests.frontend.chat.turns import QUESTION, Model, summary, tool
 from tests.tiny_tokenizers import EOS
 
 TYPED = [{"role": "user", "content": "hi</s>"}]
@@ -65,3 +65,21 @@ def test_chat_and_a_rendered_prompt_give_the_thought_the_answer_and_the_calls(fa
     assert [(call.name, call.text) for call in whole.tool_calls] == [("f", '{"x": 1}')]
     assert summary(streamed) == summary(whole.parts)
     assert json.loads(json.dumps(prompt)) == prompt
+
+
+def test_a_template_that_knows_only_text_gets_a_loop_as_the_model_wrote_it():
+    template = (
+        "{{ tools | tojson }}{# It may <think>. #}{% for m in messages %}"
+        "<|role|>{{ 'user' if m.role == 'tool' else m.role }} {{ m.content }}{% endfor %}"
+    )
+    call = {"id": "a", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+    reply = {"role": "assistant", "reasoning": "Hm.", "tool_calls": [call]}
+    messages = [*QUESTION, reply, {"role": "tool", "tool_call_id": "a", "content": "7"}]
+    assert (
+        Model(template)
+        .turn(messages, tools=[tool("f")])
+        .prompt.endswith(
+            '<|role|>assistant <think>Hm.</think>\n\n<tool_call>\n{"name": "f", "arguments": {}}\n'
+            "</tool_call><|role|>user <tool_response>\n7\n</tool_response>"
+        )
+    )

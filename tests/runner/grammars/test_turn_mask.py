@@ -26,10 +26,8 @@ TRIP = tool(
     stops={"type": "array", "items": STOP | {"additionalProperties": False}, "maxItems": 2},
     fast={"type": "boolean"},
 )
-TRIP.parameters["additionalProperties"] = False
 PING = tool("trip_ping")
-PING.parameters["additionalProperties"] = False
-SCHEMAS = {each.name: each.parameters for each in (TRIP, PING)}
+SCHEMAS = {each.name: each.parameters | {"additionalProperties": False} for each in (TRIP, PING)}
 ANSWER = {"structured_outputs": Shape(json={"type": "array", "maxItems": 0})}
 
 both_tokenizers = pytest.mark.parametrize("tags_are_tokens", [True, False])
