@@ -1,7 +1,7 @@
 """A real core around a runner with no model. `python -m tests.fake_core ADDRESS [JSON]` runs it.
 
-The runner writes tokens into a paged list, and derives the next token from a hash of what it
-reads back through the block table. Any wrong sharing or early free changes the output.
+The runner writes tokens into a `FakeCache`, and derives the next token from a hash of what it
+reads back from there. Any wrong sharing or early free changes the output.
 
 Special tokens in a prompt direct it:
     <|say|>text<|say|>   answer with that text and then EOS
@@ -13,14 +13,12 @@ Special tokens in a prompt direct it:
 
 import json
 import os
-import struct
 import sys
 import threading
 import time
 import uuid
 import zlib
 from array import array
-from collections import defaultdict
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -28,6 +26,7 @@ from msgspec.structs import replace
 
 from engine_core.core.engine import EngineCore
 from engine_core.core.loop import run_core
+from engine_core.kv_cache.layout import DENSE, Footprint
 from engine_core.models.text_files import read_model_files
 from engine_core.proto.config import make_config, resolve_defaults
 from engine_core.proto.limits import MAX_N
@@ -36,16 +35,16 @@ from engine_core.proto.model_files import read_json
 from engine_core.scheduling.encoder_cache import ImageTerms
 from engine_core.scheduling.plan import ChunkResult
 from engine_core.scheduling.scheduler import Scheduler
+from tests.fake_cache import FakeCache
 from tests.tiny_tokenizers import EOS, FAIL, HANG, PAUSE, SAY, SPECIALS, tokenizer_files
 
 VOCAB_SIZE = 512
 
 
 class FakeRunner:
-    def __init__(self, block_size, pause_seconds=0.01):
-        self.block_size = block_size
+    def __init__(self, block_size, pause_seconds=0.01, groups=DENSE):
         self.pause_seconds = pause_seconds
-        self.blocks = defaultdict(lambda: [None] * block_size)
+        self.cache = FakeCache(groups, block_size)
         self.steps = []  # in flight
         self.picked = {}
         self.encoded = {}  # how many slices each image has had
@@ -63,11 +62,17 @@ class FakeRunner:
         if self.steps:
             self._sample(self.steps[-1])
         self._encode(plan)
+        states = []
         for chunk in plan.chunks:
             self.num_computed += chunk.end - chunk.start
-            for position in range(chunk.start, chunk.end):
-                self._write(chunk, position, self._input(chunk, position))
-        self.steps.append(SimpleNamespace(chunks=plan.chunks, results=None))
+            values = [self._input(chunk, position) for position in range(chunk.start, chunk.end)]
+            states.append(self.cache.run(chunk, chunk.start, values))
+        self.cache.check(plan.chunks)
+        digests = [  # now, since the tables may change once the next step is planned
+            {at + 1: self.cache.digest(chunk, at + 1, own) for at in (*chunk.scored, chunk.end - 1)}
+            for chunk, own in zip(plan.chunks, states, strict=True)
+        ]
+        self.steps.append(SimpleNamespace(chunks=plan.chunks, digests=digests, results=None))
 
     def result(self):
         step = self.steps.pop(0)
@@ -83,7 +88,7 @@ class FakeRunner:
 
     def _sample(self, step):
         if step.results is None:
-            step.results = [self._answer(chunk) for chunk in step.chunks]
+            step.results = list(map(self._answer, step.chunks, step.digests))
             self.picked = {
                 chunk.key: (result.token_ids or [0])[0]
                 for chunk, result in zip(step.chunks, step.results, strict=True)
@@ -112,32 +117,21 @@ class FakeRunner:
     def _adapted(self, value, request):
         return zlib.crc32(request.adapter.digest.encode(), value) >> 1 if request.adapter else value
 
-    def _write(self, chunk, position, value):
-        block, slot = divmod(position, self.block_size)
-        self.blocks[chunk.block_ids[block]][slot] = value
-
-    def _digest(self, chunk, length):
-        """It fails on a slot that was never written."""
-        read = []
-        for block in range(-(-length // self.block_size)):
-            read += self.blocks[chunk.block_ids[block]]
-        return zlib.crc32(struct.pack(f"{length}i", *read[:length]))
-
-    def _answer(self, chunk):
+    def _answer(self, chunk, digests):
         request, result = chunk.request, ChunkResult([])
         params = request.sampling_params
         if chunk.scored:
-            digests = [self._digest(chunk, position + 1) for position in chunk.scored]
-            result.prompt_logprobs = [_scores(each, params.prompt_logprobs) for each in digests]
+            top = params.prompt_logprobs
+            result.prompt_logprobs = [_scores(digests[at + 1], top) for at in chunk.scored]
         if chunk.samples and FAIL in request.prompt_token_ids:
             result.failure = Failure("failed", "It was told to fail.")
             if params.structured_outputs:
                 name = "structured_outputs"
                 result.failure = Failure("invalid_request", f"{name} cannot go on.", name)
         elif request.pooling_params and chunk.end == len(request.prompt_token_ids):
-            result.pooled = array("f", [self._digest(chunk, chunk.end) % 2**20]).tobytes()
+            result.pooled = array("f", [digests[chunk.end] % 2**20]).tobytes()
         elif chunk.samples:
-            digest = self._digest(chunk, chunk.end)
+            digest = digests[chunk.end]
             result.token_ids = [_next_token(request, chunk.end, digest)]
             if params.logprobs is not None:
                 result.logprobs = [_scores(digest, params.logprobs)]
@@ -147,14 +141,16 @@ class FakeRunner:
     def _run_ahead(self, chunk, result, right):
         """As if the first `right` guesses came true. The wrong ones soil their slots."""
         top = chunk.request.sampling_params.logprobs
-        for position in range(chunk.end, chunk.end + chunk.lookahead):
-            self._write(chunk, position, -1)
         for position in range(chunk.end, chunk.end + right):
-            self._write(chunk, position, self._adapted(result.token_ids[-1], chunk.request))
-            digest = self._digest(chunk, position + 1)
+            value = self._adapted(result.token_ids[-1], chunk.request)
+            digest = self.cache.digest(
+                chunk, position + 1, self.cache.run(chunk, position, [value])
+            )
             result.token_ids.append(_next_token(chunk.request, position + 1, digest))
             if top is not None:
                 result.logprobs.append(_scores(digest, top))
+        if right < chunk.lookahead:
+            self.cache.run(chunk, chunk.end + right, [-1] * (chunk.lookahead - right))
 
 
 def _next_token(request, position, digest):
@@ -172,12 +168,17 @@ def _scores(digest, top):
     return TokenLogprobs(-30 - digest % 1000 / 1000, 99, ids, [-1.0 - rank for rank in range(top)])
 
 
-def fake_scheduler(config, num_blocks, block_size, max_lookahead=0, **terms):
+def fake_scheduler(
+    config, num_blocks, block_size, max_lookahead=0, groups=DENSE, overshoot=0, **terms
+):
+    """A chunk may pass the budget by `overshoot`, to end an image."""
+    config = resolve_defaults(replace(config, num_speculative_tokens=max_lookahead), gpu=False)
+    footprint = Footprint(groups, block_size, config.max_num_batched_tokens + overshoot)
     return Scheduler(
-        resolve_defaults(replace(config, num_speculative_tokens=max_lookahead), gpu=False),
-        num_blocks=num_blocks,
-        block_size=block_size,
-        max_model_len=min(config.max_model_len or 4096, num_blocks * block_size),
+        config,
+        num_pages=num_blocks,
+        footprint=footprint,
+        max_model_len=footprint.longest(num_blocks, config.max_model_len or 4096),
         eos_token_ids=frozenset({EOS}),
         **terms,
     )

@@ -79,7 +79,10 @@ class Batch:
 def build_batch(
     firsts: list[int], rests: dict[int, list[int]], starts: list[int], tables: list["array[int]"]
 ) -> Batch:
-    """For each sequence: its first token, any that follow, the first's position, and its blocks."""
+    """For each sequence: its first token, any that follow, and the first's position.
+
+    `tables` are in the order of `Batch.block_starts`.
+    """
     # Only the few with more than a token get a turn of the loop, since hundreds may have one.
     token_ids, positions, lengths = firsts.copy(), starts.copy(), [1] * len(firsts)
     for index, rest in sorted(rests.items(), reverse=True):
@@ -91,14 +94,8 @@ def build_batch(
         positions=_ints(positions),
         row_starts=_starts(lengths) if rests else np.arange(len(firsts) + 1, dtype=np.int32),
         block_ids=np.frombuffer(bytearray().join(tables), np.int32),
-        block_starts=_starts(map(len, tables[:-1])),
+        block_starts=_starts(map(len, tables))[:-1],
     )
-
-
-def batch_from(tokens: list[list[int]], starts: list[int], tables: list["array[int]"]) -> Batch:
-    """The same, from each sequence's tokens in one list."""
-    rests = {index: own[1:] for index, own in enumerate(tokens) if len(own) > 1}
-    return build_batch([own[0] for own in tokens], rests, starts, tables)
 
 
 def _starts(lengths: Iterable[int]) -> Ints:

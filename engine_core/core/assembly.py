@@ -16,7 +16,8 @@ from engine_core.core.extension import Extension
 from engine_core.core.model_host import ModelHost
 from engine_core.core.ranks.leader import load_on_ranks
 from engine_core.core.ranks.team import Abandon
-from engine_core.core.sizing import PoolSize, reserve_pool, wanted_context
+from engine_core.core.sizing import Pool, reserve_pool, wanted_context
+from engine_core.kv_cache.layout import num_tables
 from engine_core.models.catalog import open_model
 from engine_core.models.checkpoint import Checkpoint
 from engine_core.models.interface import ModelDescription
@@ -79,14 +80,15 @@ def assemble_engine(
         machine_shares * size,
         inherited=inherited is not None,
         whole_prompts=description.whole_prompts,
+        whole_images=description.whole_images,
         free_memory=leading.free_memory if leading else None,
     )
 
     scheduler = Scheduler(
         config,
-        num_blocks=pool.num_blocks,
-        block_size=backend.block_size,
-        max_model_len=pool.max_model_len,
+        num_pages=pool.size.num_pages,
+        footprint=pool.footprint,
+        max_model_len=pool.size.max_model_len,
         eos_token_ids=eos,
         whole_prompts=description.whole_prompts,
         images=_image_terms(main),
@@ -150,19 +152,20 @@ def _describe(
     config: ResolvedConfig,
     backend: Backend[Any],
     main: Loaded,
-    pool: PoolSize,
+    pool: Pool,
     scheduler: Scheduler,
     files: dict[str, bytes],
     eos: frozenset[int],
 ) -> CoreInfo:
     description, model = main
+    num_blocks = pool.size.num_pages // max(num_tables(pool.layout.groups), 1)  # of every layer
     logger.info(
         "Loaded %s (%s) on the %s backend with %d threads; the KV pool holds %d tokens.",
         config.model,
         config.quantization or model.dtype,
         backend.name,
         backend.threads,
-        pool.num_blocks * backend.block_size,
+        max(num_blocks * backend.block_size, pool.size.max_model_len),
     )
     return CoreInfo(
         boot_id=uuid.uuid4().hex,
@@ -185,12 +188,12 @@ def _describe(
         supported_tasks=description.supported_tasks,
         vocab_size=description.vocab_size,
         eos_token_ids=tuple(sorted(eos)),
-        max_model_len=pool.max_model_len,
+        max_model_len=pool.size.max_model_len,
         max_logprobs=min(config.max_logprobs, description.vocab_size),
         max_num_seqs=scheduler.seats,
         max_num_batched_tokens=scheduler.token_budget,
         block_size=backend.block_size,
-        num_blocks=pool.num_blocks,
+        num_blocks=num_blocks,
         enable_prefix_caching=scheduler.kv_cache.caching,
         max_backlog_bytes=config.max_client_backlog_bytes,
         embedding_size=description.embedding_size,

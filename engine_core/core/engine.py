@@ -138,8 +138,9 @@ class EngineCore:
 
     def run_dummy_batch(self) -> None:
         """No step may be in flight. A core with no free block is busy enough, and does nothing."""
-        if (pool := self.scheduler.kv_cache.pool).num_free:
-            time_step(self.info, self._runner, self.clock, 1, [block := pool.take()])
+        pool, groups = self.scheduler.kv_cache.pool, self.scheduler.kv_cache.footprint.groups
+        if pool.num_free:
+            time_step(self.info, groups, self._runner, self.clock, 1, [block := pool.take()])
             pool.release(block)
 
     def accept(self, request: EngineCoreRequest) -> list[EngineCoreRequest]:

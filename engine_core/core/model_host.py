@@ -14,11 +14,10 @@ from typing import Any
 from engine_core.backends.interface import Backend
 from engine_core.core.extension import Extension
 from engine_core.core.ranks.leader import LeadingModel
-from engine_core.core.sizing import PoolSize, make_pool
+from engine_core.core.sizing import Pool, PoolSize, give_places, make_pool
 from engine_core.core.weight_update import CheckpointUpdate, SentUpdate, WeightUpdate
 from engine_core.models.checkpoint import Checkpoint
 from engine_core.models.interface import Model
-from engine_core.models.pool import plain_places
 from engine_core.models.weight_table import WeightTable
 from engine_core.proto import checks
 from engine_core.proto.errors import InvalidRequestError
@@ -30,7 +29,7 @@ class ModelHost:
         self,
         backend: Backend[Any],
         models: Sequence[Model[Any]],
-        pool: PoolSize,
+        pool: Pool,
         step_tokens: int,
         extension: Extension,
         cache_droppers: Sequence[Callable[[], None]] = (),
@@ -67,8 +66,7 @@ class ModelHost:
     def sleep(self, level: int) -> None:
         """Level 1 drops the KV pool and moves the weights to the host. Level 2 drops both."""
         self._drop_encodings()
-        for model in self._models:
-            model.reserve(plain_places(self._backend, model.caches, 1), 1)
+        give_places(self._backend, self._models, self._pool.layout, PoolSize(1, 1))
         gc.collect()
         if level == 2:
             self._digests, self._drafts_dropped = {}, True

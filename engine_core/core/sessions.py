@@ -244,8 +244,9 @@ class Sessions:
         return asdict(self._load()) | counts
 
     def _step_time_model(self) -> dict[str, object]:
-        step_times = self._engine.scheduler.step_times
-        return asdict(step_times.model) | {"steps": step_times.recent_steps()}
+        step_times, cache = self._engine.scheduler.step_times, self._engine.scheduler.kv_cache
+        facts = {"steps": step_times.recent_steps(), "cache_groups": cache.footprint.groups}
+        return asdict(step_times.model) | facts
 
     def _probe_idle(self) -> None:
         """Forget the clients that left with no request running. An idle core sets no timer, so

@@ -6,14 +6,16 @@ step has run once. In the host's memory, it leaves room for other programs.
 
 import logging
 from collections.abc import Callable, Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from engine_core.backends.batch import Add, Batch, Draw
+from engine_core.backends.batch import Add, Batch, Draw, StateMoves
 from engine_core.backends.interface import Backend
+from engine_core.kv_cache.layout import CacheLayout, CacheSpec, Footprint, num_tables, plan_layout
 from engine_core.models.interface import Model
-from engine_core.models.pool import plain_places
+from engine_core.models.pool import new_places
 from engine_core.proto.config import EngineConfig, ResolvedConfig
 from engine_core.proto.errors import ConfigError
 from engine_core.runner.heads.interface import MAX_SCORED_ROWS
@@ -23,10 +25,22 @@ logger = logging.getLogger(__name__)
 DEFAULT_POOL_BYTES = 4 * 2**30
 """Cached prefixes fill any pool in time, so on a CPU it grows past this only for one context."""
 
+SPARE_STATES = 48
+"""Beside those of running sequences, a pool can use this many for snapshots and guesses."""
+
+LONGEST_WHOLE_IMAGE = 1120
+"""A chunk passes the step's budget by up to this much, to end an image that it may not split."""
+
 
 class PoolSize(NamedTuple):
-    num_blocks: int
+    num_pages: int
     max_model_len: int
+
+
+class Pool(NamedTuple):
+    layout: CacheLayout
+    footprint: Footprint
+    size: PoolSize
 
 
 def wanted_context(config: EngineConfig, model_context: int) -> int:
@@ -47,41 +61,59 @@ def reserve_pool(
     *,
     inherited: bool = False,
     whole_prompts: bool = False,
+    whole_images: bool = False,
     free_memory: Callable[[], int] | None = None,
-) -> PoolSize:
+) -> Pool:
     """Sizes and makes the models' pool. Kernels that need it are also compiled and checked."""
     dedicated = backend.dedicated_memory
     step_tokens = max(config.max_num_batched_tokens, context if whole_prompts else 0)
+    layout = plan_layout(_caches(models), backend.block_size, context)
     if backend.compiles_kernels:
         logger.info("Running the largest step. The first start compiles kernels, and is slower.")
+        longest = min(context, step_tokens)
+        give_places(backend, models, layout, PoolSize(1, longest))
         for model in models:
-            _run_largest_step(config, backend, model, step_tokens, min(context, step_tokens))
+            batch = _blank_batch(layout, step_tokens, longest, backend.block_size)
+            _run_largest_step(config, backend, model, batch)
 
-    block_bytes = sum(spec[0] for model in models for spec in model.caches)
+    longest_chunk = step_tokens + whole_images * LONGEST_WHOLE_IMAGE
+    footprint = Footprint(layout.groups, backend.block_size, longest_chunk)
     free_bytes = (free_memory or backend.free_memory)() // (1 if dedicated else machine_shares)
-    sizes = context, backend.block_size, block_bytes, free_bytes
-    pool = size_pool(config, *sizes, dedicated=dedicated, inherited=inherited)
+    sizes = context, footprint, layout.page_bytes, free_bytes
+    size = size_pool(config, *sizes, dedicated=dedicated, inherited=inherited)
     backend.check_kernels(models[0].dtype)
-    make_pool(backend, models, pool, step_tokens)
+    make_pool(backend, models, pool := Pool(layout, footprint, size), step_tokens)
     return pool
 
 
 def make_pool(
-    backend: Backend[Any], models: Sequence[Model[Any]], pool: PoolSize, step_tokens: int
+    backend: Backend[Any], models: Sequence[Model[Any]], pool: Pool, step_tokens: int
 ) -> None:
+    give_places(backend, models, pool.layout, pool.size)
+    for model in models if backend.compiles_kernels else ():
+        # The largest pass first, so that the rest fit in its scratch.
+        for rows in sorted({min(rows, step_tokens) for rows in backend.recorded_rows})[::-1]:
+            model.forward(_blank_batch(pool.layout, rows, 1, backend.block_size))
+
+
+def give_places(
+    backend: Backend[Any], models: Sequence[Model[Any]], layout: CacheLayout, size: PoolSize
+) -> None:
+    """In new memory. The old is freed once all the models have let go of it."""
+    places = iter(new_places(backend, _caches(models), layout, size.num_pages))
     for model in models:
-        model.reserve(plain_places(backend, model.caches, pool.num_blocks), pool.max_model_len)
-        if backend.compiles_kernels:  # the largest pass first, so that the rest fit in its scratch
-            for rows in sorted({min(rows, step_tokens) for rows in backend.recorded_rows})[::-1]:
-                model.forward(_blank_batch(rows, 1, backend.block_size))
+        model.reserve(list(islice(places, len(model.caches))), size.max_model_len)
+
+
+def _caches(models: Sequence[Model[Any]]) -> list[CacheSpec]:
+    return [spec for model in models for spec in model.caches]
 
 
 def _run_largest_step(
-    config: ResolvedConfig, backend: Backend[Any], model: Model[Any], tokens: int, longest: int
+    config: ResolvedConfig, backend: Backend[Any], model: Model[Any], batch: Batch
 ) -> None:
     """Afterwards the model's buffers have their full size, and every kernel has been compiled."""
-    model.reserve(plain_places(backend, model.caches, 1), longest)
-    hidden = model.forward(_blank_batch(tokens, longest, backend.block_size))
+    hidden, tokens = model.forward(batch), len(batch.token_ids)
     if model.pooler is None:
         guesses = 0 if config.async_scheduling else config.num_speculative_tokens
         rows = min(max(config.max_num_seqs * (1 + guesses), MAX_SCORED_ROWS), tokens)
@@ -91,24 +123,29 @@ def _run_largest_step(
         backend.score(logits[:1], [0], 1)()
 
 
-def _blank_batch(rows: int, longest: int, block_size: int) -> Batch:
-    """Sequences of token 0 that all write to block 0, which no request owns yet."""
+def _blank_batch(layout: CacheLayout, rows: int, longest: int, block_size: int) -> Batch:
+    """Sequences of token 0 that all write to page 0, which no request owns yet."""
     row_starts = np.append(np.arange(0, rows, longest), rows).astype(np.int32)
+    sequences, last, states = len(row_starts) - 1, layout.groups[-1], None
+    if last.kind == "state":
+        none = np.full(rows, -1, np.int32)
+        states = StateMoves(np.zeros((1, last.pages), np.int32), none[:sequences], none)
     return Batch(
         token_ids=np.zeros(rows, np.int32),
         positions=np.arange(rows, dtype=np.int32) % longest,
         row_starts=row_starts,
         block_ids=np.zeros(-(-longest // block_size), np.int32),
-        block_starts=np.zeros(len(row_starts) - 1, np.int32),
+        block_starts=np.zeros(num_tables(layout.groups) * sequences, np.int32),
         read_rows=row_starts[1:] - 1,
+        states=states,
     )
 
 
 def size_pool(
     config: ResolvedConfig,
     context: int,
-    block_size: int,
-    block_bytes: int,
+    footprint: Footprint,
+    page_bytes: int,
     free_bytes: int,
     *,
     dedicated: bool = False,
@@ -120,9 +157,13 @@ def size_pool(
     it has `inherited` from other cores, whose requests it must be able to take over.
     """
     pool_bytes, remedy = config.kv_cache_memory_bytes, "Raise kv_cache_memory_bytes"
-    context_bytes = -(-context // block_size) * block_bytes
+    context_bytes = footprint.pages(context) * page_bytes
+    # What windows let go of is still of use to the prefix cache.
+    kept = footprint._replace(longest_chunk=context).pages(context)
+    spare = SPARE_STATES * sum(group.pages for group in footprint.groups if group.kind == "state")
+    useful = (config.max_num_seqs * kept + spare) * page_bytes
     if pool_bytes is None and dedicated:
-        pool_bytes = min(config.max_num_seqs * context_bytes, free_bytes)
+        pool_bytes = min(useful, free_bytes)
         remedy = (
             "That is what the weights and the largest step leave of gpu_memory_utilization "
             f"{config.gpu_memory_utilization:g}. Raise it, lower max_num_batched_tokens "
@@ -130,21 +171,19 @@ def size_pool(
             "other programs on the GPU, or choose a smaller model"
         )
     elif pool_bytes is None:
-        useful = min(config.max_num_seqs * context_bytes, DEFAULT_POOL_BYTES)
         needed = min(context_bytes, free_bytes if inherited else free_bytes // 2)
-        pool_bytes = max(min(useful, free_bytes // 2), needed)
+        pool_bytes = max(min(useful, DEFAULT_POOL_BYTES, free_bytes // 2), needed)
     elif pool_bytes > free_bytes:
         raise ConfigError(
             f"kv_cache_memory_bytes is {pool_bytes:,}, but only {free_bytes:,} bytes are free "
             "after loading the model."
         )
-    num_blocks = pool_bytes // block_bytes
-    if not num_blocks:
+    num_pages = pool_bytes // page_bytes
+    if not (capacity := footprint.longest(num_pages, context)):
         raise ConfigError(
-            f"A KV pool of {pool_bytes:,} bytes is smaller than one block of {block_bytes:,}. "
-            f"{remedy}."
+            f"A KV pool of {pool_bytes:,} bytes is smaller than the "
+            f"{footprint.pages(1) * page_bytes:,} that a sequence of one block needs. {remedy}."
         )
-    capacity = num_blocks * block_size
     if capacity < context:
         logger.warning(
             "max_model_len is capped from %d to %d tokens, which is all that the KV pool holds. "
@@ -153,4 +192,4 @@ def size_pool(
             capacity,
             remedy,
         )
-    return PoolSize(num_blocks, min(context, capacity))
+    return PoolSize(num_pages, capacity)

@@ -5,6 +5,7 @@ or one whole state, and takes a fixed number of pages. All pages are the same si
 adjacent, so whatever one group frees, any other can use.
 """
 
+from bisect import bisect_right
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import Literal, NamedTuple
@@ -53,12 +54,45 @@ class Spot(NamedTuple):
 
 
 class CacheLayout(NamedTuple):
-    groups: tuple[CacheGroup, ...]  # a state group comes last
+    groups: tuple[CacheGroup, ...]  # full, then windows, then state
     page_bytes: int
     spots: tuple[tuple[Spot, ...], ...]  # for each spec: its one, or one for each piece
     # Whether all that lies at one offset has one shape. Each offset can then have memory of its
     # own, which a backend orders as it likes.
     regular: bool
+
+
+class Footprint(NamedTuple):
+    """How much of the pool a sequence needs."""
+
+    groups: tuple[CacheGroup, ...]  # in a layout's order
+    block_size: int
+    longest_chunk: int
+
+    def pages(self, tokens: int) -> int:
+        """With this many a sequence of that length can always go on."""
+        blocks, pages = -(-tokens // self.block_size), 0
+        for kind, size, window in self.groups:
+            if kind == "state":
+                pages += 2 * size  # its own, and the one that it goes on from
+            elif kind == "window":
+                spanned = -(-(window + self.longest_chunk) // self.block_size) + 1
+                pages += size * min(blocks, spanned)
+            else:
+                pages += size * blocks
+        return pages
+
+    def longest(self, pages: int, most: int) -> int:
+        """The longest sequence, up to `most` tokens, for which that many pages are enough."""
+        return bisect_right(range(1, most + 1), pages, key=self.pages)
+
+    def prompt(self, tokens: int) -> int:
+        """About what reading so many tokens takes, counting a page as `block_size`."""
+        total = 0
+        for kind, size, window in self.groups:
+            held = min(tokens, window + self.longest_chunk) if window else tokens
+            total += size * (self.block_size if kind == "state" else held)
+        return total
 
 
 def num_tables(groups: Sequence[CacheGroup]) -> int:

@@ -96,11 +96,12 @@ class DeadlinePolicy(SchedulingPolicy):
         resumed = islice((each for each in pending.resuming() if each.streams), capacity)
         shortest = islice(pending.least_unread_first(), capacity)
         candidates = dict.fromkeys(chain(started, shortest, [front], resumed, nearly_due))
-        room = forecast.free_tokens - HEADROOM_TOKENS * forecast.num_decoding
+        headroom = forecast.footprint(HEADROOM_TOKENS) - forecast.footprint(0)
+        room = forecast.free_tokens - headroom * forecast.num_decoding
         line = []
         for each in sorted(candidates, key=place):
             # Once one does not fit none after it starts, or it could be overtaken for ever.
-            if each not in pending or (room := room - each.num_unread) >= 0:
+            if each not in pending or (room := room - forecast.footprint(each.num_unread)) >= 0:
                 line.append(each)
         return line
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
+from engine_core.kv_cache.groups import StateRoute
 from engine_core.proto.messages import EngineCoreRequest, Failure, TokenLogprobs
 from engine_core.proto.multimodal import MultiModalFeature
 
@@ -22,12 +23,13 @@ class Chunk(Struct, gc=False):
     key: SequenceKey
     request: EngineCoreRequest
     token_ids: list[int]  # the prompt and the output so far
-    block_ids: "array[int]"
+    tables: "list[array[int]]"  # of pages: one for each of the layout's block tables
     start: int
     end: int
     samples: bool  # whether to pick the token that follows
     scored: range = range(0)  # the positions whose logits give the next prompt token's logprobs
     lookahead: int = 0  # how many guessed tokens may follow; the blocks have room for them
+    states: StateRoute | None = None  # if the model has state
 
 
 class Encode(Struct, gc=False):

@@ -5,7 +5,7 @@ Times are in seconds. `active` holds the sequences that are decoding.
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import ClassVar, Protocol, TypeVar
 
@@ -44,7 +44,8 @@ class Forecast(Struct, frozen=True):
     full_chunk: int  # the tokens that prefill could take; 0 if no prompt can be read
     num_decoding: int
     pool_usage: float
-    free_tokens: int  # in the pool
+    free_tokens: int  # in the pool, counting a page as a block
+    footprint: Callable[[int], int]  # how many of those a prompt of so many tokens takes
 
 
 class Pace(Struct, frozen=True):

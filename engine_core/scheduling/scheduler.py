@@ -13,6 +13,7 @@ from collections import defaultdict, deque
 
 from msgspec.structs import replace
 
+from engine_core.kv_cache.layout import Footprint
 from engine_core.kv_cache.manager import KVCacheManager
 from engine_core.proto.config import ResolvedConfig
 from engine_core.proto.messages import (
@@ -42,8 +43,8 @@ class Scheduler:
         self,
         config: ResolvedConfig,
         *,
-        num_blocks: int,
-        block_size: int,
+        num_pages: int,
+        footprint: Footprint,
         max_model_len: int,
         eos_token_ids: frozenset[int],
         whole_prompts: bool = False,
@@ -51,7 +52,7 @@ class Scheduler:
     ) -> None:
         """With `whole_prompts` a token sees those after it, so nothing is chunked or cached."""
         caching = config.enable_prefix_caching and not whole_prompts
-        self.kv_cache = KVCacheManager(num_blocks, block_size, caching)
+        self.kv_cache = KVCacheManager(num_pages, footprint, caching)
         self._encoder_cache = EncoderCache(config.encoder_cache_tokens, images or ImageTerms())
         self.step_times = StepTimes()
         self.sequences: dict[SequenceKey, Sequence] = {}
@@ -149,6 +150,7 @@ class Scheduler:
         if plan.is_step:
             self._timekeeper.planned(step.load(), step.encoded, now)
             self._in_flight.append(step.sequences())
+            self.kv_cache.begin_step(self._in_flight[-1], plan.chunks)
         return plan
 
     def commit(self, plan: Plan, results: list[ChunkResult], now: float) -> OutputsByClient:
@@ -156,8 +158,9 @@ class Scheduler:
         outputs: OutputsByClient = defaultdict(list)
         owners, default_gap = self._in_flight.popleft(), self._timekeeper.default_gap
         made = guessed = met = missed = 0
+        finished = []
         for sequence, chunk, result in zip(owners, plan.chunks, results, strict=True):
-            if sequence.table.block_ids is not chunk.block_ids:
+            if sequence.table.rows is not chunk.tables:
                 continue  # it gave up its blocks while the step ran
             if result.failure:
                 outputs[sequence.client].append(self._fail(sequence, result.failure))
@@ -181,7 +184,10 @@ class Scheduler:
             made += len(output.new_token_ids)
             outputs[sequence.client].append(output)
             if output.finish_reason:
-                self._end(sequence)
+                finished.append(sequence)
+        self.kv_cache.end_step(owners, plan.chunks)
+        for sequence in finished:
+            self._end(sequence)
         self._totals.num_generation_tokens += made
         self._totals.tbt_deadlines_met += met
         self._totals.tbt_deadlines_missed += missed
@@ -189,15 +195,15 @@ class Scheduler:
         return outputs
 
     def _ready(self) -> tuple[list[Sequence], list[Sequence]]:
-        """The running sequences that can take a step: decodes, each with room, and prefills."""
+        """The running sequences that have room for a step: the decodes, and the prefills."""
         active, started, block_size = [], [], self.kv_cache.block_size
         for each in self._running:  # preemption shortens the list from its end
             if not each.is_decoding:
-                if each.num_unread:
+                if each.num_unread and self._make_room(each, each.num_tokens):
                     started.append(each)
             # The token in flight may be its last. Only a token that opens a block can lack room.
             elif each.num_computed + 1 < each.max_len and (
-                each.num_computed % block_size or self._make_room(each)
+                each.num_computed % block_size or self._make_room(each, each.num_computed + 1)
             ):
                 active.append(each)
         return active, started
@@ -212,6 +218,7 @@ class Scheduler:
             num_decoding=len(active),
             pool_usage=self.kv_cache.usage,
             free_tokens=self.kv_cache.pool.num_free * self.kv_cache.block_size,
+            footprint=self.kv_cache.footprint.prompt,
         )
 
     def _read_prompts(
@@ -234,6 +241,8 @@ class Scheduler:
                 each.num_computed = self.kv_cache.catch_up(
                     each.table, each.token_ids, each.num_computed, each.max_cached
                 )
+            elif self.kv_cache.should_wait(each.table, each.token_ids, each.max_cached):
+                continue
             elif seats and self._admit(each, budget, now):
                 seats -= 1
             else:
@@ -275,11 +284,12 @@ class Scheduler:
             sequence.table, sequence.token_ids, sequence.max_cached, sequence.num_computed
         )
 
-    def _make_room(self, sequence: Sequence) -> bool:
-        """Preempt the least important until the next token fits. False if it does not."""
-        while not self.kv_cache.grow(sequence.table, sequence.num_computed + 1):
-            if self._running.last is sequence and sequence.awaits_token:
-                return False  # going now, it would lose that token each time it came back
+    def _make_room(self, sequence: Sequence, end: int) -> bool:
+        """Preempt the least important until its next chunk towards `end` fits, or return False."""
+        running = sequence.awaits_token if sequence.is_decoding else self._in_flight
+        while not self.kv_cache.grow(sequence.table, sequence.num_computed, end):
+            if self._running.last is sequence and running:
+                return False  # going now, it would lose that step's work each time it came back
             self._totals.num_preemptions += 1
             if self._preempt_last() is sequence:
                 return False

@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from engine_core.kv_cache.manager import BlockTable
+from engine_core.kv_cache.table import BlockTable
 from engine_core.proto.messages import (
     EngineCoreOutput,
     EngineCoreRequest,

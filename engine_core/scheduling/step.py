@@ -1,7 +1,7 @@
 """One step while it is being planned: its chunks, and what is left of its tokens and its time.
 
-Blocks are published when they are planned, not when they are computed, so that requests that
-arrive together share a prefix. That is sound because a planned chunk always runs, in its order.
+Keys and values are published when they are planned, not when they are computed, so that requests
+that arrive together share a prefix. That is sound because a planned chunk always runs, in order.
 """
 
 import math
@@ -53,7 +53,7 @@ class Step:
             context += end
             if end // block_size > table.num_published:
                 self._kv_cache.publish(table, known, min(end, len(known)))
-            add(Chunk(each.key, each.request, known, table.block_ids, start, end, True))
+            add(Chunk(each.key, each.request, known, table.rows, start, end, True))
         self.tokens -= len(sequences)
         self._seconds -= self._model.decoding(len(sequences), context)
         self._decoded_context += context
@@ -89,7 +89,7 @@ class Step:
         samples = end == len(known) < sequence.max_len
         sequence.num_computed, sequence.is_decoding = end, samples
         sequence.last_token_at = self._now
-        chunk = Chunk(sequence.key, sequence.request, known, table.block_ids, start, end, samples)
+        chunk = Chunk(sequence.key, sequence.request, known, table.rows, start, end, samples)
         if unscored := sequence.unscored:
             chunk.scored = range(max(unscored.start, start), min(unscored.stop, end))
         self._prompts.append(sequence)
@@ -107,7 +107,7 @@ class Step:
             share = int(self._seconds / round_seconds) if self._seconds > 0 else 0
         for sequence, chunk in zip(self._decodes, self._decode_chunks, strict=True):
             wanted = min(share, sequence.max_len - chunk.end - 1)
-            if self._kv_cache.grow(sequence.table, chunk.end + wanted):
+            if self._kv_cache.grow(sequence.table, chunk.start, chunk.end + wanted):
                 chunk.lookahead = wanted
 
     def load(self) -> StepLoad:

@@ -117,6 +117,7 @@ def test_the_step_time_model_is_the_one_fitted_so_far():
     core.engine.warm_up()
     fields = core.call("get_step_time_model").result
     assert len(fields.pop("steps")) == len(core.engine.scheduler.step_times.recent_steps()) > 0
+    assert fields.pop("cache_groups") == [["full", 1, 0]]
     assert StepTimeModel(**fields) == core.engine.scheduler.step_times.model != StepTimeModel()
 
 

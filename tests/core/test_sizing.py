@@ -2,14 +2,16 @@ import pytest
 
 from engine_core import ConfigError
 from engine_core.core.sizing import DEFAULT_POOL_BYTES, size_pool, wanted_context
+from engine_core.kv_cache.layout import DENSE, Footprint
 from engine_core.proto.config import make_config, resolve_defaults
 
 MIB, GIB = 2**20, 2**30
 
 
-def size(context, free, on_gpu=False, inherited=False, **options):
+def size(context, free, on_gpu=False, inherited=False, groups=DENSE, **options):
     config = resolve_defaults(make_config(model="m", **options), gpu=on_gpu)
-    return size_pool(config, context, 16, MIB, free, dedicated=on_gpu, inherited=inherited)
+    footprint = Footprint(groups, 16, config.max_num_batched_tokens)
+    return size_pool(config, context, footprint, MIB, free, dedicated=on_gpu, inherited=inherited)
 
 
 def test_the_default_pool_fits_the_load_and_the_machine():

@@ -3,6 +3,7 @@
 from collections import defaultdict
 
 from engine_core import EngineCoreRequest, SamplingParams
+from engine_core.kv_cache.layout import DENSE
 from engine_core.proto.config import make_config
 from engine_core.proto.messages import AdapterRef
 from engine_core.proto.multimodal import Array, MultiModalFeature
@@ -13,13 +14,22 @@ from tests.fake_core import FakeRunner, fake_scheduler
 
 class Bench:
     def __init__(
-        self, num_blocks=200, lookahead=0, block_size=2, whole_prompts=False, images=None, **options
+        self,
+        num_blocks=200,
+        lookahead=0,
+        block_size=2,
+        whole_prompts=False,
+        images=None,
+        groups=DENSE,
+        overshoot=0,
+        **options,
     ):
         config = make_config(**{"model": "fake", "scheduling_policy": "fifo"} | options)
+        terms = {"whole_prompts": whole_prompts, "images": images}
         self.scheduler = fake_scheduler(
-            config, num_blocks, block_size, lookahead, whole_prompts=whole_prompts, images=images
+            config, num_blocks, block_size, lookahead, groups, overshoot, **terms
         )
-        self.runner = FakeRunner(block_size)
+        self.runner = FakeRunner(block_size, groups=groups)
         self.runner.images = images or self.runner.images
         self.now = 0.0
         self.in_flight = []

@@ -5,16 +5,18 @@ import random
 import pytest
 
 from engine_core import EngineCoreRequest, RequestOutputKind, SamplingParams
+from engine_core.kv_cache.layout import Footprint
 from engine_core.scheduling.encoder_cache import ImageTerms
+from tests.fake_cache import LAYOUTS
 from tests.scheduling.bench import Bench, prompt
 from tests.tiny_tokenizers import EOS, FAIL, SAY
 
 
-def random_request(rng):
+def random_request(rng, openings):
     length = rng.randint(1, 14)
     image = (rng.randrange(2), 3, rng.choice([b"a", b"b"])), (5, 2, rng.choice([b"cc", b"dd"]))
     return {
-        "prompt": [rng.choice([10, 10, 10, 11]) for _ in range(length)],
+        "prompt": [*rng.choice(openings), *rng.choices([10, 10, 10, 11], k=length)],
         "priority": rng.choice([0, 0, -1, 1]),
         "adapter": rng.choice([None, None, None, "x", "y", "z"]),
         "images": image if length >= 7 and rng.random() < 0.3 else (),
@@ -29,14 +31,30 @@ def random_request(rng):
     }
 
 
+def held_pages(scheduler):
+    """By the running sequences' tables, in a layout that has only a full group."""
+    return {
+        page for each in scheduler.sequences.values() for row in each.table.rows for page in row
+    }
+
+
 @pytest.mark.parametrize("two_in_flight", [False, True])
 @pytest.mark.parametrize("policy", ["fifo", "slai", "deadline"])
-@pytest.mark.parametrize("seed", range(25))
-def test_every_output_equals_its_solo_run_under_pressure(policy, two_in_flight, seed):
-    rng = random.Random(seed)
+@pytest.mark.parametrize(
+    ("layout", "seed"),
+    [(layout, seed) for layout in LAYOUTS for seed in range(25 if layout == "full" else 4)],
+)
+def test_every_output_equals_its_solo_run_under_pressure(policy, two_in_flight, layout, seed):
+    rng, groups = random.Random(f"{layout} {seed}"), LAYOUTS[layout]
     budget, seats = rng.choice([1, 3, 8, 64]), rng.choice([1, 4, 16])
+    # A state is kept only some way into a prompt.
+    openings = [[]] if layout == "full" else [[], [12] * 9, [12] * 22]
+    overshoot = 2 * (seed % 2)  # to end an image
+    least = Footprint(groups, 2, budget + overshoot).pages(28 + len(openings[-1]))
     bench = Bench(
-        num_blocks=rng.choice([14, 20, 60]),
+        num_blocks=int(least * rng.choice([1, 1.45, 4.3])),
+        groups=groups,
+        overshoot=overshoot,
         lookahead=rng.choice([0, 5]),
         scheduling_policy=policy,
         max_num_batched_tokens=budget,
@@ -57,15 +75,16 @@ def test_every_output_equals_its_solo_run_under_pressure(policy, two_in_flight, 
             aborted.add(name)
 
     for name in range(30):
-        requests[name] = random_request(rng)
+        requests[name] = random_request(rng, openings)
         bench.add(name, **requests[name])
         for _ in range(rng.randrange(3)):
             computed = bench.step(rng.choice([0.01, 0.09, 0.2]), during=abort_one)
-            assert sum(computed.values()) <= budget + 2 * (seed % 2)  # to end an image
+            assert sum(computed.values()) <= budget + overshoot
             assert len(computed) <= seats
-            held = {b for each in bench.scheduler.sequences.values() for b in each.table.block_ids}
             pool = bench.scheduler.kv_cache.pool
-            assert len(held) + pool.num_free == pool.num_blocks
+            assert 0 <= pool.num_free <= pool.num_pages
+            if layout == "full":
+                assert len(held_pages(bench.scheduler)) + pool.num_free == pool.num_pages
             abort_one()
             if rng.random() < 0.03:
                 bench.scheduler.kv_cache.reset_prefix_cache()
@@ -74,7 +93,7 @@ def test_every_output_equals_its_solo_run_under_pressure(policy, two_in_flight, 
 
     assert bench.scheduler.kv_cache.usage == 0
     for name, request in requests.items():
-        solo = Bench()
+        solo = Bench(groups=groups)
         solo.add(name, **request)
         solo.run()
         ends = [output.finish_reason for output in bench.outputs[name] if output.finish_reason]

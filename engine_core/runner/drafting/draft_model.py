@@ -1,6 +1,6 @@
 """Drafts from a smaller model with the same vocabulary, sampled with the same noise.
 
-It has a KV pool of its own with the same block ids, and reads every chunk that the main model
+Its layers lie in the same blocks as the main model's, and it reads every chunk that the main model
 does. So the prefix cache and preemption serve both models, and know of only one.
 """
 
@@ -8,9 +8,11 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
-from engine_core.backends.batch import NO_TOKEN, batch_from, build_batch
+from engine_core.backends.batch import NO_TOKEN
 from engine_core.backends.interface import Backend
+from engine_core.kv_cache.layout import StateSpec
 from engine_core.models.interface import Model
+from engine_core.runner.batching import batch_of, known_tokens
 from engine_core.runner.drafting.pricing import HitRate, worthwhile_lengths
 from engine_core.runner.sampler import Samplers
 from engine_core.scheduling.plan import Chunk, SequenceKey
@@ -47,12 +49,12 @@ class ModelDrafter:
         self._samplers = samplers
         self._fixed_cost = fixed_cost
         self._relative_size = relative_size
+        # A state must have seen every guess that may come true: it cannot go back for the last.
+        self._feeds_last = any(isinstance(each, StateSpec) for each in model.caches)
         self._tracks: defaultdict[SequenceKey, _Track] = defaultdict(_Track)
 
     def propose(self, chunks: list[Chunk]) -> dict[int, list[int]]:
-        starts = list(map(self._catch_up, chunks))
-        tokens = [c.token_ids[start : c.end] for c, start in zip(chunks, starts, strict=True)]
-        batch = batch_from(tokens, starts, [chunk.block_ids for chunk in chunks])
+        batch = known_tokens(chunks, list(map(self._catch_up, chunks)))
         hidden = self._model.forward(batch)
         lengths = self._lengths(chunks)
         guesses = {i: self._tracks[c.key].guess for i, c in enumerate(chunks) if c.lookahead}
@@ -61,15 +63,14 @@ class ModelDrafter:
         rows = [int(batch.row_starts[index + 1]) - 1 for index in live]
         while live:
             self._extend(self._model.logits(hidden, rows), [chunks[index] for index in live])
-            live = [index for index in live if len(guesses[index]) < lengths.get(index, 0)]
-            if live:
-                batch = build_batch(
-                    [guesses[index][-1] for index in live],
-                    {},
-                    [chunks[index].end + len(guesses[index]) - 1 for index in live],
-                    [chunks[index].block_ids for index in live],
-                )
-                hidden, rows = self._model.forward(batch), list(range(len(live)))
+            fed = [i for i in live if len(guesses[i]) < lengths.get(i, 0) + self._feeds_last]
+            if fed:
+                firsts = [guesses[index][-1] for index in fed]
+                starts = [chunks[index].end + len(guesses[index]) - 1 for index in fed]
+                batch = batch_of([chunks[index] for index in fed], firsts, {}, starts)
+                hidden = self._model.forward(batch)
+            rows = [row for row, index in enumerate(fed) if len(guesses[index]) < lengths[index]]
+            live = [fed[row] for row in rows]
         return {index: guesses[index] for index in lengths}
 
     def forget(self, key: SequenceKey) -> None:
@@ -77,11 +78,11 @@ class ModelDrafter:
 
     def _catch_up(self, chunk: Chunk) -> int:
         """The position from which this model reads the chunk."""
-        # A guess's last token was never fed back to this model. If it came true, it is owed.
+        # If a guess's last token was not fed back to this model and came true, it is owed.
         track = self._tracks[chunk.key]
-        start = chunk.start - (track.settle(chunk.token_ids) and chunk.start > 0)
+        owed = track.settle(chunk.token_ids) and chunk.start > 0 and not self._feeds_last
         track.guessed_at = chunk.end
-        return start
+        return chunk.start - owed
 
     def _lengths(self, chunks: list[Chunk]) -> dict[int, int]:
         chances = {

@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from engine_core.backends.batch import Batch, Ints, build_batch
+from engine_core.backends.batch import Batch, Ints
 from engine_core.backends.interface import Backend
 from engine_core.models.interface import Model
 from engine_core.proto.messages import EngineCoreRequest
+from engine_core.runner.batching import batch_of
 from engine_core.runner.drafting.interface import Drafter
 from engine_core.runner.heads.interface import PendingResults
 from engine_core.runner.heads.prompt_scores import PromptScores
@@ -51,8 +52,7 @@ class GenerationHead:
         firsts = pending.feed(chunks) if pending else [c.token_ids[c.start] for c in chunks]
         self._drafts = self._drafter.propose(chunks)
         rests = {index: c.token_ids[c.start + 1 : c.end] for index, c in plan.others()}
-        starts, tables = [c.start for c in chunks], [c.block_ids for c in chunks]
-        batch = build_batch(firsts, rests | self._drafts, starts, tables)
+        batch = batch_of(chunks, firsts, rests | self._drafts, [c.start for c in chunks])
         return dataclasses.replace(batch, read_rows=_read_rows(plan, batch)) if rests else batch
 
     def read(self, plan: Plan, batch: Batch, hidden: Any) -> PendingResults:

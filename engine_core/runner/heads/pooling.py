@@ -4,9 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from engine_core.backends.batch import Batch, batch_from
+from engine_core.backends.batch import Batch
 from engine_core.models.interface import Pooled, Pooler
 from engine_core.proto.messages import EngineCoreRequest
+from engine_core.runner.batching import known_tokens
 from engine_core.runner.heads.interface import NOT_FINITE, PendingResults
 from engine_core.scheduling.plan import ChunkResult, Plan, SequenceKey
 
@@ -22,9 +23,7 @@ class PoolingHead:
         pass
 
     def lay_out(self, plan: Plan) -> Batch:
-        chunks = plan.chunks
-        tokens = [c.token_ids[c.start : c.end] for c in chunks]
-        return batch_from(tokens, [c.start for c in chunks], [c.block_ids for c in chunks])
+        return known_tokens(plan.chunks, [c.start for c in plan.chunks])
 
     def read(self, plan: Plan, batch: Batch, hidden: Any) -> PendingResults:
         starts = batch.row_starts.tolist()

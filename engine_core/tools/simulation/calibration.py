@@ -11,6 +11,7 @@ from itertools import count
 import msgspec
 
 from engine_core.client.core_client import CoreClient
+from engine_core.kv_cache.layout import DENSE, CacheGroup
 from engine_core.proto import wire
 from engine_core.proto.messages import CoreInfo, EngineCoreRequest
 from engine_core.proto.sampling_params import RequestOutputKind, SamplingParams
@@ -48,6 +49,11 @@ def measure_profile(client: CoreClient, seconds: float) -> CoreProfile:
         "block_size": info.block_size,
         "enable_prefix_caching": info.enable_prefix_caching,
     }
+    groups = [CacheGroup(*each) for each in reply.get("cache_groups", DENSE)]
+    for kind in ("full", "window", "state"):
+        sizes[f"{kind}_pages"] = sum(group.pages for group in groups if group.kind == kind)
+    if window := max(group.window for group in groups):
+        sizes["sliding_window"] = window
     return msgspec.convert(sizes | fit_costs(reply["steps"]), CoreProfile)
 
 

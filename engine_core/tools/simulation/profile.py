@@ -6,6 +6,7 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta
 
+from engine_core.kv_cache.layout import CacheGroup, Footprint, num_tables
 from engine_core.proto.errors import ConfigError
 from engine_core.scheduling.step_time import StepLoad
 
@@ -20,6 +21,10 @@ def _cost(description: str) -> Meta:
 
 def _size(description: str, most: int = 2**40) -> Meta:
     return Meta(ge=1, le=most, description=description)
+
+
+def _pages(description: str, most: int = 2**8) -> Meta:
+    return Meta(ge=0, le=most, description=description)
 
 
 class CoreProfile(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -37,6 +42,10 @@ class CoreProfile(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fiel
     max_model_len: Annotated[int, _size("the context, if the pool holds it", MAX_CONTEXT)] = 2**17
     kv_cache_tokens: Annotated[int, _size("the size of the KV pool")] = 2**18
     block_size: Annotated[int, _size("tokens in a block of the pool")] = 16
+    full_pages: Annotated[int, _pages("pages in a block of the layers that keep every token")] = 1
+    window_pages: Annotated[int, _pages("pages in a block of the layers with a window")] = 0
+    sliding_window: Annotated[int, _size("the tokens that those layers keep")] = 4096
+    state_pages: Annotated[int, _pages("pages in a sequence's recurrent state", 2**16)] = 0
     enable_prefix_caching: Annotated[bool, Meta(description="reuse a prefix seen before")] = True
 
     def step_seconds(self, load: StepLoad) -> float:
@@ -54,9 +63,23 @@ class CoreProfile(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fiel
         return self.kv_cache_tokens // self.block_size
 
     @property
+    def footprint(self) -> Footprint:
+        kinds = (
+            CacheGroup("full", self.full_pages),
+            CacheGroup("window", self.window_pages, self.sliding_window),
+            CacheGroup("state", self.state_pages),
+        )
+        groups = tuple(group for group in kinds if group.pages) or (CacheGroup("full"),)
+        return Footprint(groups, self.block_size, self.max_num_batched_tokens)
+
+    @property
+    def num_pages(self) -> int:
+        return self.num_blocks * max(num_tables(self.footprint.groups), 1)
+
+    @property
     def context(self) -> int:
         """`max_model_len`, limited to what the KV pool holds, as in a real core."""
-        return min(self.max_model_len, self.num_blocks * self.block_size)
+        return self.footprint.longest(self.num_pages, self.max_model_len)
 
 
 def read_profile(path: Path) -> CoreProfile:

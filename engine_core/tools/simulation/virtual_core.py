@@ -70,8 +70,8 @@ def weightless_parts(profile: CoreProfile, config: ResolvedConfig) -> tuple[Sche
     """The scheduler and the description of a core that has a profile in place of a model."""
     scheduler = Scheduler(
         config,
-        num_blocks=profile.num_blocks,
-        block_size=profile.block_size,
+        num_pages=profile.num_pages,
+        footprint=profile.footprint._replace(longest_chunk=config.max_num_batched_tokens),
         max_model_len=profile.context,
         eos_token_ids=frozenset(),
     )

@@ -1,0 +1,44 @@
+"""The batch for some chunks: their rows, their block tables, and the moves of their states."""
+
+import dataclasses
+
+import numpy as np
+
+from engine_core.backends.batch import Batch, StateMoves, build_batch
+from engine_core.scheduling.plan import Chunk
+
+
+def batch_of(
+    chunks: list[Chunk], firsts: list[int], rests: dict[int, list[int]], starts: list[int]
+) -> Batch:
+    """For each chunk: the first token to run, any that follow, and the first's position.
+
+    They may be any run of the chunk's tokens and guesses that starts where it has a state.
+    """
+    tables = [c.tables[table] for table in range(len(chunks[0].tables)) for c in chunks]
+    batch = build_batch(firsts, rests, starts, tables)
+    if chunks[0].states is None:
+        return batch
+    return dataclasses.replace(batch, states=_moves(chunks, starts, batch.row_starts.tolist()))
+
+
+def known_tokens(chunks: list[Chunk], starts: list[int]) -> Batch:
+    """Each chunk from the given position to its end."""
+    pairs = list(zip(chunks, starts, strict=True))
+    rests = {i: c.token_ids[at + 1 : c.end] for i, (c, at) in enumerate(pairs) if c.end > at + 1}
+    return batch_of(chunks, [c.token_ids[at] for c, at in pairs], rests, starts)
+
+
+def _moves(chunks: list[Chunk], starts: list[int], row_starts: list[int]) -> StateMoves:
+    slots: dict[bytes, int] = {}  # by their pages
+    reads, writes = np.full(len(chunks), -1, np.int32), np.full(row_starts[-1], -1, np.int32)
+    for index, (chunk, start) in enumerate(zip(chunks, starts, strict=True)):
+        assert chunk.states
+        if read := chunk.states.writes.get(start, chunk.states.read):
+            reads[index] = slots.setdefault(read.tobytes(), len(slots))
+        first, end = row_starts[index : index + 2]
+        for length, pages in chunk.states.writes.items():
+            if first <= (row := first + length - 1 - start) < end:
+                writes[row] = slots.setdefault(pages.tobytes(), len(slots))
+    table = np.frombuffer(bytearray().join(slots), np.int32).reshape(len(slots), -1)
+    return StateMoves(table, reads, writes)
