@@ -105,7 +105,7 @@ class Mamba2(Recurrence):
 
 @pytest.fixture(
     params=[
-        (Convolution, 300, 4, "silu"),
+        (Convolution, 600, 4, "silu"),
         (Convolution, 7, 2, None),
         (DeltaRule, 1, 2, 128, 64),
         (DeltaRule, 3, 3, 7, 37),

@@ -6,19 +6,35 @@ namespace {
 
 // A task takes this many channels through all of a sequence's rows. No other task touches their
 // part of a tail, so a slot may be written while it is also being read.
-constexpr int kChannels = 256;
+constexpr int kChannels = 512;
+
+// The sums of some vectors of channels, side by side so that their chains overlap.
+template <int Vectors>
+INLINE void add_taps(const float* const* inputs, Rows weights, const float* bias, int first,
+                     int count, float* out) {
+  const auto of = [&](const float* row, int v) INLINE_LAMBDA {
+    return load_first(row + first + v * kWidth, count - v * kWidth);
+  };
+  Floats sums[Vectors];
+  UNROLL for (int v = 0; v < Vectors; ++v) sums[v] = bias ? of(bias, v) : Floats{};
+  for (int tap = 0; tap < weights.rows; ++tap) {
+    UNROLL for (int v = 0; v < Vectors; ++v) {
+      add_product(sums[v], of(inputs[tap], v), of(weights[tap], v));
+    }
+  }
+  UNROLL for (int v = 0; v < Vectors; ++v) store(out + first + v * kWidth, sums[v]);
+}
 
 template <class Activate>
 NOINLINE void convolve_row(Activate activate, const float* const* inputs, Rows weights,
                            const float* bias, float* out) {
-  for (int i = 0; i < weights.width; i += kWidth) {
-    const int count = weights.width - i;
-    Floats sum = bias ? load_first(bias + i, count) : Floats{};
-    for (int tap = 0; tap < weights.rows; ++tap) {
-      sum = fused(load_first(inputs[tap] + i, count), load_first(weights[tap] + i, count), sum);
-    }
-    store_first(out + i, activate(sum), count);
-  }
+  constexpr int kVectors = 8, kStep = kVectors * kWidth;
+  alignas(kCacheLine) float sums[kChannels];
+  const int count = weights.width;
+  int i = 0;
+  for (; i + kStep <= count; i += kStep) add_taps<kVectors>(inputs, weights, bias, i, kStep, sums);
+  for (; i < count; i += kWidth) add_taps<1>(inputs, weights, bias, i, count - i, sums);
+  for (i = 0; i < count; i += kWidth) store_first(out + i, activate(load(sums + i)), count - i);
 }
 
 }  // namespace

@@ -19,9 +19,21 @@ namespace {
 constexpr int kVectors = 2, kColumns = kVectors * kWidth;
 constexpr int kRowsAhead = 4;  // values and results are short pieces of long rows
 
-struct Line {
-  Floats parts[kVectors];
+using Line = Floats[kVectors];
+
+struct Token {
+  const float* query;  // the key follows it
+  float decay;
+  Line change;
 };
+
+struct Task {
+  int sequence, head, column;
+};
+
+// What else a pass over a tile does: `recall` for the next token's key, to the same bits; or after
+// a sequence's last token, fetching the next task's tile.
+enum Meanwhile { kNothing, kRecall, kFetch, kFetchHalf };
 
 // A tile is [key_dim][columns]. All but a head's last are `Whole`.
 template <bool Whole>
@@ -36,40 +48,45 @@ struct Tile {
     store_first(line + v * kWidth, x, width() - v * kWidth);
   }
 
-  // key @ S
-  NOINLINE Line recall(const float* state, const float* key) const {
-    Line sums = {};
-    for (int i = 0, count = key_dim; i < count; ++i, state += width()) {
+  // key @ S. It fetches the first half of the tile `ahead`.
+  NOINLINE void recall(const float* state, const float* key, const float* ahead, Line& out) const {
+    const Tile tile = *this;
+    Floats sums[kVectors] = {};
+    for (size_t i = 0; i < size_t(tile.key_dim); ++i) {
+      __builtin_prefetch(ahead + i * tile.width() / 2, 0, 2);
       UNROLL for (int v = 0; v < kVectors; ++v) {
-        add_product(sums.parts[v], splat(key[i]), get(state, v));
+        add_product(sums[v], splat(key[i]), tile.get(state + i * tile.width(), v));
       }
     }
-    return sums;
+    UNROLL for (int v = 0; v < kVectors; ++v) out[v] = sums[v];
   }
 
-  // Takes the state one token on, from one place to another or the same, and gives query @ S. On
-  // the way it does `recall` for the next token, to the same bits, or else fetches the next tile.
-  template <bool Recalls>
-  NOINLINE Line advance(const float* from, float* to, float decay, const Line& changes,
-                        const float* query, const float* key, const float* next_key,
-                        Line& recalled) const {
+  // Takes the state one token on, from one place to another or the same, and gives query @ S.
+  template <Meanwhile Also>
+  NOINLINE void advance(const float* from, float* to, const Token& token, const float* other,
+                        Line& out, Line& recalled) const {
     const Tile tile = *this;
-    const Line change = changes;
-    const float* const next_tile = from + key_dim * width();
-    Line results = {}, sums = {};
+    const float *const query = token.query, *const key = query + key_dim;
+    const Floats decay = splat(token.decay);
+    Floats change[kVectors], results[kVectors] = {}, sums[kVectors] = {};
+    UNROLL for (int v = 0; v < kVectors; ++v) change[v] = token.change[v];
     _Pragma("GCC unroll 4") for (size_t i = 0; i < size_t(tile.key_dim); ++i) {
       const size_t at = i * tile.width();
-      if constexpr (!Recalls) __builtin_prefetch(next_tile + at);
-      const Floats own = splat(key[i]), asked = splat(query[i]), next = splat(next_key[i]);
+      if constexpr (Also == kFetch) __builtin_prefetch(other + at, 0, 2);
+      if constexpr (Also == kFetchHalf) __builtin_prefetch(other + at / 2, 0, 2);
+      const Floats own = splat(key[i]), asked = splat(query[i]);
+      const Floats next = Also == kRecall ? splat(other[i]) : Floats{};
       UNROLL for (int v = 0; v < kVectors; ++v) {
-        const Floats state = fused(tile.get(from + at, v), splat(decay), own * change.parts[v]);
+        const Floats state = fused(tile.get(from + at, v), decay, own * change[v]);
         tile.set(to + at, v, state);
-        add_product(results.parts[v], asked, state);
-        if constexpr (Recalls) add_product(sums.parts[v], next, state);
+        add_product(results[v], asked, state);
+        if constexpr (Also == kRecall) add_product(sums[v], next, state);
       }
     }
-    recalled = sums;
-    return results;
+    UNROLL for (int v = 0; v < kVectors; ++v) {
+      out[v] = results[v];
+      recalled[v] = sums[v];
+    }
   }
 };
 
@@ -102,12 +119,14 @@ class Scan {
     decays_ = {probes_[probes_.rows], batch_.rows, heads_};
     strengths_ = {decays_[batch_.rows], batch_.rows, heads_};
     for_each_row(pool, batch_.rows, [&](int row) { prepare(row); });
-    pool.for_each(batch_.sequences * heads_ * tiles_, [&](int task, int thread) {
-      const int sequence = task / tiles_ / heads_, head = task / tiles_ % heads_;
-      const int column = task % tiles_ * kColumns, columns = value_dim_ - column;
+    const int tasks = batch_.sequences * heads_ * tiles_;
+    pool.for_each(tasks, [&](int index, int thread) {
+      const Task now = task(index), after = task(std::min(index + 1, tasks - 1));
       float* const own = memory + tile * thread;
-      if (columns >= kColumns) return scan(Tile<true>{key_dim_, 0}, sequence, head, column, own);
-      scan(Tile<false>{key_dim_, columns}, sequence, head, column, own);
+      const float* const ahead = place(after, batch_.state_reads[after.sequence], own);
+      const int columns = value_dim_ - now.column;
+      if (columns >= kColumns) return scan(Tile<true>{key_dim_, 0}, now, ahead, own);
+      scan(Tile<false>{key_dim_, columns}, now, ahead, own);
     });
   }
 
@@ -144,40 +163,49 @@ class Scan {
     for (int i = 0; i < key_dim_; i += kWidth) store_first(to + i, values(i) * scale, key_dim_ - i);
   }
 
-  // A row that has a slot to write leaves the state there, and the others leave it in `own`.
+  Task task(int index) const {
+    return {index / tiles_ / heads_, index / tiles_ % heads_, index % tiles_ * kColumns};
+  }
+
+  // Without a slot, a tile lies in the thread's own memory.
+  float* place(Task task, int slot, float* own) const {
+    if (slot < 0) return own;
+    return recurrence_.states.piece(batch_, slot, task.head) + task.column * key_dim_;
+  }
+
   template <bool Whole>
-  void scan(Tile<Whole> tile, int sequence, int head, int column, float* own) const {
-    const auto place = [&](int slot) {
-      return slot < 0 ? own : recurrence_.states.piece(batch_, slot, head) + column * key_dim_;
-    };
-    const int first = batch_.row_starts[sequence], end = batch_.row_starts[sequence + 1];
-    const int group = head / (heads_ / groups_), offset = head * value_dim_ + column;
-    const float* state = place(batch_.state_reads[sequence]);
-    if (state == own) std::fill_n(own, key_dim_ * tile.width(), 0.0f);
-    Line recalled = Delta ? tile.recall(state, probe(group, first) + key_dim_) : Line{};
+  void scan(Tile<Whole> tile, Task task, const float* ahead, float* own) const {
+    const int first = batch_.row_starts[task.sequence], end = batch_.row_starts[task.sequence + 1];
+    const int head = task.head, group = head / (heads_ / groups_);
+    const int offset = head * value_dim_ + task.column, size = key_dim_ * tile.width();
+    const float* state = place(task, batch_.state_reads[task.sequence], own);
+    if (state == own) std::fill_n(own, size, 0.0f);
+    Line recalled = {}, values, results;
+    if constexpr (Delta) tile.recall(state, probe(group, first) + key_dim_, ahead, recalled);
     for (int row = first; row < end; ++row) {
       const int later = std::min(row + kRowsAhead, end - 1);
       __builtin_prefetch(inputs_.values[later] + offset);
       __builtin_prefetch(out_[later] + offset, 1);
-      const float decay = decays_[row][head];
-      Line values, change;
+      Token token{probe(group, row), decays_[row][head], {}};
       UNROLL for (int v = 0; v < kVectors; ++v) {
-        values.parts[v] = tile.get(inputs_.values[row] + offset, v);
-        const Floats news = Delta ? values.parts[v] - recalled.parts[v] * decay : values.parts[v];
-        change.parts[v] = news * strengths_[row][head];
+        values[v] = tile.get(inputs_.values[row] + offset, v);
+        const Floats news = Delta ? values[v] - recalled[v] * token.decay : values[v];
+        token.change[v] = news * strengths_[row][head];
       }
-      float* const next = place(batch_.state_writes[row]);
-      const float *const query = probe(group, row), *const key = query + key_dim_;
-      const Line results =
-          Delta && row + 1 < end
-              ? tile.template advance<true>(state, next, decay, change, query, key,
-                                            key + probes_.width, recalled)
-              : tile.template advance<false>(state, next, decay, change, query, key, key, recalled);
+      float* const next = place(task, batch_.state_writes[row], own);
+      if (row + 1 < end) {
+        constexpr Meanwhile kAlso = Delta ? kRecall : kNothing;
+        const float* const key = probe(group, row + 1) + key_dim_;
+        tile.template advance<kAlso>(state, next, token, key, results, recalled);
+      } else {
+        constexpr Meanwhile kAlso = Delta ? kFetchHalf : kFetch;
+        const float* const rest = Delta ? ahead + size / 2 : ahead;
+        tile.template advance<kAlso>(state, next, token, rest, results, recalled);
+      }
       state = next;
       UNROLL for (int v = 0; v < kVectors; ++v) {
-        Floats result = results.parts[v];
-        if constexpr (!Delta) result = fused(values.parts[v], splat(inputs_.skip[head]), result);
-        tile.set(out_[row] + offset, v, result);
+        if constexpr (!Delta) results[v] = fused(values[v], splat(inputs_.skip[head]), results[v]);
+        tile.set(out_[row] + offset, v, results[v]);
       }
     }
   }
