@@ -9,6 +9,8 @@ from engine_core.frontend.async_llm import AsyncLLM, AsyncLLMEngine
 from engine_core.frontend.llm import LLM
 from engine_core.frontend.llm_engine import LLMEngine as _LLMEngine
 from engine_core.frontend.outputs import (
+    ClassificationOutput,
+    ClassificationRequestOutput,
     CompletionOutput,
     EmbeddingOutput,
     EmbeddingRequestOutput,
@@ -51,6 +53,8 @@ __all__ = [
     "AsyncLLM",
     "AsyncLLMEngine",
     "BatchGenerator",
+    "ClassificationOutput",
+    "ClassificationRequestOutput",
     "CompletionOutput",
     "ConfigError",
     "ContextLengthError",

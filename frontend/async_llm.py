@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from engine_core.frontend.base import Frontend
 from engine_core.frontend.controls import AsyncControls
-from engine_core.frontend.outputs import Pooled, RequestOutput
+from engine_core.frontend.outputs import ClassificationRequestOutput, Pooled, RequestOutput
 from engine_core.frontend.pipeline.async_pipeline import AsyncPipeline
 from engine_core.frontend.pipeline.input_processor import RawRequest, check_kind
 from engine_core.frontend.pipeline.lora import LoRARequest
@@ -47,10 +47,23 @@ class AsyncLLM(Frontend, AsyncControls):
         data_parallel_rank: int | None = None,
         trace_headers: Mapping[str, str] | None = None,
     ) -> AsyncGenerator[Pooled, None]:
-        """As `generate`, but it yields one output: the prompt's vector or score."""
+        """As `generate`, but it yields one output: the prompt's vector, score or probabilities."""
         params = PoolingParams() if pooling_params is None else pooling_params
         raw = RawRequest(_label(request_id), prompt, params, priority, data_parallel_rank)
         return self._run(raw._replace(trace_headers=trace_headers), PoolingParams, lora_request)
+
+    async def classify(
+        self,
+        prompt: Prompt,
+        pooling_params: PoolingParams | None = None,
+        request_id: str | None = None,
+        **options: Any,
+    ) -> ClassificationRequestOutput:
+        """The probability of each of `labels`. The options are those of `encode`."""
+        check_kind(pooling_params, PoolingParams)
+        params = (pooling_params or PoolingParams()).clone(task="classify")
+        [output] = [each async for each in self.encode(prompt, params, request_id, **options)]
+        return ClassificationRequestOutput.from_base(output, self.labels)
 
     async def abort(self, request_id: str | list[str]) -> None:
         """End requests; each yields a last output with the finish reason "abort"."""

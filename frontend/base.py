@@ -91,6 +91,11 @@ class Frontend:
     def max_model_len(self) -> int:
         return self._pipeline.client.info.max_model_len
 
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """A classifier's, in the order of its probabilities."""
+        return self._pipeline.client.info.labels
+
     def get_tokenizer(self) -> "PreTrainedTokenizerFast | None":
         """The caller's own copy: changing it does not change how the engine reads prompts."""
         return self._callers_tokenizer if self._pipeline.tokenizer else None

@@ -9,6 +9,7 @@ from typing import Any, Literal, TypeAlias, TypeVar, cast
 from engine_core.frontend.base import BlockingFrontend
 from engine_core.frontend.chat.conversation import Conversation
 from engine_core.frontend.outputs import (
+    ClassificationRequestOutput,
     EmbeddingRequestOutput,
     Pooled,
     RequestOutput,
@@ -109,10 +110,11 @@ class LLM(BlockingFrontend):
         prompts: OneOrEach[Prompt],
         pooling_params: OneOrEach[PoolingParams | None] = None,
         *,
-        pooling_task: PoolingTask | Literal["classify"] | None = None,
+        pooling_task: PoolingTask | None = None,
         truncate_prompt_tokens: int | None = None,
         prompt: str | None = None,
         prompt_name: str | None = None,
+        chat_template: str | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
         use_tqdm: bool = True,
         lora_request: OneOrEach[LoRARequest | None] = None,
@@ -120,15 +122,18 @@ class LLM(BlockingFrontend):
         data_parallel_rank: int | None = None,
     ) -> list[Pooled]:
         """As `generate`, but each prompt is pooled. `pooling_task`, `truncate_prompt_tokens`,
-        `prompt` and `prompt_name` replace those of the params. vLLM's `tokenization_kwargs` may
-        hold `truncate_prompt_tokens` instead."""
+        `prompt`, `prompt_name` and `chat_template` replace those of the params. vLLM's
+        `tokenization_kwargs` may hold `truncate_prompt_tokens` instead."""
         if truncate_prompt_tokens is None:
             truncate_prompt_tokens = _truncation(tokenization_kwargs)
         elif tokenization_kwargs:
             wanted = "unset beside truncate_prompt_tokens"
             checks.refuse("tokenization_kwargs", wanted, tokenization_kwargs)
-        task = "score" if pooling_task == "classify" else pooling_task  # vLLM's name
-        given = {"task": task, "truncate_prompt_tokens": truncate_prompt_tokens}
+        given = {
+            "task": pooling_task,
+            "truncate_prompt_tokens": truncate_prompt_tokens,
+            "chat_template": chat_template,
+        }
         changes: dict[str, Any] = {
             name: value for name, value in given.items() if value is not None
         }
@@ -145,6 +150,14 @@ class LLM(BlockingFrontend):
         """A vector for each prompt. The options are those of `encode`."""
         outputs = self.encode(prompts, pooling_task="embed", **options)
         return list(map(EmbeddingRequestOutput.from_base, outputs))
+
+    def classify(
+        self, prompts: OneOrEach[Prompt], **options: Any
+    ) -> list[ClassificationRequestOutput]:
+        """The probability of each of `labels`, for each prompt. The options are those of
+        `encode`."""
+        outputs = self.encode(prompts, pooling_task="classify", **options)
+        return [ClassificationRequestOutput.from_base(each, self.labels) for each in outputs]
 
     def score(
         self, queries: OneOrEach[str], documents: OneOrEach[str], /, **options: Any

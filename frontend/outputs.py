@@ -1,6 +1,7 @@
 """What callers get back, in vLLM's shape."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Generic, Literal, Self, TypeVar
 
@@ -128,6 +129,16 @@ class ScoringOutput:
 
 
 @dataclass(slots=True)
+class ClassificationOutput:
+    probs: list[float]  # one for each label; empty if the request did not succeed
+    label: str | None = None  # the likeliest, and the first among equals
+
+    @property
+    def num_classes(self) -> int:
+        return len(self.probs)
+
+
+@dataclass(slots=True)
 class PoolingRequestOutput(Generic[T]):
     request_id: str
     outputs: T
@@ -159,6 +170,16 @@ class ScoringRequestOutput(PoolingRequestOutput[ScoringOutput]):
     @classmethod
     def from_base(cls, base: PoolingRequestOutput[PoolingOutput]) -> Self:
         return cls._like(base, ScoringOutput(next(iter(base.outputs.data.tolist()), math.nan)))
+
+
+class ClassificationRequestOutput(PoolingRequestOutput[ClassificationOutput]):
+    @classmethod
+    def from_base(
+        cls, base: PoolingRequestOutput[PoolingOutput], labels: Sequence[str] = ()
+    ) -> Self:
+        probs = base.outputs.data
+        label = labels[int(probs.argmax())] if labels and len(probs) else None
+        return cls._like(base, ClassificationOutput(probs.tolist(), label))
 
 
 Pooled = PoolingRequestOutput[PoolingOutput]

@@ -153,6 +153,8 @@ class CoreInfo(msgspec.Struct, frozen=True, kw_only=True):
     max_loras: int = 0  # 0 if it takes no adapters
     max_n: int = 1  # the most samples in one `Add`
     pools_prompt: bool = True  # if not, a frontend sets skip_tokens to the length of its prompt
+    labels: tuple[str, ...] = ()  # of a model that scores or classifies, one for each output
+    pad_token_id: int | None = None  # if set, a frontend takes it off the end of a prompt
 
 
 class ControlState(msgspec.Struct, frozen=True):

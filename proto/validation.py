@@ -37,7 +37,9 @@ def check_request(request: EngineCoreRequest, info: CoreInfo) -> None:
 
 
 def check_task(task: str, info: CoreInfo) -> None:
-    if task not in info.supported_tasks:
+    """A model that scores also classifies, with one label."""
+    enough = {task, "score"} if task == "classify" else {task}
+    if enough.isdisjoint(info.supported_tasks):
         can = " and ".join(map(repr, info.supported_tasks))
         remedy = "Use a model that is made for it, or choose with the runner option."
         raise InvalidRequestError(
@@ -67,9 +69,8 @@ def check_for_core(request: EngineCoreRequest) -> None:
         checks.refuse("bad_words", "unset at a core: send bad_words_token_ids", params.bad_words)
     if request.pooling_params and (kept := request.pooling_params.truncate_prompt_tokens):
         checks.refuse("truncate_prompt_tokens", "unset at a core: send a shorter prompt", kept)
-    if (pooling := request.pooling_params) and (pooling.prompt or pooling.prompt_name):
-        name = "prompt" if pooling.prompt else "prompt_name"
-        checks.refuse(name, "unset at a core: send its tokens", getattr(pooling, name))
+    if request.pooling_params:
+        request.pooling_params.check_no_text("unset at a core: send its tokens")
 
 
 def check_context(

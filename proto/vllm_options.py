@@ -130,8 +130,8 @@ SHORT_FLAGS = {
 
 _RUNNERS = {
     "task": {"auto": None, "generate": "generate"}
-    | dict.fromkeys(("embed", "embedding", "score"), "pooling"),
-    "convert": {"auto": None, "none": None, "embed": "pooling"},
+    | dict.fromkeys(("embed", "embedding", "score", "classify"), "pooling"),
+    "convert": {"auto": None, "none": None, "embed": "pooling", "classify": "pooling"},
 }
 
 # Guessing never changes a result, and the core chooses these for itself.

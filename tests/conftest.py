@@ -100,6 +100,18 @@ def tiny_reranker(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def tiny_classifier(tmp_path_factory):
+    """A ModernBERT whose labels are bad, fair and good."""
+    from transformers import AutoModelForSequenceClassification
+
+    from tests.tiny_encoders import LABELS, write_tiny
+
+    folder = tmp_path_factory.mktemp("classifier")
+    write_tiny(folder, "modernbert", AutoModelForSequenceClassification, **LABELS)
+    return write_wordpiece(folder)
+
+
+@pytest.fixture(scope="session")
 def tiny_adapters(tiny_model, tmp_path_factory):
     """The folders of two adapters for `tiny_model`."""
     from tests.tiny_models import write_tiny_adapter
@@ -117,6 +129,12 @@ def embedder_core(tiny_embedder, new_address):
 @pytest.fixture(scope="session")
 def reranker_core(tiny_reranker, new_address):
     with Core.real(tiny_reranker, new_address(), "--threads", "1") as core:
+        yield core
+
+
+@pytest.fixture(scope="session")
+def classifier_core(tiny_classifier, new_address):
+    with Core.real(tiny_classifier, new_address(), "--threads", "1") as core:
         yield core
 
 

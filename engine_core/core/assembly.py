@@ -202,4 +202,6 @@ def _describe(
         max_loras=config.max_loras if model.adapters else 0,
         max_n=MAX_N,
         pools_prompt=description.pools_prompt,
+        labels=description.labels,
+        pad_token_id=description.pad_token_id,
     )

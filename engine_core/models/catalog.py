@@ -11,12 +11,13 @@ from engine_core.models.adapters import open_adapters
 from engine_core.models.checkpoint import MODULE_LIST, Checkpoint, NotNativeError
 from engine_core.models.decoder import Decoder
 from engine_core.models.encoder import Encoder
-from engine_core.models.encoder_spec import ENCODERS, EncoderSpec
+from engine_core.models.encoder_families import ENCODERS
 from engine_core.models.families import FAMILIES, read_spec
 from engine_core.models.interface import ModelDescription, Ranks
 from engine_core.models.loader import Loader
-from engine_core.models.pooling import HostPooler, PoolingSpec, Projection
-from engine_core.models.pooling_files import read_embedding, read_scoring
+from engine_core.models.pooling import HostPooler, LogitPooler, PoolingSpec
+from engine_core.models.pooling_files import read_embedding
+from engine_core.models.pooling_labels import read_classifier, read_decoder_pooling
 from engine_core.models.sharding import Shard, check_divisible
 from engine_core.models.spec import ModelSpec
 from engine_core.models.vision.wrappers import VisionWrapper, open_wrapper
@@ -50,10 +51,10 @@ def open_model(
         checkpoint.fetch(["generation_config.json"])
     if config.model_impl == "transformers":
         return _open_in_transformers(checkpoint, config, pools=pools)
+    if str(raw.get("model_type")) in ENCODERS:
+        _refuse_ranks(checkpoint, config, "is an encoder")
+        return _open_encoder(checkpoint, config, backend, raw, scores=scores)
     try:
-        if str(raw.get("model_type")) in ENCODERS:
-            _refuse_ranks(checkpoint, config, "is an encoder")
-            return _open_encoder(checkpoint, config, raw, scores=scores)
         return _open_decoder(checkpoint, config, backend, pools=pools, scores=scores)
     except NotNativeError as error:
         if config.model_impl == "native" or pools:
@@ -131,7 +132,7 @@ def _architecture(raw: dict[str, Any]) -> str:
             return ""
         case other:
             raise ConfigError(
-                f"architectures is {other!r}, and a model must generate, embed or score."
+                f"architectures is {other!r}, and a model must generate, embed, score or classify."
             )
 
 
@@ -156,11 +157,9 @@ def _open_decoder(
     if wrapper:
         tower = (f"^{re.escape(prefix)}" for prefix in wrapper.tower_prefixes)
         spec = replace(spec.ignoring(*tower), rope_axes=wrapper.rope_axes)
-    pooling = None
-    if pools and scores:
-        pooling = read_scoring(checkpoint, "lasttoken", (Projection("score", 1, bias=False),))
-    elif pools:
-        pooling = read_embedding(checkpoint, "lasttoken")
+    pooling = read_decoder_pooling(checkpoint, spec.vocab_size, scores) if pools else None
+    if pooling and pooling.logits:  # a converted checkpoint also holds a copy of those rows
+        spec = spec.ignoring(r"^score\.")
     if backend:
         _require(backend, checkpoint, spec.features)
     check_divisible(spec, config.tensor_parallel_size)
@@ -181,21 +180,27 @@ def _open_decoder(
 
 
 def _open_encoder(
-    checkpoint: Checkpoint, config: EngineConfig, raw: dict[str, Any], *, scores: bool
+    checkpoint: Checkpoint,
+    config: EngineConfig,
+    backend: Backend[Any] | None,
+    raw: dict[str, Any],
+    *,
+    scores: bool,
 ) -> ModelDescription:
     with checkpoint.blaming("config.json"):
-        spec = EncoderSpec.read(raw)
+        spec = ENCODERS[raw["model_type"]](raw)
     if config.runner == "generate":
         raise ConfigError(
             f"runner is 'generate', and {checkpoint.name!r} is an encoder, which cannot generate."
         )
+    if backend:
+        _require(backend, checkpoint, spec.features)
     if scores:
-        pooling = read_scoring(checkpoint, "cls", spec.classifier)
+        pooling, naming = read_classifier(checkpoint, spec.classifier), spec.names
     else:
-        pooling = read_embedding(checkpoint, "mean")
+        pooling, naming = read_embedding(checkpoint, "mean"), spec.names.headless()
 
     def load(backend: Backend[Tensor]) -> Encoder[Tensor]:
-        naming = spec.naming(scores=scores)
         loader = Loader(checkpoint, config, naming, str(raw.get("dtype") or raw.get("torch_dtype")))
         count = spec.layer_weights + spec.vocab_size * spec.hidden_size
         weights = loader.empty_weights(backend, count)
@@ -214,7 +219,7 @@ def _open_encoder(
         num_weights=spec.layer_weights,
         load=load,
         whole_prompts=True,
-        num_token_types=spec.type_vocab_size,
+        num_token_types=spec.num_token_types,
     )
     return _pooled(description, config, pooling)
 
@@ -228,6 +233,8 @@ def _pooled(model: ModelDescription, config: EngineConfig, spec: PoolingSpec) ->
         max_model_len=min(model.max_model_len, tuned or model.max_model_len),
         embedding_size=spec.width(model.hidden_size) if spec.task == "embed" else 0,
         pools_prompt=spec.pools_prompt,
+        labels=spec.labels,
+        pad_token_id=spec.pad_token_id,
     )
 
 
@@ -244,16 +251,19 @@ def _load_decoder(
     loader = Loader(checkpoint, config, names, spec.declared_dtype)
     if spec.tied_embeddings:
         spec = replace(spec, tied_embeddings=loader.settle_tie(names.embedding, names.head))
-    if pooling:
+    if not (generates := pooling is None or bool(pooling.logits)):
         loader.skip(names.head)
-    tables = 1 if pooling or spec.tied_embeddings else 2
+    tables = 2 if generates and not spec.tied_embeddings else 1
     shard = ranks and Shard(spec, ranks)
     own = shard.spec if shard else spec
     held = own if backend.dedicated_memory else spec  # otherwise the ranks share one memory
     count = held.layer_weights(every_expert=True) + tables * spec.vocab_size * spec.hidden_size
     weights = loader.empty_weights(backend, count, shard.weights if shard else Weights)
-    decoder = Decoder(own, weights, generates=pooling is None)
-    decoder.pooler = _pooler(pooling, spec.hidden_size, loader, weights) if pooling else None
+    decoder = Decoder(own, weights, generates=generates)
+    if pooling and pooling.logits:
+        decoder.pooler = LogitPooler(pooling, backend, decoder.logits)
+    elif pooling:
+        decoder.pooler = _pooler(pooling, spec.hidden_size, loader, weights)
     if wrapper and not (ranks and ranks.rank):
         decoder.tower = wrapper.load_tower(backend)
     tower_digest = decoder.tower.weights_digest if decoder.tower else None

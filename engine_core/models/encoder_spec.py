@@ -1,76 +1,77 @@
-"""The encoder families, BERT, RoBERTa and XLM-RoBERTa: their configs and their weights' names."""
+"""The description of a model that the one encoder runs. A family makes it from a config."""
 
-from typing import Annotated, Any, Literal
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
-import msgspec
-
+from engine_core.backends.interface import Activation, Feature
 from engine_core.models.naming import Naming
-from engine_core.models.pooling import Projection
-from engine_core.models.settings import Count, Epsilon, Size, read_activation
-from engine_core.proto.errors import ConfigError
-
-ENCODERS: dict[str, dict[str, Any]] = {
-    "bert": {},
-    "roberta": {"vocab_size": 50265},
-    "xlm-roberta": {},
-}
-"""Each model_type, and those of its defaults that are not BERT's."""
-
-_SKIPPED = (r"^(cls|lm_head)\.", r"embeddings\.(position_ids|token_type_ids)$")
-_RENAMES = {r"^(bert|roberta)\.": "", r"\.gamma$": ".weight", r"\.beta$": ".bias"}
+from engine_core.models.pooling import Classifier
+from engine_core.models.rope import Rope
 
 
-class EncoderSpec(msgspec.Struct, frozen=True):
-    model_type: str
-    vocab_size: Size = 30522
-    hidden_size: Size = 768
-    intermediate_size: Size = 3072
-    num_hidden_layers: Count = 12
-    num_attention_heads: Count = 12
-    hidden_act: str = "gelu"
-    max_position_embeddings: Size = 512
-    type_vocab_size: Count = 2
-    layer_norm_eps: Epsilon = 1e-12
-    pad_token_id: Annotated[int, msgspec.Meta(ge=0)] | None = 1  # only RoBERTa's positions use it
-    position_embedding_type: Literal["absolute"] = "absolute"
-    is_decoder: bool = False
+@dataclass(frozen=True, kw_only=True)
+class EncoderNames(Naming):
+    """Where a checkpoint keeps each of the encoder's modules, without `.weight` or `.bias`."""
 
-    @classmethod
-    def read(cls, raw: dict[str, Any]) -> "EncoderSpec":
-        spec = msgspec.convert(ENCODERS[raw["model_type"]] | raw, cls)
-        read_activation(spec.hidden_act)
-        if spec.is_decoder:
-            raise ConfigError("is_decoder is set, and this family runs only as an encoder.")
-        if spec.hidden_size % spec.num_attention_heads:
-            raise ConfigError(
-                f"hidden_size ({spec.hidden_size}) is not a multiple of "
-                f"num_attention_heads ({spec.num_attention_heads})."
-            )
-        if spec.max_model_len < 1:
-            raise ConfigError("max_position_embeddings leaves no position after pad_token_id.")
-        return spec
+    words: str = "embeddings.word_embeddings"
+    token_types: str = "embeddings.token_type_embeddings"
+    positions: str = "embeddings.position_embeddings"
+    embedding_norm: str = "embeddings.LayerNorm"
+    position_bias: str = "encoder.relative_attention_bias"
+    final_norm: str = "final_norm"
+    layer: str = "encoder.layer.{}."  # the prefix of a layer's modules
+    modules: Mapping[str, str]  # within a layer; those of one matrix may share a name
+    head: tuple[str, ...] = ()  # patterns for what a classifier needs and an embedder may also hold
+
+    def headless(self) -> "EncoderNames":
+        return replace(self, ignored=(*self.ignored, *self.head), head=())
+
+
+@dataclass(frozen=True, kw_only=True)
+class EncoderSpec:
+    """Its `repr` is part of the model's digest, so it shows all that decides a result."""
+
+    vocab_size: int
+    max_model_len: int
+    hidden_size: int
+    intermediate_size: int
+    num_layers: int
+    num_heads: int
+    activation: Activation
+    norm_epsilon: float
+
+    # One for each layer.
+    ropes: tuple[Rope | None, ...]
+    windows: tuple[int | None, ...]  # a token sees itself and the window - 1 on each side
+
+    num_token_types: int = 0
+    num_positions: int = 0  # in the learned table, if it has one
+    first_position: int = 0  # if not 0, one more than the id of the padding, which is not counted
+    position_bias: bool = False  # learned, for each head and each distance between two tokens
+    pre_norm: bool = False  # attention and the MLP norm their input, and not the sum after them
+    gated_mlp: bool = False
+    attention_bias: bool = True
+    mlp_bias: bool = True
+    norm_bias: bool = True
+
+    classifier: Classifier = field(repr=False)  # the head, if the checkpoint has one
+    names: EncoderNames = field(repr=False)
 
     @property
-    def first_position(self) -> int:
-        return 0 if self.model_type == "bert" else (self.pad_token_id or 0) + 1
+    def head_dim(self) -> int:
+        return self.hidden_size // self.num_heads
 
     @property
-    def max_model_len(self) -> int:
-        return self.max_position_embeddings - self.first_position
+    def features(self) -> set[Feature]:
+        """What a backend must have to run it."""
+        needs = {
+            Feature.GATES: self.activation in ("relu", "relu2"),
+            Feature.POSITION_BIAS: self.position_bias,
+            Feature.TWO_SIDED_WINDOWS: any(self.windows),
+        }
+        return {feature for feature, needed in needs.items() if needed}
 
     @property
     def layer_weights(self) -> int:
-        layer = self.hidden_size * (4 * self.hidden_size + 2 * self.intermediate_size)
-        return self.num_hidden_layers * layer
-
-    @property
-    def classifier(self) -> tuple[Projection, ...]:
-        """What makes a cross-encoder's score of its first token's state."""
-        first, second = ("pooler.dense", "classifier")
-        if self.model_type != "bert":
-            first, second = ("classifier.dense", "classifier.out_proj")
-        return Projection(first, self.hidden_size, tanh=True), Projection(second, 1)
-
-    def naming(self, *, scores: bool) -> Naming:
-        pools = scores and self.model_type == "bert"
-        return Naming(renames=_RENAMES, ignored=_SKIPPED + (() if pools else (r"\bpooler\.",)))
+        inner = (3 if self.gated_mlp else 2) * self.intermediate_size
+        return self.num_layers * self.hidden_size * (4 * self.hidden_size + inner)

@@ -17,7 +17,7 @@ from engine_core.models.weight_table import WeightTable
 from engine_core.models.weights import Slot
 from engine_core.proto.multimodal import MultiModalFeature
 
-Task = Literal["generate", "embed", "score"]
+Task = Literal["generate", "embed", "score", "classify"]
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ class Pooled(NamedTuple):
 
 class Pooler(Protocol[Operand]):
     def pool(self, hidden: Operand, prompts: Sequence[Pooled]) -> list[Floats]:
-        """A vector for each prompt, or its one score. This waits for the backend."""
+        """A vector for each prompt, or a number for each label. This waits for the backend."""
 
 
 class Adapter(NamedTuple):
@@ -155,3 +155,5 @@ class ModelDescription:
     embedding_size: int = 0  # with "embed"
     num_token_types: int = 0  # token type ids are below this
     pools_prompt: bool = True  # whether the prompt put before a text counts in its vector
+    labels: tuple[str, ...] = ()  # with "score" or "classify"
+    pad_token_id: int | None = None  # if it is to be taken off the end of a prompt

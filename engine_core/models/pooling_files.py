@@ -1,15 +1,19 @@
-"""How a checkpoint says that it is pooled: sentence-transformers' files, or a classifier's config.
+"""sentence-transformers' files, and the embedding that they describe.
 
 A step that we do not run is refused, since leaving it out would give plausible, wrong vectors.
 """
 
 from pathlib import PurePosixPath
-from typing import Any, Literal
+from typing import Literal
 
 import msgspec
 
 from engine_core.models.checkpoint import MODULE_LIST, WEIGHTS_FILE, Checkpoint, read_json
-from engine_core.models.pooling import MODES, PoolingSpec, Projection
+from engine_core.models.pooling import (
+    MODES,
+    PoolingSpec,
+    Projection,
+)
 from engine_core.models.settings import Size
 from engine_core.proto.errors import ConfigError
 
@@ -21,10 +25,11 @@ _OLDER_TEXT_CONFIGS = tuple(
 _MODEL_CONFIG = "config_sentence_transformers.json"
 _ADAPTER_CONFIG = "adapter_config.json"
 
-# For each task: what the library calls it, and which of the model's outputs it takes.
+# For each use of a model: what the library calls it, and which of the model's outputs it takes.
 _TASKS = {
     "embed": ("feature-extraction", "last_hidden_state"),
-    "score": ("sequence-classification", "logits"),
+    "classify": ("sequence-classification", "logits"),
+    "predict": ("text-generation", "logits"),
 }
 
 # The library hands these on to transformers, and most of what they can hold changes a result.
@@ -38,7 +43,7 @@ _MODE_FLAGS = {"cls": "cls_token", "max": "max_tokens", "mean": "mean_tokens"}
 _MODE_FLAGS |= {"weightedmean": "weightedmean_tokens"}
 
 
-class _Module(msgspec.Struct):
+class Module(msgspec.Struct):
     type: str
     path: str = ""
 
@@ -84,30 +89,23 @@ class _Modalities(msgspec.Struct):
     message: _Message | None = None
 
 
-class _Text(msgspec.Struct):
+class TextConfig(msgspec.Struct):
     max_seq_length: Size | None = None
     do_lower_case: bool | None = None
     transformer_task: str | None = None
     modality_config: _Modalities | None = None
 
 
-class _Saved(msgspec.Struct):
+class ModelConfig(msgspec.Struct):
     prompts: dict[str, str | None] | None = None
     default_prompt_name: str | None = None
     truncate_dim: Size | None = None
     activation_fn: str | None = None
 
 
-class _Classifier(msgspec.Struct):
-    id2label: dict[str, Any] | None = None
-    num_labels: int = 2
-    sentence_transformers: dict[str, Any] = {}
-    sbert_ce_default_activation_function: str | None = None
-
-
 def read_embedding(checkpoint: Checkpoint, default_mode: str) -> PoolingSpec:
     """A model without the files is pooled in the default mode, and normalized."""
-    modules = _read_modules(checkpoint)
+    modules = read_modules(checkpoint)
     if not modules:
         return PoolingSpec(task="embed", modes=(default_mode,), activation=True)
     kinds = [module.kind for module in modules]
@@ -126,49 +124,25 @@ def read_embedding(checkpoint: Checkpoint, default_mode: str) -> PoolingSpec:
         raw = checkpoint.read_json(modules[-1].config)
         with checkpoint.blaming(modules[-1].config):
             msgspec.convert(raw, _OnVector)
-    text, saved = _read_text(checkpoint, "embed"), _read_saved(checkpoint)
+    text, saved = read_text_config(checkpoint, "embed"), read_model_config(checkpoint)
     modes, pools_prompt = _read_modes(checkpoint, modules[1])
     return PoolingSpec(
         task="embed",
         modes=modes,
         projections=tuple(_read_dense(checkpoint, module) for module in dense),
         activation=normalizes,
-        max_seq_length=text.max_seq_length or _tokenizer_length(checkpoint),
+        max_seq_length=text.max_seq_length or tokenizer_length(checkpoint),
         dimensions=saved.truncate_dim,
         pools_prompt=pools_prompt,
     )
 
 
-def read_scoring(checkpoint: Checkpoint, mode: str, head: tuple[Projection, ...]) -> PoolingSpec:
-    modules = _read_modules(checkpoint)
-    with checkpoint.blaming(MODULE_LIST):
-        if len(modules) > 1:
-            raise ConfigError(f"a classifier cannot be followed by {modules[1].kind}.")
-    raw = checkpoint.read_json("config.json")
-    text, saved = _read_text(checkpoint, "score"), _read_saved(checkpoint)
-    with checkpoint.blaming("config.json"):
-        config = msgspec.convert(raw, _Classifier)
-        labels = config.num_labels if config.id2label is None else len(config.id2label)
-        if labels != 1:
-            raise ConfigError(f"it classifies into {labels} labels, and scoring needs exactly 1.")
-        activation = (
-            saved.activation_fn
-            or config.sentence_transformers.get("activation_fn")
-            or config.sbert_ce_default_activation_function
-        )
-        sigmoid = _is(str(activation or "torch.nn.Sigmoid"), "Sigmoid")
-    length = text.max_seq_length or _tokenizer_length(checkpoint)
-    return PoolingSpec(
-        task="score", modes=(mode,), projections=head, activation=sigmoid, max_seq_length=length
-    )
-
-
-def _read_modules(checkpoint: Checkpoint) -> list[_Module]:
+def read_modules(checkpoint: Checkpoint) -> list[Module]:
     """Without any Dropout, which acts only in training."""
     checkpoint.fetch([MODULE_LIST], optional=[_ADAPTER_CONFIG])
     raw = read_json(checkpoint.folder / MODULE_LIST, [])
     with checkpoint.blaming(MODULE_LIST):
-        modules = msgspec.convert(raw, list[_Module])
+        modules = msgspec.convert(raw, list[Module])
         if modules and (modules[0].kind != "Transformer" or modules[0].path):
             raise ConfigError("the first module must be a Transformer in the model's own folder.")
         for path in (module.path for module in modules[1:]):
@@ -184,7 +158,7 @@ def _read_modules(checkpoint: Checkpoint) -> list[_Module]:
     return [module for module in modules if module.kind != "Dropout"]
 
 
-def _read_modes(checkpoint: Checkpoint, module: _Module) -> tuple[tuple[str, ...], bool]:
+def _read_modes(checkpoint: Checkpoint, module: Module) -> tuple[tuple[str, ...], bool]:
     """And whether the tokens of a prompt are pooled with those of the text."""
     raw = checkpoint.read_json(module.config)
     with checkpoint.blaming(module.config):
@@ -201,28 +175,31 @@ def _read_modes(checkpoint: Checkpoint, module: _Module) -> tuple[tuple[str, ...
     return modes, config.include_prompt
 
 
-def _read_dense(checkpoint: Checkpoint, module: _Module) -> Projection:
+def _read_dense(checkpoint: Checkpoint, module: Module) -> Projection:
     raw = checkpoint.read_json(module.config)
     with checkpoint.blaming(module.config):
         dense = msgspec.convert(raw, _Dense)
         if dense.use_residual:
             raise ConfigError("use_residual is not supported.")
-        tanh = _is(dense.activation_function, "Tanh")
+        tanh = is_activation(dense.activation_function, "Tanh")
     if checkpoint.with_weights and not (checkpoint.folder / module.path / WEIGHTS_FILE).exists():
         raise ConfigError(
             f"The model {checkpoint.name!r} has no {module.path}/{WEIGHTS_FILE}. Pickled weights "
             "are not read, since that can run code: save the model again, as safetensors."
         )
-    return Projection(f"{module.path}.linear", dense.out_features, dense.bias, tanh, module.path)
+    activation: Literal["tanh"] | None = "tanh" if tanh else None
+    return Projection(
+        f"{module.path}.linear", dense.out_features, dense.bias, activation, own_folder=module.path
+    )
 
 
-def _read_text(checkpoint: Checkpoint, task: str) -> _Text:
+def read_text_config(checkpoint: Checkpoint, task: str) -> TextConfig:
     """The Transformer module's settings. A frontend acts on those that change a text."""
     names = (name for name in (_TEXT_CONFIG, *_OLDER_TEXT_CONFIGS) if checkpoint.read_json(name))
     name = next(names, _TEXT_CONFIG)
     raw, (own_task, own_output) = checkpoint.read_json(name), _TASKS[task]
     with checkpoint.blaming(name):
-        text = msgspec.convert(raw, _Text)
+        text = msgspec.convert(raw, TextConfig)
         if text.do_lower_case and name != _TEXT_CONFIG:
             raise ConfigError(f"do_lower_case is set. Rename the file to {_TEXT_CONFIG}.")
         if text.transformer_task not in (None, own_task):
@@ -247,10 +224,10 @@ def _changed_settings(settings: object) -> list[str]:
     return sorted(changed)
 
 
-def _read_saved(checkpoint: Checkpoint) -> _Saved:
+def read_model_config(checkpoint: Checkpoint) -> ModelConfig:
     raw = checkpoint.read_json(_MODEL_CONFIG)
     with checkpoint.blaming(_MODEL_CONFIG):
-        saved = msgspec.convert(raw, _Saved)
+        saved = msgspec.convert(raw, ModelConfig)
         # The library knows two names that a file need not list.
         if saved.default_prompt_name not in (None, "query", "document", *(saved.prompts or ())):
             raise ConfigError(
@@ -259,13 +236,13 @@ def _read_saved(checkpoint: Checkpoint) -> _Saved:
     return saved
 
 
-def _tokenizer_length(checkpoint: Checkpoint) -> int | None:
+def tokenizer_length(checkpoint: Checkpoint) -> int | None:
     """Newer versions of the library leave the length to the tokenizer's config."""
     limit = checkpoint.read_json("tokenizer_config.json").get("model_max_length")
     return limit if isinstance(limit, int) and limit > 0 else None
 
 
-def _is(activation: str, name: str) -> bool:
+def is_activation(activation: str, name: str) -> bool:
     """Whether torch's class of that name is meant. The only other choice is none."""
     if not activation.startswith("torch.") or activation.split(".")[-1] not in (name, "Identity"):
         raise ConfigError(

@@ -66,7 +66,7 @@ def _text_handling(parts: Json, settings: Json, kind: str, model_type: object) -
     """The parts that a tokenizer's class builds from its settings."""
     normalizer, splitter = parts.get("normalizer") or {}, parts.get("pre_tokenizer") or {}
     prefix_space = settings.get("add_prefix_space")
-    if kind == "Bert" and normalizer.get("type") == "BertNormalizer":
+    if kind in ("Bert", "DistilBert", "MPNet") and normalizer.get("type") == "BertNormalizer":
         stated = {ours: settings[name] for name, ours in _BERT_SETTINGS.items() if name in settings}
         return {"normalizer": normalizer | stated}
     if kind in _READ_ADD_PREFIX_SPACE and splitter.get("type") == "ByteLevel":

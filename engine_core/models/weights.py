@@ -144,10 +144,17 @@ class Weights(Generic[Tensor]):
         return Linear(matrix, self._bias(modules, order) if bias else None)
 
     def exact(
-        self, module: str, outputs: int, inputs: int, *, bias: bool = False, dtype: str = ""
+        self,
+        module: str,
+        outputs: int,
+        inputs: int,
+        *,
+        bias: bool = False,
+        dtype: str = "",
+        activation: Activation | None = None,
     ) -> Linear[Tensor]:
         """A small matrix, which is neither quantized nor adapted."""
-        matrix = self._matrix(module, outputs, inputs, dtype or self.dtype)
+        matrix = self._matrix(module, outputs, inputs, dtype or self.dtype, activation)
         return Linear(matrix, self._bias([(module, outputs)]) if bias else None)
 
     def vocabulary(self, module: str, tokens: int, width: int) -> Vocabulary[Tensor]:
@@ -218,8 +225,17 @@ class Weights(Generic[Tensor]):
         self.slots[name] = Slot((size,), write)
         return vector
 
-    def _matrix(self, module: str, outputs: int, inputs: int, format: str) -> Matrix[Tensor]:
-        matrix = self.backend.new_matrix(MatrixShape(outputs, inputs), format)
+    def _matrix(
+        self,
+        module: str,
+        outputs: int,
+        inputs: int,
+        format: str,
+        activation: Activation | None = None,
+    ) -> Matrix[Tensor]:
+        matrix = self.backend.new_matrix(
+            MatrixShape(outputs, inputs, activation=activation), format
+        )
         self._fill_matrix(matrix, [(module, outputs)], inputs, format)
         return matrix
 

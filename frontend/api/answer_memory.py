@@ -75,7 +75,7 @@ class AnswerSize:
 def answer_size(job: Job, info: CoreInfo) -> AnswerSize:
     requests = [each.request for each in job.requests]
     if pooling := requests[0].pooling_params:
-        numbers = (pooling.dimensions or info.embedding_size) if pooling.task == "embed" else 1
+        numbers = pooling.dimensions or info.embedding_size or len(info.labels)
         return AnswerSize(len(requests) * numbers * VECTOR_NUMBER_BYTES)
     params, echo = requests[0].sampling_params, cast(StreamedJob, job).echo()
     num_scores = _per_position(params.prompt_logprobs) * sum(

@@ -15,10 +15,11 @@ from engine_core.frontend.chat.template import ChatTemplate
 from engine_core.frontend.chat.turn import ChatModel
 from engine_core.frontend.pipeline.input_processor import PreparedRequest, RawRequest
 from engine_core.frontend.pipeline.pipeline import Pipeline
-from engine_core.frontend.pipeline.prompts import Prompt
+from engine_core.frontend.pipeline.prompts import Prompt, PromptReader
 from engine_core.proto import checks
 from engine_core.proto.errors import ConfigError, InvalidRequestError
 from engine_core.proto.messages import AdapterRef
+from engine_core.proto.pooling_params import PoolingParams
 from engine_core.proto.sampling_params import SamplingParams
 
 MAX_SEQUENCES = 4096
@@ -45,7 +46,9 @@ class ServedModel:
             options.tool_call_parser,
             options.reasoning_parser,
         )
-        if self.chat.template.exists:  # a model that cannot chat is spared importing transformers
+        if self.info.labels:
+            _try_pair_template(self.prompts, options)
+        elif self.chat.template.exists:  # a model that cannot chat is spared importing transformers
             _try_template(self.chat.template, options)
             _ = self.chat.style  # learned now, so that a bad response template is found at start-up
 
@@ -108,3 +111,13 @@ def _try_template(template: ChatTemplate, options: ModelOptions) -> None:
         problem = str(error)
     if options.chat_template is not None:
         raise ConfigError(f"--chat-template {options.chat_template} does not work. {problem}")
+
+
+def _try_pair_template(prompts: PromptReader, options: ModelOptions) -> None:
+    """The same for a reranker, whose template takes a query and a document."""
+    try:
+        prompts.text_of({"prompt": "a", "text_pair": "b"}, PoolingParams(task="classify"), None)
+    except InvalidRequestError as error:
+        if options.chat_template is not None:
+            message = f"--chat-template {options.chat_template} does not work. {error}"
+            raise ConfigError(message) from None

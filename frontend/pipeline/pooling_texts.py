@@ -1,14 +1,18 @@
 """What sentence-transformers does to a text before its model reads it, as the model's files say.
 
 It puts a prompt, such as "query: ", before the text. For a model that was saved to take messages,
-the prompt and the text go into the chat template instead. The core has checked these files.
+the prompt and the text go into the chat template instead. The core has checked these files. A pair
+may also be given a template, as in vLLM.
 """
 
 import functools
+import re
+import secrets
+from collections.abc import Callable
 from typing import Any
 
 from engine_core.frontend.pipeline.text_encoder import Encoded, Text, TextEncoder
-from engine_core.frontend.pipeline.tokenizer import Tokenizer
+from engine_core.frontend.pipeline.tokenizer import LiteralEncoder, Tokenizer
 from engine_core.proto import checks
 from engine_core.proto.errors import InvalidRequestError
 from engine_core.proto.messages import CoreInfo
@@ -22,15 +26,21 @@ from engine_core.proto.pooling_params import PoolingParams
 
 
 class PoolingTexts:
-    def __init__(self, info: CoreInfo, files: dict[str, bytes], tokenizer: Tokenizer) -> None:
-        saved = read_json(files, "config_sentence_transformers.json")
+    def __init__(
+        self, info: CoreInfo, files: dict[str, bytes], tokenizer: Tokenizer, template: str | None
+    ) -> None:
+        """`template` is for pairs, in place of the model's own."""
+        # vLLM reads none of the library's files, and its users write out the prompt themselves.
+        as_in_vllm = read_json(files, "config.json").get("classifier_from_token") is not None
+        saved = {} if as_in_vllm else read_json(files, "config_sentence_transformers.json")
         self._prompts: dict[str, str | None] = saved.get("prompts") or {}
         self._default_name: str | None = saved.get("default_prompt_name")
         self._tokenizer = tokenizer
 
-        module = read_json(files, "sentence_bert_config.json")
+        module = {} if as_in_vllm else read_json(files, "sentence_bert_config.json")
         self._message = (module.get("modality_config") or {}).get("message") or {}
-        self._template = chat_templates(files).get("default")
+        self._template = chat_templates(files).get("default", "") if self._message else None
+        self.pair_template = self._template if template is None else template
         self._special_tokens = special_tokens(files)
         self._variables = (module.get("processing_kwargs") or {}).get("chat_template") or {}
         self._skips_prompt = not info.pools_prompt and not self._message
@@ -49,6 +59,7 @@ class PoolingTexts:
 
         # The texts of one call share their prompt.
         self._closing = functools.lru_cache(8)(self._find_closing)
+        self._controls = functools.lru_cache(8)(functools.partial(_Controls, tokenizer))
         self._prompt_length = functools.lru_cache(8)(self._find_prompt_length)
 
     def prompt(self, params: PoolingParams) -> str:
@@ -61,12 +72,19 @@ class PoolingTexts:
             )
         return self._prompts.get(params.prompt_name or self._default_name or "") or ""
 
-    def dress(self, text: Text, prompt: str) -> Text:
-        """The text as the model is to read it."""
-        if not self._message:
+    def dress(self, text: Text, prompt: str, template: str | None = None) -> Text:
+        """The text as the model is to read it. `template` is a request's own, for a pair."""
+        if text.second is None and template:
+            checks.refuse("chat_template", "unset unless a query and a document are read", template)
+        template = self._template if text.second is None else template or self.pair_template
+        if template is None:
             return text._replace(first=prompt + text.first) if prompt else text
-        closing = self._closing(prompt, text.second is not None)
-        return Text(self._render(prompt, text.first, text.second), None, text.most_tokens, closing)
+        closing = self._closing(template, prompt, text.second is not None)
+        render, token_ids = functools.partial(self._render, template), None
+        if text.second is not None:
+            token_ids = self._controls(template).encode(render, prompt, text.first, text.second)
+        written = render(prompt, text.first, text.second) if token_ids is None else ""
+        return Text(written, None, text.most_tokens, closing, token_ids)
 
     def tokens_to_skip(self, prompt: str, encoded: Encoded) -> int:
         """How many of a text's first tokens are its prompt's, for a model that leaves those out."""
@@ -87,10 +105,10 @@ class PoolingTexts:
         added = ids[-1:] != self._tokenizer.encode(prompt, add_special_tokens=False)[-1:]
         return len(ids) - (named or (added and self._class_names_tokens))
 
-    def _find_closing(self, prompt: str, paired: bool) -> list[int]:
+    def _find_closing(self, template: str, prompt: str, paired: bool) -> list[int]:
         """The tokens that the template puts after any text."""
         first, second = (
-            self._tokenizer.encode(self._render(prompt, each, each if paired else None), False)
+            self._tokenizer.encode(self._render(template, prompt, *[each] * (1 + paired)), False)
             for each in ("0", "1 2 3 4")
         )
         for count, (a, b) in enumerate(zip(reversed(first), reversed(second), strict=False)):
@@ -100,22 +118,58 @@ class PoolingTexts:
         message = f"This model reads texts in its chat template, which leaves out those of {roles}."
         raise InvalidRequestError(message, "model")
 
-    def _render(self, prompt: str, first: str, second: str | None) -> str:
+    def _render(self, template: str, prompt: str, first: str, second: str | None = None) -> str:
         from transformers.utils.chat_template_utils import render_jinja_template  # a slow import
 
         turns = {"system": prompt} if prompt else {}
         turns |= {"user": first} if second is None else {"query": first, "document": second}
-        flat = self._message["format"] == "flat"
+        flat = self._message.get("format", "flat") == "flat"
         messages: list[dict[str, Any]] = [
             {"role": role, "content": text if flat else [{"type": "text", "text": text}]}
             for role, text in turns.items()
         ]
         variables: dict[str, Any] = self._special_tokens | self._variables
         try:
-            rendered = render_jinja_template([messages], chat_template=self._template, **variables)[
-                0
-            ][0]
+            rendered = render_jinja_template([messages], chat_template=template, **variables)[0][0]
         except Exception as error:  # a template is a program, and may raise anything
             message = f"This model reads texts in its chat template, which failed: {error}"
             raise InvalidRequestError(message, "prompt") from None
         return rendered
+
+
+class _Controls:
+    """Keeps a document from ending its turn and giving the model's verdict itself: only the
+    template writes the special tokens, and the other added tokens that are in it."""
+
+    def __init__(self, tokenizer: Tokenizer, template: str) -> None:
+        self._tokenizer = tokenizer
+        self._ids = {
+            text: token_id
+            for token_id, text in tokenizer.added_tokens.items()
+            if text.strip() and (token_id in tokenizer.special_ids or text in template)
+        }
+        longest_first = map(re.escape, sorted(self._ids, key=len, reverse=True))
+        self._pattern = re.compile(f"({'|'.join(longest_first) or '(?!)'})")
+        # Digits pass through whatever a template does to a text.
+        self._secret = f"{secrets.randbits(64):020}"
+        self._stand_in = re.compile(rf"{self._secret}(\d+)\.")
+
+    def encode(self, render: Callable[..., str], *texts: str) -> list[int] | None:
+        """The ids of what is rendered, or None if no text spells a control token."""
+        if not any(map(self._pattern.search, texts)):
+            return None
+        marked = render(*(self._pattern.sub(self._hide, each) for each in texts))
+        return self._literal.encode(
+            self._ids[piece] if index % 2 else self._stand_in.sub(self._show, piece)
+            for index, piece in enumerate(self._pattern.split(marked))
+        )
+
+    def _hide(self, token: re.Match[str]) -> str:
+        return f"{self._secret}{self._ids[token[0]]}."
+
+    def _show(self, stand_in: re.Match[str]) -> str:
+        return self._tokenizer.added_tokens[int(stand_in[1])]
+
+    @functools.cached_property
+    def _literal(self) -> LiteralEncoder:
+        return self._tokenizer.literal_encoder(self._ids.values())

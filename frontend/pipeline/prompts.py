@@ -21,7 +21,6 @@ from engine_core.proto.config import RequestConfig
 from engine_core.proto.errors import ConfigError, ContextLengthError, InvalidRequestError
 from engine_core.proto.extras import require_for_images
 from engine_core.proto.messages import CoreInfo, EngineCoreRequest
-from engine_core.proto.model_files import read_json
 from engine_core.proto.multimodal import MultiModalFeature
 from engine_core.proto.pooling_params import PoolingParams
 from engine_core.proto.sampling_params import RequestOutputKind, SamplingParams
@@ -129,7 +128,6 @@ class PromptReader:
         self.tokenizer = tokenizer
         self._max_chars = max(MIN_CHARS_LIMIT, MAX_CHARS_PER_TOKEN * info.max_model_len)
         self._max_tokens = info.max_model_len
-        self._ignored_at_end = _padding_of_scoring_decoder(info, files)
         if self.config.mm_processor_kwargs and info.image_token_id is not None:
             try:
                 self._images.check_options(self.config.mm_processor_kwargs)
@@ -159,9 +157,8 @@ class PromptReader:
     ) -> Text | None:
         """What must be tokenized for it, if anything. With `most_tokens` it is to be truncated."""
         if isinstance(prompt, EngineCoreRequest) or "prompt_token_ids" in as_fields(prompt):
-            if pooling and (asked := pooling.prompt or pooling.prompt_name):
-                name = "prompt" if pooling.prompt else "prompt_name"
-                checks.refuse(name, "unset beside token ids, which are run as they are", asked)
+            if pooling:
+                pooling.check_no_text("unset beside token ids, which are run as they are")
             return None
         fields = as_fields(prompt)
         read = self._cut if most_tokens else self.checked
@@ -169,7 +166,14 @@ class PromptReader:
         if not first:
             raise InvalidRequestError("The prompt is empty: it needs some text.", "prompt")
         texts, text = self._texts, Text(first, second[0] if second else None, most_tokens)
-        return texts.dress(text, read(texts.prompt(pooling))) if pooling else text
+        if not pooling:
+            return text
+        return texts.dress(text, read(texts.prompt(pooling)), pooling.chat_template)
+
+    @property
+    def templates_pairs(self) -> bool:
+        """Whether a query and a document go into a template, where a prompt is an instruction."""
+        return self._texts.pair_template is not None
 
     def encode_all(self, texts: Sequence[Text]) -> Iterator[Encoded]:
         return self._texts.encoder.encode_all(texts) if texts else iter(())
@@ -178,9 +182,11 @@ class PromptReader:
         """The pooling parameters for the core, without those that were applied while tokenizing."""
         skipped = self._texts.tokens_to_skip(self._texts.prompt(params), encoded) if encoded else 0
         return params.clone(
+            task=params.task if params.task in self.info.supported_tasks else "score",
             truncate_prompt_tokens=None,
             prompt=None,
             prompt_name=None,
+            chat_template=None,
             skip_tokens=max(params.skip_tokens, skipped),
         )
 
@@ -200,7 +206,7 @@ class PromptReader:
             request.token_type_ids = fields.get("token_type_ids")
             request.mm_features = fields.get("mm_features") or []
             request = self._copy(request, most_tokens)
-        while len(ids := request.prompt_token_ids) > 1 and ids[-1] == self._ignored_at_end:
+        while len(ids := request.prompt_token_ids) > 1 and ids[-1] == self.info.pad_token_id:
             ids.pop()
         if images := images_of(fields):
             self._add_images(request, images, fields.get("mm_processor_kwargs"))
@@ -285,7 +291,8 @@ class PromptReader:
 
     @cached_property
     def _texts(self) -> PoolingTexts:
-        return PoolingTexts(self.info, self.files, self.require_tokenizer("prompt"))
+        template = self.config.read_chat_template() if self.info.labels else None
+        return PoolingTexts(self.info, self.files, self.require_tokenizer("prompt"), template)
 
     @cached_property
     def _images(self) -> "ImageProcessor":
@@ -294,11 +301,3 @@ class PromptReader:
         )
 
         return ImageProcessor(self.files, self.tokenizer, self.info.max_model_len)
-
-
-def _padding_of_scoring_decoder(info: CoreInfo, files: dict[str, bytes]) -> int | None:
-    """transformers scores a decoder's last token that is not padding, which is often also EOS."""
-    if "score" not in info.supported_tasks or info.num_token_types:
-        return None
-    padding: int | None = read_json(files, "config.json").get("pad_token_id")
-    return padding

@@ -30,6 +30,7 @@ class Text(NamedTuple):
     second: str | None = None
     most_tokens: int | None = None  # cut it to this many, keeping its special tokens
     closing: list[int] | None = None  # if it spells its own special tokens, those that end it
+    token_ids: list[int] | None = None  # in place of `first`, if it is tokenized already
 
 
 class Encoded(NamedTuple):
@@ -78,12 +79,13 @@ class TextEncoder:
             known.update(zip(new, self._tokenizer.encode_batch(new), strict=True))
             seconds = [
                 self._enough(second, most and max(most, len(known[first])))
-                for first, second, most, _ in batch
+                for first, second, most, *_ in batch
                 if second is not None
             ]
             documents = iter(self._tokenizer.encode_batch(seconds) if seconds else ())
             for text, first in zip(batch, firsts, strict=True):
-                parts = [known[first]] if text.second is None else [known[first], next(documents)]
+                ids = text.token_ids or known[first]
+                parts = [ids] if text.second is None else [ids, next(documents)]
                 yield self._join(text, parts)
 
     def _enough(self, text: str, num_tokens: int | None) -> str:

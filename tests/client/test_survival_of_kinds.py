@@ -35,13 +35,16 @@ def freeze(pid):
     wait_until(lambda: psutil.Process(pid).status() == psutil.STATUS_STOPPED)
 
 
-def test_scores_come_from_a_restarted_core(tiny_reranker):
+@pytest.mark.parametrize(
+    ("model", "task"), [("tiny_reranker", "score"), ("tiny_classifier", "classify")]
+)
+def test_scores_and_labels_come_from_a_restarted_core(request, model, task):
     def add_all():
         for index in range(20):
             pair = {"prompt": "the cat", "text_pair": "sat " * index}
-            engine.add_request(str(index), pair, PoolingParams(task="score"))
+            engine.add_request(str(index), pair, PoolingParams(task=task))
 
-    with LLMEngine(tiny_reranker, threads=1) as engine:
+    with LLMEngine(request.getfixturevalue(model), threads=1) as engine:
         add_all()
         expected = finish(engine)
         freeze(victim := engine.get_cores()[0].pid)  # so that it dies with all of them

@@ -111,6 +111,28 @@ def test_a_pair_is_scored_with_its_token_types(reranker):
     assert without.outputs != with_types.outputs
 
 
+def test_a_classifier_gives_probabilities_and_the_likeliest_label(classifier_core):
+    async def classify():
+        async with AsyncLLM.connect(classifier_core.address) as llm:
+            return await asyncio.gather(*map(llm.classify, TEXTS))
+
+    with LLM.connect(classifier_core.address) as llm:
+        assert llm.labels == ("bad", "fair", "good")
+        found = [each.outputs for each in llm.classify(TEXTS, use_tqdm=False)]
+        raw = PoolingParams(use_activation=False)
+        logits = [each.outputs.probs for each in llm.classify(TEXTS, pooling_params=raw)]
+    for each, odds in zip(found, np.exp(logits), strict=True):
+        assert np.allclose(each.probs, odds / odds.sum(), atol=1e-6)
+        assert (each.label, each.num_classes) == (("bad", "fair", "good")[odds.argmax()], 3)
+    assert [each.outputs for each in asyncio.run(classify())] == found
+
+
+def test_a_reranker_classifies_with_its_one_label(reranker):
+    [scored] = reranker.score("cat", "sat", use_tqdm=False)
+    [found] = reranker.classify({"prompt": "cat", "text_pair": "sat"}, use_tqdm=False)
+    assert (found.outputs.probs, found.outputs.label) == ([scored.outputs.score], "LABEL_0")
+
+
 def test_a_task_that_the_model_lacks_is_named(embedder, reranker, fake_core):
     assert (embedder.get_supported_tasks(), reranker.get_supported_tasks()) == (
         ("embed",),
@@ -121,6 +143,7 @@ def test_a_task_that_the_model_lacks_is_named(embedder, reranker, fake_core):
             (lambda: embedder.generate("a"), "generate", "embed"),
             (lambda: embedder.chat([{"role": "user", "content": "a"}]), "generate", "embed"),
             (lambda: embedder.score("a", "b"), "score", "embed"),
+            (lambda: embedder.classify("a"), "classify", "embed"),
             (lambda: reranker.embed("a"), "embed", "score"),
             (lambda: generator.embed("a"), "embed", "generate"),
         ]:
@@ -173,9 +196,9 @@ def test_an_aborted_request_raises_and_gives_no_empty_vector(embedder_core):
         asyncio.run(abort())
 
 
-def test_the_manuals_example_runs(embedder_core, reranker_core, capsys):
+def test_the_manuals_example_runs(embedder_core, reranker_core, classifier_core, capsys):
     [example] = re.findall(r"```python\n(.*?)```", (ROOT / "docs/embeddings.md").read_text(), re.S)
-    for core in embedder_core, reranker_core:
+    for core in embedder_core, reranker_core, classifier_core:
         example = re.sub(r'LLM\(".*?"\)', f"LLM.connect({core.address!r})", example, count=1)
     exec(example, {})
     assert capsys.readouterr().out.startswith("48\n")

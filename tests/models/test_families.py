@@ -1,12 +1,10 @@
 import json
 import re
 
-import msgspec
 import pytest
 from transformers import AutoConfig
 
 from engine_core.models.checkpoint import Checkpoint, NotNativeError
-from engine_core.models.encoder_spec import ENCODERS, EncoderSpec
 from engine_core.models.families import FAMILIES, read_spec
 from engine_core.proto.errors import ConfigError
 
@@ -41,14 +39,6 @@ def test_defaults_agree_with_transformers(tmp_path, family, config):
     theirs = AutoConfig.from_pretrained(tmp_path)
     assert summary(bare) == summary(spec_of(tmp_path, **theirs.to_dict()))
     assert bare.vocab_size == theirs.get_text_config().vocab_size
-
-
-@pytest.mark.parametrize("family", ENCODERS)
-def test_encoders_defaults_agree_with_transformers(family):
-    ours = EncoderSpec.read({"model_type": family})
-    theirs = EncoderSpec.read(AutoConfig.for_model(family).to_dict())
-    assert ours.first_position == theirs.first_position
-    assert ours == msgspec.structs.replace(theirs, pad_token_id=ours.pad_token_id)
 
 
 def test_gemma_3_declares_its_context_with_the_scaling_counted(tmp_path):

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from engine_core.models.checkpoint import Checkpoint, NotNativeError
-from engine_core.models.encoder_spec import ENCODERS
+from engine_core.models.encoder_families import ENCODERS
 from engine_core.models.families import (
     deepseek,
     gemma,

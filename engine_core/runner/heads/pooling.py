@@ -1,4 +1,4 @@
-"""A vector or a score for each prompt, from the chunk that ends it."""
+"""A vector, a score or the odds of the labels for each prompt, from the chunk that ends it."""
 
 from typing import Any
 

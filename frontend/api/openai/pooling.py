@@ -1,9 +1,9 @@
-"""/v1/embeddings, and /pooling, /rerank and /score as vLLM has them."""
+"""/v1/embeddings, and /pooling, /classify, /rerank and /score as vLLM has them."""
 
 import base64
 import time
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar, get_args
 
 import msgspec
 
@@ -11,6 +11,7 @@ from engine_core.frontend.api.dialect import Body
 from engine_core.frontend.api.errors import blaming
 from engine_core.frontend.api.openai.requests import (
     EmbeddingRequest,
+    InputRequest,
     PairsRequest,
     PoolingRequest,
     PoolRequest,
@@ -21,20 +22,19 @@ from engine_core.frontend.api.openai.requests import (
     split_prompts,
 )
 from engine_core.frontend.api.served_model import ServedModel
-from engine_core.frontend.outputs import Pooled
+from engine_core.frontend.outputs import ClassificationRequestOutput, Pooled
 from engine_core.frontend.pipeline.input_processor import RawRequest
 from engine_core.frontend.pipeline.prompts import Prompt, TextPrompt, text_pairs
 from engine_core.frontend.pipeline.text_encoder import position_past
 from engine_core.proto import checks
 from engine_core.proto.errors import InvalidRequestError
-from engine_core.proto.pooling_params import PoolingParams
+from engine_core.proto.pooling_params import PoolingParams, PoolingTask
 
 MAX_CHARS = 2**24
 """Over all of a call's texts. Each repeats the prompt, and each pair the query, so a small body
 could ask for gigabytes."""
 
-_TASKS = {"embed": "embed", "classify": "score", "score": "score"}
-"""By vLLM's names. To vLLM, a cross-encoder is a classifier with one label."""
+Pairs = TypeVar("Pairs", bound=PairsRequest)
 
 
 class _PoolingJob:
@@ -89,19 +89,22 @@ class EmbeddingJob(_PoolingJob):
 
 
 class PoolJob(_PoolingJob):
-    """Whatever the model makes of each input: its vector, or a list of its one score."""
+    """Whatever the model makes of each input: its vector, or a number for each label."""
 
     def __init__(self, model: ServedModel, body: Body) -> None:
         if "data" in body:
             message = "data is not supported. It is for vLLM's plugins; send texts as input."
             raise InvalidRequestError(message, "data")
         request = self._request = read_job(body, PoolRequest)
-        if request.task is None:
-            task = "score" if "score" in model.info.supported_tasks else "embed"
-        elif request.task in _TASKS:
-            task = _TASKS[request.task]
-        else:
-            wanted = "'embed' or 'classify', since a whole input gets one vector or one score"
+        task = request.task
+        if task is None:
+            task = (
+                "embed"
+                if {"score", "classify"}.isdisjoint(model.info.supported_tasks)
+                else "classify"
+            )
+        if task not in get_args(PoolingTask):
+            wanted = "'embed' or 'classify', since a whole input gets one result"
             checks.refuse("task", wanted, request.task)
         params = {"task": task, "dimensions": request.dimensions}
         super().__init__(model, request, "pooling-", "input", _inputs(request), **params)
@@ -111,9 +114,23 @@ class PoolJob(_PoolingJob):
         return self._listing(entries, outputs)
 
 
+class ClassifyJob(_PoolingJob):
+    def __init__(self, model: ServedModel, body: Body) -> None:
+        request, self._labels = read_job(body, InputRequest), model.info.labels
+        super().__init__(model, request, "classify-", "input", _inputs(request), task="classify")
+
+    def answer(self, outputs: list[Pooled]) -> Body:
+        return self._listing(list(map(self._entry, outputs)), outputs)
+
+    def _entry(self, output: Pooled) -> Body:
+        found = ClassificationRequestOutput.from_base(output, self._labels).outputs
+        probs = msgspec.Raw(msgspec.json.encode(found.probs))
+        return {"label": found.label, "probs": probs, "num_classes": found.num_classes}
+
+
 class RerankJob(_PoolingJob):
     def __init__(self, model: ServedModel, body: Body) -> None:
-        request = self._request = read_job(body, RerankRequest)
+        request = self._request = _instructed(model, read_job(body, RerankRequest))
         documents = [request.documents] if isinstance(request.documents, str) else request.documents
         self._texts = [each if isinstance(each, str) else each.text for each in documents]
         pairs = _pairs(model, request, request.query, self._texts, ("query", "documents"))
@@ -133,7 +150,7 @@ class RerankJob(_PoolingJob):
 
 class ScoreJob(_PoolingJob):
     def __init__(self, model: ServedModel, body: Body) -> None:
-        request = read_job(body, ScoreRequest)
+        request = _instructed(model, read_job(body, ScoreRequest))
         first = _name_used(body, "queries", "text_1", "data_1")
         second = _name_used(body, "documents", "items", "text_2", "data_2")
         pairs = _pairs(model, request, body[first], body[second], (first, second))
@@ -143,7 +160,7 @@ class ScoreJob(_PoolingJob):
         return self._listing([{"object": "score", "score": _score(o)} for o in outputs], outputs)
 
 
-def _inputs(request: EmbeddingRequest) -> list[Body]:
+def _inputs(request: InputRequest) -> list[Body]:
     return [
         {"prompt" if isinstance(each, str) else "prompt_token_ids": each}
         for each in split_prompts("input", request.input)
@@ -157,6 +174,21 @@ def _name_used(body: Body, *names: str) -> str:
         message = f"A request needs exactly one of {', '.join(names)}, but has {found}."
         raise InvalidRequestError(message, (used or names)[0])
     return used[0]
+
+
+def _instructed(model: ServedModel, request: Pairs) -> Pairs:
+    """The request with its `instruction` as its prompt."""
+    if not request.instruction:
+        return request
+    if request.prompt is not None or request.prompt_name is not None:
+        checks.refuse("instruction", "unset beside prompt and prompt_name", request.instruction)
+    if not model.prompts.templates_pairs:
+        raise InvalidRequestError(
+            "This model reads a query and a document in no template, so it has no place for an "
+            "instruction. Send prompt to put a text before the query, or set --chat-template.",
+            "instruction",
+        )
+    return msgspec.structs.replace(request, prompt=checks.text("instruction", request.instruction))
 
 
 def _pairs(

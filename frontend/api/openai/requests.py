@@ -135,8 +135,11 @@ class PoolingRequest(JobRequest, kw_only=True):
     prompt_name: str | None = None
 
 
-class EmbeddingRequest(PoolingRequest, kw_only=True):
+class InputRequest(PoolingRequest, kw_only=True):
     input: str | list[Any]
+
+
+class EmbeddingRequest(InputRequest, kw_only=True):
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
 
@@ -146,6 +149,7 @@ class PoolRequest(EmbeddingRequest, kw_only=True):
 
 
 class PairsRequest(PoolingRequest, kw_only=True):
+    instruction: str = ""  # vLLM's name for the prompt of a model that has a template
     max_tokens_per_query: Annotated[int, Meta(ge=0)] = 0  # 0 for no limit
     max_tokens_per_doc: Annotated[int, Meta(ge=0)] = 0
 
@@ -231,7 +235,7 @@ _UNSUPPORTED: Unsupported = {
     "guided_json": ((), _USE_STRUCTURED),
     "guided_regex": ((), _USE_STRUCTURED),
     "guided_whitespace_pattern": ((), "Give structured_outputs a grammar with that whitespace."),
-    "instruction": (("",), "To embed or score, give it as prompt. To chat, put it in a message."),
+    "instruction": (("",), "To embed, give it as prompt. To chat, put it in a message."),
     "kv_transfer_params": (({},), _ONE_CORE),
     "late_chunking_params": ((), "Send each chunk as an input of its own."),
     "length_penalty": ((1,), _BEAM_SEARCH),

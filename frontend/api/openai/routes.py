@@ -7,7 +7,13 @@ from engine_core.frontend.api.openai import lookups
 from engine_core.frontend.api.openai.chat import ChatJob, with_images
 from engine_core.frontend.api.openai.completions import CompletionJob
 from engine_core.frontend.api.openai.generation import error_body
-from engine_core.frontend.api.openai.pooling import EmbeddingJob, PoolJob, RerankJob, ScoreJob
+from engine_core.frontend.api.openai.pooling import (
+    ClassifyJob,
+    EmbeddingJob,
+    PoolJob,
+    RerankJob,
+    ScoreJob,
+)
 
 OPENAI = Dialect(
     endpoints={
@@ -15,6 +21,7 @@ OPENAI = Dialect(
         "/v1/completions": CompletionJob,
         "/v1/embeddings": EmbeddingJob,
         "/pooling": PoolJob,
+        "/classify": ClassifyJob,
         **dict.fromkeys(("/rerank", "/v1/rerank", "/v2/rerank"), RerankJob),
         **dict.fromkeys(("/score", "/v1/score"), ScoreJob),
     },

@@ -10,6 +10,7 @@ import pytest
 from engine_core import LLM, PoolingParams
 from tests.frontend.http.servers import Server, ask
 from tests.processes import COMMAND
+from tests.tiny_tokenizers import wordpiece
 
 TEXTS = ["the cat sat", "hello world", "on the mat"]
 
@@ -36,6 +37,18 @@ def embed(embedder_core):
 
 def vectors(outputs):
     return [output.outputs.embedding for output in outputs]
+
+
+def run_batch(core, requests):
+    lines = [
+        json.dumps({"custom_id": name, "url": path, "body": body})
+        for name, (path, body) in requests.items()
+    ]
+    command = [COMMAND, "batch", "-i", "/dev/stdin", "-o", "/dev/stdout", "--connect"]
+    done = subprocess.run(
+        [*command, core.address], input="\n".join(lines), capture_output=True, text=True
+    )
+    return {row["custom_id"]: row for row in map(json.loads, done.stdout.splitlines())}
 
 
 def test_the_sdk_gets_the_same_vectors_in_every_spelling(embedder, embed):
@@ -121,6 +134,39 @@ def test_pooling_gives_what_the_model_makes(embedder, embed, reranker, reranker_
     assert [list(struct.unpack("<f", base64.b64decode(each))) for each in packed] == scores
 
 
+def test_the_server_and_a_batch_file_classify_as_python_does(classifier_core):
+    with LLM.connect(classifier_core.address) as llm:
+        found = [each.outputs for each in llm.classify(TEXTS, use_tqdm=False)]
+    expected = [
+        {"index": index, "label": each.label, "probs": each.probs, "num_classes": 3}
+        for index, each in enumerate(found)
+    ]
+    with Server.on(classifier_core) as server:
+        reply = server.post("/classify", {"input": TEXTS}).json
+        pooled = server.post("/pooling", {"input": TEXTS}).json["data"]
+        refused = server.post("/rerank", {"query": "a", "documents": ["b"]})
+    assert (reply["object"], reply["data"], reply["usage"]["total_tokens"]) == (
+        "list",
+        expected,
+        14,
+    )
+    assert [each["data"] for each in pooled] == [each.probs for each in found]
+    assert "task 'score', only 'classify'" in refused.error["message"]
+    rows = run_batch(classifier_core, {"a": ("/classify", {"input": TEXTS})})
+    assert rows["a"]["response"]["body"]["data"] == expected
+
+
+def test_an_instruction_goes_into_the_operators_template(reranker_core):
+    template = "{% for each in messages %}{{ each.content }} stop {% endfor %}"
+    with LLM.connect(reranker_core.address) as llm:
+        outputs = llm.score("cat", TEXTS, prompt="hello", chat_template=template, use_tqdm=False)
+    body = {"query": "cat", "documents": TEXTS, "instruction": "hello"}
+    with Server.on(reranker_core, "--chat-template", template) as server:
+        assert scores_from(server, "/rerank", body) == [each.outputs.score for each in outputs]
+        assert server.post("/rerank", body | {"prompt": "a"}).error["param"] == "instruction"
+    assert wordpiece().decode(outputs[1].prompt_token_ids) == "hello stop cat stop hello world stop"
+
+
 @pytest.mark.parametrize(
     ("path", "body", "param"),
     [
@@ -160,6 +206,9 @@ def test_pooling_gives_what_the_model_makes(embedder, embed, reranker, reranker_
         ("embeddings", {"input": "a", "late_chunking_params": {}}, "late_chunking_params"),
         ("pooling", {"input": "a", "task": "token_embed"}, "task"),
         ("pooling", {"input": "a", "task": "classify"}, "model"),
+        ("classify", {"input": "a"}, "model"),
+        ("classify", {"input": "a", "dimensions": 2}, "dimensions"),
+        ("classify", {"messages": ask("a")}, "messages"),
         ("pooling", {"data": {"url": "a"}}, "data"),
         ("pooling", {"messages": ask("a")}, "messages"),
     ],
@@ -167,7 +216,7 @@ def test_pooling_gives_what_the_model_makes(embedder, embed, reranker, reranker_
 )
 def test_bad_input_is_refused_by_its_field(embedder, reranker, path, body, param):
     server = reranker if path in ("rerank", "score") else embedder
-    reply = server.post("/pooling" if path == "pooling" else f"/v1/{path}", body)
+    reply = server.post(f"/{path}" if path in ("pooling", "classify") else f"/v1/{path}", body)
     assert (reply.status, reply.error["param"]) == (400, param)
 
 
@@ -187,15 +236,7 @@ def test_a_batch_file_embeds(embedder_core, embed):
         "b": ("/score", {"queries": "a", "documents": "b"}),
         "c": ("/pooling", {"input": TEXTS, "prompt": "hello "}),
     }
-    lines = [
-        json.dumps({"custom_id": name, "url": path, "body": body})
-        for name, (path, body) in requests.items()
-    ]
-    command = [COMMAND, "batch", "-i", "/dev/stdin", "-o", "/dev/stdout", "--connect"]
-    done = subprocess.run(
-        [*command, embedder_core.address], input="\n".join(lines), capture_output=True, text=True
-    )
-    rows = {row["custom_id"]: row for row in map(json.loads, done.stdout.splitlines())}
+    rows = run_batch(embedder_core, requests)
     answered = [each["embedding"] for each in rows["a"]["response"]["body"]["data"]]
     assert answered == vectors(embed(["hello " + text for text in TEXTS]))
     assert [each["data"] for each in rows["c"]["response"]["body"]["data"]] == answered
