@@ -216,8 +216,10 @@ inline auto bind_score(Arrays& arrays, PyObject* args) {
   for (int row = 0; row < logits.rows; ++row) {
     require(uint32_t(token_ids[row]) < uint32_t(logits.width), "a token id is out of range");
   }
+  const Rows likeliest = arrays.table<float>(top_logprobs);  // which may have no columns
+  require(likeliest.rows == top.rows && likeliest.width == top.width,
+          "an array has the wrong shape");
   const Scores scores{arrays.vector<float>(logprobs, top.rows),
-                      arrays.vector<int32_t>(ranks, top.rows), top,
-                      arrays.rows(top_logprobs, top.rows, top.width)};
+                      arrays.vector<int32_t>(ranks, top.rows), top, likeliest};
   return [=](Pool& pool, const CheckedBatch&) { score(pool, logits, token_ids, scores); };
 }

@@ -23,7 +23,7 @@ struct Table {
 };
 using Rows = Table<float>;
 
-// See Clamp in interface.py. A limit of 0 stands for none.
+// See Clamp in the backend interface. A limit of 0 stands for none.
 struct Clamp {
   float limit, alpha;
 };
@@ -48,8 +48,8 @@ struct Panels {
   const std::byte* operator[](int index) const { return data + index * panel_bytes(); }
 };
 
-// See LowRank in interface.py. A matrix's panels are numbered in the order of its outputs, and the
-// second half of a gated one starts a new panel.
+// See LowRank in the backend interface. A matrix's panels are numbered in the order of its outputs,
+// and the second half of a gated one starts a new panel.
 struct Update {
   int first_panel;
   Panels down, up;
@@ -57,7 +57,7 @@ struct Update {
 };
 using Adapter = std::vector<Update>;
 
-// See Experts and Routing in interface.py. The matrices of each list are alike.
+// See Experts and Routing in the backend interface. The matrices of each list are alike.
 struct Experts {
   std::vector<Matrix> gate_and_up, down;
   const float *up_bias, *down_bias;  // either may be null
@@ -71,7 +71,7 @@ struct Routing {
   const float *bias, *expert_scales;  // either may be null
 };
 
-// See `grouped_norm` in interface.py. The gate's data may be null.
+// See `grouped_norm` in the backend interface. The gate's data may be null.
 struct GroupedNorm {
   Rows gain, gate;
   float epsilon;
@@ -79,7 +79,7 @@ struct GroupedNorm {
   bool gate_first;
 };
 
-// See Rotation, HeadNorm and Attention in interface.py. Null and 0 stand for None.
+// See Rotation, HeadNorm and Attention in the backend interface. Null and 0 stand for None.
 struct Rotation {
   Rows table;
   const int32_t* axes;
@@ -137,7 +137,7 @@ struct StateCache {
   }
 };
 
-// See StateCache and Decay in interface.py.
+// See StateCache and Decay in the backend interface.
 constexpr int kMostTaps = 16;
 struct Convolution {
   Rows weights;
