@@ -20,7 +20,7 @@ from engine_core.frontend.api.fields import read_sampling
 from engine_core.frontend.api.generation import Usage, check_not_aborted, typed_event
 from engine_core.frontend.api.served_model import ServedModel
 from engine_core.frontend.chat.conversation import Chat
-from engine_core.frontend.outputs import CompletionOutput, ReplyPart, RequestOutput
+from engine_core.frontend.outputs import CompletionOutput, PartKind, ReplyPart, RequestOutput
 from engine_core.frontend.pipeline.prompts import TokensPrompt
 from engine_core.proto import checks, limits
 from engine_core.proto.errors import ContextLengthError, RequestFailedError
@@ -29,6 +29,10 @@ from engine_core.proto.validation import check_task
 
 TOO_LONG = "prompt is too long"
 """Claude Code shortens its conversation when an error starts like this."""
+
+MAX_BARE_PINGS = 20
+"""Claude Code takes pings as signs of life for five minutes only, and then wants a block's events.
+So after this many, the first block is opened before its content is known."""
 
 _ERROR_TYPES = {
     401: "authentication_error",
@@ -100,6 +104,8 @@ class MessageJob:
         self._head = {"id": label, "type": "message", "role": "assistant", "model": name}
         self._hides_thoughts = bool(request.thinking and request.thinking.display == "omitted")
         self._blocks = _BlockEvents(self._hides_thoughts)
+        self._first_kind: PartKind = "text" if chat.reasoning_effort == "none" else "reasoning"
+        self._num_pings = 0
         self._counted = Usage()
         self._started = self._has_calls = False
         self._latest: CompletionOutput | None = None
@@ -120,7 +126,11 @@ class MessageJob:
         return b"".join([self._start(), *map(self._blocks.add, parts)])
 
     def keep_alive(self) -> bytes:
-        return self._start() + typed_event({"type": "ping"})
+        events = self._start() + typed_event({"type": "ping"})
+        self._num_pings += 1
+        if self._num_pings > MAX_BARE_PINGS:
+            events += self._blocks.open_early(self._first_kind)
+        return events + self._blocks.empty_delta()
 
     def last_events(self, error: StatusError | None) -> bytes:
         if error:
@@ -229,26 +239,30 @@ def _call_input(part: ReplyPart, is_cut: bool) -> msgspec.Raw:
 class _BlockEvents:
     """The events that start, fill and stop one content block for each of a reply's parts."""
 
+    _EARLY = -1  # the index of a part that has not come yet
+
     def __init__(self, hides_thoughts: bool) -> None:
         self._hides_thoughts = hides_thoughts
-        self._open: ReplyPart | None = None  # the first piece of the open block's part
+        self._open: ReplyPart | None = None  # the latest piece of the open block's part
         self._index = -1
         self._hidden: list[str] = []
 
     def add(self, part: ReplyPart) -> bytes:
-        events = b""
-        if self._open is None or self._open.index != part.index:
-            events = self.close()
-            self._open, self._index = part, self._index + 1
-            events += self._event("content_block_start", content_block=_empty_block(part))
-        if part.kind == "text":
-            return events + self._delta(type="text_delta", text=part.text)
-        if part.kind == "call":
-            return events + self._delta(type="input_json_delta", partial_json=part.text)
-        if not self._hides_thoughts:
-            return events + self._delta(type="thinking_delta", thinking=part.text)
-        self._hidden.append(part.text)
-        return events
+        last = self._open
+        continues = last and last.kind == part.kind and last.index in (part.index, self._EARLY)
+        events = b"" if continues else self._begin(part)
+        self._open = part
+        if part.kind == "reasoning" and self._hides_thoughts:
+            self._hidden.append(part.text)
+            return events
+        return events + self._piece(part.kind, part.text)
+
+    def open_early(self, kind: PartKind) -> bytes:
+        """Open a block, unless one is open. The first part fills it, if it is of that kind."""
+        return b"" if self._open else self._begin(ReplyPart(self._EARLY, kind, ""))
+
+    def empty_delta(self) -> bytes:
+        return self._piece(self._open.kind, "") if self._open else b""
 
     def close(self) -> bytes:
         if self._open is None:
@@ -258,6 +272,18 @@ class _BlockEvents:
             events = self._delta(type="signature_delta", signature=signature("".join(self._hidden)))
         self._open, self._hidden = None, []
         return events + self._event("content_block_stop")
+
+    def _begin(self, part: ReplyPart) -> bytes:
+        events = self.close()
+        self._open, self._index = part, self._index + 1
+        return events + self._event("content_block_start", content_block=_empty_block(part))
+
+    def _piece(self, kind: PartKind, text: str) -> bytes:
+        if kind == "call":
+            return self._delta(type="input_json_delta", partial_json=text)
+        if kind == "reasoning":
+            return self._delta(type="thinking_delta", thinking=text)
+        return self._delta(type="text_delta", text=text)
 
     def _delta(self, **delta: str) -> bytes:
         return self._event("content_block_delta", delta=delta)

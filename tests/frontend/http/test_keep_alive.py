@@ -126,3 +126,24 @@ def test_a_waiting_message_starts_with_its_real_length_and_then_gets_pings(eager
     length = eager.post("/v1/messages/count_tokens", body).json["input_tokens"]
     assert (start["message"]["usage"]["input_tokens"], ping) == (length, {"type": "ping"})
     assert b"message_start" not in rest and rest.endswith(b'{"type":"message_stop"}\n\n')
+
+
+@pytest.mark.parametrize(
+    ("fields", "blocks"),
+    [
+        ({}, [("text", "hello")]),
+        ({"thinking": {"type": "adaptive"}}, [("thinking", ""), ("text", "hello")]),
+    ],
+)
+def test_a_message_that_waits_for_long_gets_events_of_a_block_too(eager, fields, blocks):
+    body = {"model": "fake", "messages": ask(say("hello")), "max_tokens": 9, **fields}
+    assert eager.post("/pause?mode=keep", b"").status == 200
+    try:
+        with eager.anthropic.messages.stream(**body) as stream:
+            early = [next(stream).type for _ in range(3)]
+            eager.post("/resume", b"")
+            message = stream.get_final_message()
+    finally:
+        eager.post("/resume", b"")
+    assert early == ["message_start", "content_block_start", "content_block_delta"]
+    assert [(each.type, getattr(each, each.type)) for each in message.content] == blocks
