@@ -43,6 +43,8 @@ def backend():
         ("block_ids", [-1, 0], "block id"),
         ("block_starts", [-1], "too short"),
         ("adapter_slots", [0, 0], "wrong length"),
+        ("last_seen", [16, 17], "last_seen"),
+        ("last_seen", [14, 16], "last_seen"),
         ("rope_positions", [[0, 0, 0]], "wrong shape"),
         ("rope_positions", [[0, 0, 0], [0, 20, 0]], "position is out of range"),
         ("rope_positions", [[0, 0, -1], [0, 0, 0]], "position is out of range"),
