@@ -5,6 +5,7 @@ or one whole state, and takes a fixed number of pages. All pages are the same si
 adjacent, so whatever one group frees, any other can use.
 """
 
+import math
 from bisect import bisect_right
 from collections.abc import Sequence
 from itertools import accumulate
@@ -13,7 +14,7 @@ from typing import Literal, NamedTuple
 ALIGNMENT = 64
 
 USUAL_TOKENS = 4096
-"""The page size is the one that wastes the least on a sequence of this length."""
+"""The page size is the one that wastes the least on sequences of this length and of a whole context."""
 
 TABLE_COST = 0.01
 """Each block table adds work to every step, so one more must save this share of the memory."""
@@ -112,7 +113,7 @@ def plan_layout(specs: Sequence[CacheSpec], block_size: int, context: int) -> Ca
         for group in kinds
     }
     sizes = {group: [size for _, size in own] for group, own in parts.items()}
-    page_bytes = _best_page(sizes, block_size, min(context, USUAL_TOKENS))
+    page_bytes = _best_page(sizes, block_size, context)
 
     groups: list[CacheGroup] = []
     spots: list[list[Spot]] = [[] for _ in specs]
@@ -138,17 +139,12 @@ def _sizes(spec: CacheSpec, regular: bool) -> list[int]:
     return sizes if regular else [size + -size % ALIGNMENT for size in sizes]
 
 
-def _best_page(sizes: dict[CacheGroup, list[int]], block_size: int, tokens: int) -> int:
+def _best_page(sizes: dict[CacheGroup, list[int]], block_size: int, context: int) -> int:
     def cost(page_bytes: int) -> float:
-        pages = tables = 0
-        for group, own in sizes.items():
-            count = _pack(own, page_bytes)[1]
-            if group.kind == "state":
-                pages += count
-            else:
-                pages += count * -(-min(group.window or tokens, tokens) // block_size)
-                tables += count
-        return pages * page_bytes * (1 + TABLE_COST * tables)
+        groups = tuple(g._replace(pages=_pack(own, page_bytes)[1]) for g, own in sizes.items())
+        pages = Footprint(groups, block_size, 1).pages
+        usual = math.sqrt(pages(min(USUAL_TOKENS, context)) * pages(context))
+        return usual * page_bytes * (1 + TABLE_COST * num_tables(groups))
 
     least = max(map(max, sizes.values()))
     ends = (end for group in sizes if group.kind != "state" for end in accumulate(sizes[group]))

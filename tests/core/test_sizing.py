@@ -2,7 +2,7 @@ import pytest
 
 from engine_core import ConfigError
 from engine_core.core.sizing import DEFAULT_POOL_BYTES, size_pool, wanted_context
-from engine_core.kv_cache.layout import DENSE, Footprint
+from engine_core.kv_cache.layout import DENSE, CacheGroup, Footprint
 from engine_core.proto.config import make_config, resolve_defaults
 
 MIB, GIB = 2**20, 2**30
@@ -39,6 +39,21 @@ def test_on_a_gpu_the_pool_takes_all_that_is_left_unless_it_could_not_be_used():
 def test_a_small_pool_caps_the_context_and_says_so(caplog):
     assert size(8192, GIB, kv_cache_memory_bytes=10 * MIB + 5) == (10, 160)
     assert "from 8192 to 160" in caplog.text
+
+
+def test_windows_let_a_pool_hold_a_longer_context():
+    mixed, pool = (*DENSE, CacheGroup("window", 5, 1024)), {"kv_cache_memory_bytes": 1485 * MIB}
+    # A window and a step of 512 tokens span 97 blocks, and the rest is for the full layers.
+    assert size(131072, 9 * GIB, groups=mixed, **pool) == (1485, 16 * (1485 - 5 * 97))
+    assert size(131072, 9 * GIB, groups=mixed[1:], **pool) == (1485, 131072)
+
+
+def test_a_pool_has_room_for_two_states_beside_a_context_and_for_spare_ones_if_it_can():
+    hybrid = (*DENSE, CacheGroup("state", 20))
+    assert size(160, 100 * GIB, groups=hybrid, max_num_seqs=1) == (10 + (2 + 48) * 20, 160)
+    assert size(8192, GIB, groups=hybrid, kv_cache_memory_bytes=45 * MIB) == (45, 80)
+    with pytest.raises(ConfigError, match=f"{41 * MIB:,} that a sequence"):
+        size(8192, GIB, groups=hybrid, kv_cache_memory_bytes=40 * MIB)
 
 
 @pytest.mark.parametrize(("pool", "cause"), [(5, "one block"), (2 * GIB, "are free")])

@@ -47,11 +47,12 @@ def simulate(cluster: Cluster, traffic: Traffic) -> Outcome:
 def play(cluster: Cluster, traffic: Traffic) -> Record:
     """Record when each token came. A request longer than the context is left out, as refused."""
     profile = cluster.profile
-    served = [each for each in traffic.arrivals if each.shape.total_len <= profile.context]
+    context = profile.context
+    served = [each for each in traffic.arrivals if each.shape.total_len <= context]
     if not served:
         shortest = min(each.shape.total_len for each in traffic.arrivals)
         raise ConfigError(
-            f"No request fits the context of {profile.context} tokens: the shortest has "
+            f"No request fits the context of {context} tokens: the shortest has "
             f"{shortest}. Raise --max-model-len, or --kv-cache-tokens, which caps it."
         )
     config = _config(cluster, traffic)

@@ -35,6 +35,16 @@ def test_a_prompt_is_read_in_chunks_and_then_answered_a_token_a_step():
     assert token_ms(CORE, (0, 250, 3)) == [[110 + 110 + 60, 291, 302]]
 
 
+def test_a_profiles_windows_and_states_decide_what_its_pool_holds():
+    small = replace(CORE, kv_cache_tokens=1600)
+    windowed = replace(small, window_pages=5, sliding_window=100)
+    assert (small.context, windowed.context) == (1600, 16 * (600 - 5 * 14))
+    assert token_ms(windowed, (0, 5000, 2)) == [[50 * 110, 50 * 110 + 11]]
+    # Two states leave no room for a third, so the last request waits for the others to end.
+    stateful = replace(small, state_pages=40)
+    assert token_ms(stateful, *[(0, 10, 2)] * 3) == [[30, 42], [30, 42], [62, 73]]
+
+
 def test_each_cost_is_charged_for_its_own_part_of_the_load():
     profile = CoreProfile(step_sample_ms=1000, step_pair_ms=1, step_context_ms=0.01)
     # Four tokens make 1 + 2 + 3 + 4 pairs and read 4 keys. The fifth pairs with 5, and reads 5.

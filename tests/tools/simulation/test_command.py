@@ -78,6 +78,14 @@ def test_a_speed_up_shortens_the_trace(run):
     assert [each["request_rate"] for each in report["runs"]] == [9, 36]
 
 
+def test_a_profile_that_names_no_cache_groups_is_of_a_dense_model(run, tmp_path):
+    stored = {"step_fixed_ms": 100.0, "max_num_seqs": 1, "kv_cache_tokens": 520, "block_size": 16}
+    (tmp_path / "stored.json").write_text(json.dumps(stored))
+    report, said = run("--profile stored.json --trace bursts.csv")
+    assert report["profile"].items() >= (stored | {"window_pages": 0, "state_pages": 0}).items()
+    assert "context of 512 tokens" in said
+
+
 def test_a_live_core_is_measured_and_its_profile_saved(run, tiny_core, tmp_path):
     saving = f"--connect {tiny_core.address} --calibration-seconds 0 --save-profile core.json"
     simulate.run(parse(saving))
