@@ -73,7 +73,8 @@ def read_decoder_pooling(checkpoint: Checkpoint, vocab_size: int, classifies: bo
     elif classifies:
         spec = read_classifier(checkpoint, Classifier("lasttoken", "score", bias=False))
         # transformers classifies the last token that is not padding, which is often also EOS.
-        padding = raw.get("pad_token_id", (raw.get("text_config") or {}).get("pad_token_id"))
+        text = raw["text_config"] if isinstance(raw.get("text_config"), dict) else raw
+        padding = text.get("pad_token_id")
         spec = replace(spec, pad_token_id=padding if isinstance(padding, int) else None)
     elif len(modules := read_modules(checkpoint)) == 2 and modules[1].kind == "LogitScore":
         spec = _read_logit_score(checkpoint, modules[1])

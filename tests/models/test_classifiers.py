@@ -16,8 +16,10 @@ from engine_core import LLMEngine, PoolingParams
 from engine_core.proto.errors import ConfigError, InvalidRequestError
 from tests.backends.operations import assert_same_bits
 from tests.models.decoding import Model, edit_json, random_prompts, rewrite, weights_of
+from tests.models.test_pooling import outputs
 from tests.models.test_sentence_transformers import pool
 from tests.tiny_encoders import LABELS, write_tiny
+from tests.tiny_models import write_tiny_model
 from tests.tiny_tokenizers import BOS, EOS, byte_level
 
 TEXTS = ["the cat sat", "hello</s>", "on the mat, here " * 20]
@@ -71,6 +73,21 @@ def test_probabilities_follow_the_problem_type(tmp_path, family, problem_type):
             assert dict(zip(engine.labels, ours, strict=True)) == pytest.approx(expected, abs=1e-4)
         with pytest.raises(InvalidRequestError, match="task 'score', only 'classify'"):
             pool(engine, PAIRS, task="score")
+
+
+def test_a_hybrid_classifies_with_the_same_bits_chunked_and_cached(tmp_path):
+    name = "Qwen3_5TextForSequenceClassification"
+    folder = write_tiny_model(tmp_path, "qwen3_5_text", architectures=[name], **LABELS)
+    head = np.random.default_rng(0).normal(0, 0.2, (3, 64)).astype(np.float32)
+    rewrite(folder, {"lm_head.weight": None, "score.weight": head})
+    prompts = [[9] * 100 + own for own in random_prompts(1, 20, 45)]
+    expected = Model(folder, kv_cache_dtype="float32").pooled(prompts)
+    logits = outputs(folder, AutoModelForSequenceClassification, prompts)
+    assert_allclose(expected, torch.tensor(np.array(logits)).softmax(1), atol=1e-4)
+    with run(folder, max_num_batched_tokens=23, max_num_seqs=4) as engine:
+        for _ in range(2):
+            assert_same_bits(np.array(pool(engine, prompts, task="classify")), expected)
+        assert engine.prefix_cache_metrics().hits
 
 
 def write_reranker(folder, tied=True):
