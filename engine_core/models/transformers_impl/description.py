@@ -89,7 +89,10 @@ def _from_settings(settings: Any, config: EngineConfig, dtype: torch.dtype) -> P
 
 def _check_structure(model: PreTrainedModel) -> None:
     """What can be seen before any weight is read. The survey and the trial find the rest."""
-    kinds = getattr(model.config.get_text_config(), "layer_types", None) or ()
+    text = model.config.get_text_config()
+    if getattr(text, "num_kv_shared_layers", 0):
+        raise UnsupportedError("some of its layers attend to another layer's keys and values")
+    kinds = getattr(text, "layer_types", None) or ()
     if others := sorted(set(kinds).difference(_ATTENTION_LAYERS)):
         raise UnsupportedError(
             f"its {others[0]} layers keep state outside attention, or attend in a way of their own"

@@ -139,6 +139,11 @@ def test_longrope_is_short_unless_a_longer_context_is_asked_for(tmp_path, kind):
     [
         ("lfm2", GROUPED | {"layer_types": ["conv", "full_attention"]}, "conv layers keep state"),
         ("mamba", {}, "keeps? state outside attention"),
+        (
+            "gemma4_text",
+            {"num_hidden_layers": 8, "num_kv_shared_layers": 1},
+            "another layer's keys",
+        ),
         ("bloom", {}, "ALiBi"),
         ("falcon", {"alibi": True}, "ALiBi"),
         ("gpt_oss", EXPERTS | {"num_local_experts": 4, "head_dim": 16}, "sinks"),
