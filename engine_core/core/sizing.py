@@ -160,8 +160,8 @@ def size_pool(
     context_bytes = footprint.pages(context) * page_bytes
     # What windows let go of is still of use to the prefix cache.
     kept = footprint._replace(longest_chunk=context).pages(context)
-    spare = SPARE_STATES * sum(group.pages for group in footprint.groups if group.kind == "state")
-    useful = (config.max_num_seqs * kept + spare) * page_bytes
+    state_bytes = page_bytes * sum(each.pages for each in footprint.groups if each.kind == "state")
+    useful = config.max_num_seqs * kept * page_bytes + SPARE_STATES * state_bytes
     if pool_bytes is None and dedicated:
         pool_bytes = min(useful, free_bytes)
         remedy = (
@@ -180,9 +180,10 @@ def size_pool(
         )
     num_pages = pool_bytes // page_bytes
     if not (capacity := footprint.longest(num_pages, context)):
+        states = f" and two states of {state_bytes:,}" if state_bytes else ""
         raise ConfigError(
-            f"A KV pool of {pool_bytes:,} bytes is smaller than the "
-            f"{footprint.pages(1) * page_bytes:,} that a sequence of one block needs. {remedy}."
+            f"A KV pool of {pool_bytes:,} bytes is smaller than one block of "
+            f"{num_tables(footprint.groups) * page_bytes:,}{states}. {remedy}."
         )
     if capacity < context:
         logger.warning(

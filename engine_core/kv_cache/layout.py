@@ -14,7 +14,7 @@ from typing import Literal, NamedTuple
 ALIGNMENT = 64
 
 USUAL_TOKENS = 4096
-"""The page size is the one that wastes the least on sequences of this length and of a whole context."""
+"""The page size should waste little on a sequence of this length, and on a whole context."""
 
 TABLE_COST = 0.01
 """Each block table adds work to every step, so one more must save this share of the memory."""

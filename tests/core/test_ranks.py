@@ -17,7 +17,7 @@ from engine_core import LLM, ConfigError, LLMEngine, LoRARequest, SamplingParams
 from tests.client.launch.test_supervisor import alive
 from tests.models.decoding import random_prompts
 from tests.processes import COMMAND, PATIENCE, Core, wait_until
-from tests.tiny_models import write_tiny_adapter, write_tiny_llama
+from tests.tiny_models import write_tiny_adapter, write_tiny_llama, write_tiny_model
 from tests.tiny_vision import QWEN3_VL_IMAGE, random_image, write_tiny_qwen3_vl
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="ranks need Linux")
@@ -166,3 +166,11 @@ def test_nothing_is_left_by_a_kill_while_loading(model, own_sockets, victim):
 def test_a_core_in_this_process_has_one_rank(model):
     with pytest.raises(ConfigError, match="a process of its own"):
         LLMEngine.in_process(model, tensor_parallel_size=2)
+
+
+def test_ranks_share_out_a_pool_of_windows_and_states(tmp_path):
+    model = write_tiny_model(tmp_path / "model", "gemma3_text")
+    draft = write_tiny_model(tmp_path / "draft", "lfm2")
+    options = {"kv_cache_dtype": "float32", "threads": 1, "max_num_batched_tokens": 20}
+    with LLMEngine(model, tensor_parallel_size=2, draft_model=str(draft), **options) as engine:
+        assert_matches_transformers(engine, model)

@@ -52,7 +52,7 @@ def test_a_pool_has_room_for_two_states_beside_a_context_and_for_spare_ones_if_i
     hybrid = (*DENSE, CacheGroup("state", 20))
     assert size(160, 100 * GIB, groups=hybrid, max_num_seqs=1) == (10 + (2 + 48) * 20, 160)
     assert size(8192, GIB, groups=hybrid, kv_cache_memory_bytes=45 * MIB) == (45, 80)
-    with pytest.raises(ConfigError, match=f"{41 * MIB:,} that a sequence"):
+    with pytest.raises(ConfigError, match=f"block of {MIB:,} and two states of {20 * MIB:,}"):
         size(8192, GIB, groups=hybrid, kv_cache_memory_bytes=40 * MIB)
 
 

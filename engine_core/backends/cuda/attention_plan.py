@@ -32,9 +32,10 @@ class Division(NamedTuple):
 
 def plan_attention(batch: Batch, division: Division, table: int = 0) -> Ints:
     """The header, the tasks, the merges and the block tables, end to end."""
-    starts, following = batch.table_starts(table), batch.table_starts(table + 1)
-    blocks = batch.block_ids[starts[0] : following[0] if len(following) else None]
-    tasks, merges = _split(_whole_tasks(batch, starts - starts[0], division), division.lanes)
+    starts = batch.table_starts(table)
+    end = batch.block_starts[batch.block_starts > starts.max()].min(initial=len(batch.block_ids))
+    blocks = batch.block_ids[starts.min() : end]  # without the other tables
+    tasks, merges = _split(_whole_tasks(batch, starts - starts.min(), division), division.lanes)
     tasks = tasks[np.argsort(tasks[:, 4] - tasks[:, 5], kind="stable")]  # the longest start first
     merges_at = HEADER + tasks.size
     tasks[:, 3] += merges_at + merges.size

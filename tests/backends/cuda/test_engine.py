@@ -84,6 +84,21 @@ def test_experts_windows_and_an_adapter_match_the_reference(drive, unchecked, tm
     assert_allclose(logprobs(results[0]), logprobs(results[1]), atol=1e-3)
 
 
+def test_a_window_frees_blocks_in_pages_that_a_draft_of_another_shape_shares(
+    drive, unchecked, tmp_path
+):
+    model = write_tiny_model(tmp_path / "model", "gemma3_text", sliding_window=3, **TWO_HEADS)
+    draft = write_tiny_model(tmp_path / "draft", "llama", num_hidden_layers=1, **TWO_HEADS)
+    options = SMALL | {"max_model_len": 80, "max_num_batched_tokens": 68, "enforce_eager": True}
+    options |= {"kv_cache_dtype": "float32", "draft_model": str(draft), "num_speculative_tokens": 1}
+    actual, expected = (
+        core.together([request(range(10, 80), max_tokens=2)])
+        for core in (drive(model, **options), reference(model, **options))
+    )
+    assert tokens(actual) == tokens(expected)
+    assert_allclose(logprobs(actual), logprobs(expected), atol=1e-3)
+
+
 def test_an_encoder_matches_the_reference(drive, unchecked, tmp_path):
     model = write_tiny_encoder(tmp_path, num_hidden_layers=1)
     write_pooling(model)
