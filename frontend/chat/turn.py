@@ -95,7 +95,7 @@ class ChatModel:
 
     def _render(self, chat: Chat, inputs: ChatInputs) -> str:
         thought = self.style.format.thought
-        tags = thought and (plain(thought.opening), plain(thought.closing) + thought.gap)
+        tags = (plain(thought.opening), plain(thought.closing) + thought.gap) if thought else None
         text = self._history.render(
             plain_messages(inputs.messages),
             tools=inputs.tools,
