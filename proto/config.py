@@ -170,8 +170,12 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     num_speculative_tokens: Annotated[
         int, Meta(ge=0, le=64, description="the most tokens guessed ahead in a step; 0 for none")
     ] = 11
+    speculative_method: Annotated[
+        Literal["auto", "mtp", "ngram"],
+        Meta(description="how to guess; 'auto' uses the checkpoint's MTP head if it has one"),
+    ] = "auto"
     draft_model: (
-        Annotated[str, Meta(min_length=1, description="guess with this model, and not by n-grams")]
+        Annotated[str, Meta(min_length=1, description="guess with this smaller model instead")]
         | None
     ) = None
     max_logprobs: Annotated[
@@ -213,7 +217,7 @@ def resolve_defaults(config: EngineConfig, *, gpu: bool, pools: bool = False) ->
         "max_num_seqs": 256 if gpu else 64,
         "max_num_batched_tokens": step_tokens,
         "max_num_encoder_tokens": step_tokens,
-        "async_scheduling": gpu and config.draft_model is None,
+        "async_scheduling": gpu and not config.draft_model and config.speculative_method != "mtp",
     }
     given = {k: v for k, v in msgspec.structs.asdict(config).items() if v is not None}
     return ResolvedConfig(**defaults | given)

@@ -271,14 +271,19 @@ def _rewrite_speculation(result: Translation, given: dict[str, Any]) -> None:
     model = settings.pop("model", None)
     model = None if model in ("ngram", "[ngram]") else model
     method = settings.pop("method", "draft_model" if model else "ngram")
-    if method not in ("ngram", "draft_model"):
-        reason = "the methods are 'ngram' and 'draft_model', and 'ngram' needs no option"
+    method = "mtp" if str(method).endswith("_mtp") else method  # as in qwen3_next_mtp
+    if method not in ("ngram", "mtp", "draft_model"):
+        reason = (
+            "the methods are 'ngram', 'mtp' and 'draft_model', and the first two need no option"
+        )
         return result.refuse(f"{result.spell(source)} with the method {method!r}", reason)
     if (method == "draft_model") != bool(model):
         needs = "takes no" if model else "needs a"
         result.refusals.append(f"In {result.spell(source)}, the method {method!r} {needs} model.")
     if model:
         result.set("draft_model", model, source)
+    elif method != "draft_model" and (given.get("method") or given.get("model")):
+        result.set("speculative_method", method, source)
     if "num_speculative_tokens" in settings:
         result.set("num_speculative_tokens", settings.pop("num_speculative_tokens"), source)
     for key in settings:

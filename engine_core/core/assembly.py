@@ -20,7 +20,7 @@ from engine_core.core.sizing import Pool, reserve_pool, wanted_context
 from engine_core.kv_cache.layout import num_tables
 from engine_core.models.catalog import open_model
 from engine_core.models.checkpoint import Checkpoint
-from engine_core.models.interface import ModelDescription
+from engine_core.models.interface import LoadMtp, ModelDescription
 from engine_core.models.overridden_files import overridden_files, overrides_fingerprint
 from engine_core.models.text_files import read_model_files
 from engine_core.proto.config import EngineConfig, ResolvedConfig, resolve_defaults
@@ -61,6 +61,7 @@ def assemble_engine(
     description = open_model(checkpoint, config, backend)
     context = wanted_context(config, description.max_model_len)
     guessers = _open_draft(config, backend, description, context)
+    load_mtp = _open_mtp(config, backend, description)
     pools = "generate" not in description.supported_tasks
     files = read_model_files(checkpoint.folder, checkpoint.other_tokenizer, pools=pools)
     files |= overridden_files(checkpoint, config)
@@ -70,7 +71,8 @@ def assemble_engine(
     config = resolve_defaults(config, gpu=backend.large_steps, pools=pools)
     main = Loaded(description, leading or description.load(backend))
     drafts = [Loaded(each, each.load(backend)) for each in guessers]
-    models = [each.model for each in (main, *drafts)]
+    mtp = load_mtp(backend, main.model) if load_mtp else None
+    models = [each.model for each in (main, *drafts)] + ([mtp] if mtp else [])
     inherited = inherited_context()
     pool = reserve_pool(
         config,
@@ -93,7 +95,7 @@ def assemble_engine(
         whole_prompts=description.whole_prompts,
         images=_image_terms(main),
     )
-    parts = assemble_runner(config, backend, main, drafts, files, eos)
+    parts = assemble_runner(config, backend, main, drafts, mtp, files, eos)
     info = _describe(config, backend, main, pool, scheduler, files, eos)
     extension.offer(model=main.model, backend=backend, config=config)
     host = ModelHost(backend, models, pool, scheduler.token_budget, extension, parts.cache_droppers)
@@ -118,6 +120,25 @@ def _image_terms(main: Loaded) -> ImageTerms | None:
     return ImageTerms(model.tower.work, 2 * description.num_weights, description.whole_images)
 
 
+def _open_mtp(
+    config: EngineConfig, backend: Backend[Any], main: ModelDescription
+) -> LoadMtp | None:
+    if config.speculative_method == "ngram" or config.draft_model:
+        return None
+    in_flight = resolve_defaults(config, gpu=backend.large_steps).async_scheduling
+    for unused, reason in (
+        (not config.num_speculative_tokens, "num_speculative_tokens is 0"),
+        (in_flight, "async_scheduling turns speculation off"),
+        (config.tensor_parallel_size > 1, "an MTP head cannot run with tensor_parallel_size"),
+        (not main.load_mtp, f"{config.model!r} has no MTP head that can be run"),
+    ):
+        if unused and config.speculative_method == "mtp":
+            raise ConfigError(f"speculative_method is 'mtp', but {reason}. Leave the method out.")
+        if unused:
+            return None
+    return main.load_mtp
+
+
 def _open_draft(
     config: EngineConfig, backend: Backend[Any], main: ModelDescription, context: int
 ) -> list[ModelDescription]:
@@ -127,6 +148,7 @@ def _open_draft(
         (not config.num_speculative_tokens, "num_speculative_tokens is 0"),
         (config.async_scheduling, "async_scheduling turns speculation off"),
         ("generate" not in main.supported_tasks, f"{config.model} generates no text"),
+        (config.speculative_method != "auto", f"speculative_method is {config.speculative_method}"),
     ):
         if unused:
             raise ConfigError(f"draft_model would never be used, since {reason}.")

@@ -44,10 +44,10 @@ class WeightUpdate:
             if found.setdefault(part.slot, digest) != digest:
                 message = f"The head is tied to {part.slot} in this model, and the two differ."
                 raise InvalidRequestError(message, "weights")
-        return found
+        return {slot: digest for slot, digest in found.items() if slot in self._table.slots}
 
     def _write(self, part: _Progress, rows: HostArray) -> None:
-        self._table.slots[part.slot].write(part.rows, rows)
+        self._table.slot(part.slot).write(part.rows, rows)
         part.digest.update(rows.view("u1").data)
         part.rows += len(rows)
 

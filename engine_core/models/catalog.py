@@ -15,6 +15,7 @@ from engine_core.models.encoder_families import ENCODERS
 from engine_core.models.families import FAMILIES, read_spec
 from engine_core.models.interface import ModelDescription, Ranks
 from engine_core.models.loader import Loader
+from engine_core.models.mtp import open_mtp
 from engine_core.models.pooling import HostPooler, LogitPooler, PoolingSpec
 from engine_core.models.pooling_files import read_embedding
 from engine_core.models.pooling_labels import read_classifier, read_decoder_pooling
@@ -172,7 +173,9 @@ def _open_decoder(
         supported_tasks=("generate",),
         num_weights=spec.layer_weights(every_expert=False) + head,
         load=load,
+        routed_weights=spec.routed_weights,
         load_share=load,
+        load_mtp=None if pooling else open_mtp(checkpoint, config, spec),
         whole_prompts=pooling is not None and pooling.modes != ("lasttoken",),
         image_token_id=wrapper.image_token_id if wrapper else None,
     )

@@ -16,7 +16,7 @@ from engine_core.kv_cache.layout import CacheSpec
 from engine_core.models.buffer import Buffer
 from engine_core.models.interface import Adapters, EncodedImage, Extras, Pooler, VisionTower
 from engine_core.models.layers.embeddings import EmbeddingTable
-from engine_core.models.layers.interface import BufferKey, Buffers, Pass, Scope
+from engine_core.models.layers.interface import BufferKey, Buffers, Pass, Rotations, Scope
 from engine_core.models.layers.layer import Layer
 from engine_core.models.rope import Rope
 from engine_core.models.spec import ModelSpec
@@ -34,6 +34,7 @@ class Decoder(Generic[Tensor]):
     pooler: Pooler[Tensor] | None = None
     adapters: Adapters | None = None
     tower: VisionTower[Tensor] | None = None
+    rotations: Rotations[Tensor]  # once it has its places
 
     def __init__(self, spec: ModelSpec, weights: Weights[Tensor], *, generates: bool) -> None:
         backend, names, hidden = weights.backend, spec.names, spec.hidden_size
@@ -50,18 +51,18 @@ class Decoder(Generic[Tensor]):
             norm_offset=spec.norm_offset,
         )
 
-        self._head = self._embedding = weights.vocabulary(names.embedding, spec.vocab_size, hidden)
+        self.head = self.embedding = weights.vocabulary(names.embedding, spec.vocab_size, hidden)
         self._table = spec.embedding_table and EmbeddingTable(spec.embedding_table, scope)
         self._layers: list[Layer[Tensor]] = []
         for index, layer in enumerate(spec.layers):
             earlier = [each.mixer for each in self._layers]
             own = replace(scope, prefix=names.layer.format(index), earlier=earlier)
             self._layers.append(Layer(layer, own))
-        self._final_norm = weights.vector(f"{names.final_norm}.weight", hidden, spec.norm_offset)
+        self.final_norm = weights.vector(f"{names.final_norm}.weight", hidden, spec.norm_offset)
         if generates and not spec.tied_embeddings:
-            self._head = weights.vocabulary(names.head, spec.vocab_size, hidden)
+            self.head = weights.vocabulary(names.head, spec.vocab_size, hidden)
         if generates:  # an adapter changes the logits, and never a tied embedding
-            weights.targets[names.head] = Target(self._head, 0, spec.vocab_size, hidden)
+            weights.targets[names.head] = Target(self.head, 0, spec.vocab_size, hidden)
 
         self._mixers = [layer.mixer for layer in self._layers if layer.mixer]
         self.caches: Sequence[CacheSpec] = [each for m in self._mixers for each in m.caches]
@@ -78,9 +79,9 @@ class Decoder(Generic[Tensor]):
 
     def reserve(self, places: Sequence[Place], max_model_len: int) -> None:
         self._recorded = {}
-        rest, rotations = iter(places), cache(partial(self._rotation, max_model_len))
+        rest, self.rotations = iter(places), cache(partial(self._rotation, max_model_len))
         for mixer in self._mixers:
-            mixer.reserve(list(islice(rest, len(mixer.caches))), rotations)
+            mixer.reserve(list(islice(rest, len(mixer.caches))), self.rotations)
 
     def forward(self, batch: Batch, extras: Extras[Tensor] | None = None) -> Tensor:
         self._batch = batch
@@ -104,9 +105,9 @@ class Decoder(Generic[Tensor]):
         taken = self._taken[buffers.hidden].first(len(rows))
         normed, logits = buffers[buffers.normed].first(len(rows)), self._logits.first(len(rows))
         backend.take_rows(hidden, rows, taken)
-        backend.rms_norm(taken, self._final_norm, spec.norm_epsilon, normed)
+        backend.rms_norm(taken, self.final_norm, spec.norm_epsilon, normed)
         adapted = self._batch.for_head(rows) if self.adapters and self._batch else None
-        self._head.linear(normed, logits, adapted=adapted)
+        self.head.linear(normed, logits, adapted=adapted)
         if spec.logit_scale != 1:
             backend.multiply(logits, spec.logit_scale, logits)
         if spec.logit_softcap:
@@ -122,7 +123,7 @@ class Decoder(Generic[Tensor]):
     ) -> None:
         backend, spec = self._backend, self._spec
         step, hidden = self._pass(batch, tensors), tensors[self._buffers.hidden]
-        self._embedding.embed(batch, out=hidden, scale=spec.embedding_scale)
+        self.embedding.embed(batch, out=hidden, scale=spec.embedding_scale)
         for rows, image in images:
             backend.put_rows(image.embeddings, rows, hidden)
         if self._table:
@@ -138,7 +139,7 @@ class Decoder(Generic[Tensor]):
                 if index < len(image.deepstack):
                     backend.put_rows(image.deepstack[index], rows, hidden, accumulate=True)
         if not self._generates:
-            backend.rms_norm(hidden, self._final_norm, spec.norm_epsilon, hidden)
+            backend.rms_norm(hidden, self.final_norm, spec.norm_epsilon, hidden)
 
     def _run_last_layers(self, step: Pass[Tensor], read_rows: Ints) -> None:
         """From the last that caches anything. A row that is not read owes them only that."""

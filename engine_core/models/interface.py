@@ -122,6 +122,28 @@ class Model(Protocol[Tensor]):
         """The next token's logits after the given rows. They last until the next call."""
 
 
+class MtpModel(Model[Tensor], Protocol[Tensor]):
+    """A model's MTP head. A batch's row joins a row of `states` with the token after it.
+
+    It takes its places after the model has. What `forward` gives can be the next `states`.
+    """
+
+    num_weights: int  # those that a guess is multiplied by
+
+    def states(self, rows: int) -> Tensor:
+        """For the caller to fill, before `store` or `forward`."""
+
+    def follow(self, hidden: Tensor, rows: int) -> Tensor:
+        """Fills `states` from the first rows of the model's hidden states, and returns them."""
+
+    def store(self, batch: Batch) -> None:
+        """Does only what later rows need of `forward`."""
+
+
+LoadMtp = Callable[[Backend[Any], Model[Any]], MtpModel[Any] | None]
+"""Given the loaded model. It may find that the head is unusable."""
+
+
 class Ranks(Protocol[Tensor]):
     """The processes that share a model, as one of them sees them."""
 
@@ -147,7 +169,9 @@ class ModelDescription:
     supported_tasks: tuple[Task, ...]
     num_weights: int  # those that a token is multiplied by
     load: Callable[[Backend[Any]], Model[Any]]
+    routed_weights: int = 0  # of those, the ones that differ from token to token
     load_share: Callable[[Backend[Any], Ranks[Any]], Model[Any]] | None = None  # of one rank
+    load_mtp: LoadMtp | None = None  # if the checkpoint has an MTP head
     implementation: Literal["native", "transformers"] = "native"
     whole_prompts: bool = False  # a prompt must be one chunk, and none of it may be cached
     image_token_id: int | None = None

@@ -1,5 +1,6 @@
 """The description of a model that the one decoder runs. A family makes it from a config."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
@@ -9,6 +10,7 @@ from engine_core.models.layers.embeddings import EmbeddingTableSpec
 from engine_core.models.layers.interface import needed
 from engine_core.models.layers.latent_attention import LatentAttentionSpec
 from engine_core.models.layers.layer import LayerSpec
+from engine_core.models.layers.mlps import ExpertsSpec
 from engine_core.models.naming import Naming
 from engine_core.models.rope import Rope
 
@@ -49,6 +51,27 @@ class WeightNames(Naming):
 
 
 @dataclass(frozen=True, kw_only=True)
+class MtpSpec:
+    """A head that guesses further tokens, and the whole names of its modules."""
+
+    layer: LayerSpec  # it attends
+    layer_prefix: str
+    embedding_norm: str
+    hidden_norm: str
+    projection: str
+    final_norm: str
+    stored: str  # a pattern that is found in the stored names of its tensors
+    ignored: tuple[str, ...] = ()  # among those
+
+    def has(self, stored_name: str) -> bool:
+        return bool(re.search(self.stored, stored_name))
+
+    def num_weights(self, hidden_size: int, *, every_expert: bool) -> int:
+        parts = (p.num_weights(hidden_size, every_expert=every_expert) for p in self.layer.parts)
+        return sum(parts) + 2 * hidden_size**2
+
+
+@dataclass(frozen=True, kw_only=True)
 class ModelSpec:
     """Its `repr` is part of the model's digest, so it shows all that decides a result."""
 
@@ -68,6 +91,7 @@ class ModelSpec:
 
     declared_dtype: str | None = field(repr=False)  # the weights themselves may differ
     names: WeightNames = field(repr=False)
+    mtp: MtpSpec | None = field(default=None, repr=False)  # a checkpoint may still lack it
 
     def ignoring(self, *patterns: str) -> "ModelSpec":
         """For a checkpoint that also holds tensors with such names, as a tower's are."""
@@ -104,6 +128,12 @@ class ModelSpec:
         """What it needs of a backend."""
         own = needed({Feature.GATES: self.logit_scale != 1})
         return own.union(*(layer.features for layer in self.layers))
+
+    @property
+    def routed_weights(self) -> int:
+        """How many of those that a token is multiplied by are in experts that it has chosen."""
+        shapes = (layer.mlp.shape for layer in self.layers if isinstance(layer.mlp, ExpertsSpec))
+        return sum((2 + each.gated) * each.chosen * each.hidden * each.inner for each in shapes)
 
     def layer_weights(self, *, every_expert: bool) -> int:
         """How many the layers hold, or how many of them one token is multiplied by."""

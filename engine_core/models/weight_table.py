@@ -26,6 +26,15 @@ class WeightTable:
     dummies: Placement  # what stood in for its weights, if they were made up
     launch_digests: Mapping[str, str]  # of what each slot was launched with
     model_digest: Callable[[Mapping[str, str]], str]  # its `weights_digest`, from such digests
+    # An MTP head's. An update may bring any of its tensors or none, and they are in no digest.
+    optional: "WeightTable | None" = None
+
+    def slot(self, name: str) -> Slot:
+        return (
+            self.optional.slot(name)
+            if self.optional and name not in self.slots
+            else self.slots[name]
+        )
 
     def place(self, tensors: Iterable[StoredTensor], *, whole: bool = False) -> Placement:
         """Raises ConfigError for a wrong name, shape or type, or if `whole` for any not given."""
@@ -48,7 +57,7 @@ class WeightTable:
             raise ConfigError(f"The weights do not fit the model: {found}.")
         for _, tensor in placed:
             _ = tensor.dtype  # it refuses a type that cannot be read
-        return list(placed)
+        return [*placed, *(self.optional.place(stored) if self.optional else ())]
 
     def slot_name(self, stored: str) -> str | None:
         """None for a tensor of a part that never runs. The model may have no slot of that name."""

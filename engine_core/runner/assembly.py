@@ -5,12 +5,13 @@ from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 from engine_core.backends.interface import Backend
-from engine_core.models.interface import Model, ModelDescription
+from engine_core.models.interface import Model, ModelDescription, MtpModel
 from engine_core.proto.config import ResolvedConfig
 from engine_core.runner.drafting.draft_model import ModelDrafter
-from engine_core.runner.drafting.interface import Drafter
+from engine_core.runner.drafting.interface import Drafter, Observer
+from engine_core.runner.drafting.mtp import MtpDrafter
 from engine_core.runner.drafting.ngram import NgramDrafter
-from engine_core.runner.drafting.pricing import fixed_step_cost
+from engine_core.runner.drafting.pricing import fixed_step_cost, with_experts
 from engine_core.runner.heads.generation import GenerationHead
 from engine_core.runner.heads.interface import Head
 from engine_core.runner.heads.pooling import PoolingHead
@@ -44,6 +45,7 @@ def assemble_runner(
     backend: Backend[Any],
     main: Loaded,
     drafts: Sequence[Loaded],
+    mtp: MtpModel[Any] | None,
     files: dict[str, bytes],
     eos: frozenset[int],
 ) -> RunnerParts:
@@ -55,9 +57,9 @@ def assemble_runner(
         head = PoolingHead(model.pooler)
     else:
         samplers = Samplers(files, description.vocab_size, eos)
-        drafter = _drafter(config, backend, samplers, main, drafts)
+        drafter, observe = _drafter(config, backend, samplers, main, drafts, mtp)
         picks = Picks if config.logprobs_mode == "raw_logprobs" else ProcessedPicks
-        head = GenerationHead(model, backend, samplers, drafter, picks)
+        head = GenerationHead(model, backend, samplers, drafter, picks, observe)
         check = samplers.grammars.check
 
     inputs: list[Input] = []
@@ -83,10 +85,16 @@ def _drafter(
     samplers: Samplers,
     main: Loaded,
     drafts: Sequence[Loaded],
-) -> Drafter:
+    mtp: MtpModel[Any] | None,
+) -> tuple[Drafter, Observer | None]:
     fixed_cost = fixed_step_cost(config.quantization or main.model.dtype, gpu=backend.large_steps)
+    if mtp:
+        weights = main.description.num_weights
+        fixed_cost = with_experts(fixed_cost, main.description.routed_weights / weights)
+        drafter = MtpDrafter(mtp, backend, samplers, fixed_cost, mtp.num_weights / weights)
+        return drafter, drafter.observe
     if not drafts:
-        return NgramDrafter(fixed_cost)
+        return NgramDrafter(fixed_cost), None
     [(description, model)] = drafts
     relative_size = description.num_weights / main.description.num_weights
-    return ModelDrafter(model, backend, samplers, fixed_cost, relative_size)
+    return ModelDrafter(model, backend, samplers, fixed_cost, relative_size), None

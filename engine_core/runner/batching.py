@@ -15,11 +15,18 @@ def batch_of(
 
     They may be any run of the chunk's tokens and guesses that starts where it has a state.
     """
-    tables = [c.tables[table] for table in range(len(chunks[0].tables)) for c in chunks]
-    batch = build_batch(firsts, rests, starts, tables)
+    batch = stateless_batch(chunks, firsts, rests, starts)
     if chunks[0].states is None:
         return batch
     return dataclasses.replace(batch, states=_moves(chunks, starts, batch.row_starts.tolist()))
+
+
+def stateless_batch(
+    chunks: list[Chunk], firsts: list[int], rests: dict[int, list[int]], starts: list[int]
+) -> Batch:
+    """The same for layers that only attend. Their runs may start anywhere."""
+    tables = [c.tables[table] for table in range(len(chunks[0].tables)) for c in chunks]
+    return build_batch(firsts, rests, starts, tables)
 
 
 def known_tokens(chunks: list[Chunk], starts: list[int]) -> Batch:

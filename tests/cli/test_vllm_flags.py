@@ -71,8 +71,9 @@ def refusal(capsys):
         ),
         (
             """M --speculative-config '{"method":"ngram","num_speculative_tokens":2}'""",
-            {"num_speculative_tokens": 2},
+            {"speculative_method": "ngram", "num_speculative_tokens": 2},
         ),
+        ("M -sc.method deepseek_mtp", {"speculative_method": "mtp"}),
         ("--enable-expert-parallel M -O3 -cc.a=1 -cc.b 2 -pp 1 --no-enable-prompt-embeds", {}),
     ],
 )
@@ -99,7 +100,7 @@ def test_ignored_flags_share_one_log_line(caplog):
         ("M -pp 2", "--pipeline-parallel-size '2' is not supported: a model is divided only"),
         ("M --kv-cache-dtype fp8", "'fp8' is not supported. Choose from auto, float16, float32"),
         ("M --tool-call-parser glm9", "'glm9' is not supported. Choose from apertus, cohere"),
-        ("M -sc.method mtp", "--speculative-config with the method 'mtp' is not supported"),
+        ("M -sc.method eagle", "--speculative-config with the method 'eagle' is not supported"),
         ("M -sc.method draft_model", "needs a model"),
         ("M -sc.model A --draft-model B", "--speculative-config and --draft-model disagree"),
         ("M -sc.model A -sc.revision b", "with 'revision' is not supported"),

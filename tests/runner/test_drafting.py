@@ -10,7 +10,7 @@ from engine_core import (
     StructuredOutputsParams,
 )
 from engine_core.runner.drafting.ngram import NgramDrafter
-from engine_core.runner.drafting.pricing import fixed_step_cost, worthwhile_lengths
+from engine_core.runner.drafting.pricing import fixed_step_cost, with_experts, worthwhile_lengths
 from engine_core.scheduling.plan import Chunk
 from tests.tiny_models import write_tiny_llama
 
@@ -122,6 +122,12 @@ def test_a_gpu_can_afford_guesses_in_a_step_where_a_cpu_cannot():
     chances, chunks = {0: [0.8, 0.6, 0.5, 0.1]}, [decoding([1])] * 32
     costs = [fixed_step_cost("bfloat16", gpu=gpu) for gpu in (False, True)]
     assert [worthwhile_lengths(chances, chunks, cost) for cost in costs] == [{}, {0: 3}]
+
+
+def test_fewer_guesses_pay_where_each_row_reads_experts_of_its_own():
+    chances, chunks = {0: [0.8, 0.6, 0.5, 0.1]}, [decoding([1])]
+    lengths = [worthwhile_lengths(chances, chunks, with_experts(6, s)) for s in (0, 0.33, 0.9)]
+    assert lengths == [{0: 3}, {0: 2}, {}]
 
 
 def test_a_draft_model_with_another_vocabulary_is_refused(tiny_model, tmp_path):

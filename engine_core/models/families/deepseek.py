@@ -16,7 +16,7 @@ from engine_core.models.layers.layer import LayerSpec
 from engine_core.models.layers.mlps import DenseSpec, ExpertsSpec
 from engine_core.models.rope import Positive
 from engine_core.models.settings import Config, Count, Settings, Size, check_multiple
-from engine_core.models.spec import ModelSpec
+from engine_core.models.spec import ModelSpec, MtpSpec
 from engine_core.proto.errors import ConfigError
 
 _Few = Annotated[int, msgspec.Meta(ge=0, le=4096)]
@@ -105,14 +105,31 @@ class _DeepSeek(GroupedRouting):
     def model(self, mixer: MixerSpec, sparse: Iterable[bool]) -> ModelSpec:
         inner = self.moe_intermediate_size * self.n_shared_experts
         shared = DenseSpec(inner, self.activation) if inner else None
-        mlps = (
+        mlps = [
             ExpertsSpec(*self.routed(), choice_bias=True, shared=shared) if each else self.mlp()
             for each in sparse
-        )
+        ]
         # Layers that guess further tokens are stored after the model's own.
         extra = range(len(self.layers), len(self.layers) + max(1, self.num_nextn_predict_layers))
         names = _NAMES.ignoring(rf"\blayers\.({'|'.join(map(str, extra))})\.")
-        return self.spec(names, (LayerSpec(mixer, mlp) for mlp in mlps))
+        layers = [LayerSpec(mixer, mlp) for mlp in mlps]
+        mtp = _mtp(layers[-1], extra[0]) if self.num_nextn_predict_layers else None
+        return self.spec(names, layers, mtp=mtp)
+
+
+def _mtp(layer: LayerSpec, index: int) -> MtpSpec:
+    prefix = _NAMES.layer.format(index)
+    return MtpSpec(
+        layer=layer,
+        layer_prefix=prefix,
+        embedding_norm=f"{prefix}enorm",
+        hidden_norm=f"{prefix}hnorm",
+        projection=f"{prefix}eh_proj",
+        final_norm=f"{prefix}shared_head.norm",
+        stored=rf"\blayers\.{index}\.",
+        # The first two are copies of the model's own.
+        ignored=(r"\.embed_tokens\.", r"\.shared_head\.head\.", *_NAMES.ignored),
+    )
 
 
 def deepseek_v3(raw: Config) -> ModelSpec:

@@ -19,7 +19,7 @@ from engine_core.models.settings import (
     read_object,
     text_half,
 )
-from engine_core.models.spec import ModelSpec
+from engine_core.models.spec import ModelSpec, MtpSpec
 
 _SIZES = {
     "vocab_size": 151936,
@@ -105,6 +105,7 @@ class _Hybrid(_Qwen):
     linear_num_key_heads: Count = 16
     linear_num_value_heads: Count = 32
     shared_expert_intermediate_size: Size = 512
+    mtp_num_hidden_layers: int | None = 1
 
     def shared_experts(self, *, normalize: bool) -> ExpertsSpec:
         shape = self.experts(self.moe_intermediate_size, normalize=normalize)
@@ -128,7 +129,21 @@ class _Hybrid(_Qwen):
         )
         linear = self.of_type("linear_attention", lambda i: (i + 1) % self.full_attention_interval)
         layers = map(LayerSpec, (delta if each else attention for each in linear), mlps)
-        return self.spec(_HYBRID_NAMES, layers, norm_offset=1.0)
+        mtp = _mtp(LayerSpec(attention, mlps[0])) if self.mtp_num_hidden_layers else None
+        return self.spec(_HYBRID_NAMES, layers, norm_offset=1.0, mtp=mtp)
+
+
+def _mtp(layer: LayerSpec) -> MtpSpec:
+    return MtpSpec(
+        layer=layer,
+        layer_prefix="mtp.layers.0.",
+        embedding_norm="mtp.pre_fc_norm_embedding",
+        hidden_norm="mtp.pre_fc_norm_hidden",
+        projection="mtp.fc",
+        final_norm="mtp.norm",
+        stored=r"^mtp\.",
+        ignored=(r"^mtp\.layers\.[1-9]",),
+    )
 
 
 def qwen3_next(raw: Config) -> ModelSpec:

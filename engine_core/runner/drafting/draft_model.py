@@ -5,7 +5,6 @@ does. So the prefix cache and preemption serve both models, and know of only one
 """
 
 from collections import defaultdict
-from dataclasses import dataclass, field
 from typing import Any
 
 from engine_core.backends.batch import NO_TOKEN
@@ -13,26 +12,9 @@ from engine_core.backends.interface import Backend
 from engine_core.kv_cache.layout import StateSpec
 from engine_core.models.interface import Model
 from engine_core.runner.batching import batch_of, known_tokens
-from engine_core.runner.drafting.pricing import HitRate, worthwhile_lengths
+from engine_core.runner.drafting.pricing import Guesses, HitRate, worthwhile_lengths
 from engine_core.runner.sampler import Samplers
 from engine_core.scheduling.plan import Chunk, SequenceKey
-
-
-@dataclass(slots=True)
-class _Track:
-    rate: HitRate = field(default_factory=lambda: HitRate(0.6))
-    guess: list[int] = field(default_factory=list)
-    guessed_at: int = 0
-
-    def settle(self, token_ids: list[int]) -> bool:
-        """Mark the last guess, and return whether all of it came true."""
-        guess, self.guess = self.guess, []
-        actual = token_ids[self.guessed_at : self.guessed_at + len(guess)]
-        for guessed, token_id in zip(guess, actual, strict=False):
-            self.rate.record(guessed == token_id)
-            if guessed != token_id:
-                break
-        return bool(guess) and guess == actual
 
 
 class ModelDrafter:
@@ -51,13 +33,13 @@ class ModelDrafter:
         self._relative_size = relative_size
         # A state must have seen every guess that may come true: it cannot go back for the last.
         self._feeds_last = any(isinstance(each, StateSpec) for each in model.caches)
-        self._tracks: defaultdict[SequenceKey, _Track] = defaultdict(_Track)
+        self._tracks: defaultdict[SequenceKey, Guesses] = defaultdict(lambda: Guesses(HitRate(0.6)))
 
     def propose(self, chunks: list[Chunk]) -> dict[int, list[int]]:
         batch = known_tokens(chunks, list(map(self._catch_up, chunks)))
         hidden = self._model.forward(batch)
         lengths = self._lengths(chunks)
-        guesses = {i: self._tracks[c.key].guess for i, c in enumerate(chunks) if c.lookahead}
+        guesses = {i: self._tracks[c.key].latest for i, c in enumerate(chunks) if c.lookahead}
         # Each gets one guess even if none is worth checking, or a poor rate could never recover.
         live = list(guesses)
         rows = [int(batch.row_starts[index + 1]) - 1 for index in live]
@@ -81,15 +63,12 @@ class ModelDrafter:
         # If a guess's last token was not fed back to this model and came true, it is owed.
         track = self._tracks[chunk.key]
         owed = track.settle(chunk.token_ids) and chunk.start > 0 and not self._feeds_last
-        track.guessed_at = chunk.end
+        track.start = chunk.end
         return chunk.start - owed
 
     def _lengths(self, chunks: list[Chunk]) -> dict[int, int]:
         chances = {
-            index: [
-                self._tracks[chunk.key].rate.chance ** depth
-                for depth in range(1, chunk.lookahead + 1)
-            ]
+            index: self._tracks[chunk.key].rate.chances(chunk.lookahead)
             for index, chunk in enumerate(chunks)
             if chunk.lookahead
         }
@@ -97,7 +76,7 @@ class ModelDrafter:
         return worthwhile_lengths(chances, chunks, self._fixed_cost, 1 + own_cost)
 
     def _extend(self, logits: Any, chunks: list[Chunk]) -> None:
-        guesses = [self._tracks[chunk.key].guess for chunk in chunks]
+        guesses = [self._tracks[chunk.key].latest for chunk in chunks]
         draws = [
             self._samplers[chunk.key].draw_at(chunk.end + len(guess))
             for chunk, guess in zip(chunks, guesses, strict=True)

@@ -60,15 +60,20 @@ class NgramDrafter:
         self._histories: defaultdict[SequenceKey, _History] = defaultdict(_History)
 
     def propose(self, chunks: list[Chunk]) -> dict[int, list[int]]:
+        drafts, chances = self.offers(chunks)
+        if not any(chances.values()):
+            return {}
+        lengths = worthwhile_lengths(chances, chunks, self._fixed_cost)
+        return {index: drafts[index][:length] for index, length in lengths.items()}
+
+    def offers(self, chunks: list[Chunk]) -> tuple[dict[int, list[int]], dict[int, list[float]]]:
+        """The drafts before they are priced, and their chances."""
         drafts, chances = {}, {}
         for index, chunk in enumerate(chunks):
             if chunk.lookahead:
                 history = self._histories[chunk.key]
                 drafts[index], chances[index] = history.guess(chunk.token_ids, chunk.lookahead)
-        if not any(chances.values()):
-            return {}
-        lengths = worthwhile_lengths(chances, chunks, self._fixed_cost)
-        return {index: drafts[index][:length] for index, length in lengths.items()}
+        return drafts, chances
 
     def forget(self, key: SequenceKey) -> None:
         self._histories.pop(key, None)

@@ -5,6 +5,7 @@ can afford long shots. In a full batch a row costs almost what a token does, and
 """
 
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 
 from engine_core.scheduling.plan import Chunk
 
@@ -21,6 +22,11 @@ def fixed_step_cost(weight_type: str, *, gpu: bool) -> float:
     """In rows."""
     rows_per_byte = GPU_ROWS_PER_WEIGHT_BYTE if gpu else CPU_ROWS_PER_WEIGHT_BYTE
     return rows_per_byte * WEIGHT_BYTES[weight_type]
+
+
+def with_experts(fixed_cost: float, routed_share: float) -> float:
+    """In a small step each row reads experts of its own, so that share is not a fixed cost."""
+    return fixed_cost * (1 - routed_share) / (1 + fixed_cost * routed_share)
 
 
 def worthwhile_lengths(
@@ -52,3 +58,26 @@ class HitRate:
 
     def record(self, right: bool) -> None:
         self.chance += (right - self.chance) / 12
+
+    def chances(self, length: int) -> list[float]:
+        """For each token of a draft, the chance that all is right up to there."""
+        return [self.chance**depth for depth in range(1, length + 1)]
+
+
+@dataclass(slots=True)
+class Guesses:
+    """A model's latest draft for one sequence, and how its earlier ones fared."""
+
+    rate: HitRate
+    latest: list[int] = field(default_factory=list)
+    start: int = 0  # the position of the draft's first token
+
+    def settle(self, token_ids: list[int]) -> bool:
+        """Mark the draft and drop it. Return whether all of it came true."""
+        draft, self.latest = self.latest, []
+        actual = token_ids[self.start : self.start + len(draft)]
+        for guessed, token_id in zip(draft, actual, strict=False):
+            self.rate.record(guessed == token_id)
+            if guessed != token_id:
+                break
+        return bool(draft) and draft == actual

@@ -16,7 +16,7 @@ from engine_core.backends.interface import Backend
 from engine_core.models.interface import Model
 from engine_core.proto.messages import EngineCoreRequest
 from engine_core.runner.batching import batch_of
-from engine_core.runner.drafting.interface import Drafter
+from engine_core.runner.drafting.interface import Drafter, Observer
 from engine_core.runner.heads.interface import PendingResults
 from engine_core.runner.heads.prompt_scores import PromptScores
 from engine_core.runner.sampler import Picks, Samplers
@@ -31,11 +31,13 @@ class GenerationHead:
         samplers: Samplers,
         drafter: Drafter,
         picks: type[Picks] = Picks,
+        observe: Observer | None = None,
     ) -> None:
         self._model = model
         self._backend = backend
         self._samplers = samplers
         self._drafter = drafter
+        self._observe = observe
         self._pick = partial(picks, backend, samplers)
         self._drafts: dict[int, list[int]] = {}  # those of the pass that was laid out last
         self._pending: Picks | None = None  # the latest, until its tokens are on the host
@@ -53,7 +55,9 @@ class GenerationHead:
         self._drafts = self._drafter.propose(chunks)
         rests = {index: c.token_ids[c.start + 1 : c.end] for index, c in plan.others()}
         batch = batch_of(chunks, firsts, rests | self._drafts, [c.start for c in chunks])
-        return dataclasses.replace(batch, read_rows=_read_rows(plan, batch)) if rests else batch
+        if self._observe or not rests:
+            return batch
+        return dataclasses.replace(batch, read_rows=_read_rows(plan, batch))
 
     def read(self, plan: Plan, batch: Batch, hidden: Any) -> PendingResults:
         # Prompts come first, so that the logits of drafts are still there to be checked.
@@ -68,6 +72,8 @@ class GenerationHead:
             results = sampled()
             for index, scores in prompts.items():
                 scores.wait_into(results[index])
+            if self._observe:
+                self._observe(plan.chunks, results, batch, hidden)
             return results
 
         return wait
