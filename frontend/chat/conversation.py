@@ -4,6 +4,7 @@ import contextlib
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, is_dataclass
+from itertools import takewhile
 from typing import Any, Self
 
 from engine_core.proto import checks
@@ -62,6 +63,7 @@ class Chat:
     callable_tools: list[Tool] | None = None  # if not all that are shown
     must_call: bool = False
     several_calls: bool = True
+    answer_schema: Mapping[str, Any] | None = None  # that its text will be held to
     reasoning_effort: str | None = None  # "none" asks for no thought
     variables: Mapping[str, Any] | None = None  # the template's
     add_generation_prompt: bool = True
@@ -138,6 +140,15 @@ def with_parsed_calls(messages: list[Message]) -> list[Message]:
                 checks.refuse("messages", "given their tool_calls as a list", calls)
             message["tool_calls"] = list(map(_parsed_call, calls))
     return messages
+
+
+def with_answer_schema(messages: list[Message], schema: Mapping[str, Any]) -> list[Message]:
+    """A model that may call a tool or answer must know how an answer begins. Otherwise it would
+    write prose, which the schema forbids, and a call would be all that is left to it."""
+    written = json.dumps(schema, ensure_ascii=False)
+    text = f"When you need no more tools, answer only with JSON that has this schema: {written}"
+    opening = list(takewhile(lambda each: each["role"] in ("system", "developer"), messages))
+    return [*opening, {"role": "system", "content": text}, *messages[len(opening) :]]
 
 
 def _parsed_call(given: Any) -> Message:

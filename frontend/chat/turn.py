@@ -15,6 +15,7 @@ from engine_core.frontend.chat.conversation import (
     Message,
     Tool,
     plain_messages,
+    with_answer_schema,
     with_parsed_calls,
 )
 from engine_core.frontend.chat.history import HistoryRenderer
@@ -66,6 +67,8 @@ class ChatModel:
         """It carries the plan for its reply. `reader` replaces the usual one, and with it the limit
         on a prompt's length."""
         messages = with_parsed_calls(plain_messages(chat.messages))
+        if chat.tools and chat.answer_schema and not chat.must_call:
+            messages = with_answer_schema(messages, chat.answer_schema)
         inputs = ChatInputs(
             messages, [tool.definition for tool in chat.tools], self._variables(chat)
         )

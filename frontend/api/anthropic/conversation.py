@@ -41,6 +41,7 @@ def with_chat(
     """Call `build` with the request's chat, once its images are at hand."""
     history = _History(request, takes_images=model.info.image_token_id is not None)
     offer = history.toolset.offer(request.tool_choice)
+    shape = (request.output_config and request.output_config.format) or request.output_format
 
     def resume(messages: list[Body], images: list[Any]) -> T:
         chat = Chat(
@@ -50,6 +51,7 @@ def with_chat(
             callable_tools=offer.callable_tools,
             must_call=offer.must_call,
             several_calls=offer.several_calls,
+            answer_schema=shape.schema if shape else None,
             reasoning_effort=_reasoning_effort(request),
             variables=request.chat_template_kwargs,
             add_generation_prompt=not history.is_prefill,

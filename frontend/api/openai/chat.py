@@ -160,6 +160,7 @@ def read_chat(request: ChatPrompt, body: Body, images: list[Any]) -> Chat:
         )
     ]
     mode, names = _tool_choice(request)
+    shape = request.response_format
     by_name = {tool.name: tool for tool in reversed(tools)}
     for name in names or ():
         if name not in by_name:
@@ -170,6 +171,7 @@ def read_chat(request: ChatPrompt, body: Body, images: list[Any]) -> Chat:
         callable_tools=None if names is None else [by_name[name] for name in names],
         must_call=mode in ("required", "named"),
         several_calls=request.parallel_tool_calls and mode != "named",
+        answer_schema=shape.json_schema.schema if shape and shape.json_schema else None,
         reasoning_effort=request.reasoning_effort,
         variables=request.chat_template_kwargs,
         images=images,

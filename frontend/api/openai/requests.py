@@ -111,6 +111,7 @@ class ChatPrompt(Request, kw_only=True):
     tools: list[Tool] = []
     tool_choice: Literal["none", "auto", "required"] | ToolChoice = "auto"
     parallel_tool_calls: bool = True
+    response_format: ResponseFormat | None = None
     reasoning_effort: str | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False

@@ -204,6 +204,7 @@ def _with_items(
             callable_tools=None if choice.mode == "none" else choice.tools,
             must_call=choice.mode == "required",
             several_calls=request.parallel_tool_calls and not choice.single,
+            answer_schema=request.text.format.schema if request.text.format else None,
             reasoning_effort=request.reasoning.effort,
             variables=request.chat_template_kwargs,
             mm_processor_kwargs=request.mm_processor_kwargs,

@@ -233,6 +233,27 @@ def test_tools_beside_a_format_give_a_call_or_the_format(tiny_server):
     assert {reason for *_, reason in choices} == {"stop", "tool_calls"}
 
 
+def test_a_model_that_may_call_or_answer_is_told_the_answers_schema_in_every_api(qwen):
+    schema, tool = {"title": "Verdict"}, {"type": "function", "name": "f"}
+    shape = {"type": "json_schema", "json_schema": {"name": "n", "schema": schema}}
+    request = {"messages": ask("hi"), "response_format": shape}
+    assert "Verdict" not in rendered(qwen, **request)
+    assert "Verdict" not in rendered(qwen, **request, tools=[CLOCK], tool_choice="required")
+    assert f"{json.dumps(schema)}[user] hi" in rendered(qwen, **request, tools=[CLOCK])
+
+    shape = {"format": {"type": "json_schema", "schema": schema}}
+    for path, request, field in (
+        ("/v1/responses/input_tokens", {"input": "hi", "tools": [tool]}, "text"),
+        (
+            "/v1/messages/count_tokens",
+            {"messages": ask("hi"), "tools": [{"name": "f", "input_schema": {}}]},
+            "output_config",
+        ),
+    ):
+        told, untold = (qwen.post(path, request | more).json for more in ({field: shape}, {}))
+        assert told["input_tokens"] > untold["input_tokens"]
+
+
 def test_the_sdk_parses_every_sample_into_its_model(tiny_server):
     request = {"model": "tiny", "messages": ask("hi"), "response_format": Trip, "n": 3}
     with tiny_server.sdk.chat.completions.stream(**request) as stream:
