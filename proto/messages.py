@@ -149,6 +149,7 @@ class CoreInfo(msgspec.Struct, frozen=True, kw_only=True):
     embedding_size: int = 0  # 0 if it cannot embed
     num_token_types: int = 0  # 0 if the model has none
     image_token_id: int | None = None  # the placeholder; None if it takes no images
+    no_images_cause: str = ""  # if it takes none, although the model was made to
     max_num_batched_tokens: int = 512
     max_loras: int = 0  # 0 if it takes no adapters
     max_n: int = 1  # the most samples in one `Add`

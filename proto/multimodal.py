@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, Self
 
@@ -20,6 +20,13 @@ MAX_FEATURE_BYTES = MAX_MESSAGE_BYTES - 4 * 2**20
 MAX_FANNED_OUT_BYTES = 2**30
 """Over all of a request's samples, since each is sent with a copy of the features."""
 
+_USUAL_PLACEHOLDERS = {
+    "gemma3": 262_144,
+    "gemma4": 258_880,
+    "mistral3": 10,
+    "qwen3_5": 248_056,
+    "qwen3_5_moe": 248_056,
+}
 _ITEM_BYTES = {"uint8": 1, "float32": 4, "int64": 8}
 _MOST_ARRAYS = 8
 _MOST_DIMENSIONS = 8
@@ -120,6 +127,30 @@ def _checked_bytes(name: str, data: Any) -> int:
         if len(array.content) != (size := math.prod(shape) * _ITEM_BYTES[array.dtype]):
             checks.refuse(name, f"{size} bytes for {array.dtype} of {shape}", len(array.content))
     return sum(len(array.content) for array in data.values())
+
+
+def refuse_other_media(field: str, kind: Any) -> None:
+    """If `kind`, a part's type or a key, stands for audio or video, as "input_audio" does."""
+    for medium in ("audio", "video"):
+        if isinstance(kind, str) and medium in kind.split("_"):
+            raise InvalidRequestError(
+                f"{field} has {medium} ({kind[:40]!r}), and {medium} input is not supported, "
+                "whatever the model. Send only text and images.",
+                field,
+            )
+
+
+def image_token_id(config: Mapping[str, Any]) -> Any:
+    """The placeholder, from config.json. Some models have an older name for it, and a default."""
+    default = _USUAL_PLACEHOLDERS.get(str(config.get("model_type")))
+    return config.get("image_token_id", config.get("image_token_index", default))
+
+
+def image_mark_id(config: Mapping[str, Any]) -> Any:
+    """The token that a prompt has for each image before it is expanded. Mostly the placeholder."""
+    if config.get("model_type") == "gemma3":
+        return config.get("boi_token_id", config.get("boi_token_index", 255_999))
+    return image_token_id(config)
 
 
 def image_settings(files: dict[str, bytes]) -> dict[str, Any]:

@@ -57,6 +57,8 @@ def check_takes_adapters(info: CoreInfo) -> None:
 def check_takes_images(info: CoreInfo, field: str) -> None:
     if info.image_token_id is None:
         message = f"{info.model} takes no images. Send {field} without any, or use a vision model."
+        if info.no_images_cause:
+            message = f"{info.model} takes no images here, since {info.no_images_cause}."
         raise InvalidRequestError(message, field)
 
 

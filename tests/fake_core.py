@@ -32,6 +32,7 @@ from engine_core.proto.config import make_config, resolve_defaults
 from engine_core.proto.limits import MAX_N
 from engine_core.proto.messages import CoreInfo, Failure, TokenLogprobs
 from engine_core.proto.model_files import read_json
+from engine_core.proto.multimodal import image_token_id
 from engine_core.scheduling.encoder_cache import ImageTerms
 from engine_core.scheduling.plan import ChunkResult
 from engine_core.scheduling.scheduler import Scheduler
@@ -203,7 +204,7 @@ def fake_engine(config, pause_seconds=0.01, num_blocks=8192, block_size=16, chat
         num_blocks=num_blocks,
         enable_prefix_caching=config.enable_prefix_caching,
         max_backlog_bytes=config.max_client_backlog_bytes,
-        image_token_id=read_json(files, "config.json").get("image_token_id"),
+        image_token_id=image_token_id(read_json(files, "config.json")),
         max_n=MAX_N,
     )
     return EngineCore(

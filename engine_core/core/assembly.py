@@ -82,7 +82,7 @@ def assemble_engine(
         machine_shares * size,
         inherited=inherited is not None,
         whole_prompts=description.whole_prompts,
-        whole_images=description.whole_images,
+        whole_images=bool(description.image_tokens and description.image_tokens.see_each_other),
         free_memory=leading.free_memory if leading else None,
     )
 
@@ -115,9 +115,9 @@ def assemble_engine(
 
 def _image_terms(main: Loaded) -> ImageTerms | None:
     description, model = main
-    if model.tower is None:
+    if model.tower is None or (tokens := description.image_tokens) is None:
         return None
-    return ImageTerms(model.tower.work, 2 * description.num_weights, description.whole_images)
+    return ImageTerms(model.tower.work, 2 * description.num_weights, tokens.see_each_other)
 
 
 def _open_mtp(
@@ -220,7 +220,8 @@ def _describe(
         max_backlog_bytes=config.max_client_backlog_bytes,
         embedding_size=description.embedding_size,
         num_token_types=description.num_token_types,
-        image_token_id=description.image_token_id,
+        image_token_id=description.image_tokens.placeholder if description.image_tokens else None,
+        no_images_cause=description.no_images_cause,
         max_loras=config.max_loras if model.adapters else 0,
         max_n=MAX_N,
         pools_prompt=description.pools_prompt,

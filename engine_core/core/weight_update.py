@@ -26,6 +26,10 @@ class _Progress:
     rows: int = 0
     digest: xxhash.xxh3_128 = field(default_factory=xxhash.xxh3_128)
 
+    @property
+    def num_rows(self) -> int:
+        return self.source.shape[0] if self.source.shape else 1
+
 
 class WeightUpdate:
     def __init__(self, table: WeightTable, placement: Placement) -> None:
@@ -35,7 +39,7 @@ class WeightUpdate:
 
     def digests(self) -> dict[str, str]:
         """Of what each slot now holds. It raises unless all of them have been written."""
-        short = {each.source.name for each in self._parts if each.rows < each.source.shape[0]}
+        short = {each.source.name for each in self._parts if each.rows < each.num_rows}
         if short:
             raise InvalidRequestError(f"Rows of {some_of(short)} have not come.", "weights")
         found: dict[str, str] = {}
@@ -90,9 +94,9 @@ class SentUpdate(WeightUpdate):
             checks.refuse("content", f"whole rows of {row_bytes} bytes", len(content))
         rows = np.frombuffer(content, DTYPES[dtype]).reshape(-1, *row_shape)
         due = sum(part.rows for part in parts)
-        if first_row != due or due + len(rows) > sum(part.source.shape[0] for part in parts):
+        if first_row != due or due + len(rows) > sum(part.num_rows for part in parts):
             checks.refuse("first_row", f"{due}, with no rows past the end of {name}", first_row)
         for part in parts:  # they lie in order
-            if count := min(len(rows), part.source.shape[0] - part.rows):
+            if count := min(len(rows), part.num_rows - part.rows):
                 self._write(part, rows[:count])
                 rows = rows[count:]

@@ -1,7 +1,6 @@
 """Chooses how a checkpoint is run, and refuses one that cannot be, before any weight is read."""
 
 import logging
-import re
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -21,7 +20,7 @@ from engine_core.models.pooling_files import read_embedding
 from engine_core.models.pooling_labels import read_classifier, read_decoder_pooling
 from engine_core.models.sharding import Shard, check_divisible
 from engine_core.models.spec import ModelSpec
-from engine_core.models.vision.wrappers import VisionWrapper, open_wrapper
+from engine_core.models.vision.wrappers import VisionWrapper, missing_tower, open_wrapper
 from engine_core.models.weights import Weights
 from engine_core.proto.config import EngineConfig
 from engine_core.proto.errors import ConfigError
@@ -155,15 +154,17 @@ def _open_decoder(
     wrapper = open_wrapper(checkpoint, config)
     spec = read_spec(checkpoint, wrapper.text_config if wrapper else None)
     spec = spec.for_context(config.max_model_len)
-    if wrapper:
-        tower = (f"^{re.escape(prefix)}" for prefix in wrapper.tower_prefixes)
-        spec = replace(spec.ignoring(*tower), rope_axes=wrapper.rope_axes)
     pooling = read_decoder_pooling(checkpoint, spec.vocab_size, scores) if pools else None
     if pooling and pooling.logits:  # a converted checkpoint also holds a copy of those rows
         spec = spec.ignoring(r"^score\.")
     if backend:
         _require(backend, checkpoint, spec.features)
     check_divisible(spec, config.tensor_parallel_size)
+    no_images_cause = wrapper.obstacle(backend) if wrapper else missing_tower(checkpoint)
+    if no_images_cause:
+        logger.info("%s runs as a text model, since %s.", checkpoint.name, no_images_cause)
+        wrapper = None
+    spec = wrapper.adapt(spec) if wrapper else spec
     load = partial(_load_decoder, checkpoint, config, spec, pooling, wrapper)
     head = 0 if pooling else spec.vocab_size * spec.hidden_size
     description = ModelDescription(
@@ -177,7 +178,8 @@ def _open_decoder(
         load_share=load,
         load_mtp=None if pooling else open_mtp(checkpoint, config, spec),
         whole_prompts=pooling is not None and pooling.modes != ("lasttoken",),
-        image_token_id=wrapper.image_token_id if wrapper else None,
+        image_tokens=wrapper.tokens if wrapper else None,
+        no_images_cause=no_images_cause or "",
     )
     return _pooled(description, config, pooling) if pooling else description
 

@@ -40,6 +40,14 @@ class Extras(Generic[Tensor]):
     token_type_ids: Ints | None = None  # [rows]; none means all 0
 
 
+class ImageTokens(NamedTuple):
+    """How a decoder treats the tokens that stand for an image."""
+
+    placeholder: int
+    looked_up_as: int | None = None  # in tables other than the one that the image's rows replace
+    see_each_other: bool = False  # in both directions, so no chunk may end among them
+
+
 class VisionTower(Protocol[Tensor]):
     weights_digest: str
     digests: dict[str, str]  # of what each slot was launched with
@@ -174,8 +182,8 @@ class ModelDescription:
     load_mtp: LoadMtp | None = None  # if the checkpoint has an MTP head
     implementation: Literal["native", "transformers"] = "native"
     whole_prompts: bool = False  # a prompt must be one chunk, and none of it may be cached
-    image_token_id: int | None = None
-    whole_images: bool = False  # an image's tokens see each other, so no chunk may end among them
+    image_tokens: ImageTokens | None = None  # if it takes images
+    no_images_cause: str = ""  # if it takes none, although it was made to
     embedding_size: int = 0  # with "embed"
     num_token_types: int = 0  # token type ids are below this
     pools_prompt: bool = True  # whether the prompt put before a text counts in its vector

@@ -67,8 +67,8 @@ def assemble_runner(
     adapters = encode = None
     if description.num_token_types > 1:
         inputs.append(TokenTypes())
-    if model.tower:
-        images = Images(model.tower, backend, description)
+    if model.tower and description.image_tokens:
+        images = Images(model.tower, backend, description.hidden_size, description.image_tokens)
         encode = images.encode
         inputs += [images, RopePositions(model.tower)]
         cache_droppers.append(images.drop_encodings)

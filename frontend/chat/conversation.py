@@ -8,6 +8,7 @@ from itertools import takewhile
 from typing import Any, Self
 
 from engine_core.proto import checks
+from engine_core.proto.multimodal import refuse_other_media
 
 _IMAGE_MARK = {"type": "image"}
 _IMAGE_PARTS = ("image_url", "image_pil", "image")
@@ -127,6 +128,7 @@ def _plain_message(message: Any) -> dict[str, Any]:
 
 def _part_text(part: Any) -> str:
     if not isinstance(part, Mapping) or part.get("type") != "text":
+        refuse_other_media("messages", isinstance(part, Mapping) and part.get("type"))
         checks.refuse("messages", "made of text and image parts only", part)
     return checks.text("messages", part.get("text"))
 

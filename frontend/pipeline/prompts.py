@@ -21,7 +21,8 @@ from engine_core.proto.config import RequestConfig
 from engine_core.proto.errors import ConfigError, ContextLengthError, InvalidRequestError
 from engine_core.proto.extras import require_for_images
 from engine_core.proto.messages import CoreInfo, EngineCoreRequest
-from engine_core.proto.multimodal import MultiModalFeature
+from engine_core.proto.model_files import read_json
+from engine_core.proto.multimodal import MultiModalFeature, image_mark_id, refuse_other_media
 from engine_core.proto.pooling_params import PoolingParams
 from engine_core.proto.sampling_params import RequestOutputKind, SamplingParams
 from engine_core.proto.validation import check_context, check_takes_images
@@ -91,6 +92,8 @@ def images_of(prompt: Any) -> list[Any]:
     if data is None:
         return []
     if not isinstance(data, Mapping) or data.keys() - {"image"}:
+        for key in data if isinstance(data, Mapping) else ():
+            refuse_other_media("multi_modal_data", key)
         shown = list(data) if isinstance(data, Mapping) else data
         checks.refuse("multi_modal_data", "a dict whose one key is 'image'", shown)
     images = data.get("image")
@@ -281,13 +284,20 @@ class PromptReader:
     def _check_no_placeholder(self, token_ids: list[int]) -> None:
         """Refuse a text that has an image's placeholder but no image, since the model would
         describe a picture that it never saw. A prompt of token ids is not checked."""
-        if (placeholder := self.info.image_token_id) is not None and placeholder in token_ids:
+        if placeholders := self._placeholders and self._placeholders.intersection(token_ids):
+            placeholder = min(placeholders)
             shown = self.tokenizer.decode([placeholder]) if self.tokenizer else placeholder
             raise InvalidRequestError(
                 f"The prompt has the placeholder {shown} and comes with no image. Give an image "
                 "for each, or take the placeholder out.",
                 "prompt",
             )
+
+    @cached_property
+    def _placeholders(self) -> set[int]:
+        if self.info.image_token_id is None:
+            return set()
+        return {self.info.image_token_id, image_mark_id(read_json(self.files, "config.json"))}
 
     @cached_property
     def _texts(self) -> PoolingTexts:

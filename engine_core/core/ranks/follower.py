@@ -30,8 +30,8 @@ class Follower:
         self.rank = rank
 
     def load(self, config: EngineConfig, checkpoint: Checkpoint, store: int) -> Share:
-        size, description = config.tensor_parallel_size, open_model(checkpoint, config)
         backend = self._backend = create_backend(config)
+        size, description = config.tensor_parallel_size, open_model(checkpoint, config, backend)
         self._group = ProcessGroup(self.rank, size, store, self._broken)
         sums = OrderedSums(backend, description.hidden_size, self.rank, size, self._group.gather)
         assert description.load_share

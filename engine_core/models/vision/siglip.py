@@ -73,9 +73,8 @@ class Gemma3Encoder(_Siglip):
         super().__init__()
         modeling = import_module("transformers.models.gemma3.modeling_gemma3")
         siglip = import_module("transformers.models.siglip.modeling_siglip")
-        own = {"model_type": "siglip_vision_model", "vision_use_head": False}
         config = modeling.Gemma3Config(
-            vision_config=declared["vision_config"] | own,
+            vision_config=declared["vision_config"] | {"model_type": "siglip_vision_model"},
             text_config=declared.get("text_config"),
             mm_tokens_per_image=declared.get("mm_tokens_per_image", 256),
         )

@@ -14,8 +14,9 @@ from typing import Any
 
 import numpy as np
 
+from engine_core.backends.batch import Batch
 from engine_core.backends.interface import Backend
-from engine_core.models.interface import EncodedImage, ModelDescription, VisionTower
+from engine_core.models.interface import EncodedImage, ImageTokens, VisionTower
 from engine_core.proto import checks
 from engine_core.proto.messages import EngineCoreRequest, Failure
 from engine_core.proto.multimodal import MultiModalFeature
@@ -35,12 +36,12 @@ class _Encoding:
 
 class Images:
     def __init__(
-        self, tower: VisionTower[Any], backend: Backend[Any], description: ModelDescription
+        self, tower: VisionTower[Any], backend: Backend[Any], hidden_size: int, tokens: ImageTokens
     ) -> None:
         self._tower = tower
         self._backend = backend
-        self._hidden_size = description.hidden_size
-        self._placeholder = description.image_token_id or 0
+        self._hidden_size = hidden_size
+        self._tokens, self._placeholder = tokens, tokens.placeholder
         self._worker = Worker("mm_features")
         self._encodings: dict[bytes, _Encoding] = {}
 
@@ -84,6 +85,7 @@ class Images:
                 images.append((rows, image or self._not_numbers(len(span))))
         if images:
             inputs.extras = dataclasses.replace(inputs.extras, images=images)
+            inputs.batch = self._marked(inputs.batch, [rows for rows, _ in images])
         if failures:
             inputs.failures |= {
                 index: failures[feature.digest]
@@ -92,6 +94,19 @@ class Images:
             }
             for digest in failures:
                 del self._encodings[digest]
+
+    def _marked(self, batch: Batch, images: list[range]) -> Batch:
+        """With what the decoder must know of the rows that images take."""
+        if self._tokens.looked_up_as is not None:
+            batch = dataclasses.replace(batch, token_ids=batch.token_ids.copy())
+            for rows in images:
+                batch.token_ids[rows.start : rows.stop] = self._tokens.looked_up_as
+        if self._tokens.see_each_other:
+            last_seen = batch.positions.copy()
+            for rows in images:  # each reaches to its image's end, though it may begin later
+                last_seen[rows.start : rows.stop] = batch.positions[rows[-1]]
+            batch = dataclasses.replace(batch, last_seen=last_seen)
+        return batch
 
     def _pieces(self, feature: MultiModalFeature, chunk: Chunk) -> Iterator[tuple[range, slice]]:
         """Each run of the feature's placeholders in the chunk, and its rows of the encoding."""

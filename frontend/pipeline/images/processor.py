@@ -6,6 +6,8 @@ It works from the files that a core sent, runs no code in them, and may be used 
 import math
 import threading
 from collections import OrderedDict
+from collections.abc import Iterable
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import msgspec
@@ -28,7 +30,9 @@ from engine_core.proto.multimodal import (
     Array,
     MultiModalFeature,
     check_feature_bytes,
+    image_mark_id,
     image_settings,
+    image_token_id,
 )
 from engine_core.proto.validation import check_context
 
@@ -44,6 +48,8 @@ class _Expansion(NamedTuple):
     token_ids: list[int]
     features: list[MultiModalFeature]  # with offsets into token_ids
     size: int  # of their pixels, in bytes
+    before: str  # as in a `Cut`
+    after: str
 
 
 class _Cache:
@@ -83,7 +89,8 @@ class ImageProcessor:
         if tokenizer is None:
             raise _refusal("This model has no tokenizer, so give its images as mm_features.")
         self._layout, self._tokenizer, self._max_model_len = layout, tokenizer, max_model_len
-        self._placeholder_id: int = config["image_token_id"]
+        self._placeholder_id: int = image_token_id(config)
+        self._mark_id: int = image_mark_id(config)
         self._placeholder = tokenizer.decode([self._placeholder_id])
         self._cache = _Cache()
         self._decoding = MemoryGate(MAX_DECODING_BYTES)
@@ -109,22 +116,42 @@ class ImageProcessor:
 
         expanded: list[int] = []
         features: list[MultiModalFeature] = []
-        for token_id in token_ids:
-            if token_id != self._placeholder_id:
-                expanded.append(token_id)
-                continue
-            expansion = self._expansion(pictures.pop(0), layout, cache_salt)
-            start = len(expanded)
-            features += (replace(each, offset=start + each.offset) for each in expansion.features)
+        start, after = 0, ""
+        for picture in pictures:
+            mark = token_ids.index(self._mark_id, start)
+            expansion = self._expansion(picture, layout, cache_salt)
+            expanded += self._between(after, token_ids[start:mark], expansion.before)
+            first = len(expanded)
+            features += (replace(each, offset=first + each.offset) for each in expansion.features)
             expanded += expansion.token_ids
-        return expanded, features
+            start, after = mark + 1, expansion.after
+        return expanded + self._between(after, token_ids[start:], ""), features
+
+    def _between(self, left: str, token_ids: list[int], right: str) -> list[int]:
+        """The tokens with a text on each side. Blanks that touch a text are tokenized again with
+        it: for Gemma, a newline and two more are one token."""
+        decode = self._tokenizer.decode
+
+        def blanks(ids: Iterable[int]) -> int:
+            return sum(1 for _ in takewhile(lambda each: decode([each]).isspace(), ids))
+
+        first = blanks(token_ids) if left else 0
+        end = len(token_ids) - (blanks(reversed(token_ids)) if right else 0)
+        if left and first >= end:
+            return self._encode(left + decode(token_ids) + right)
+        left, right = left + decode(token_ids[:first]), decode(token_ids[end:]) + right
+        return self._encode(left) + token_ids[first:end] + self._encode(right)
+
+    def _encode(self, text: str) -> list[int]:
+        return self._tokenizer.encode(text, add_special_tokens=False) if text else []
 
     def _check_count(self, token_ids: list[int], count: int) -> None:
         if count > MAX_IMAGES:
             checks.refuse("image", f"at most {MAX_IMAGES} images", count)
-        if (placeholders := token_ids.count(self._placeholder_id)) != count:
+        if (placeholders := token_ids.count(self._mark_id)) != count:
+            mark = self._tokenizer.decode([self._mark_id])
             raise _refusal(
-                f"The prompt has {placeholders} {self._placeholder} and comes with {count} images. "
+                f"The prompt has {placeholders} {mark} and comes with {count} images. "
                 "It needs exactly one for each image; in a chat, the template writes them."
             )
 
@@ -147,19 +174,21 @@ class ImageProcessor:
             return known
         with self._decoding.holding(picture.memory_to_resize(layout.scaled(picture.size))):
             image = picture.resized(layout.scaled, layout.resample)
-            text, pieces = layout.cut(image, self._placeholder)
-        size = 3 * sum(piece.width * piece.height for piece in pieces)
+            cut = layout.cut(image, self._placeholder)
+        size = 3 * sum(piece.width * piece.height for piece in cut.pieces)
+        line_break = self._encode(layout.LINE_BREAK)
         token_ids: list[int] = []
         features: list[MultiModalFeature] = []
-        for token_id in self._tokenizer.encode(text, add_special_tokens=False):
-            length = 1
+        for token_id in self._encode(cut.text):
+            run = [token_id]
             if token_id == self._placeholder_id:
-                piece = pieces[len(features)]
-                length = _num_tokens(layout, piece.size)
+                piece = cut.pieces[len(features)]
+                columns, rows = (edge // layout.token_side for edge in piece.size)
+                run = (run * columns + line_break) * (rows - 1) + run * columns
                 pixels = Array("uint8", (piece.height, piece.width, 3), piece.tobytes())
-                features.append(MultiModalFeature(len(token_ids), length, {"pixels": pixels}))
-            token_ids += [token_id] * length
-        expansion = _Expansion(token_ids, features, size)
+                features.append(MultiModalFeature(len(token_ids), len(run), {"pixels": pixels}))
+            token_ids += run
+        expansion = _Expansion(token_ids, features, size, cut.before, cut.after)
         self._cache.put(key, expansion)
         return expansion
 

@@ -1,5 +1,6 @@
 import base64
 import json
+from itertools import cycle
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from engine_core.proto.multimodal import check_features
 from tests.tiny_vision import (
     QWEN3_VL_IMAGE,
     SMOLVLM_IMAGE,
+    TINY_VLMS,
     data_url,
     file_bytes,
     random_image,
@@ -83,6 +85,69 @@ def test_qwen3_vl_ids_and_pixels_are_transformers(qwen, options):
         assert [1, height, width] == expected["image_grid_thw"][0].tolist()
         run = QWEN3_VL_IMAGE.replace("<|image_pad|>", "<|image_pad|>" * (height * width // 4))
         assert token_ids == qwen.tokenizer.encode(f"the {run} cat\n")
+
+
+UNSCALED = {"do_rescale": False, "do_normalize": False}
+
+
+def frontend_of(family, folder):
+    write, mark = TINY_VLMS[family]
+    return Frontend(write(folder), mark)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"do_pan_and_scan": True, "pan_and_scan_min_crop_size": 12},
+        {"do_pan_and_scan": True, "pan_and_scan_min_crop_size": 2, "pan_and_scan_max_num_crops": 3},
+    ],
+)
+def test_gemma3_ids_and_pixels_are_transformers_whatever_blanks_touch_an_image(tmp_path, options):
+    gemma = frontend_of("gemma3", tmp_path)
+    reference = transformers.AutoProcessor.from_pretrained(tmp_path)
+    texts = ["IMAGE", "a\nIMAGE\n\nb", "the IMAGE cat", "IMAGEIMAGE", "\n\nIMAGE\nIMAGE\n"]
+    for size, text in zip(SIZES, cycle(texts), strict=False):
+        images, text = (
+            [random_image(*size)] * text.count("IMAGE"),
+            text.replace("IMAGE", gemma.mark),
+        )
+        expected = reference(images=images, text=text, **UNSCALED, **options)
+        token_ids, features = gemma.expand(images, options, text)
+        assert token_ids == expected["input_ids"][0]
+        assert np.array_equal([pixels(each) for each in features], expected["pixel_values"])
+        covered = [at for each in features for at in range(each.offset, each.offset + each.length)]
+        assert covered == np.flatnonzero(expected["token_type_ids"][0]).tolist()
+
+
+@pytest.mark.parametrize("options", [{}, {"max_soft_tokens": 280}])
+def test_gemma4_ids_and_pixels_are_transformers(tmp_path, options):
+    gemma = frontend_of("gemma4", tmp_path)
+    reference = transformers.AutoImageProcessor.from_pretrained(tmp_path, **options)
+    for image in (random_image(*size) for size in SIZES):
+        expected = reference(images=image, do_rescale=False)
+        token_ids, [feature] = gemma.expand([image], options)
+        [count], ours = expected["num_soft_tokens_per_image"], pixels(feature)
+        patches = ours.reshape(3, ours.shape[1] // 2, 2, -1, 2).transpose(1, 3, 2, 4, 0)
+        assert np.array_equal(patches.reshape(-1, 12), expected["pixel_values"][0, : 9 * count])
+        assert token_ids == gemma.tokenizer.encode(
+            f"the <|image>{gemma.mark * count}<image|> cat\n"
+        )
+    with pytest.raises(InvalidRequestError, match="max_soft_tokens"):
+        gemma.expand([image], {"max_soft_tokens": 100})
+
+
+@pytest.mark.parametrize("options", [{}, {"size": {"longest_edge": 170}}])
+def test_mistral3_ids_and_pixels_are_transformers(tmp_path, options):
+    mistral = frontend_of("mistral3", tmp_path)
+    reference = transformers.AutoImageProcessor.from_pretrained(tmp_path, patch_size=8, **options)
+    for image in (random_image(*size) for size in SIZES if size != (2, 301)):  # which it fails on
+        expected = reference(images=image, **UNSCALED)
+        token_ids, [feature] = mistral.expand([image], options)
+        assert np.array_equal(pixels(feature), expected["pixel_values"][0])
+        rows, columns = (edge // 8 for edge in expected["image_sizes"][0])
+        lines = "[IMG_BREAK]".join([mistral.mark * columns] * rows)
+        assert token_ids == mistral.tokenizer.encode(f"the {lines}[IMG_END] cat\n")
 
 
 def test_every_form_of_an_image_gives_the_same_features(qwen):
