@@ -66,14 +66,24 @@ class _Config(msgspec.Struct):
 
 
 class LoraAdapters:
-    def __init__(self, targets: Mapping[str, Target], table: WeightTable, max_rank: int) -> None:
+    def __init__(
+        self,
+        targets: Mapping[str, Target],
+        table: WeightTable,
+        max_rank: int,
+        optional: tuple[str, ...] = (),
+    ) -> None:
+        """`optional` are the prefixes of a tower without which the model is still of use."""
         self._targets, self._table, self._max_rank = targets, table, max_rank
+        self._optional = optional
 
     def read(self, path: str) -> Adapter:
         try:
             folder = find_adapter(path)
             config, tensors = _read_config(folder), list_file(folder / _WEIGHTS)
-            factors, copies = self._sort(tensors)
+            of_tower = [each for each in tensors if self._is_optional(each)]
+            text_only = self._changes_tower(of_tower)
+            factors, copies = self._sort([each for each in tensors if not self._is_optional(each)])
             updates = self._read_updates(config, factors)
             _check_unchanged(self._table, copies)
             if not updates:
@@ -87,7 +97,7 @@ class LoraAdapters:
             digest.update(f"{module} {scale} {down.dtype} {down.shape} {up.dtype}".encode())
             digest.update(down.view("u1").data)
             digest.update(up.view("u1").data)
-        return Adapter(digest.hexdigest(), updates)
+        return Adapter(digest.hexdigest(), updates, text_only)
 
     def install(self, slot: int, adapter: Adapter) -> None:
         each: dict[int, list[LowRank]] = defaultdict(list)
@@ -97,6 +107,19 @@ class LoraAdapters:
         for target in self._targets.values():
             if target.first_output == 0:  # once for each matrix, so that the old adapter goes
                 target.matrix.adapt(slot, each[id(target.matrix)])
+
+    def _is_optional(self, tensor: StoredTensor) -> bool:
+        return tensor.name.removeprefix(_PREFIX).startswith(self._optional)
+
+    def _changes_tower(self, tensors: list[StoredTensor]) -> bool:
+        factors, copies = self._sort(tensors)
+        try:
+            for module, pair in factors.items():
+                self._check_untrained(module, pair)
+            _check_unchanged(self._table, copies)
+        except ConfigError:
+            return True
+        return False
 
     def _sort(self, tensors: list[StoredTensor]) -> tuple[dict[str, _Factors], _Copies]:
         """Each module's factors, and the rest. It drops what is for a part that never runs."""
@@ -162,9 +185,14 @@ class LoraAdapters:
 
 
 def open_adapters(
-    config: EngineConfig, targets: Mapping[str, Target], table: WeightTable
+    config: EngineConfig,
+    targets: Mapping[str, Target],
+    table: WeightTable,
+    optional: tuple[str, ...] = (),
 ) -> LoraAdapters | None:
-    return LoraAdapters(targets, table, config.max_lora_rank) if config.enable_lora else None
+    if not config.enable_lora:
+        return None
+    return LoraAdapters(targets, table, config.max_lora_rank, optional)
 
 
 def _check_unchanged(table: WeightTable, copies: _Copies) -> None:

@@ -274,7 +274,8 @@ def _load_decoder(
     tower_digest = decoder.tower.weights_digest if decoder.tower else None
     decoder.weights_digest = loader.fill(weights, spec, pooling, tower_digest)
     decoder.weights = loader.table(weights, decoder.tower)
-    decoder.adapters = open_adapters(config, weights.targets, decoder.weights)
+    optional = wrapper.prefixes if wrapper and wrapper.kind.is_family else ()
+    decoder.adapters = open_adapters(config, weights.targets, decoder.weights, optional)
     return decoder
 
 

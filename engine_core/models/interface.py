@@ -94,6 +94,7 @@ class Adapter(NamedTuple):
 
     digest: str  # of all that decides its effect
     updates: Mapping[str, LowRank]  # by the name of the module that each changes
+    text_only: bool = False  # it also changes the vision tower, which cannot be adapted
 
 
 class Adapters(Protocol):

@@ -49,6 +49,20 @@ class AdapterCache:
         read.add_done_callback(lambda done: self._keep(name, done))
         return read
 
+    def for_images(self, read: Future[Adapter]) -> Future[Adapter]:
+        """What `get` gave, but failing if images cannot be read with that adapter."""
+
+        def checked() -> Adapter:
+            if (adapter := read.result()).text_only:
+                raise InvalidRequestError(
+                    "This adapter changes the vision tower, and only the text model can be "
+                    "adapted. Send no images with it, or merge it into its model.",
+                    "lora_request",
+                )
+            return adapter
+
+        return self._worker.submit(checked)
+
     def _load(self, path: str) -> str:
         read: Future[Adapter] = Future()
         read.set_result(adapter := self._adapters.read(path))
@@ -89,7 +103,8 @@ class AdapterSlots:
         if request.adapter is None:
             return None
         self._reads[key] = self._cache.get(request.adapter)
-        return self._reads[key]
+        read = self._reads[key]
+        return self._cache.for_images(read) if request.mm_features else read
 
     def forget(self, key: SequenceKey) -> None:
         self._reads.pop(key, None)

@@ -3,6 +3,7 @@
 import shutil
 
 import numpy as np
+import peft
 import pytest
 import torch
 import transformers
@@ -14,17 +15,20 @@ from engine_core import (
     EngineCoreRequest,
     InvalidRequestError,
     LLMEngine,
+    LoRARequest,
     MultiModalFeature,
     SamplingParams,
 )
 from engine_core.models.vision.tower import Tower
 from engine_core.runner.inputs.images import Images
 from tests.tiny_vision import (
+    GEMMA3_IMAGE,
     GEMMA4_IMAGE,
     QWEN3_VL_IMAGE,
     TINY_VLMS,
     data_url,
     random_image,
+    write_tiny_gemma3,
     write_tiny_gemma4,
     write_tiny_qwen3_vl,
 )
@@ -244,6 +248,19 @@ def test_without_its_tower_a_family_runs_as_a_text_model(tmp_path, monkeypatch, 
         assert len(engine.generate("the cat", sampling()).outputs[0].token_ids) == 12
         with pytest.raises(InvalidRequestError, match=f"takes no images here, since .*{lack}"):
             engine.generate({"prompt": mark, "multi_modal_data": {"image": WIDE}})
+
+
+def test_an_adapter_that_also_changes_gemma_3s_tower_runs_only_on_text(tmp_path):
+    folder = write_tiny_gemma3(tmp_path / "model")
+    model = transformers.AutoModelForImageTextToText.from_pretrained(folder)
+    settings = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+    peft.get_peft_model(model, settings).save_pretrained(tmp_path / "adapter")
+    lora = LoRARequest("a", 1, str(tmp_path / "adapter"))
+    prompt = {"prompt": GEMMA3_IMAGE, "multi_modal_data": {"image": WIDE}}
+    with LLMEngine.in_process(folder, enable_lora=True, threads=1) as engine:
+        assert engine.generate("the cat", sampling(), lora_request=lora).finished
+        with pytest.raises(InvalidRequestError, match="changes the vision tower"):
+            engine.generate(prompt, sampling(), lora_request=lora)
 
 
 @two_families
