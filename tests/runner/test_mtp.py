@@ -8,7 +8,11 @@ import pytest
 from numpy.testing import assert_allclose
 
 from engine_core import ConfigError, InvalidRequestError, LLMEngine, SamplingParams
+from engine_core.frontend.pipeline.images.processor import ImageProcessor
+from engine_core.frontend.pipeline.tokenizer import load_tokenizer
+from engine_core.models.decoder import Decoder
 from engine_core.models.mtp import MtpHead
+from engine_core.models.text_files import read_model_files
 from engine_core.runner.drafting.mtp import MtpDrafter
 from engine_core.runner.drafting.pricing import HitRate
 from tests.models.decoding import random_prompts, rewrite, weights_of
@@ -17,6 +21,7 @@ from tests.runner.test_adapters import load
 from tests.runner.test_drafting import CASES, run
 from tests.tiny_models import write_tiny_adapter, write_tiny_model
 from tests.tiny_mtp import MTP_FAMILIES, TorchHead, write_with_good_head, write_with_random_head
+from tests.tiny_vision import random_image, write_tiny_qwen3_5
 
 PROMPT, OTHER = random_prompts(70, 41)
 OPTIONS = {"threads": 1, "scheduling_policy": "fifo", "num_speculative_tokens": 3}
@@ -155,6 +160,32 @@ def test_an_adapter_keeps_its_bits_and_what_it_has_for_the_head_is_left(
         answers.append(driver.together([request(PROMPT, adapter=each) for each in adapters]))
     assert head_logits
     assert answers[0] == answers[1]
+
+
+def test_after_an_image_a_guess_has_the_rope_position_of_the_models_row(
+    tmp_path, random_head, always_guessing, monkeypatch
+):
+    head = {k: x for k, x in weights_of(random_head("qwen3_5_text")).items() if "mtp." in k}
+    files = read_model_files(folder := rewrite(write_tiny_qwen3_5(tmp_path), head))
+    plain, driver = Driver(folder, **OFF), Driver(folder, threads=1, num_speculative_tokens=3)
+    expand = ImageProcessor(files, load_tokenizer(files), 512).expand
+    prompt, features = expand([10, plain.engine.info.image_token_id, 20, 21], random_image())
+    requests = [request(prompt, mm_features=features), request(PROMPT)]
+    expected, rows = plain.together(requests), {Decoder: set(), MtpHead: set()}
+
+    def noting(forward):
+        def noted(model, batch, extras=None):
+            if (rope := batch.rope_positions) is not None:
+                rows[type(model)].update(map(tuple, np.column_stack([batch.positions, rope])))
+            return forward(model, batch, extras)
+
+        return noted
+
+    for each in rows:
+        monkeypatch.setattr(each, "forward", noting(each.forward))
+    assert driver.together(requests) == expected
+    assert rows[MtpHead] <= rows[Decoder]
+    assert any(position != time for position, time, _, _ in rows[MtpHead])
 
 
 def test_a_useless_head_is_seldom_run_and_n_grams_still_serve(random_head, small_head, head_logits):
