@@ -94,7 +94,7 @@ def build_batch(
         positions=_ints(positions),
         row_starts=_starts(lengths) if rests else np.arange(len(firsts) + 1, dtype=np.int32),
         block_ids=np.frombuffer(bytearray().join(tables), np.int32),
-        block_starts=_starts(map(len, tables))[:-1],
+        block_starts=_starts(map(len, tables[:-1])) if tables else _ints(()),
     )
 
 

@@ -286,8 +286,8 @@ class Scheduler:
 
     def _make_room(self, sequence: Sequence, end: int) -> bool:
         """Preempt the least important until its next chunk towards `end` fits, or return False."""
-        running = sequence.awaits_token if sequence.is_decoding else self._in_flight
         while not self.kv_cache.grow(sequence.table, sequence.num_computed, end):
+            running = sequence.awaits_token if sequence.is_decoding else self._in_flight
             if self._running.last is sequence and running:
                 return False  # going now, it would lose that step's work each time it came back
             self._totals.num_preemptions += 1
