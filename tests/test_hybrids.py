@@ -4,17 +4,19 @@ import contextlib
 import os
 import random
 import signal
+from pathlib import Path
 
 import pytest
 
 from engine_core import LLM, LLMEngine, RequestOutputKind, SamplingParams, StructuredOutputsParams
 from engine_core.client.core_client import CoreClient
 from engine_core.proto.config import make_pool_config
+from engine_core.proto.messages import AdapterRef
 from engine_core.runner.drafting.draft_model import ModelDrafter
 from engine_core.tools.simulation.calibration import measure_profile
 from tests.client.control.engines import answers, open_engine
 from tests.runner.driving import Driver, request
-from tests.tiny_models import write_tiny_model
+from tests.tiny_models import write_tiny_adapter, write_tiny_model
 from tests.tiny_tokenizers import write_tokenizer
 
 WITH_STATE = ["qwen3_next", "qwen3_5_moe_text", "lfm2", "lfm2_moe", "nemotron_h", "qwen3_5_text"]
@@ -123,6 +125,17 @@ def test_a_draft_model_may_have_state_or_windows(models, plain, monkeypatch, fam
         core.num_steps = 0
         [answer] = core.together(REQUESTS[2:3])
         assert (answer.num_cached_tokens > 0, core.num_steps) == (True, 1 + -(-35 // 4))
+
+
+def test_a_quantized_hybrids_snapshots_belong_to_their_adapter(models, tmp_path):
+    core = driver(models["qwen3_5_text"], enable_lora=True, quantization="int8")
+    path = str(write_tiny_adapter(tmp_path, Path(models["qwen3_5_text"]), targets="down_proj"))
+    adapter = AdapterRef(path, core.engine.adapters.load(path).result())
+    requests = [request(text(0, 90), adapter=each) for each in (None, adapter)]
+    expected = core.alone_and_cold(requests)
+    assert expected[0] != expected[1]
+    assert (again := core.together(requests)) == expected
+    assert [each.num_cached_tokens for each in again] == [0, 64]
 
 
 @pytest.mark.parametrize("family", WITH_STATE)
