@@ -85,8 +85,10 @@ def test_beside_unseeded_requests(tiny_core, expected):
     assert bits(outputs[12:]) == expected
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral", "gemma3_text"])
-def test_experts_and_windows_batched_cached_and_preempted(tmp_path, family):
+@pytest.mark.parametrize(
+    ("family", "pool"), [("qwen3_moe", 70_000), ("mixtral", 20_000), ("gemma3_text", 70_000)]
+)
+def test_experts_and_windows_batched_cached_and_preempted(tmp_path, family, pool):
     prompts, params = TINY
     assert max(map(len, prompts)) > 4 * WINDOW
     requests = [
@@ -100,7 +102,7 @@ def test_experts_and_windows_batched_cached_and_preempted(tmp_path, family):
     assert roomy.together(requests) == expected
     assert (again := roomy.together(requests)) == expected
     assert max(each.num_cached_tokens for each in again) > WINDOW
-    tight = Driver(model, max_model_len=128, max_num_batched_tokens=7, kv_cache_memory_bytes=70_000)
+    tight = Driver(model, max_model_len=128, max_num_batched_tokens=7, kv_cache_memory_bytes=pool)
     assert tight.together(requests) == expected
     assert tight.num_preemptions > 0
 
