@@ -28,7 +28,6 @@ from engine_core.backends.host import usable_cores
 from engine_core.frontend.telemetry.terminal import printable
 from engine_core.models.checkpoint import Checkpoint
 from engine_core.models.families import read_spec
-from engine_core.models.layers.attention import AttentionSpec
 from engine_core.proto.errors import ConfigError, EngineError
 from engine_core.tools.bench.driver import measure
 from engine_core.tools.bench.http_target import HttpTarget
@@ -88,21 +87,7 @@ def check_peer(args: argparse.Namespace) -> str:
 
 def read_shape(model: str) -> Shape:
     """This also fetches the weights, so that no server's start waits for a download."""
-    spec = read_spec(Checkpoint.open(model, None, with_weights=True))
-    # Where layers differ, this is the plain decoder that has as many weights and as much KV.
-    count, mixers = len(spec.layers), [layer.mixer for layer in spec.layers]
-    attending = [mixer for mixer in mixers if isinstance(mixer, AttentionSpec)]
-    queries = sum(each.query_width for each in attending) // count
-    keys = sum(each.kv_width for each in attending) // count
-    widths = spec.layer_weights(every_expert=False) // (count * spec.hidden_size)
-    return Shape(
-        vocab_size=spec.vocab_size,
-        hidden_size=spec.hidden_size,
-        intermediate_size=(widths - 2 * queries - 2 * keys) // 3,
-        num_layers=count,
-        query_width=queries,
-        kv_width=keys,
-    )
+    return Shape.of(read_spec(Checkpoint.open(model, None, with_weights=True)))
 
 
 def measure_machine(threads: int) -> Machine:

@@ -8,6 +8,7 @@ import psutil
 import pytest
 from pytest import approx
 
+from engine_core.models.families import FAMILIES
 from engine_core.proto.errors import ConfigError
 from engine_core.tools.bench.target import BenchError
 from engine_core.tools.bench.workloads import WORKLOADS
@@ -17,14 +18,15 @@ from scripts.peers.roofline import Machine, Shape, speed_limits
 from tests.processes import COMMAND
 
 MACHINE = Machine(instruction_set="avx2", threads=2, read_gb_per_s=26.7, fma_gflop_per_s=189)
-SMOLLM2_360M = Shape(
-    vocab_size=49152,
-    hidden_size=960,
-    intermediate_size=2560,
-    num_layers=32,
-    query_width=960,
-    kv_width=320,
-)
+
+
+def shape_of(family, vocab, hidden, layers, heads, kv_heads, **rest):
+    config = {"vocab_size": vocab, "hidden_size": hidden, "num_hidden_layers": layers}
+    config |= {"num_attention_heads": heads, "num_key_value_heads": kv_heads}
+    return Shape.of(FAMILIES[family](config | rest))
+
+
+SMOLLM2_360M = shape_of("llama", 49152, 960, 32, 15, 5, intermediate_size=2560)
 
 
 def limit(workload, weights="16-bit"):
@@ -43,6 +45,35 @@ def test_smaller_weights_raise_only_the_limits_that_memory_sets():
     assert limit("decode", "int8") == approx(26.7e9 / (386.4e6 - 361.8e6 / 32), rel=0.01)
     assert limit("decode", "int4") == approx(26.7e9 / (229.1e6 - 47.2e6 / 32), rel=0.01)
     assert limit("prefill", "int4") == limit("prefill")
+
+
+def bytes_of_a_token(shape, workload):
+    limits = speed_limits(WORKLOADS[workload], shape, WEIGHTS["16-bit"].bits, MACHINE)
+    return 26.7e9 / limits["tok_s"]
+
+
+def test_a_token_reads_states_and_only_the_keys_of_layers_that_attend():
+    sizes = {"intermediate_size": 3584, "linear_num_value_heads": 16}
+    qwen = shape_of("qwen3_5_text", 248320, 1024, 24, 8, 2, **sizes)
+    # The 0.8B's file, less its vectors and filters; 18 states with their tails; 6 caches.
+    weights, states = 1504.8e6 - 1e6, 18 * 4 * (16 * 128 * 128 + 3 * 6144)
+    kv = 6 * 2 * 512 * 2 * (2048 + 64)
+    assert bytes_of_a_token(qwen, "deep") == approx(weights + states + kv, rel=1e-3)
+
+
+def test_a_token_reads_only_its_experts():
+    sizes = {"head_dim": 128, "moe_intermediate_size": 768}
+    qwen = shape_of("qwen3_moe", 151936, 2048, 48, 32, 4, **sizes)
+    # The 30B-A3B has 3.35 billion active weights, with an embedding of which one row is read.
+    assert bytes_of_a_token(qwen, "decode") == approx(2 * (3.353e9 - 151936 * 2048), rel=3e-3)
+
+
+def test_a_token_reads_only_the_keys_in_its_window():
+    whole, windowed = (
+        bytes_of_a_token(shape_of("mistral", 512, 1024, 3, 8, 8, sliding_window=window), "deep")
+        for window in (None, 100)
+    )
+    assert whole - windowed == approx(3 * 2 * 1024 * 2 * (2048 + 64 - 100))
 
 
 def comparison_of(*rounds):
