@@ -24,12 +24,13 @@ _WORDS = {
 _NUMBER = r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?"
 _SCALARS = {"null": "null|None", "boolean": "[Tt]rue|[Ff]alse", "number": _NUMBER}
 _TYPES = frozenset({*_SCALARS, "string", "array", "object"})
-_BARE_KEY = r"""[^\s=:,(){}\[\]"'<][^\n=:,(){}\[\]]{0,255}"""
+_BARE_KEY = r"""[^\s=:,(){}\[\]"'<][^\n=:,(){}]{0,255}"""
 
 _HEX = "[0-9a-fA-F]"
 _ESCAPE = rf"\\(?:u[dD][89abAB]{_HEX}{{2}}\\u{_HEX}{{4}}|u{_HEX}{{4}}|x{_HEX}{{2}}|.)"
 _CLOSINGS = {"{": "}", "[": "]", "(": ")"}
 
+_TYPE_KEYWORDS = frozenset({"type", "enum", "const", "$ref", "anyOf", "oneOf", "allOf"})
 _MAX_SCHEMAS_SEEN = 256
 
 
@@ -123,7 +124,7 @@ class ArgumentReader:
     def _literal(self, depth: int) -> Parser[None]:
         """A value in JSON or in Python, or with bare keys and the syntax's own quotes."""
         start = f"(?P<quote>{self._quote})|(?P<bracket>[{{[(])|{_NUMBER}|{'|'.join(_WORDS)}"
-        found = yield from self._cursor.take(compiled(rf"\s*({start})"))
+        found = yield from self._cursor.take(compiled(f"{SPACE}({start})"))
         if not found or depth > MAX_JSON_DEPTH:
             raise MalformedError
         if found["quote"]:
@@ -135,7 +136,7 @@ class ArgumentReader:
 
     def _container(self, bracket: str, depth: int) -> Parser[None]:
         cursor, is_object = self._cursor, bracket == "{"
-        closing = compiled(rf"\s*(?:,\s*)?\{_CLOSINGS[bracket]}")
+        closing = compiled(rf"{SPACE}(?:,{SPACE})?\{_CLOSINGS[bracket]}")
         self._write("{" if is_object else "[")
         is_first = True
         while not (yield from cursor.take(closing)):
@@ -149,7 +150,7 @@ class ArgumentReader:
         self._write("}" if is_object else "]")
 
     def _key(self) -> Parser[None]:
-        found = yield from self._cursor.take(compiled(rf"\s*(?:({self._quote})|({_BARE_KEY}))"))
+        found = yield from self._cursor.take(compiled(f"{SPACE}(?:({self._quote})|({_BARE_KEY}))"))
         if not found:
             raise MalformedError
         if found[1]:
@@ -158,7 +159,7 @@ class ArgumentReader:
             self._write(_to_json(found[2].strip()))
 
     def _expect(self, sign: str, written: str) -> Parser[None]:
-        if not (yield from self._cursor.take(compiled(rf"\s*{sign}"))):
+        if not (yield from self._cursor.take(compiled(f"{SPACE}{sign}"))):
             raise MalformedError
         self._write(written)
 
@@ -212,13 +213,25 @@ def _types_of(key: str, root: Any) -> set[str] | frozenset[str]:
     types: set[str] = set()
     for holder in _branches(root, root):
         properties = holder.get("properties")
-        described = properties.get(key) if isinstance(properties, dict) else None
-        for schema in _branches(described or holder.get("additionalProperties"), root):
-            named, values = schema.get("type"), schema.get("enum")
-            types.update(map(str, named if isinstance(named, list) else [named]))
-            types.update(map(_type_of, values if isinstance(values, list) else ()))
-            types.update([_type_of(schema["const"])] if "const" in schema else ())
+        listed = properties if isinstance(properties, dict) else {}
+        for schema in _branches(listed.get(key, holder.get("additionalProperties")), root):
+            values = [schema["const"]] if "const" in schema else schema.get("enum")
+            if isinstance(values, list):
+                types.update(map(_type_of, values))
+            elif named := schema.get("type"):
+                types.update(map(str, named if isinstance(named, list) else [named]))
+            elif not all(map(_names_types, _options(schema, "anyOf", "oneOf"))):
+                return _TYPES  # as for Python's `Any | None`
     return {"number" if each == "integer" else each for each in types} & _TYPES or _TYPES
+
+
+def _names_types(schema: Any) -> bool:
+    return isinstance(schema, dict) and not _TYPE_KEYWORDS.isdisjoint(schema)
+
+
+def _options(schema: dict[str, Any], *keywords: str) -> list[Any]:
+    lists = (each for each in map(schema.get, keywords) if isinstance(each, list))
+    return [option for each in lists for option in each]
 
 
 def _branches(schema: Any, root: Any) -> Iterator[dict[str, Any]]:
@@ -229,8 +242,7 @@ def _branches(schema: Any, root: Any) -> Iterator[dict[str, Any]]:
             return
         if isinstance(schema := unseen.pop(), dict):
             yield schema
-            for keyword in ("anyOf", "oneOf", "allOf"):
-                unseen += options if isinstance(options := schema.get(keyword), list) else ()
+            unseen += _options(schema, "anyOf", "oneOf", "allOf")
             if isinstance(reference := schema.get("$ref"), str):
                 target = root
                 for step in reference.split("/")[1:]:
