@@ -10,6 +10,7 @@ The texts around the name and the arguments are *frames*. In a frame, `«a»` is
 is a call's id, and the amount of whitespace is free.
 """
 
+import contextlib
 import json
 import re
 from collections.abc import Iterator
@@ -88,6 +89,11 @@ class CallFormat(_Part, frozen=True, kw_only=True):
         """A tool's name as it stands in a call."""
         return json.dumps(name, ensure_ascii=False)[1:-1] if self.head.endswith('"') else name
 
+    def name_of(self, spelled: str) -> str:
+        with contextlib.suppress(ValueError):
+            return str(json.loads(f'"{spelled}"')) if self.head.endswith('"') else spelled
+        return spelled
+
 
 class ReplyFormat(_Part, frozen=True):
     calls: Annotated[tuple[CallFormat, ...], Meta(max_length=8)] = ()  # each way to write them
@@ -96,7 +102,7 @@ class ReplyFormat(_Part, frozen=True):
     markup: Annotated[tuple[Frame, ...], Meta(max_length=8)] = ()  # never text, wherever it stands
 
     def __post_init__(self) -> None:
-        for frame in self.frames():
+        for frame in (*self.frames(), *(each.opening + each.head for each in self.calls)):
             if {"«", "»"} & set(_OPTIONAL.sub("", frame)) or _choices(frame) > _MAX_CHOICES:
                 checks.refuse("turn", f"of frames with {_MAX_CHOICES} plain choices at most", frame)
         needed = [*self.markup]

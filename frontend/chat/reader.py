@@ -8,12 +8,13 @@ import contextlib
 import functools
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from engine_core.frontend.chat.reply import Reply
 from engine_core.proto.arguments import ArgumentReader, MalformedError
 from engine_core.proto.cursor import Cursor, Parser, Pattern, compiled
+from engine_core.proto.limits import MAX_PHRASE_CHARS
 from engine_core.proto.reply_format import (
     MENTIONED_AFTER,
     SPACE,
@@ -21,12 +22,13 @@ from engine_core.proto.reply_format import (
     ReplyFormat,
     before_text,
     pattern,
+    plain,
 )
 
 Schemas = Mapping[str, Any]
 """The parameters of each tool, by its name."""
 
-_ANY_NAME = r"[\w.-]{1,128}"
+_USUAL_NAME = re.compile(r"[\w.-]{1,128}")
 _TAG_STARTS = re.compile(r"(?<=\S)(?=\s*«?\s*<[^<>\s]+>)(?<!«)")
 
 
@@ -35,8 +37,8 @@ class FormatReader:
         """With no `schemas` a call is text. A `shaped` answer follows a grammar of the caller's,
         so once it has begun nothing in it is a marker."""
         self.thinking = False
-        self._form, self._schemas, self._shaped, self._reply = form, schemas, shaped, reply
-        self._signs = _signs(form, tuple(schemas))
+        self._schemas, self._shaped, self._reply = schemas, shaped, reply
+        self._signs = _signs(form, _name_pattern(schemas))
         self._cursor = Cursor()
         self._parser = self._read()
 
@@ -97,18 +99,21 @@ class FormatReader:
         return found
 
     def _calls(self, spellings: list["_CallSigns"]) -> Parser[bool]:
-        """Read a run of calls, if one starts here."""
+        """Read a run of calls, if one starts here.
+
+        Where a marker can only mean a call, a core holds that call to its grammar. Only there is
+        one read that names no tool, since then it comes from a reply that had no grammar.
+        """
         cursor = self._cursor
         mentioned = bool(cursor.previous) and cursor.previous in MENTIONED_AFTER
         is_sure = not (self.thinking or self._shaped or mentioned)
         for signs in spellings:
-            found = yield from cursor.take(signs.first_call)
-            if not found and is_sure and signs.marker:
-                found = yield from cursor.take(signs.firstcall_of_any_name)
-            if found:
-                while found:
-                    yield from self._call(signs, found["name"])
-                    found = yield from cursor.take(signs.next_call)
+            is_held = is_sure and signs.marker is not None
+            if name := (yield from self._name(signs, signs.first_call, is_held)):
+                while name:
+                    yield from self._call(signs, name)
+                    # A run that has no closing is over after each call, as far as a core knows.
+                    name = yield from self._name(signs, signs.next_call, is_held and signs.closes)
                 yield from self._skip(signs.closing)
                 return True
         for signs in spellings if is_sure else ():
@@ -121,8 +126,17 @@ class FormatReader:
                 return True
         return False
 
-    def _call(self, signs: "_CallSigns", spelled: str) -> Parser[None]:
-        name = signs.names.get(spelled, spelled)
+    def _name(self, signs: "_CallSigns", start: Pattern, any_name: bool) -> Parser[str | None]:
+        """Read the start of a call, up to its arguments."""
+        if not (found := (yield from self._cursor.peek(start))):
+            return None
+        name = signs.form.name_of(found["name"])
+        if name not in self._schemas and not (any_name and _USUAL_NAME.fullmatch(name)):
+            return None
+        yield from self._cursor.take(start)
+        return name
+
+    def _call(self, signs: "_CallSigns", name: str) -> Parser[None]:
         self._reply.call(name)
         reader = ArgumentReader(self._cursor, signs.form.arguments, self._reply.argue)
         try:
@@ -139,7 +153,7 @@ class FormatReader:
         if signs.marker and (yield from cursor.take(signs.marker)):
             if not (yield from cursor.peek(compiled(SPACE + r"[{\[]"))):
                 return []
-            with contextlib.suppress(ValueError):
+            with contextlib.suppress(ValueError, RecursionError):
                 reader = ArgumentReader(cursor, signs.form.arguments, self._reply.argue)
                 value = json.loads((yield from reader.whole_literal()))
                 return list(map(call_of, value if isinstance(value, list) else [value]))
@@ -169,22 +183,16 @@ def call_of(value: Any) -> tuple[str, str]:
 class _CallSigns:
     """The patterns of one spelling of calls."""
 
-    def __init__(self, form: CallFormat, tool_names: Iterable[str]) -> None:
-        self.form = form
-        self.names = {form.spelled(name): name for name in tool_names}
-        known = "|".join(map(re.escape, sorted(self.names, key=len, reverse=True)))
+    def __init__(self, form: CallFormat, name: str) -> None:
+        self.form, self.closes = form, bool(plain(form.closing))
         start, neck = pattern(form.opening + form.head), pattern(form.neck.rstrip())
         if not neck:  # nothing ends the name but a tag or a brace
             neck = rf"(?!\w)(?={SPACE}[<{{])"
-
-        def call(before: str, names: str) -> Pattern:
-            return compiled(f"{before}(?P<name>{names}){neck}")
-
+        named = f"(?P<name>{name}){neck}"
         # A run that has nothing around it may be written as calls joined by semicolons.
-        self.first_call = call(r"[\s;,]{0,12}" + start, known)
-        self.firstcall_of_any_name = call(SPACE + start, _ANY_NAME)
+        self.first_call = compiled(rf"[\s;,]{{0,12}}{SPACE}{start}{named}")
         joint = SPACE + pattern(form.separator.strip()) + SPACE + pattern(form.head.lstrip())
-        self.next_call = call(joint, f"{known}|{_ANY_NAME}" if form.marker else known)
+        self.next_call = compiled(joint + named)
         self.marker = compiled(SPACE + pattern(form.marker)) if form.marker else None
         tails, closings = _pieces(form.tail), _pieces(form.closing)
         self.tail = [compiled(SPACE + each) for each in tails]
@@ -200,10 +208,10 @@ def _pieces(frame: str) -> list[str]:
 
 
 class _Signs:
-    """The patterns of a format, for one set of tools."""
+    """The patterns of a format. `name` is a regex for a tool's name, if there are tools."""
 
-    def __init__(self, form: ReplyFormat, tool_names: tuple[str, ...]) -> None:
-        self.all_calls = [_CallSigns(each, tool_names) for each in form.calls if tool_names]
+    def __init__(self, form: ReplyFormat, name: str | None) -> None:
+        self.all_calls = [_CallSigns(each, name) for each in form.calls if name]
         self.marked_calls = [each for each in self.all_calls if each.marker]
         markers = [pattern(each.form.marker) for each in self.marked_calls]
         markup = list(map(pattern, form.markup))
@@ -221,6 +229,14 @@ class _Signs:
 
 
 _signs = functools.lru_cache(64)(_Signs)
+
+
+def _name_pattern(schemas: Schemas) -> str | None:
+    """It lists no names, since compiling a regex for each set of tools would hold up a server."""
+    if not schemas:
+        return None
+    is_usual = all(map(_USUAL_NAME.fullmatch, schemas))
+    return _USUAL_NAME.pattern if is_usual else f".{{1,{2 * MAX_PHRASE_CHARS}}}?"
 
 
 def _any_of(patterns: list[str]) -> Pattern | None:

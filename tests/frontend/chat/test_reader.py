@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from engine_core.frontend.chat.formats import CALL_FORMATS, write_calls
 from engine_core.frontend.pipeline.detokenizer import StopStrings
+from engine_core.proto.cursor import compiled
 from engine_core.proto.errors import ConfigError, InvalidRequestError
 from tests.frontend.chat.call_templates import FORMATS, UNMARKED, Written
 from tests.frontend.chat.turns import QUESTION, Model, model, summary, tool
@@ -213,6 +214,40 @@ def test_what_models_write_beside_their_templates_form_is_read(name, text, expec
 )
 def test_what_is_no_call_stays_text_to_the_last_character(name, text):
     assert read(model(name).turn(tools=TOOLS), text) == ("", text, [])
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_tool_and_its_parameters_may_have_unusual_names(name):
+    called = 'web "é"/search' if name in ("hermes", "llama") else "web/search:v2 é"
+    tools = [tool("web"), tool(called, **{"page[size]": {"type": "integer"}})]
+    calls = [(called, {"page[size]": 1}), ("web", {})]
+    chats = model(name)
+    text = chats.written("So." if FORMATS[name].thought else "", "", calls)
+    assert read(chats.turn(tools=tools), text)[1:] == ("", dumped(calls))
+
+
+def test_a_new_set_of_tools_compiles_no_pattern():
+    model("harmony").turn(tools=TOOLS).read("")
+    before = compiled.cache_info()
+    model("harmony").turn(tools=[tool(f"tool{at}") for at in range(1024)]).read("")
+    assert compiled.cache_info().misses == before.misses
+
+
+@pytest.mark.parametrize(
+    ("schema", "value"),
+    [
+        ({"anyOf": [{}, {"type": "null"}]}, 2),
+        ({"anyOf": [{"properties": {}}, {"type": "null"}]}, {"a": 1}),
+        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "2"),
+        ({"type": "string", "anyOf": [{"minLength": 1}]}, "2"),
+        ({"enum": ["2", "3"]}, "2"),
+        ({"const": 2}, 2),
+    ],
+)
+def test_a_value_between_tags_has_the_type_that_its_schema_allows(schema, value):
+    chats, calls = model("qwen"), [("f", {"x": value})]
+    text = chats.written("So.", "", calls)
+    assert chats.turn(tools=[tool("f", x=schema)]).read(text)[2] == dumped(calls)
 
 
 def test_with_no_tools_a_call_is_text():

@@ -23,7 +23,7 @@ from tests.tiny_tokenizers import EOS, byte_level, tokenizer_files
 QUESTION = [{"role": "user", "content": "Go"}]
 
 _TAG = re.compile(r"<[^<>\s{}=]+>|\[[A-Z_]+\]")
-_JOINED = ['">', '"}', "}}", '{"', '":', '",', ">\n", ">{", ">S", "\n\n", "</", ".<", "})"]
+_JOINED = ['">', '"}', "}}", '{"', '":', '",', ">\n", ">{", ">S", "=S", "\n\n", "</", ".<", "})"]
 _keys = itertools.count()
 
 
@@ -65,6 +65,7 @@ class Model:
             eos_token_ids=(EOS,),
             vocab_size=made.get_vocab_size(),
             image_token_id=None,
+            pad_token_id=None,
         )
         self.tokenizer = load_tokenizer(files)
         prompts = PromptReader(info, files, self.tokenizer)
