@@ -48,6 +48,9 @@ def write_calls(turn: Turn, loose: bool) -> CallsGrammar:
 
     for index, form in enumerate(turn.format.calls):
         neck = _frame(form.neck)
+        if form.neck.startswith("«"):  # an optional word would be read as the end of the name
+            lines.append(f"NECK{index}: {neck} & ~/[0-9A-Za-z_.-](?s:.*)/")
+            neck = f"NECK{index}"
         named = (
             f"{literal(form.spelled(tool.name))} {neck} {rules[tool, form.arguments]}"
             for tool in turn.tools

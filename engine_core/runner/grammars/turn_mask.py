@@ -9,7 +9,7 @@ moves to another core is held there in the same way.
 import functools
 import re
 from collections.abc import Callable
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -56,7 +56,8 @@ class TurnMask:
         self.signs = _signs(turn.format, tuple(tool.name for tool in turn.tools))
         self.is_constrained = turn.must_call or shape is not None
         self.thought_left = budget
-        self.markers = {at: vocabulary.added.get(at, b"") for at in turn.marker_token_ids}
+        added = vocabulary.added
+        self.markers = {at: added[at] for at in turn.marker_token_ids if added.get(at)}
         self.finished: list[GrammarMask] = []  # the runs of calls that free text has followed
         self._calls, self._shape = calls, shape
         self._num_read = num_prompt_tokens
@@ -81,12 +82,14 @@ class TurnMask:
         last = next((mask for mask in held if mask.is_complete), None)
         return [each for mask in filter(None, [*self.finished, last]) for each in mask.finish()]
 
-    def call(self, thinking: bool = False) -> list[_Path]:
+    def call(self, begun: bytes = b"", thinking: bool = False) -> list[_Path]:
+        """A run of calls, if one can begin with this text."""
         if self._calls is None:
             return []
         goes_on = self.turn.several_calls and not self.is_constrained
         after = functools.partial(_Free, self, thinking) if goes_on else None
-        return [_Held(self, GrammarMask(self._calls, markers=self.markers), after)]
+        mask = GrammarMask(self._calls, markers=self.markers)
+        return [_Held(self, mask, after)] if mask.read(self.vocabulary.byte_by_byte(begun)) else []
 
     def answer(self) -> list[_Path]:
         """What may follow the thought."""
@@ -133,7 +136,7 @@ class _Spelled:
         """A tag that has a token of its own is written with that."""
         vocabulary, text = self._owner.vocabulary, self._text
         markers = self._owner.markers.items()
-        token_ids = [at for at, marker in markers if marker and text.startswith(marker)] or [
+        token_ids = [at for at, marker in markers if text.startswith(marker)] or [
             each for end in range(len(text)) for each in vocabulary.spelling(text[: end + 1])
         ]
         return vocabulary.bitmask(token_ids)
@@ -146,7 +149,10 @@ class _Held:
         self._owner, self.mask, self._after = owner, mask, after
 
     def read(self, text: bytes, token_id: int | None) -> list[_Path]:
-        spelled = self._owner.vocabulary.byte_by_byte(text) if token_id is None else [token_id]
+        vocabulary = self._owner.vocabulary
+        if token_id in vocabulary.tokenizer.eos_tokens and self.mask.is_complete:
+            return [self]  # the request ignores EOS
+        spelled = vocabulary.byte_by_byte(text) if token_id is None else [token_id]
         if not self.mask.read(spelled):
             return []
         if self._after and self.mask.is_complete:
@@ -169,21 +175,28 @@ class _Free:
 
     def read(self, text: bytes, token_id: int | None) -> list[_Path]:
         if len(self._window) > self._signs.window_bytes:
-            self._window, self._is_whole = self._window[-self._signs.window_bytes :], False
+            self._forget(len(self._window) - self._signs.window_bytes)
         self._window += text
         if self._is_whole and not self._thinking and (paths := self._opened()):
             return paths
-        if self._watched:
-            # The first byte of a window that was cut only tells what came before.
-            for found in self._watched.finditer(self._window, not self._is_whole):
-                if paths := self._marked(found):
+        at = int(not self._is_whole)  # the first byte of a cut window only tells what came before
+        while self._watched and (found := self._watched.search(self._window, at)):
+            start, at = found.start(), found.start() + 1
+            if found.lastgroup != "call":
+                return self._after_tag(self._window[found.end() :])
+            named = self._signs.named_call(self._window, start)
+            if named or self._is_sure(start):
+                if paths := self._owner.call(named or self._window[start:], self._thinking):
                     return paths
+                self._forget(start)  # no more text can make a call of it
+                at = 1
         return self._spend(token_id) if self._thinking else [self]
 
     def allowed(self) -> Ints | None:
+        return self._closing_tokens() if self._owner.is_constrained else self._opening_tokens()
+
+    def _closing_tokens(self) -> Ints:
         """Before a constrained answer the thought must close, with no token that runs into it."""
-        if not self._owner.is_constrained:
-            return None
         vocabulary, rest = self._owner.vocabulary, self._rest_of_closing()
         spelled = vocabulary.token_bytes
         overlong = [at for at in vocabulary.starting(rest) if spelled[at][len(rest) :].strip()]
@@ -191,29 +204,46 @@ class _Free:
             return vocabulary.all_but_eos
         return vocabulary.all_but_eos & ~vocabulary.bitmask(overlong)
 
+    def _opening_tokens(self) -> Ints | None:
+        """A token that ends a marker may run on into the call, as `=get` does after `<function`."""
+        vocabulary, window = self._owner.vocabulary, self._window
+        for begun, rest in self._signs.marker_ends:
+            if window.endswith(begun) and self._is_sure(len(window) - len(begun)):
+                paths = self._owner.call(begun)
+                if paths and (held := paths[0].allowed()) is not None:
+                    ending = vocabulary.bitmask(vocabulary.starting(rest))
+                    return vocabulary.every_token & ~ending | held
+        return None
+
     def _opened(self) -> list[_Path]:
         """A thought, or a call with no marker, opens only before any text."""
-        signs, window = self._signs, self._window
-        start = signs.lead_in.match(window).end()  # type: ignore[union-attr]
+        signs, window, start = self._signs, self._window, self._start_of_text()
         if signs.opening and (found := signs.opening.match(window, start)):
             return _Free(self._owner, thinking=True).read(window[found.end() :], None)
-        return self._call_from(start) if signs.names_a_tool(window, start) else []
+        named = signs.named_call(window, start)
+        return self._owner.call(named) if named else []
 
-    def _marked(self, found: re.Match[bytes]) -> list[_Path]:
-        owner, window, start = self._owner, self._window, found.start()
-        if found.lastgroup == "call":
-            mentioned = start > 0 and window[start - 1] in _MENTIONED_AFTER
-            is_sure = not (self._thinking or mentioned) or self._signs.names_a_tool(window, start)
-            return self._call_from(start) if is_sure else []
-        rest = window[found.end() :]
+    def _start_of_text(self) -> int:
+        found = self._signs.lead_in.match(self._window)
+        return found.end() if found else 0
+
+    def _is_sure(self, start: int) -> bool:
+        """Whether a marker there can only mean a call, and is not being talked about."""
+        if self._thinking:
+            return False
+        is_first = self._is_whole and start <= self._start_of_text()
+        return is_first or self._window[start - 1] not in _MENTIONED_AFTER
+
+    def _forget(self, num_bytes: int) -> None:
+        self._window, self._is_whole = self._window[num_bytes:], False
+
+    def _after_tag(self, rest: bytes) -> list[_Path]:
+        """The tag has closed the thought, or is markup."""
+        owner = self._owner
         if not owner.is_constrained:
             return _Free(owner, thinking=False).read(rest, None)
         gap = self._signs.gap
         return owner.spell(gap[len(rest) :] if gap.isspace() else gap, owner.answer)
-
-    def _call_from(self, start: int) -> list[_Path]:
-        paths = self._owner.call(self._thinking)
-        return _advance(paths, self._window[start:], None) if paths else []
 
     def _spend(self, token_id: int | None) -> list[_Path]:
         """At the end of its budget a thought is closed, as soon as its last character is whole."""
@@ -246,27 +276,38 @@ class _Signs:
         self.in_answer = _watch(call=markers, markup=markup)
         lead_ins = [r"[\s;,]", *markup, *closings, before_text(form.answer_opening)]
         self.lead_in = _compiled(f"(?:{'|'.join(lead_ins)})*+")
-        self._starts = [_start(each, tool_names) for each in calls]
+        self._starts = [_Start.of(each, tool_names) for each in calls]
+        written = dict.fromkeys(plain(each.marker).encode() for each in calls)
+        self.marker_ends = [(each[:-1], each[-1:]) for each in written if each[:-1].strip()]
         longest = [
             max(len(each.encode()) for each in texts)
             for texts in (form.frames(), ("", *tool_names))
         ]
         self.window_bytes = 2 * longest[0] + longest[1] + _SPACE_BYTES
 
-    def names_a_tool(self, text: bytes, start: int) -> bool:
-        """Whether a call starts there, and has come as far as a tool's name."""
-        return any(
-            (found := head.match(text, start)) and text.startswith(names, found.end())
-            for head, names in self._starts
-        )
+    def named_call(self, text: bytes, start: int) -> bytes:
+        """The call that starts there, if it has come as far as a tool's name. What stands before
+        the name is respelled, since a reader takes more whitespace there than a grammar does."""
+        for head, plain_head, names in self._starts:
+            if (found := head.match(text, start)) and text.startswith(names, found.end()):
+                return plain_head + text[found.end() :]
+        return b""
 
 
 _signs = functools.lru_cache(64)(_Signs)
 
 
-def _start(form: CallFormat, names: tuple[str, ...]) -> tuple[re.Pattern[bytes], tuple[bytes, ...]]:
-    spelled = tuple(form.spelled(name).encode() for name in names)
-    return _compiled(pattern(form.opening + form.head)), spelled
+class _Start(NamedTuple):
+    """Of a run of calls, in one spelling."""
+
+    head: re.Pattern[bytes]
+    plain_head: bytes
+    names: tuple[bytes, ...]
+
+    @classmethod
+    def of(cls, form: CallFormat, names: tuple[str, ...]) -> "_Start":
+        head, spelled = form.opening + form.head, (form.spelled(name).encode() for name in names)
+        return cls(_compiled(pattern(head)), plain(head).encode(), tuple(spelled))
 
 
 def _watch(**groups: list[str]) -> re.Pattern[bytes] | None:

@@ -29,6 +29,8 @@ TRIP = tool(
 PING = tool("trip_ping")
 SCHEMAS = {each.name: each.parameters | {"additionalProperties": False} for each in (TRIP, PING)}
 ANSWER = {"structured_outputs": Shape(json={"type": "array", "maxItems": 0})}
+UNDECLARED = '{"name": "g", "arguments": {}}'
+INDENTED = json.dumps({"name": "f", "arguments": {"x": "one"}}, indent=4)
 
 both_tokenizers = pytest.mark.parametrize("tags_are_tokens", [True, False])
 
@@ -84,11 +86,10 @@ def test_free_text_has_no_mask(name):
 def test_a_call_that_has_opened_can_only_be_valid(name, tags_are_tokens):
     chats, rng = model(name, tags_are_tokens), random.Random(0)
     turn = chats.turn(tools=[TRIP, PING])
-    text = "" if name in (*UNMARKED, "harmony") else "Well. " * 99 + "So."
-    written = chats.written("So." if FORMATS[name].thought else "", text, [("trip", {})])
-    opening = turn.encode(written[: written.index("trip") + len("trip")])
-    for _ in range(6):
-        core = turn.core()
+    for text in ("Well. " * 99 + "So.", *["So."] * 5):  # the first is longer than a core watches
+        text = "" if name in (*UNMARKED, "harmony") else text
+        written = chats.written("So." if FORMATS[name].thought else "", text, [("trip", {})])
+        core, opening = turn.core(), turn.encode(written[: written.index("trip") + len("trip")])
         assert core.write(opening) and core.allowed() is not None
         ramble(core, rng)
         _, _, calls = turn.read(core.output)
@@ -141,6 +142,41 @@ def test_a_marker_commits_to_a_tool_unless_it_is_only_mentioned(tags_are_tokens)
     assert allows(turn, "<think>\n<tool_call> is a tag</think>")
     assert not allows(turn, '<think><tool_call>{"name": "f", "arguments": 1', ends=False)
     assert allows(turn, f"<think><tool_call>{F}</tool_call></think>Done.")
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("hermes", f" <tool_call>{UNDECLARED}"),
+        ("hermes", f"<think>a</think> <tool_call>{UNDECLARED}"),
+        ("hermes", f"<tool_call>{F}</tool_call> <tool_call>{UNDECLARED}"),
+        ("hermes", f"<think><tool_call>{F}</tool_call><tool_call>{UNDECLARED}"),
+        ("hermes", f"See <tool_call>{INDENTED}"),
+        ("llama", INDENTED),
+        ("llama", f"<|python_tag|>{F}; {UNDECLARED}"),
+        ("glm", "</think><tool_call>S</tool_call>"),  # ">S" is one token
+        ("qwen", "</think><function=S>\n</function>"),  # and so is "=S"
+    ],
+)
+def test_a_call_that_the_core_has_not_held_is_not_read_as_one(name, text):
+    turn = model(name, False).turn(tools=TOOLS)
+    core = turn.core()
+    if core.write(turn.encode(text)):
+        assert set(turn.read(text)[2]) <= {("f", '{"x": 1}')}
+
+
+def test_a_token_may_run_from_a_marker_into_a_tools_name():
+    turn = model("qwen", False).turn(tools=[tool("Save")])
+    assert allows(turn, "</think><function=Save>\n</function>")
+    assert allows(turn, "</think><functions>") and allows(turn, "</think>As in <function=Sum>")
+
+
+@pytest.mark.parametrize("several_calls", [True, False])
+def test_a_reply_that_ignores_eos_goes_on_after_its_call(several_calls):
+    turn = model("hermes").turn(
+        tools=TOOLS, several_calls=several_calls, params={"ignore_eos": True}
+    )
+    assert turn.core().write([*turn.encode(f"<tool_call>{F}</tool_call>"), EOS, EOS, EOS])
 
 
 def test_after_its_one_call_a_reply_ends():
