@@ -68,6 +68,9 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
         Literal["auto", "native", "transformers"],
         Meta(description="whose layers run the model; 'auto' is native where the family has them"),
     ] = "auto"
+    language_model_only: Annotated[
+        bool, Meta(description="run a vision model without its tower, so with no images")
+    ] = False
     trust_remote_code: Annotated[
         bool, Meta(description="let transformers run code from the model's repository")
     ] = False

@@ -97,7 +97,7 @@ that is off."""
 
 REWRITTEN = """
     speculative_config= spec_method= spec_model= spec_tokens= rope_scaling= rope_theta= task=
-    convert= language_model_only device_memory_utilization="""
+    convert= device_memory_utilization="""
 """These become options of ours."""
 
 RENAMED_VALUES = {
@@ -255,8 +255,6 @@ def _rewrite(result: Translation, name: str, value: Any) -> None:
             result.set_key("speculative_config", "num_speculative_tokens", value)
         case "rope_scaling" | "rope_theta":
             result.set_key("hf_overrides", name, value)
-        case "language_model_only" if value:
-            result.set_key("limit_mm_per_prompt", "image", 0)
         case "device_memory_utilization":
             result.set("gpu_memory_utilization", value, name)
         case "task" | "convert" if str(value) not in _RUNNERS[name]:

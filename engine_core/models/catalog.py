@@ -160,6 +160,7 @@ def _open_decoder(
     if backend:
         _require(backend, checkpoint, spec.features)
     check_divisible(spec, config.tensor_parallel_size)
+    spec = wrapper.text_half(spec) if wrapper else spec
     no_images_cause = wrapper.obstacle(backend) if wrapper else missing_tower(checkpoint)
     if no_images_cause:
         logger.info("%s runs as a text model, since %s.", checkpoint.name, no_images_cause)

@@ -52,7 +52,7 @@ def refusal(capsys):
         ("--served-model-name=a M", {"served_model_name": ["a"]}),
         ("""M --allowed-origins '["a","b"]' --allowed-origins c""", {"allowed_origins": [*"abc"]}),
         ("M --task embed", {"runner": "pooling"}),
-        ("M --language-model-only", {"limit_mm_per_prompt": {"image": 0}}),
+        ("M --language-model-only", {"language_model_only": True}),
         (
             "M --limit_mm_per_prompt.image 4 --limit-mm-per-prompt.video=0",
             {"limit_mm_per_prompt": {"image": 4, "video": 0}},

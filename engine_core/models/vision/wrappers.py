@@ -66,6 +66,8 @@ class VisionWrapper:
 
     def obstacle(self, backend: Backend[Any] | None) -> str | None:
         """Why the model must run without its tower, if it must."""
+        if self.config.language_model_only:
+            return "its core has language_model_only set"
         if not self.kind.is_family:
             return None
         if cause := torch_obstacle():
@@ -78,6 +80,9 @@ class VisionWrapper:
             return "its checkpoint has no weights for its vision tower"
         return None
 
+    def text_half(self, spec: ModelSpec) -> ModelSpec:
+        return spec.ignoring(rf"^(model\.)?({'|'.join(self.kind.modules)})\.")
+
     def adapt(self, spec: ModelSpec) -> ModelSpec:
         """The text model, made ready for the tower's rows."""
 
@@ -86,7 +91,6 @@ class VisionWrapper:
             return replace(old, attention=old.attention._replace(sees_ahead=sees_ahead))
 
         spec = spec.with_attention(two_way) if self.tokens.see_each_other else spec
-        spec = spec.ignoring(rf"^(model\.)?({'|'.join(self.kind.modules)})\.")
         return replace(spec, rope_axes=self.rope_axes or spec.rope_axes)
 
     def load_tower(self, backend: Backend[Any]) -> VisionTower[Any]:
@@ -114,7 +118,8 @@ def open_wrapper(checkpoint: Checkpoint, config: EngineConfig) -> VisionWrapper 
     tokens = ImageTokens(token_id)
     wrapper = VisionWrapper(checkpoint=checkpoint, config=config, kind=kind, tokens=tokens)
     if not kind.is_family:
-        require_torch(f"The vision tower of {checkpoint.name!r}")
+        if not config.language_model_only:
+            require_torch(f"The vision tower of {checkpoint.name!r}")
         text = _own_text_config(declared)
         text, rope_axes = _as_qwen3(text) if name == "qwen3_vl" else (text, None)
         return replace(wrapper, text_config=text, rope_axes=rope_axes)

@@ -250,6 +250,17 @@ def test_without_its_tower_a_family_runs_as_a_text_model(tmp_path, monkeypatch, 
             engine.generate({"prompt": mark, "multi_modal_data": {"image": WIDE}})
 
 
+@pytest.mark.parametrize("family", ["gemma3", "smolvlm"])
+def test_the_tower_can_be_left_out_and_the_text_keeps_its_bits(tmp_path, family):
+    write, mark = TINY_VLMS[family]
+    with LLMEngine.in_process(write(tmp_path), threads=1) as engine:
+        expected = engine.generate("the cat", sampling()).outputs
+    with LLMEngine.in_process(tmp_path, threads=1, language_model_only=True) as engine:
+        assert engine.generate("the cat", sampling()).outputs == expected
+        with pytest.raises(InvalidRequestError, match="language_model_only"):
+            engine.generate({"prompt": mark, "multi_modal_data": {"image": WIDE}})
+
+
 def test_an_adapter_that_also_changes_gemma_3s_tower_runs_only_on_text(tmp_path):
     folder = write_tiny_gemma3(tmp_path / "model")
     model = transformers.AutoModelForImageTextToText.from_pretrained(folder)
