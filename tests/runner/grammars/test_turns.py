@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from engine_core import InvalidRequestError, LLMEngine, SamplingParams
 from engine_core.frontend.chat.formats import THINK, TOOL_CALL_PARSERS
-from engine_core.proto.reply_format import ReplyFormat, Thought, ToolSchema, Turn
+from engine_core.proto.reply_format import CallFormat, ReplyFormat, Thought, ToolSchema, Turn
 from tests.runner.driving import Driver, request
 from tests.tiny_tokenizers import byte_level
 
@@ -84,3 +84,5 @@ def test_a_budget_needs_a_chat_and_a_format_has_limits(driver):
     for opening in ("«a»" * 9 + "b", "«a", " "):
         with pytest.raises(InvalidRequestError, match="turn"):
             ReplyFormat(thought=Thought(opening, "</think>"))
+    with pytest.raises(InvalidRequestError, match="turn"):  # these two are matched as one
+        ReplyFormat((CallFormat(opening="§§", head="§§", neck=":"),))
