@@ -8,7 +8,7 @@ moves to another core is held there in the same way.
 
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -205,15 +205,24 @@ class _Free:
         return vocabulary.all_but_eos & ~vocabulary.bitmask(overlong)
 
     def _opening_tokens(self) -> Ints | None:
-        """A token that ends a marker may run on into the call, as `=get` does after `<function`."""
-        vocabulary, window = self._owner.vocabulary, self._window
+        """The token that opens a call may run on into it, as `=get` does after `<function`."""
+        vocabulary = self._owner.vocabulary
+        for begun, rest in self._nearly_opened():
+            paths = self._owner.call(begun)
+            if paths and (held := paths[0].allowed()) is not None:
+                ending = vocabulary.bitmask(vocabulary.starting(rest))
+                return vocabulary.every_token & ~ending | held
+        return None
+
+    def _nearly_opened(self) -> Iterator[tuple[bytes, bytes]]:
+        """Each start of a call that the text ends in, and the one byte that would open it."""
+        window = self._window
         for begun, rest in self._signs.marker_ends:
             if window.endswith(begun) and self._is_sure(len(window) - len(begun)):
-                paths = self._owner.call(begun)
-                if paths and (held := paths[0].allowed()) is not None:
-                    ending = vocabulary.bitmask(vocabulary.starting(rest))
-                    return vocabulary.every_token & ~ending | held
-        return None
+                yield begun, rest
+        for rest in self._signs.name_ends if self._is_whole and not self._thinking else ():
+            if named := self._signs.named_call(window + rest, self._start_of_text()):
+                yield named[:-1], rest
 
     def _opened(self) -> list[_Path]:
         """A thought, or a call with no marker, opens only before any text."""
@@ -277,6 +286,7 @@ class _Signs:
         lead_ins = [r"[\s;,]", *markup, *closings, before_text(form.answer_opening)]
         self.lead_in = _compiled(f"(?:{'|'.join(lead_ins)})*+")
         self._starts = [_Start.of(each, tool_names) for each in calls]
+        self.name_ends = sorted({_name_end(each).encode() for each in calls} - {b""})
         written = dict.fromkeys(plain(each.marker).encode() for each in calls)
         self.marker_ends = [(each[:-1], each[-1:]) for each in written if each[:-1].strip()]
         longest = [
@@ -306,8 +316,14 @@ class _Start(NamedTuple):
 
     @classmethod
     def of(cls, form: CallFormat, names: tuple[str, ...]) -> "_Start":
-        head, spelled = form.opening + form.head, (form.spelled(name).encode() for name in names)
+        head, end = form.opening + form.head, _name_end(form)
+        spelled = ((form.spelled(name) + end).encode() for name in names)
         return cls(_compiled(pattern(head)), plain(head).encode(), tuple(spelled))
+
+
+def _name_end(form: CallFormat) -> str:
+    """With no marker, a name must also be seen to end. `[search results]` calls no `search`."""
+    return form.neck[:1] if not form.marker and form.neck.startswith(("(", '"')) else ""
 
 
 def _watch(**groups: list[str]) -> re.Pattern[bytes] | None:

@@ -1,7 +1,9 @@
 """A model's tokens as grammars see them: as bytes."""
 
+import re
 from bisect import bisect_left
 from collections.abc import Collection
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -26,7 +28,10 @@ class Vocabulary:
         eos = sorted(each for each in eos_token_ids if each < min(size, known))
         if not eos:
             raise ValueError("needs a model that has an EOS token.")
-        source = described | {"added_tokens": added, "padding": None, "truncation": None}
+        # llguidance takes every added token in angle brackets for a special one, which has no text.
+        # Gemma's vocabulary has HTML's tags among those, and strings need them.
+        controls = [each for each in added if each["id"] in eos or not _is_html(each, listed)]
+        source = described | {"added_tokens": controls, "padding": None, "truncation": None}
         text = msgspec.json.encode(source).decode()
         try:
             self.tokenizer = LLTokenizer(text, n_vocab=max(size, known), eos_token=eos)
@@ -36,7 +41,6 @@ class Vocabulary:
         self.every_token = self.bitmask(range(size))
         self.all_but_eos = self.every_token & ~self.bitmask(eos)
         self.added: dict[int, bytes] = {token["id"]: token["content"].encode() for token in added}
-        # llguidance takes every added token in angle brackets for a special one, which has no text.
         self.token_bytes = [
             b""
             if self.tokenizer.is_special_token(i) or i in eos
@@ -62,3 +66,8 @@ class Vocabulary:
 
     def _between(self, first: bytes, after: bytes) -> list[int]:
         return self._ids[bisect_left(self._texts, first) : bisect_left(self._texts, after)]
+
+
+def _is_html(token: dict[str, Any], listed: Any) -> bool:
+    is_word = isinstance(listed, dict) and token["content"] in listed and not token["special"]
+    return is_word and re.fullmatch(r"</?[a-z0-9]+>", token["content"]) is not None

@@ -6,6 +6,7 @@ import threading
 
 import psutil
 import pytest
+from tokenizers import Tokenizer
 
 from engine_core import EngineCoreRequest, InvalidRequestError, SamplingParams
 from engine_core import StructuredOutputsParams as Shape
@@ -125,3 +126,14 @@ def test_a_token_that_the_model_lacks_is_never_allowed(special):
     grammars.prepare(key(0), shaped(Shape(choice=["image"]))).result()
     [allow] = grammars.mask(key(0), shaped(None)).edits([])
     assert int.from_bytes(allow.bitmask.tobytes(), "little") == 1 << tokenizer.token_to_id("i")
+
+
+def test_a_tag_that_is_a_word_of_the_vocabulary_can_stand_in_a_string():
+    described = json.loads(byte_level().to_str())
+    described["model"]["vocab"]["<b>"] = VOCAB_SIZE
+    tokenizer = Tokenizer.from_str(json.dumps(described))
+    tokenizer.add_tokens(["<b>", "<think>"])
+    grammars = Grammars(tokenizer_files(tokenizer), VOCAB_SIZE + 2, frozenset([EOS]))
+    grammars.prepare(key(0), shaped(Shape(json={"type": "string"}))).result()
+    [allow] = grammars.mask(key(0), shaped(None)).edits([tokenizer.token_to_id('"')])
+    assert int.from_bytes(allow.bitmask.tobytes(), "little") >> VOCAB_SIZE == 0b01

@@ -89,7 +89,10 @@ def test_a_call_that_has_opened_can_only_be_valid(name, tags_are_tokens):
     for text in ("Well. " * 99 + "So.", *["So."] * 5):  # the first is longer than a core watches
         text = "" if name in (*UNMARKED, "harmony") else text
         written = chats.written("So." if FORMATS[name].thought else "", text, [("trip", {})])
-        core, opening = turn.core(), turn.encode(written[: written.index("trip") + len("trip")])
+        core, opening = (
+            turn.core(),
+            turn.encode(written[: written.index("trip") + len("trip") + (name in UNMARKED)]),
+        )
         assert core.write(opening) and core.allowed() is not None
         ramble(core, rng)
         _, _, calls = turn.read(core.output)
@@ -177,6 +180,16 @@ def test_a_reply_that_ignores_eos_goes_on_after_its_call(several_calls):
         tools=TOOLS, several_calls=several_calls, params={"ignore_eos": True}
     )
     assert turn.core().write([*turn.encode(f"<tool_call>{F}</tool_call>"), EOS, EOS, EOS])
+
+
+def test_with_no_marker_a_call_opens_only_where_a_tools_name_has_ended():
+    for name, text, wrong in (
+        ("pythonic", "[save it] first", "[f(y"),
+        ("llama", '{"name": "save it"}', '{"name": "f"}'),
+    ):
+        turn = model(name).turn(tools=TOOLS)
+        assert allows(turn, text) and turn.read(text) == ("", text, [])
+        assert not allows(turn, wrong, ends=False)
 
 
 def test_after_its_one_call_a_reply_ends():
