@@ -1,5 +1,6 @@
 import contextlib
 import gc
+import logging
 import os
 import secrets
 import signal
@@ -174,3 +175,12 @@ def ray_cluster(monkeypatch):
         monkeypatch.delenv("RAY_ADDRESS", raising=False)
         monkeypatch.setitem(sys.modules, "ray", StandIn(NODES))
         yield sys.modules["ray"]
+
+
+@pytest.fixture(autouse=True)
+def log_level():
+    """A command that runs in this process sets it, and later tests read the log."""
+    logger = logging.getLogger("engine_core")
+    level = logger.level
+    yield
+    logger.setLevel(level)

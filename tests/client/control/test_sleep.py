@@ -101,7 +101,7 @@ def test_adapters_and_the_draft_model_are_right_after_waking(tiny_model, tiny_ad
     def draft_head():
         core = engine._pipeline.client._pool.cores[0].session.transport
         draft = core._sessions._engine.host._models[1]
-        return draft._head.packed[0].tobytes()
+        return draft.head.packed[0].tobytes()
 
     adapted, head = answers(engine, lora_request=lora), draft_head()
     engine.sleep(2)
