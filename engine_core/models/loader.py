@@ -118,7 +118,7 @@ class Loader:
 
 def _list_folder(checkpoint: Checkpoint, folder: str) -> Iterator[StoredTensor]:
     for tensor in list_file(checkpoint.folder / folder / WEIGHTS_FILE):
-        yield tensor._replace(name=f"{folder}.{tensor.name}", key=tensor.name)
+        yield tensor._replace(name=f"{folder}.{tensor.name}")
 
 
 def check(

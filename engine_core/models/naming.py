@@ -52,8 +52,8 @@ class Naming:
         if not parts or len(tensor.shape) != 3 or 0 in tensor.shape or tensor.shape[1] % len(parts):
             yield name, tensor
             return
-        count, height, width = tensor.shape[0], tensor.shape[1] // len(parts), tensor.shape[2]
+        count, height = tensor.shape[0], tensor.shape[1] // len(parts)
         for matrix in range(count):
             for place, part in enumerate(parts):
-                piece = tensor._replace(shape=(height, width), origin=(matrix, place * height))
+                piece = tensor.part((matrix * len(parts) + place) * height, height)
                 yield re.sub(pattern, part.format(matrix), name), piece

@@ -1,10 +1,13 @@
 """Where weights come from: safetensors files, or a seeded generator. Both give runs of rows."""
 
+import json
 import math
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from io import BufferedReader
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import xxhash
@@ -25,8 +28,8 @@ class StoredTensor(NamedTuple):
     name: str
     shape: tuple[int, ...]
     stored_dtype: str
-    origin: tuple[int, int] | None = None  # of a part of a stack of matrices: which, and what row
-    key: str | None = None  # its name in the file, if that is another
+    offset: int = 0  # of its first byte in the file
+    stamp: tuple[int, ...] = ()  # of the file, when it was listed
 
     @property
     def dtype(self) -> str:
@@ -37,26 +40,27 @@ class StoredTensor(NamedTuple):
             )
         return STORED_DTYPES[self.stored_dtype]
 
+    def part(self, first_row: int, rows: int) -> "StoredTensor":
+        """Of a stack of matrices, whose rows count on from one to the next."""
+        width = self.shape[-1]
+        offset = self.offset + first_row * width * DTYPES[self.dtype].itemsize
+        return self._replace(shape=(rows, width), offset=offset)
+
     def runs(self) -> Iterator[tuple[int, HostArray]]:
-        if not self.shape:  # a single number, which counts as one row
+        # The library parses the whole header each time that it opens a file, and while the file
+        # is open, what has been read counts as this process's memory.
+        dtype, offset = DTYPES[self.dtype], self.offset
+        for first, end in _row_ranges(self.shape or (1,)):  # a single number counts as one row
+            rows = np.empty((end - first, *self.shape[1:]), dtype)
             with _open(self.path) as file:
-                number = file.get_tensor(self.key or self.name)
-            yield 0, number.reshape(1)
-            return
-        for first, end in _row_ranges(self.shape):
-            where: Any = slice(first, end)
-            if self.origin:
-                matrix, row = self.origin
-                where = (slice(matrix, matrix + 1), slice(row + first, row + end))
-            # Mapped pages count as this process's memory until the file is closed, and the
-            # library's other way of reading loads a whole tensor to give a slice of it.
-            with _open(self.path) as file:
-                rows = file.get_slice(self.key or self.name)[where]
-            yield first, rows.reshape(-1, *self.shape[1:])
+                file.seek(offset)
+                offset += file.readinto(rows.view("u1").data)
+                if _stamp(file) != self.stamp:
+                    raise ConfigError(f"{self.path} changed while it was being read.")
+            yield first, rows
 
     def read(self) -> HostArray:
-        dtype = DTYPES[self.dtype]  # first, since it refuses a type that cannot be read
-        return np.concatenate([rows for _, rows in self.runs()], dtype=dtype)
+        return np.concatenate([rows for _, rows in self.runs()])
 
 
 class DummyTensor(NamedTuple):
@@ -88,12 +92,20 @@ def list_tensors(checkpoint: Checkpoint) -> dict[str, StoredTensor]:
 
 
 def list_file(path: Path) -> list[StoredTensor]:
-    with _open(path) as file:
-        views = {name: file.get_slice(name) for name in file.offset_keys()}
-        return [
-            StoredTensor(path, name, tuple(view.get_shape()), view.get_dtype())
-            for name, view in views.items()
-        ]
+    # The library checks the header against the file, but does not say where a tensor lies.
+    with _open(path) as file, safe_open(path, framework="numpy") as checked:
+        stamp, length = _stamp(file), int.from_bytes(file.read(8), "little")
+        header, start = json.loads(file.read(length)), file.tell()
+        entries = {name: header[name] for name in checked.offset_keys()}
+    return [
+        StoredTensor(path, name, tuple(e["shape"]), e["dtype"], start + e["data_offsets"][0], stamp)
+        for name, e in entries.items()
+    ]
+
+
+def _stamp(file: BufferedReader) -> tuple[int, ...]:
+    status = os.fstat(file.fileno())
+    return status.st_size, status.st_mtime_ns
 
 
 def _row_ranges(shape: tuple[int, ...]) -> Iterator[tuple[int, int]]:
@@ -103,11 +115,11 @@ def _row_ranges(shape: tuple[int, ...]) -> Iterator[tuple[int, int]]:
 
 
 @contextmanager
-def _open(path: Path) -> Iterator[Any]:
+def _open(path: Path) -> Iterator[BufferedReader]:
     try:
-        with safe_open(path, framework="numpy") as file:
+        with path.open("rb") as file:
             yield file
-    except (SafetensorError, OSError) as error:
+    except (SafetensorError, OSError, ValueError) as error:
         raise ConfigError(
             f"Cannot read {path}, which may be cut short or only a Git LFS pointer: {error}"
         ) from None

@@ -1,16 +1,18 @@
 import json
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
 from engine_core.backends.interface import DTYPES
+from engine_core.models import tensor_sources
 from engine_core.proto.errors import ConfigError
 from tests.backends.operations import assert_same_bits
 from tests.models.decoding import Model, random_prompts, rewrite, weights_of
-from tests.tiny_models import write_tiny_llama
+from tests.tiny_models import write_tiny_llama, write_tiny_model
 
 PROMPTS = random_prompts(20)
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -116,6 +118,22 @@ def test_a_truncated_file_is_named(tmp_path, kept):
     path.write_bytes(path.read_bytes()[:kept])
     with pytest.raises(ConfigError, match=r"model\.safetensors, which may be cut short"):
         Model(tmp_path)
+
+
+def test_a_file_that_changes_after_it_was_listed_is_refused(tmp_path):
+    path = write_tiny_llama(tmp_path) / "model.safetensors"
+    *_, last = tensor_sources.list_file(path)
+    assert_same_bits(last.read(), weights_of(tmp_path)[last.name])
+    path.write_bytes(path.read_bytes()[:-1])
+    with pytest.raises(ConfigError, match=r"model\.safetensors changed while it was being read"):
+        last.read()
+
+
+def test_a_header_is_parsed_once_however_many_experts_it_lists(tmp_path, monkeypatch):
+    write_tiny_model(tmp_path, "qwen3_moe", num_experts=32)
+    monkeypatch.setattr(tensor_sources, "safe_open", spy := Mock(wraps=tensor_sources.safe_open))
+    Model(tmp_path)
+    assert spy.call_count == 1
 
 
 def test_a_missing_shard_is_named(tmp_path):
