@@ -41,7 +41,6 @@ def open_model(
     """For that backend, or else for one that has every operation."""
     raw = checkpoint.read_json("config.json")
     with checkpoint.blaming("config.json"):
-        _refuse_quantized(raw)
         architecture = _architecture(raw)
     scores, pools = architecture.endswith(_SCORES), _pools(checkpoint, config, architecture)
     if pools:
@@ -83,16 +82,6 @@ def _open_in_transformers(
     )
 
     return open_transformers_model(checkpoint, config)
-
-
-def _refuse_quantized(raw: dict[str, Any]) -> None:
-    for part in (raw, raw.get("text_config")):
-        for key in ("quantization_config", "quantization"):
-            if isinstance(part, dict) and part.get(key):
-                raise ConfigError(
-                    f"{key} is set, and quantized checkpoints cannot be read. "
-                    "Use the original model, with --quantization."
-                )
 
 
 def _refuse_own_class(raw: dict[str, Any], loader: str) -> None:

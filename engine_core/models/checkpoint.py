@@ -58,20 +58,25 @@ class Checkpoint:
             config.revision,
             with_weights=config.load_format != "dummy",
             cache_dir=config.download_dir,
+            hf_overrides=config.hf_overrides,
         )
-        return replace(
-            checkpoint, hf_overrides=config.hf_overrides or {}, other_tokenizer=tokenizer
-        )
+        return replace(checkpoint, other_tokenizer=tokenizer)
 
     @classmethod
     def open(
-        cls, model: str, revision: str | None, *, with_weights: bool, cache_dir: str | None = None
+        cls,
+        model: str,
+        revision: str | None,
+        *,
+        with_weights: bool,
+        cache_dir: str | None = None,
+        hf_overrides: dict[str, Any] | None = None,
     ) -> "Checkpoint":
         """A hub model that is complete in the local cache is opened without the network."""
 
         def collect(download: hub.Download) -> "Checkpoint":
             folder = download(_ALWAYS_ASKED_FOR, optional=[*MODEL_FILE_NAMES, MODULE_LIST])
-            checkpoint = cls(model, folder, download, with_weights)
+            checkpoint = cls(model, folder, download, with_weights, hf_overrides or {})
             checkpoint._check(with_weights=False)
             if not (checkpoint.folder / "tokenizer.json").exists():
                 download([], optional=SLOW_TOKENIZER_FILE_NAMES)
@@ -81,7 +86,7 @@ class Checkpoint:
             return checkpoint._check(with_weights)
 
         if folder := hub.local_folder("model", model):
-            return cls(model, folder, None, with_weights)._check(with_weights)
+            return cls(model, folder, None, with_weights, hf_overrides or {})._check(with_weights)
         return hub.gather("model", model, revision, collect, cache_dir)
 
     def fetch(self, patterns: Sequence[str], optional: Sequence[str] = ()) -> None:
@@ -122,6 +127,9 @@ class Checkpoint:
         if not (self.folder / "config.json").is_file():
             why = self._other_format() or self._other_modules()
             raise ConfigError(f"The model {self.name!r} has no config.json.{why}")
+        raw = self.read_json("config.json")
+        with self.blaming("config.json"):
+            _refuse_quantized(raw)
         for name in self.weight_files() if with_weights else ():
             if not (self.folder / name).is_file():
                 raise ConfigError(
@@ -142,6 +150,19 @@ class Checkpoint:
                     "be a Transformer in the model's own folder."
                 )
         return ""
+
+
+def _refuse_quantized(raw: dict[str, Any]) -> None:
+    """Some makers publish no other form, so the remedy cannot be to use the original."""
+    for part in (raw, raw.get("text_config")):
+        for key in ("quantization_config", "quantization"):
+            if isinstance(part, dict) and (settings := part.get(key)):
+                method = settings.get("quant_method") if isinstance(settings, dict) else None
+                named = f", with quant_method {method!r:.40}" if method else ""
+                raise ConfigError(
+                    f"{key} is set{named}, and quantized checkpoints cannot be read. Use a copy "
+                    "of the model in bfloat16 or float16, which --quantization can shrink."
+                )
 
 
 def _find_tokenizer(config: EngineConfig) -> Path | None:

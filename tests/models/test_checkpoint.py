@@ -10,6 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from engine_core.models.checkpoint import Checkpoint
+from engine_core.proto.config import make_config
 from engine_core.proto.errors import ConfigError
 
 COMMIT = "c0" * 20
@@ -164,6 +165,22 @@ def test_a_cache_that_others_half_filled_is_completed_or_refused(hub):
     assert hub.paths == []
 
 
+def test_a_quantized_model_is_refused_before_its_weights_are_fetched(hub, monkeypatch):
+    monkeypatch.setitem(FILES, "config.json", b'{"quantization_config": {"quant_method": "mxfp4"}}')
+    [refusal] = hub.open_models("org/tiny,,weights")
+    assert "quantization_config is set, with quant_method 'mxfp4'" in refusal
+    assert not any("safetensors" in path for path in hub.paths)
+
+
+@pytest.mark.parametrize("key", ["quantization_config", "quantization"])
+def test_an_override_takes_out_the_quantization_that_a_converted_model_still_names(tmp_path, key):
+    (tmp_path / "config.json").write_text(json.dumps({"text_config": {key: {"bits": 4}}}))
+    options = {"model": str(tmp_path), "load_format": "dummy"}
+    with pytest.raises(ConfigError, match=f"{key} is set, and quantized"):
+        Checkpoint.from_config(make_config(**options))
+    Checkpoint.from_config(make_config(**options, hf_overrides={"text_config": {key: None}}))
+
+
 def test_the_hubs_refusals_are_explained(hub):
     unknown, invalid, gated, revision = hub.open_models(
         "org/none,,", "a/b/c,,", "org/gated,,", "org/tiny,v9,"
@@ -207,7 +224,6 @@ def test_another_format_is_refused_by_name(tmp_path, files, reason):
 @pytest.mark.parametrize("content", [b"", b"{", b"[]", b'{"a": "\xff"}', b"[" * 100_000], ids=len)
 def test_json_that_cannot_be_read_is_named(tmp_path, content):
     (tmp_path / "config.json").write_bytes(content)
-    checkpoint = Checkpoint.open(str(tmp_path), None, with_weights=False)
-    assert checkpoint.read_json("absent.json") == {}
+    assert Checkpoint("model", tmp_path).read_json("absent.json") == {}
     with pytest.raises(ConfigError, match=r"config\.json"):
-        checkpoint.read_json("config.json")
+        Checkpoint.open(str(tmp_path), None, with_weights=False)
