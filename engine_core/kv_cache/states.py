@@ -58,7 +58,7 @@ class StateGroup(Group):
         """`kv_pages` is the size of a block in all other groups together."""
         super().__init__(spec, pool, block_size, tag)
         self._grid = max(FINEST_GRID, 1 << (2 * spec.pages // max(kv_pages, 1)).bit_length())
-        self._publish_kv, self._is_current = publish_kv, is_current
+        self._kv_pages, self._publish_kv, self._is_current = kv_pages, publish_kv, is_current
         self._held: dict[BlockTable, _Held] = {}
         self._owing: dict[BlockTable, _Held] = {}  # those that have marks
         self._passing: set[bytes] = set()  # each `latest` that no sequence has asked to keep
@@ -86,8 +86,11 @@ class StateGroup(Group):
         return True
 
     def expect(self, table: BlockTable, token_ids: list[int], hit: int, shared: int) -> None:
-        tail = (len(table.request.prompt_token_ids) - PROMPT_TAIL) // self._block_size
-        for blocks, least in ((tail, hit), (shared, hit + NEAR_BLOCKS)):
+        request, size, far = table.request, self._block_size, hit + NEAR_BLOCKS
+        tail = (len(request.prompt_token_ids) - PROMPT_TAIL) // size
+        # Another question about the same images parts from this one after the last of them.
+        seen = [(image.offset + image.length) // size for image in request.mm_features[-1:]]
+        for blocks, least in ((tail, hit), *((each, far) for each in (shared, *seen))):
             if blocks > least:
                 held = self._owing[table] = self._held[table]
                 held.marks[blocks] = table.key_of(token_ids, blocks)
@@ -104,13 +107,16 @@ class StateGroup(Group):
 
     def begin_step(self, owners: Sequence[Owner], chunks: Sequence[PlannedChunk]) -> None:
         pool, size = self._pool, self._size
+        # A slot is held until the next step has read it. Before that, each sequence may need a
+        # block, and would preempt another for it.
+        reserved = self._kv_pages * len(self._held)
         for owner, chunk in zip(owners, chunks, strict=True):
             held = self._held[owner.table]
             assert held.own is not None
             writes = {}
             if chunk.end % self._block_size < chunk.end - chunk.start:  # it ends a block
                 for length in self._snapshots(owner, held, chunk):
-                    if pool.num_free >= size:
+                    if pool.num_free - reserved >= size:
                         writes[length] = pool.take(size)
             if chunk.end not in writes:
                 pool.share(held.own)
@@ -119,7 +125,7 @@ class StateGroup(Group):
             held.source = writes[chunk.end]
             pool.share(held.source)
 
-        spare = min(pool.num_free, pool.num_pages // GUESSING_SHARE) // size
+        spare = min(max(pool.num_free - reserved, 0), pool.num_pages // GUESSING_SHARE) // size
         guessing = sum(1 for chunk in chunks if chunk.lookahead)
         for owner, chunk in zip(owners, chunks, strict=True):
             read, writes = self._held[owner.table].routes[-1]

@@ -141,6 +141,23 @@ def test_a_preempted_stream_goes_on_from_its_last_block():
     assert bench.step() == {0: 200 - 192}
 
 
+@pytest.mark.parametrize("options", [{}, {"lookahead": 7}, {"async_scheduling": True}], ids=str)
+def test_nobody_is_preempted_for_a_snapshot_or_a_guess(options):
+    needed = 3 * (10 + 4)  # a state and four blocks each
+    for spare in range(0, 24, 2):
+        bench = core((FULL, CacheGroup("state", 10)), needed + spare, **options)
+        for name in range(3):
+            bench.add(name, text(name, 10), max_tokens=50)
+        assert bench.run().scheduler.stats().num_preemptions == 0, spare
+
+
+def test_a_second_question_about_an_image_starts_at_the_images_last_block():
+    bench = core(HYBRID)
+    about = {"images": [(10, 200, b"pixels")]}
+    hits = [cached(bench, text(0, 210) + text(seed, 60), **about) for seed in (1, 2)]
+    assert hits == [0, 208]
+
+
 def test_guesses_take_at_most_a_quarter_of_the_pool():
     bench = core(HYBRID, 60, lookahead=11)
     for name in range(2):
