@@ -170,10 +170,9 @@ class MessageJob:
         return {"stop_reason": reason, "stop_sequence": stop}
 
     def _totals(self) -> Body:
-        assert self._latest
         usage = self._input_usage() | {
             "output_tokens": self._counted.output_tokens,
-            "output_tokens_details": {"thinking_tokens": self._latest.num_reasoning_tokens},
+            "output_tokens_details": {"thinking_tokens": self._counted.reasoning_tokens},
         }
         return {"usage": usage, **self._counted.versions}
 

@@ -40,7 +40,6 @@ class _TurnJob:
         self.requests = model.prepare(self.id, [prompt], sampling, None, request.priority, adapter)
         self.grammar_field = "text.format" if sampling["structured_outputs"] else None
         self._counted = Usage()
-        self._num_reasoning_tokens = 0
 
     def echo(self) -> Echo:
         return Echo(0, 0)
@@ -48,7 +47,6 @@ class _TurnJob:
     def _count(self, output: RequestOutput) -> CompletionOutput:
         [completion] = output.outputs
         self._counted.count(0, output)
-        self._num_reasoning_tokens = completion.num_reasoning_tokens
         return completion
 
     def _usage(self) -> Body:
@@ -60,7 +58,7 @@ class _TurnJob:
                 "cache_write_tokens": 0,
             },
             "output_tokens": counted.output_tokens,
-            "output_tokens_details": {"reasoning_tokens": self._num_reasoning_tokens},
+            "output_tokens_details": {"reasoning_tokens": counted.reasoning_tokens},
             "total_tokens": counted.prompt_tokens + counted.output_tokens,
         }
         return {"usage": usage, **counted.versions}
