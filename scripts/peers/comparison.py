@@ -20,12 +20,14 @@ class Weights(NamedTuple):
     quantization: str | None
     gguf_type: str  # llama.cpp's format of the nearest size
     bits: Bits
+    same_file: bool = False  # whether engine-core runs that GGUF file too
 
 
 WEIGHTS = {
     "16-bit": Weights(None, "F16", Bits(layers=16, head=16)),
     "int8": Weights("int8", "Q8_0", Bits(layers=8.25, head=8.25)),
     "int4": Weights("int4", "Q4_0", Bits(layers=4.5, head=8.25)),
+    "gguf": Weights(None, "Q4_K_M", Bits(layers=4.82, head=6.5625), same_file=True),
 }
 
 
@@ -36,12 +38,15 @@ class Case(msgspec.Struct, frozen=True):
 
 
 class Round(msgspec.Struct, frozen=True, kw_only=True):
-    """Both engines on one case, back to back."""
+    """Every engine on one case, back to back."""
 
     case: Case
     ours: dict[str, float]
-    peer: dict[str, float]
-    peer_setup: str  # the peer's version and flags
+    peers: dict[str, dict[str, float]]  # by each one's name, version and flags
+
+    def best_peer(self, figure: str) -> float:
+        best = min if _is_time(figure) else max
+        return best(figures[figure] for figures in self.peers.values())
 
 
 class Row(msgspec.Struct, frozen=True, kw_only=True):
@@ -50,7 +55,7 @@ class Row(msgspec.Struct, frozen=True, kw_only=True):
     case: Case
     figure: str
     ours: float
-    peer: float
+    peer: float  # the best peer of each round
     ratio: float  # above 1 where we are better, for times as for rates
     ratios: list[float]  # of each round
     limit: float | None
@@ -114,9 +119,9 @@ class Comparison(msgspec.Struct, kw_only=True):
         shape, bits = self.shapes[case.model], WEIGHTS[case.weights].bits
         limits = speed_limits(WORKLOADS[case.workload], shape, bits, self.machine)
         for figure in rounds[0].ours if rounds else ():
-            sides = [each.ours[figure] for each in rounds], [each.peer[figure] for each in rounds]
+            sides = [r.ours[figure] for r in rounds], [r.best_peer(figure) for r in rounds]
             ours, peer = map(statistics.median, sides)
-            ratio, ratios = median_ratio(*sides[:: -1 if figure.endswith("_ms") else 1])
+            ratio, ratios = median_ratio(*sides[:: -1 if _is_time(figure) else 1])
             limit = limits.get(figure)
             yield Row(
                 case=case,
@@ -129,6 +134,10 @@ class Comparison(msgspec.Struct, kw_only=True):
                 our_share=limit and ours / limit,
                 peer_share=limit and peer / limit,
             )
+
+
+def _is_time(figure: str) -> bool:
+    return figure.endswith("_ms")
 
 
 _HEADINGS = (

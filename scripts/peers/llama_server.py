@@ -1,6 +1,6 @@
 """Races `engine-core serve` against llama.cpp's llama-server, and prints a Markdown table.
 
-Only one server runs at a time, freshly started for each workload, and the two take turns to go
+Only one server runs at a time, freshly started for each workload, and they take turns to go
 first. Each round is saved as it ends. The file keeps the cases that this run does not measure.
 """
 
@@ -39,6 +39,7 @@ from scripts.peers.comparison import WEIGHTS, Case, Comparison, Round
 from scripts.peers.roofline import Machine, Shape
 from scripts.rounds import in_turn
 
+OURS = "engine-core"
 HOST = "127.0.0.1"
 START_SECONDS = 600
 STOP_SECONDS = 10
@@ -50,28 +51,37 @@ SEE_DOCS = "docs/bench.md says how to build llama.cpp and make its GGUF files."
 
 
 def our_command(args: argparse.Namespace, weights: str) -> list[str]:
-    command = [COMMAND, "serve", "--model", args.model]
+    model = gguf_path(args, weights) if WEIGHTS[weights].same_file else args.model
+    command = [COMMAND, "serve", "--model", model]
     command += ["--threads", str(args.threads), "--num-speculative-tokens", "0"]
     quantization = WEIGHTS[weights].quantization
     return [*command, "--quantization", quantization] if quantization else command
-
-
-def peer_command(args: argparse.Namespace, weights: str) -> list[str]:
-    command = [args.llama_server, "-m", gguf_path(args, weights), "-t", str(args.threads)]
-    return [*command, *args.llama_flags, "--offline"]
 
 
 def gguf_path(args: argparse.Namespace, weights: str) -> str:
     return os.path.expanduser(str(args.gguf).replace("{}", WEIGHTS[weights].gguf_type))
 
 
-def check_peer(args: argparse.Namespace) -> str:
-    """Check that llama-server and its GGUF files exist, and return its version and flags."""
-    if not shutil.which(args.llama_server):
-        raise ConfigError(
-            f"There is no program {args.llama_server!r}. Give llama-server's path as "
-            f"LLAMA_SERVER to make, or as --llama-server. {SEE_DOCS}"
-        )
+def find_peers(args: argparse.Namespace) -> dict[str, list[str]]:
+    """Each peer's command without its model, by its name, version and flags."""
+    wanted = {"llama.cpp": [args.llama_server, *args.llama_flags, "--offline"]}
+    if args.ik_llama_server:  # it is faster with its weights repacked
+        wanted["ik_llama.cpp"] = [args.ik_llama_server, *args.llama_flags, "--run-time-repack"]
+    peers = {}
+    for name, (program, *flags) in wanted.items():
+        if not shutil.which(program):
+            raise ConfigError(
+                f"There is no program {program!r}. Give llama-server's path as "
+                f"LLAMA_SERVER to make, or as --llama-server. {SEE_DOCS}"
+            )
+        said = subprocess.run([program, "--version"], capture_output=True, text=True)
+        version = [line for line in (said.stdout + said.stderr).splitlines() if "version" in line]
+        setup = "; ".join([name, *version[:1], shlex.join(flags)])
+        peers[setup] = [program, *flags, "-t", str(args.threads)]
+    return peers
+
+
+def check_files(args: argparse.Namespace) -> None:
     if "{}" not in args.gguf:
         raise ConfigError(
             "Name the model's GGUF files as GGUF to make, or as --gguf, with {} for the type: "
@@ -80,9 +90,6 @@ def check_peer(args: argparse.Namespace) -> str:
     for weights in args.weights:
         if not os.path.isfile(path := gguf_path(args, weights)):
             raise ConfigError(f"There is no {path}, which {weights} is raced against. {SEE_DOCS}")
-    said = subprocess.run([args.llama_server, "--version"], capture_output=True, text=True)
-    version = [line for line in (said.stdout + said.stderr).splitlines() if "version" in line]
-    return "; ".join([*version[:1], shlex.join(args.llama_flags)])
 
 
 def read_shape(model: str) -> Shape:
@@ -182,7 +189,8 @@ def run_case(command: list[str], case: Case, shape: Shape) -> dict[str, float]:
 
 
 def race(args: argparse.Namespace) -> Comparison:
-    peer_setup = check_peer(args)
+    peers = find_peers(args)
+    check_files(args)
     shape = read_shape(args.model)
     machine = measure_machine(args.threads)
     comparison = load(args.output) if args.output.exists() else Comparison(machine=machine)
@@ -196,14 +204,15 @@ def race(args: argparse.Namespace) -> Comparison:
         case = Case(args.model, weights, name)
         if number == 0 and not args.add_rounds:
             comparison.forget(case)
-        turns = [("ours", our_command(args, weights)), ("peer", peer_command(args, weights))]
-        turns = in_turn(turns, len(comparison.rounds_of(case)))
-        figures = {side: run_case(command, case, shape) for side, command in turns}
-        comparison.rounds.append(Round(case=case, peer_setup=peer_setup, **figures))
-        save(comparison, args.output)
-        for side, each in figures.items():
-            shown = ", ".join(f"{figure} {value:.1f}" for figure, value in each.items())
+        commands = {OURS: our_command(args, weights)}
+        commands |= {peer: [*peers[peer], "-m", gguf_path(args, weights)] for peer in peers}
+        figures = {}
+        for side in in_turn(commands, len(comparison.rounds_of(case))):
+            figures[side] = run_case(commands[side], case, shape)
+            shown = ", ".join(f"{figure} {value:.1f}" for figure, value in figures[side].items())
             print(f"round {number + 1}, {weights} {name}, {side}: {shown}", file=sys.stderr)
+        comparison.rounds.append(Round(case=case, ours=figures.pop(OURS), peers=figures))
+        save(comparison, args.output)
     return comparison
 
 
@@ -224,14 +233,15 @@ def save(comparison: Comparison, path: Path) -> None:
 def parse_arguments() -> argparse.Namespace:
     parser = new_parser(__doc__, SMOLLM2_360M)
     add = parser.add_argument
-    add("--gguf", default="", help="the same model's GGUF files, with {} for F16, Q8_0 or Q4_0")
+    add("--gguf", default="", help="the same model's GGUF files, with {} for the type, as Q4_0")
     add("--llama-server", default="llama-server", type=os.path.expanduser, metavar="PATH")
+    add("--ik-llama-server", type=os.path.expanduser, metavar="PATH", help="a second peer")
     add("--llama-flags", default=LLAMA_FLAGS, type=shlex.split, help="(default: %(default)s)")
     add("--weights", nargs="+", choices=WEIGHTS, default=list(WEIGHTS))
     add("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     add("--rounds", type=int, default=3, help="0 only prints the saved table (default: 3)")
     add("--add-rounds", action="store_true", help="keep the saved rounds of these cases too")
-    add("--threads", type=positive, default=usable_cores(), help="for both (default: %(default)s)")
+    add("--threads", type=positive, default=usable_cores(), help="for all (default: %(default)s)")
     add("--output", type=Path, default="build/comparison.json", help="(default: %(default)s)")
     args = parser.parse_args()
     if args.rounds < 0:

@@ -119,7 +119,8 @@ def main() -> None:
     peer.add_argument("--openvino", metavar="FOLDER", help="the model, exported for OpenVINO")
     add = parser.add_argument
     add("--vllm-preload", default="", metavar="LIBRARIES", help="LD_PRELOAD for vLLM alone")
-    add("--weights", choices=WEIGHTS, default="16-bit", help="ours (default: %(default)s)")
+    formats = [name for name, weights in WEIGHTS.items() if not weights.same_file]
+    add("--weights", choices=formats, default="16-bit", help="ours (default: %(default)s)")
     add("--workloads", nargs="+", choices=RATED, default=RATED)
     add("--rounds", type=positive, default=3, help="(default: %(default)s)")
     parser.set_defaults(threads=usable_cores())

@@ -81,8 +81,12 @@ def comparison_of(*rounds):
         machine=MACHINE,
         shapes={"m": SMOLLM2_360M},
         rounds=[
-            Round(case=Case("m", "16-bit", name), ours={key: ours}, peer={key: peer}, peer_setup="")
-            for name, key, ours, peer in rounds
+            Round(
+                case=Case("m", "16-bit", name),
+                ours={key: ours},
+                peers={str(number): {key: peer} for number, peer in enumerate(peers)},
+            )
+            for name, key, ours, *peers in rounds
         ],
     )
 
@@ -97,6 +101,12 @@ def test_a_ratio_is_taken_within_each_round_and_above_one_is_better():
     assert (burst.ratio, burst.limit) == (4, None)
     line = "| decode | tok_s | 30.0 | 20.0 | **1.10** | 3.00, 1.00, 1.10 | 36.7 | 82% | 54% |"
     assert line in comparison.to_markdown()
+
+
+def test_a_ratio_is_to_the_best_peer_of_each_round():
+    rates = [("decode", "tok_s", 30, 10, 15), ("decode", "tok_s", 30, 20, 5)]
+    decode, burst = comparison_of(*rates, ("burst", "worst_gap_ms", 100, 400, 300)).rows()
+    assert (decode.ratios, burst.ratios) == ([2, 1.5], [3])
 
 
 def test_pieces_share_the_best_reading_of_one_machine():
@@ -140,7 +150,7 @@ def test_engines_take_turns_and_pieces_add_up(race, tiny_model, tmp_path, monkey
         peer = ("--llama-server", sys.executable, "--gguf", tmp_path / "{}")
         race("--model", tiny_model, "--output", output, "--weights", "int4", *peer, *words)
         rounds = llama_server.load(output).rounds
-        return [(each.case.workload, each.ours["tok_s"], each.peer["tok_s"]) for each in rounds]
+        return [(r.case.workload, r.ours["tok_s"], r.best_peer("tok_s")) for r in rounds]
 
     monkeypatch.setattr(llama_server, "run_case", run_case)
     monkeypatch.setattr(llama_server, "measure_machine", lambda threads: MACHINE)
@@ -154,6 +164,12 @@ def test_engines_take_turns_and_pieces_add_up(race, tiny_model, tmp_path, monkey
     piece("--workloads", "batch", "--rounds", 1, "--add-rounds")
     after = piece("--workloads", "decode", "--rounds", 1)
     assert after == [("batch", 5, 6), ("batch", 8, 7), ("decode", 9, 10)]
+
+    (file := tmp_path / "Q4_K_M").touch()
+    fork = ("--ik-llama-server", sys.executable)
+    after = piece("--weights", "gguf", "--workloads", "deep", "--rounds", 1, *fork)
+    assert after[-1] == ("deep", 11, 13)
+    assert all(str(file) in command for command in commands[10:])
 
 
 def test_a_server_lives_only_for_its_case(fake_core):
