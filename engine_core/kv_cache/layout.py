@@ -87,6 +87,10 @@ class Footprint(NamedTuple):
         """The longest sequence, up to `most` tokens, for which that many pages are enough."""
         return bisect_right(range(1, most + 1), pages, key=self.pages)
 
+    def most_sequences(self, pages: int) -> int:
+        """How many can run at once, since each has its own last block and its own state."""
+        return pages // sum(group.pages for group in self.groups)
+
     def prompt(self, tokens: int) -> int:
         """About what reading so many tokens takes, counting a page as `block_size`."""
         total = 0

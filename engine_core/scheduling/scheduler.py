@@ -62,7 +62,10 @@ class Scheduler:
         self.steps_in_flight = 2 if config.async_scheduling else 1
         # A guess must follow a token that is known.
         self._max_lookahead = 0 if config.async_scheduling else config.num_speculative_tokens
-        self.seats = min(config.max_num_seqs, self.token_budget)  # every decode can have a token
+        # Every decode can have a token. Routers are told this number, and states may make it small.
+        self.seats = min(
+            config.max_num_seqs, self.token_budget, footprint.most_sequences(num_pages)
+        )
         self._max_loras, self._whole_prompts = config.max_loras, whole_prompts
         self._policy = create_policy(config)
         deadlines = config.tbt_deadline_ms, config.ttft_deadline_ms

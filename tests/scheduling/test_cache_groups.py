@@ -180,3 +180,12 @@ def test_after_a_reset_no_snapshot_of_a_running_request_is_found_or_awaited():
     bench.step()
     bench.scheduler.kv_cache.reset_prefix_cache()
     assert cached(bench.run(), text(0, 300)) == 0
+
+
+def test_a_core_offers_no_more_seats_than_its_pool_has_states_for():
+    bench = core((FULL, CacheGroup("state", 150)), 4096)
+    for name in range(64):
+        bench.add(name, text(name, 3), max_tokens=4)
+    bench.step()
+    assert bench.scheduler.seats == bench.scheduler.stats().num_running_reqs == 27
+    assert core((FULL,), 4096).scheduler.seats == 64
