@@ -3,7 +3,6 @@
 import math
 import struct
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -34,6 +33,7 @@ from engine_core.backends.interface import (
     Activation,
     ExpertsShape,
     Feature,
+    Format,
     Forward,
     MatrixShape,
     StateShape,
@@ -94,15 +94,21 @@ class CpuBackend:
         chosen = np.asarray(rows, np.intp)
         out[chosen] = out[chosen] + x if accumulate else x
 
-    def new_matrix(self, shape: MatrixShape, format: str) -> CpuMatrix:
+    def new_matrix(self, shape: MatrixShape, format: Format) -> CpuMatrix:
+        if not isinstance(format, str):
+            format = "float32"
         return CpuMatrix(self._launcher, self._memory, shape, format)
 
     def new_head_matrices(self, count: int, shape: MatrixShape, format: str) -> CpuHeadMatrices:
         matrices = [self.new_matrix(shape, format) for _ in range(count)]
         return CpuHeadMatrices(self._launcher, shape, matrices)
 
-    def new_experts(self, shape: ExpertsShape, format: str) -> CpuExperts:
-        return CpuExperts(self._launcher, shape, partial(self.new_matrix, format=format))
+    def new_experts(
+        self, shape: ExpertsShape, format: Format, down_format: Format | None = None
+    ) -> CpuExperts:
+        gate_and_up = [self.new_matrix(shape.gate_and_up, format) for _ in range(shape.count)]
+        down = [self.new_matrix(shape.down, down_format or format) for _ in range(shape.count)]
+        return CpuExperts(self._launcher, shape, gate_and_up, down)
 
     def kv_block_bytes(self, kv_heads: int, head_dim: int, latent: int = 0) -> int:
         format = FORMATS[self.kv_cache_dtype]

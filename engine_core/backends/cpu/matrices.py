@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -17,7 +17,9 @@ from engine_core.backends.interface import (
     HostArray,
     LowRank,
     MatrixShape,
+    QuantizedRows,
     Routing,
+    widened,
 )
 
 if TYPE_CHECKING:
@@ -26,6 +28,9 @@ if TYPE_CHECKING:
 # `Format` and `Activation` in kernels.h.
 FORMATS = {"float32": 0, "float16": 1, "bfloat16": 2, "int8": 3, "int4": 4}
 ACTIVATIONS = {None: 0, "silu": 1, "gelu": 2, "gelu_tanh": 3, "relu": 4, "relu2": 5, "sigmoid": 6}
+
+# Raise this with any change to the bytes of a packed matrix.
+LAYOUT_VERSION = 1
 
 _PANEL = 16
 
@@ -55,8 +60,8 @@ class CpuMatrix:
     def has_adapters(self) -> bool:
         return any(self._adapters)
 
-    def write(self, first_output: int, weights: HostArray) -> None:
-        source = np.ascontiguousarray(weights, self._source_dtype).view(np.uint8)
+    def write(self, first_output: int, weights: HostArray | QuantizedRows) -> None:
+        source = np.ascontiguousarray(widened(weights), self._source_dtype).view(np.uint8)
         self._launcher.launch(self._kernels.pack(self.packed, first_output, source))
 
     def adapt(self, slot: int, updates: Sequence[LowRank]) -> None:
@@ -131,11 +136,11 @@ class CpuExperts:
         self,
         launcher: Launcher,
         shape: ExpertsShape,
-        new_matrix: Callable[[MatrixShape], CpuMatrix],
+        gate_and_up: Sequence[CpuMatrix],
+        down: Sequence[CpuMatrix],
     ) -> None:
         self._launcher, self._shape = launcher, shape
-        self.gate_and_up = [new_matrix(shape.gate_and_up) for _ in range(shape.count)]
-        self.down = [new_matrix(shape.down) for _ in range(shape.count)]
+        self.gate_and_up, self.down = gate_and_up, down
         self._packed = (
             tuple(matrix.packed for matrix in self.gate_and_up),
             tuple(matrix.packed for matrix in self.down),

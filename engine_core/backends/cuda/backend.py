@@ -18,9 +18,17 @@ from engine_core.backends.cuda.kv_cache import BLOCK_SIZE, AttentionUse, CudaKvC
 from engine_core.backends.cuda.lacking import LackingOperations, refuse
 from engine_core.backends.cuda.linear import CudaMatrix, LinearLayers
 from engine_core.backends.cuda.staging import Recording, Staging
-from engine_core.backends.interface import DTYPES, ExpertsShape, Feature, Forward, MatrixShape
+from engine_core.backends.interface import (
+    DTYPES,
+    ExpertsShape,
+    Feature,
+    Format,
+    Forward,
+    MatrixShape,
+)
 from engine_core.backends.pages import KvPlace
 from engine_core.backends.torch_memory import TorchMemory
+from engine_core.proto.errors import ConfigError
 
 KERNEL_REVISION = 2
 """Raise it with any change that may alter a bit of a result."""
@@ -79,13 +87,16 @@ class CudaBackend(LackingOperations):
     ) -> None:
         row_kernels.copy_rows(self.device, x, out, targets=rows, accumulate=accumulate)
 
-    def new_matrix(self, shape: MatrixShape, format: str) -> CudaMatrix:
+    def new_matrix(self, shape: MatrixShape, format: Format) -> CudaMatrix:
         weights = self.weight_memory.new(shape[:2], _torch_dtype(format))
         return CudaMatrix(self._layers, shape, weights)
 
-    def new_experts(self, shape: ExpertsShape, format: str) -> CudaExperts:
+    def new_experts(
+        self, shape: ExpertsShape, format: Format, down_format: Format | None = None
+    ) -> CudaExperts:
+        dtype = _torch_dtype(format, down_format or format)
         self.has_experts = True
-        return CudaExperts(self.device, self.weight_memory, shape, _torch_dtype(format))
+        return CudaExperts(self.device, self.weight_memory, shape, dtype)
 
     def kv_block_bytes(self, kv_heads: int, head_dim: int, latent: int = 0) -> int:
         if latent:
@@ -128,6 +139,12 @@ class CudaBackend(LackingOperations):
         return sampling.score(self._staging, logits, token_ids, top)
 
 
-def _torch_dtype(format: str) -> torch.dtype:
-    dtype: torch.dtype = getattr(torch, DTYPES[format].name)
+def _torch_dtype(*formats: Format) -> torch.dtype:
+    held: set[Format] = set()
+    for format in formats:
+        held.update([part.format for part in format] if isinstance(format, tuple) else [format])
+    if len(held) > 1 or not held <= DTYPES.keys():
+        names = " and ".join(sorted(map(str, held)))
+        raise ConfigError(f"The cuda backend cannot hold a matrix in {names}. Use --backend cpu.")
+    dtype: torch.dtype = getattr(torch, str(held.pop()))
     return dtype

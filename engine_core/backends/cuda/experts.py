@@ -16,7 +16,15 @@ from engine_core.backends.cuda.language import INFINITY, Kernel, put
 from engine_core.backends.cuda.linear import write_weights
 from engine_core.backends.cuda.rows import rounded
 from engine_core.backends.cuda.tiles import Tile, finish, product, tiles_for
-from engine_core.backends.interface import ExpertsShape, Feature, HostArray, MatrixShape, Routing
+from engine_core.backends.interface import (
+    ExpertsShape,
+    Feature,
+    HostArray,
+    MatrixShape,
+    QuantizedRows,
+    Routing,
+    widened,
+)
 from engine_core.backends.torch_memory import TorchMemory
 
 _PIECE = tl.constexpr(1024)
@@ -61,10 +69,10 @@ class _ExpertMatrix(NamedTuple):
     stack: _Stack
     expert: int
 
-    def write(self, first_output: int, weights: HostArray) -> None:
+    def write(self, first_output: int, weights: HostArray | QuantizedRows) -> None:
         stack = self.stack
         held = stack.weights[self.expert]
-        write_weights(stack.device, held, stack.shape.gated, first_output, weights)
+        write_weights(stack.device, held, stack.shape.gated, first_output, widened(weights))
 
 
 class CudaExperts:

@@ -21,7 +21,7 @@ from engine_core.backends.cuda.tiles import (
     tiled_product,
     tiles_for,
 )
-from engine_core.backends.interface import HostArray, LowRank, MatrixShape
+from engine_core.backends.interface import HostArray, LowRank, MatrixShape, QuantizedRows, widened
 
 _BAND = tl.constexpr(8)
 """Programs go down this many tiles of rows before moving on, so that their weights stay cached."""
@@ -58,8 +58,10 @@ class CudaMatrix:
     def _adapters(self) -> Adapters:
         return Adapters(self._layers.staging, self._shape, self._dtype, self._layers.adapter_limits)
 
-    def write(self, first_output: int, weights: HostArray) -> None:
-        write_weights(self._device, self._weights, self._shape.gated, first_output, weights)
+    def write(self, first_output: int, weights: HostArray | QuantizedRows) -> None:
+        write_weights(
+            self._device, self._weights, self._shape.gated, first_output, widened(weights)
+        )
 
     def adapt(self, slot: int, updates: Sequence[LowRank]) -> None:
         self._adapters.install(slot, updates)

@@ -18,6 +18,7 @@ from engine_core.backends.interface.caches import (
     StateCache,
     StateShape,
 )
+from engine_core.backends.interface.encodings import Encoding, Format, Part, parts_of
 from engine_core.backends.interface.matrices import (
     Clamp,
     Experts,
@@ -30,6 +31,7 @@ from engine_core.backends.interface.matrices import (
     WeightMemory,
     Writable,
 )
+from engine_core.backends.interface.quantized import QuantizedRows, widened
 from engine_core.backends.interface.tensors import (
     DTYPES,
     Activation,
@@ -47,9 +49,11 @@ __all__ = [
     "Backend",
     "Clamp",
     "Decay",
+    "Encoding",
     "Experts",
     "ExpertsShape",
     "Feature",
+    "Format",
     "Forward",
     "HeadMatrices",
     "HeadNorm",
@@ -60,6 +64,8 @@ __all__ = [
     "Matrix",
     "MatrixShape",
     "Operand",
+    "Part",
+    "QuantizedRows",
     "Rotation",
     "Routing",
     "Sliceable",
@@ -68,4 +74,6 @@ __all__ = [
     "Tensor",
     "WeightMemory",
     "Writable",
+    "parts_of",
+    "widened",
 ]

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 from engine_core.backends.batch import Batch, Draw, Floats, Scores
 from engine_core.backends.interface.caches import KvCache, StateCache, StateShape
+from engine_core.backends.interface.encodings import Format
 from engine_core.backends.interface.matrices import (
     Experts,
     ExpertsShape,
@@ -86,14 +87,17 @@ class Backend(Protocol[Tensor]):
     ) -> None:
         """Set distinct rows of `out` to those of `x`, or add those to them."""
 
-    def new_matrix(self, shape: MatrixShape, format: str) -> Matrix[Tensor]:
-        """`format` is one of DTYPES, or "int8" or "int4" to quantize the weights as they come."""
+    def new_matrix(self, shape: MatrixShape, format: Format) -> Matrix[Tensor]:
+        """Raise ConfigError for a format that it cannot hold."""
 
     def new_head_matrices(
         self, count: int, shape: MatrixShape, format: str
     ) -> HeadMatrices[Tensor]: ...
 
-    def new_experts(self, shape: ExpertsShape, format: str) -> Experts[Tensor]: ...
+    def new_experts(
+        self, shape: ExpertsShape, format: Format, down_format: Format | None = None
+    ) -> Experts[Tensor]:
+        """`format` is that of each gate and up, and by default of each down too."""
 
     def kv_block_bytes(self, kv_heads: int, head_dim: int, latent: int = 0) -> int:
         """The size of one block of one layer."""

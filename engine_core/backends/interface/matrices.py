@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Generic, NamedTuple, Protocol
 
 from engine_core.backends.batch import Batch
+from engine_core.backends.interface.quantized import QuantizedRows
 from engine_core.backends.interface.tensors import Activation, Held, HostArray, Operand
 
 
@@ -34,8 +35,12 @@ class LowRank(NamedTuple):
 class Matrix(Protocol[Operand]):
     """The weights of a linear layer or an embedding, [outputs, inputs], in their packed form."""
 
-    def write(self, first_output: int, weights: HostArray) -> None:
-        """Pack some rows, rounding them to the format. They may be written again at any time."""
+    def write(self, first_output: int, weights: HostArray | QuantizedRows) -> None:
+        """Pack some rows, rounding them to the format. They may be written again at any time.
+
+        A part that has an encoding takes only rows in that encoding, and keeps their values. Any
+        other part takes either kind.
+        """
 
     def adapt(self, slot: int, updates: Sequence[LowRank]) -> None:
         """Replace a slot's updates, whose runs do not overlap. Recorded passes see the change."""
@@ -95,7 +100,7 @@ class ExpertsShape(NamedTuple):
 
 
 class Writable(Protocol):
-    def write(self, first_output: int, weights: HostArray) -> None:
+    def write(self, first_output: int, weights: HostArray | QuantizedRows) -> None:
         """As `Matrix.write`."""
 
 

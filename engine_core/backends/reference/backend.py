@@ -1,7 +1,6 @@
 """The reference backend, and its operations on rows."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 
 import numpy as np
 import torch
@@ -17,11 +16,14 @@ from engine_core.backends.batch import (
 from engine_core.backends.interface import (
     DTYPES,
     Activation,
+    Encoding,
     ExpertsShape,
     Feature,
+    Format,
     Forward,
     MatrixShape,
     StateShape,
+    parts_of,
 )
 from engine_core.backends.pages import KvPlace, StatePlace
 from engine_core.backends.reference.attention import BLOCK_SIZE, ReferenceKvCache
@@ -78,10 +80,15 @@ class ReferenceBackend:
     ) -> None:
         out[list(rows)] = out[list(rows)] + x if accumulate else x
 
-    def new_matrix(self, shape: MatrixShape, format: str) -> ReferenceMatrix:
-        if format not in DTYPES:
+    def new_matrix(self, shape: MatrixShape, format: Format) -> ReferenceMatrix:
+        held = {
+            "float32" if isinstance(own, Encoding) else own
+            for _, own in parts_of(format, shape.outputs)
+        }
+        if not held <= DTYPES.keys():
             raise ConfigError("The reference backend does not quantize. Use --backend cpu.")
-        weights = self.weight_memory.new(shape[:2], getattr(torch, format))
+        dtype = held.pop() if len(held) == 1 else "float32"
+        weights = self.weight_memory.new(shape[:2], getattr(torch, dtype))
         return ReferenceMatrix(shape, weights, self._picks)
 
     def new_head_matrices(
@@ -89,8 +96,12 @@ class ReferenceBackend:
     ) -> ReferenceHeadMatrices:
         return ReferenceHeadMatrices(shape, [self.new_matrix(shape, format) for _ in range(count)])
 
-    def new_experts(self, shape: ExpertsShape, format: str) -> ReferenceExperts:
-        return ReferenceExperts(shape, partial(self.new_matrix, format=format))
+    def new_experts(
+        self, shape: ExpertsShape, format: Format, down_format: Format | None = None
+    ) -> ReferenceExperts:
+        gate_and_up = [self.new_matrix(shape.gate_and_up, format) for _ in range(shape.count)]
+        down = [self.new_matrix(shape.down, down_format or format) for _ in range(shape.count)]
+        return ReferenceExperts(shape, gate_and_up, down)
 
     def kv_block_bytes(self, kv_heads: int, head_dim: int, latent: int = 0) -> int:
         keys = BLOCK_SIZE * kv_heads * head_dim * DTYPES[self.kv_cache_dtype].itemsize

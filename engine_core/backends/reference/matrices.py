@@ -1,7 +1,7 @@
 """Linear layers, embeddings and experts."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -16,7 +16,9 @@ from engine_core.backends.interface import (
     HostArray,
     LowRank,
     MatrixShape,
+    QuantizedRows,
     Routing,
+    widened,
 )
 from engine_core.backends.reference.rows import ACTIVATIONS, deliver
 from engine_core.backends.reference.sampling import Picks
@@ -30,8 +32,8 @@ class ReferenceMatrix:
         self._shape, self._weights, self._picks = shape, weights, picks
         self._updates: dict[int, list[tuple[int, Tensor, Tensor]]] = {}
 
-    def write(self, first_output: int, weights: HostArray) -> None:
-        self._weights[first_output : first_output + len(weights)] = _widened(weights)
+    def write(self, first_output: int, weights: HostArray | QuantizedRows) -> None:
+        self._weights[first_output : first_output + len(weights)] = _widened(widened(weights))
 
     def adapt(self, slot: int, updates: Sequence[LowRank]) -> None:
         self._updates[slot] = [
@@ -94,11 +96,12 @@ class ReferenceHeadMatrices:
 
 class ReferenceExperts:
     def __init__(
-        self, shape: ExpertsShape, new_matrix: Callable[[MatrixShape], ReferenceMatrix]
+        self,
+        shape: ExpertsShape,
+        gate_and_up: Sequence[ReferenceMatrix],
+        down: Sequence[ReferenceMatrix],
     ) -> None:
-        self._shape = shape
-        self.gate_and_up = [new_matrix(shape.gate_and_up) for _ in range(shape.count)]
-        self.down = [new_matrix(shape.down) for _ in range(shape.count)]
+        self._shape, self.gate_and_up, self.down = shape, gate_and_up, down
 
     def mix(
         self,
