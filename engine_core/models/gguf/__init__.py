@@ -1,0 +1,1 @@
+"""GGUF files, the container of llama.cpp, as checkpoints."""
