@@ -12,7 +12,7 @@ import numpy as np
 import xxhash
 
 from engine_core.backends.interface import DTYPES, HostArray
-from engine_core.models.tensor_sources import STORED_DTYPES, StoredTensor
+from engine_core.models.tensor_sources import STORED_DTYPES, StoredFile, StoredTensor
 from engine_core.models.weight_table import Placement, Source, WeightTable, some_of
 from engine_core.proto import checks
 from engine_core.proto.errors import InvalidRequestError
@@ -44,7 +44,7 @@ class WeightUpdate:
             raise InvalidRequestError(f"Rows of {some_of(short)} have not come.", "weights")
         found: dict[str, str] = {}
         for part in self._parts:
-            digest = f"{part.source.dtype} {part.digest.hexdigest()}"
+            digest = f"{part.source.encoding} {part.digest.hexdigest()}"
             if found.setdefault(part.slot, digest) != digest:
                 message = f"The head is tied to {part.slot} in this model, and the two differ."
                 raise InvalidRequestError(message, "weights")
@@ -77,7 +77,8 @@ class SentUpdate(WeightUpdate):
 
     def __init__(self, table: WeightTable, specs: list[TensorSpec]) -> None:
         codes = {dtype: code for code, dtype in STORED_DTYPES.items()}
-        stored = (StoredTensor(Path(), each.name, each.shape, codes[each.dtype]) for each in specs)
+        nowhere = StoredFile(Path())
+        stored = (StoredTensor(each.name, each.shape, codes[each.dtype], nowhere) for each in specs)
         super().__init__(table, table.place(stored))
         self._specs = {each.name: each for each in specs}
         self._by_name: dict[str, list[_Progress]] = {name: [] for name in self._specs}

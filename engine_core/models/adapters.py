@@ -210,7 +210,7 @@ def _check_unchanged(table: WeightTable, copies: _Copies) -> None:
                 f"{list(original.shape)}. It is for another model, or tokens were added or "
                 f"removed for it. {_MERGE}"
             )
-        dtype = DTYPES[copy.dtype]  # first, since it refuses a type that cannot be read
+        dtype = DTYPES[copy.encoding]  # first, since it refuses a type that cannot be read
         for (_, rows), (_, own) in zip(copy.runs(), original.runs(), strict=True):
             # A trainer may have loaded the model in any type, and then widened it.
             with np.errstate(over="ignore"):

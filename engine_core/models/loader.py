@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,7 +12,8 @@ from engine_core.backends.interface import DTYPES, Backend, Tensor
 from engine_core.models.checkpoint import WEIGHTS_FILE, Checkpoint
 from engine_core.models.interface import VisionTower
 from engine_core.models.naming import Naming
-from engine_core.models.tensor_sources import DummyTensor, StoredTensor, list_file, list_tensors
+from engine_core.models.sources import open_source
+from engine_core.models.tensor_sources import DummyTensor, SourceTensor, list_file
 from engine_core.models.weight_table import Source, WeightTable, describe_faults, misshapen
 from engine_core.models.weights import Slot, Weights
 from engine_core.proto.config import EngineConfig
@@ -36,9 +38,11 @@ class Loader:
         self._digests: dict[str, str] = {}
         self._context: tuple[object, ...] = ()
         self._dummy = config.load_format == "dummy"
-        self._tensors = {} if self._dummy else naming.apply(list_tensors(checkpoint).values())
+        self._tensors = (
+            {} if self._dummy else naming.apply(open_source(checkpoint).tensors.values())
+        )
         dtypes = {
-            each.dtype for name, each in self._tensors.items() if naming.sets_dtype(name, each)
+            each.encoding for name, each in self._tensors.items() if naming.sets_dtype(name, each)
         }
         if self._dummy and declared_dtype in DTYPES:
             dtypes = {declared_dtype}
@@ -110,19 +114,19 @@ class Loader:
     def _dummies(self, slots: Mapping[str, Slot]) -> dict[str, DummyTensor]:
         return {name: DummyTensor(name, s.shape, self._own_dtype) for name, s in slots.items()}
 
-    def _list_all(self, checkpoint: Checkpoint) -> Iterator[StoredTensor]:
-        yield from list_tensors(checkpoint).values()
+    def _list_all(self, checkpoint: Checkpoint) -> Iterator[SourceTensor]:
+        yield from open_source(checkpoint).tensors.values()
         for folder in self._folders:
             yield from _list_folder(checkpoint, folder)
 
 
-def _list_folder(checkpoint: Checkpoint, folder: str) -> Iterator[StoredTensor]:
+def _list_folder(checkpoint: Checkpoint, folder: str) -> Iterator[SourceTensor]:
     for tensor in list_file(checkpoint.folder / folder / WEIGHTS_FILE):
-        yield tensor._replace(name=f"{folder}.{tensor.name}")
+        yield replace(tensor, name=f"{folder}.{tensor.name}")
 
 
 def check(
-    checkpoint: Checkpoint, slots: Mapping[str, Slot], tensors: Mapping[str, StoredTensor]
+    checkpoint: Checkpoint, slots: Mapping[str, Slot], tensors: Mapping[str, SourceTensor]
 ) -> None:
     faults = {
         "missing": slots.keys() - tensors.keys(),
@@ -145,7 +149,7 @@ def fill(slots: Mapping[str, Slot], tensors: Mapping[str, Source]) -> dict[str, 
             for first, rows in tensor.runs():
                 digest.update(rows.view("u1").data)
                 yield partial(slot.write, first, rows)
-            digests[name] = f"{tensor.dtype} {digest.hexdigest()}"
+            digests[name] = f"{tensor.encoding} {digest.hexdigest()}"
 
     writes = read()
     with ThreadPoolExecutor(1) as reader:  # it reads the next run while this one is written
@@ -162,7 +166,7 @@ def _model_digest(context: object, of_tower: Mapping[str, str], digests: Mapping
     return xxhash.xxh3_128_hexdigest(repr((rest, context)).encode())
 
 
-def _digest(tensor: StoredTensor) -> bytes:
+def _digest(tensor: SourceTensor) -> bytes:
     digest = xxhash.xxh3_128()
     for _, rows in tensor.runs():
         digest.update(rows.view("u1").data)

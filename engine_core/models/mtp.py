@@ -33,8 +33,8 @@ from engine_core.models.interface import (
 from engine_core.models.layers.interface import Buffers, Pass, Scope
 from engine_core.models.layers.layer import Layer
 from engine_core.models.loader import Loader
+from engine_core.models.sources import open_source
 from engine_core.models.spec import ModelSpec, MtpSpec
-from engine_core.models.tensor_sources import list_tensors
 from engine_core.models.weight_table import WeightTable
 from engine_core.models.weights import Weights
 from engine_core.proto.config import EngineConfig
@@ -124,7 +124,7 @@ def open_mtp(checkpoint: Checkpoint, config: EngineConfig, spec: ModelSpec) -> L
     """None if there is no head, as in most checkpoints that transformers has saved."""
     if not (own := spec.mtp):
         return None
-    if config.load_format != "dummy" and not any(map(own.has, list_tensors(checkpoint))):
+    if config.load_format != "dummy" and not any(map(own.has, open_source(checkpoint).tensors)):
         return None
 
     def load(backend: Backend[Any], decoder: Model[Any]) -> MtpHead[Any] | None:

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
-from engine_core.models.tensor_sources import StoredTensor
+from engine_core.models.tensor_sources import SourceTensor
 from engine_core.proto.errors import ConfigError
 
 
@@ -32,12 +32,12 @@ class Naming:
     def is_stack(self, name: str) -> bool:
         return any(re.search(pattern, self.rename(name)) for pattern in self.stacks)
 
-    def sets_dtype(self, name: str, tensor: StoredTensor) -> bool:
+    def sets_dtype(self, name: str, tensor: SourceTensor) -> bool:
         """Whether it is among the matrices, whose type is the model's."""
         return len(tensor.shape) == 2 and not any(re.search(each, name) for each in self.precise)
 
-    def apply(self, stored: Iterable[StoredTensor]) -> dict[str, StoredTensor]:
-        tensors: dict[str, StoredTensor] = {}
+    def apply(self, stored: Iterable[SourceTensor]) -> dict[str, SourceTensor]:
+        tensors: dict[str, SourceTensor] = {}
         for whole in stored:
             if self.ignores(whole.name):
                 continue
@@ -46,7 +46,7 @@ class Naming:
                     raise ConfigError(f"Both {other.name} and {tensor.name} are the weight {name}.")
         return tensors
 
-    def _unstack(self, name: str, tensor: StoredTensor) -> Iterator[tuple[str, StoredTensor]]:
+    def _unstack(self, name: str, tensor: SourceTensor) -> Iterator[tuple[str, SourceTensor]]:
         pattern = next((pattern for pattern in self.stacks if re.search(pattern, name)), "")
         parts = self.stacks.get(pattern, ())
         if not parts or len(tensor.shape) != 3 or 0 in tensor.shape or tensor.shape[1] % len(parts):

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from engine_core.models.checkpoint import Checkpoint
 from engine_core.models.naming import Naming
-from engine_core.models.tensor_sources import DummyTensor, StoredTensor
+from engine_core.models.tensor_sources import DummyTensor, SourceTensor
 from engine_core.models.weights import Slot
 from engine_core.proto.errors import ConfigError
 
-Source = StoredTensor | DummyTensor
+Source = SourceTensor | DummyTensor
 
 Placement = list[tuple[str, Source]]
 """Tensors, each with the name of its slot. A tied slot may have two."""
@@ -21,7 +21,7 @@ class WeightTable:
     naming: Naming
     aliases: Mapping[str, str | None]  # a slot's other names, and None for a head that is not used
     own_prefixes: tuple[str, ...]  # of a vision tower or a pooler, whose names are not changed
-    list_tensors: Callable[[Checkpoint], Iterable[StoredTensor]]
+    list_tensors: Callable[[Checkpoint], Iterable[SourceTensor]]
     origin: Checkpoint  # what the model was launched with
     dummies: Placement  # what stood in for its weights, if they were made up
     launch_digests: Mapping[str, str]  # of what each slot was launched with
@@ -36,7 +36,7 @@ class WeightTable:
             else self.slots[name]
         )
 
-    def place(self, tensors: Iterable[StoredTensor], *, whole: bool = False) -> Placement:
+    def place(self, tensors: Iterable[SourceTensor], *, whole: bool = False) -> Placement:
         """Raises ConfigError for a wrong name, shape or type, or if `whole` for any not given."""
         stored, prefixes = list(tensors), self.own_prefixes
         for stack in (each for each in stored if len(each.shape) == 3):
@@ -56,7 +56,7 @@ class WeightTable:
         if found := describe_faults(faults):
             raise ConfigError(f"The weights do not fit the model: {found}.")
         for _, tensor in placed:
-            _ = tensor.dtype  # it refuses a type that cannot be read
+            _ = tensor.encoding  # it refuses a type that cannot be read
         return [*placed, *(self.optional.place(stored) if self.optional else ())]
 
     def slot_name(self, stored: str) -> str | None:
@@ -72,7 +72,7 @@ class WeightTable:
         return self.place(self.list_tensors(checkpoint), whole=True)
 
 
-def misshapen(slots: Mapping[str, Slot], placed: Iterable[tuple[str, StoredTensor]]) -> set[str]:
+def misshapen(slots: Mapping[str, Slot], placed: Iterable[tuple[str, SourceTensor]]) -> set[str]:
     return {
         f"{each.name} is {list(each.shape)}, not {list(slots[slot].shape)}"
         for slot, each in placed

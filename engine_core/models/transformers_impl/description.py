@@ -155,7 +155,7 @@ def _read_weights(
             return _from_settings(settings, config, getattr(torch, dtype)), dtype
 
     tensors = list_tensors(checkpoint)
-    dtypes = {tensors[name].dtype for name in tensors if name.endswith(".weight")}
+    dtypes = {tensors[name].encoding for name in tensors if name.endswith(".weight")}
     dtype = dtypes.pop() if len(dtypes) == 1 else "float32"
     loaded: Any = AutoModelForCausalLM.from_pretrained(
         checkpoint.folder,

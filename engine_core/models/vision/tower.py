@@ -19,7 +19,8 @@ from engine_core.backends.torch_memory import TorchMemory
 from engine_core.models import loader
 from engine_core.models.checkpoint import Checkpoint
 from engine_core.models.interface import EncodedImage
-from engine_core.models.tensor_sources import DummyTensor, list_tensors
+from engine_core.models.sources import open_source
+from engine_core.models.tensor_sources import DummyTensor
 from engine_core.models.torch_bridge import Bridge
 from engine_core.models.vision.encoder import Encoder
 from engine_core.models.vision.encoding import Pass, Slice, slices_of
@@ -167,11 +168,11 @@ class Tower:
         if config.load_format != "dummy":
             tensors = {
                 self.aliases.get(name, name): tensor
-                for name, tensor in list_tensors(checkpoint).items()
+                for name, tensor in open_source(checkpoint).tensors.items()
                 if name.startswith(self.prefixes)
             }
             loader.check(checkpoint, slots, tensors)
-        device, stored_dtypes = self._bridge.device, {each.dtype for each in tensors.values()}
+        device, stored_dtypes = self._bridge.device, {each.encoding for each in tensors.values()}
         dtype = torch.float32
         if device.type != "cpu" and len(stored_dtypes) == 1:
             dtype = getattr(torch, stored_dtypes.pop() if config.dtype == "auto" else config.dtype)

@@ -10,8 +10,8 @@ from typing import Any, Literal, NamedTuple
 from engine_core.backends.interface import Backend, Feature
 from engine_core.models.checkpoint import Checkpoint
 from engine_core.models.interface import ImageTokens, VisionTower
+from engine_core.models.sources import open_source
 from engine_core.models.spec import Attending, ModelSpec
-from engine_core.models.tensor_sources import list_tensors
 from engine_core.proto.config import EngineConfig
 from engine_core.proto.errors import ConfigError
 from engine_core.proto.extras import require_torch, torch_obstacle
@@ -76,7 +76,8 @@ class VisionWrapper:
             return f"the {backend.name} backend has no {Feature.SEES_AHEAD} yet"
         if self.config.load_format == "dummy":
             return None
-        if not any(name.startswith(self.prefixes[:2]) for name in list_tensors(self.checkpoint)):
+        names = open_source(self.checkpoint).tensors
+        if not any(name.startswith(self.prefixes[:2]) for name in names):
             return "its checkpoint has no weights for its vision tower"
         return None
 
