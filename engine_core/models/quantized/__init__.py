@@ -1,0 +1,1 @@
+"""Safetensors checkpoints that are already quantized: AWQ, GPTQ, compressed-tensors, FP8, FP4."""
