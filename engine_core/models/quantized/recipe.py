@@ -66,7 +66,7 @@ def declared_settings(config: Config) -> Config:
 
 
 def file_settings(content: Config) -> Config:
-    """Those in one of `SETTINGS_FILES`, in config.json's terms. Empty if it is about other things."""
+    """Those in one of `SETTINGS_FILES`, in config.json's terms. Empty if it has none."""
     match content:
         case {"quantization": {"quant_algo": _} as settings}:
             return {"quant_method": "modelopt", **settings}

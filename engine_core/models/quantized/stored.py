@@ -25,7 +25,9 @@ SCALE_NAMES |= dict.fromkeys(("F8_E8M0", "U8"), "float8_e8m0fnu")
 
 _RAW_TYPES: dict[str, np.dtype[Any]] = {
     **{code: SCALE_TYPES[name] for code, name in SCALE_NAMES.items()},
-    **{"I8": np.dtype("i1"), "I32": np.dtype("<i4"), "I64": np.dtype("<i8")},
+    "I8": np.dtype("i1"),
+    "I32": np.dtype("<i4"),
+    "I64": np.dtype("<i8"),
 }
 
 
