@@ -57,7 +57,7 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
         Annotated[dict[str, Any], Meta(description="changes to those sampling defaults")] | None
     ) = None
     load_format: Annotated[
-        Literal["auto", "safetensors", "dummy"],
+        Literal["auto", "safetensors", "gguf", "dummy"],
         Meta(description="'dummy' makes random weights and needs only config.json"),
     ] = "auto"
     runner: Annotated[
@@ -76,10 +76,26 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     ] = False
     dtype: Annotated[
         Literal["auto", "bfloat16", "float16", "float32"],
-        Meta(description="how weights are held; 'auto' keeps the checkpoint's type"),
+        Meta(description="how unquantized weights are held; 'auto' keeps the checkpoint's type"),
     ] = "auto"
     quantization: (
-        Annotated[Literal["int8", "int4"], Meta(description="quantize the weights as they load")]
+        Annotated[
+            Literal[
+                "int8",
+                "int4",
+                "awq",
+                "compressed-tensors",
+                "fp8",
+                "gguf",
+                "gptq",
+                "modelopt",
+                "mxfp4",
+            ],
+            Meta(
+                description="int8 and int4 quantize the weights as they load; the others only "
+                "confirm what the checkpoint is"
+            ),
+        ]
         | None
     ) = None
     kv_cache_dtype: Annotated[

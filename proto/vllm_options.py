@@ -106,6 +106,8 @@ RENAMED_VALUES = {
     "model_impl": {"vllm": "native"},
     "scheduling_policy": {"fcfs": "fifo", "priority": "fifo"},  # every policy heeds priorities
     "load_format": dict.fromkeys(("hf", "fastsafetensors", "runai_streamer"), "auto"),
+    # These name one of vLLM's kernels, or a variant that the checkpoint tells apart.
+    "quantization": {"awq_marlin": "awq", "gptq_marlin": "gptq", "modelopt_fp4": "modelopt"},
 }
 
 SHORT_FLAGS = {

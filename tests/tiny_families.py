@@ -12,6 +12,7 @@ import numpy as np
 from engine_core.backends.cpu.backend import CpuBackend
 from engine_core.models.decoder import Decoder
 from engine_core.models.families import FAMILIES
+from engine_core.models.formats import Formats
 from engine_core.models.weights import Weights
 
 _WINDOW = {"sliding_window": 12}
@@ -126,10 +127,10 @@ _STACKED = ("gemma4_text", "gpt_oss", "qwen3_5_moe_text")  # whose experts the h
 def random_weights(config, seed):
     """No gain is 1 and no bias is 0, since either would hide a fault."""
     family, random = config["model_type"], np.random.default_rng(seed)
-    spec, weights = FAMILIES[family](config), Weights(CpuBackend(1, "float32"), "float32", None)
+    spec, weights = FAMILIES[family](config), Weights(CpuBackend(1, "float32"), Formats("float32"))
     Decoder(spec, weights, generates=True)
     made = {}
-    for name, (shape, _) in weights.slots.items():
+    for name, (shape, *_) in weights.slots.items():
         if name.endswith(("bias", "sinks")):
             made[name] = random.normal(0, 0.3, shape)
         elif name.endswith("A_log"):  # some heads forget at once, and some hardly at all

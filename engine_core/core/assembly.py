@@ -18,7 +18,7 @@ from engine_core.core.ranks.leader import load_on_ranks
 from engine_core.core.ranks.team import Abandon
 from engine_core.core.sizing import Pool, reserve_pool, wanted_context
 from engine_core.kv_cache.layout import num_tables
-from engine_core.models.catalog import open_model
+from engine_core.models.catalog import open_draft, open_model
 from engine_core.models.checkpoint import Checkpoint
 from engine_core.models.interface import LoadMtp, ModelDescription
 from engine_core.models.overridden_files import overridden_files, overrides_fingerprint
@@ -154,8 +154,9 @@ def _open_draft(
             raise ConfigError(f"draft_model would never be used, since {reason}.")
     own = replace(config, model=config.draft_model, revision=None, runner="generate")
     own = replace(own, enable_lora=False, tensor_parallel_size=1)
+    own = replace(own, load_format="dummy" if config.load_format == "dummy" else "auto")
     own = replace(own, tokenizer=None, tokenizer_revision=None, hf_overrides=None)
-    draft = open_model(Checkpoint.from_config(own), own, backend)
+    draft = open_draft(Checkpoint.from_config(own), own, backend)
     if draft.vocab_size != main.vocab_size:
         raise ConfigError(
             f"draft_model has a vocabulary of {draft.vocab_size} tokens and the model one of "
@@ -180,11 +181,12 @@ def _describe(
     eos: frozenset[int],
 ) -> CoreInfo:
     description, model = main
+    quantization = description.quantization and description.quantization.name
     num_blocks = pool.size.num_pages // max(num_tables(pool.layout.groups), 1)  # of every layer
     logger.info(
         "Loaded %s (%s) on the %s backend with %d threads; the KV pool holds %d tokens.",
         config.model,
-        config.quantization or model.dtype,
+        quantization or model.dtype,
         backend.name,
         backend.threads,
         max(num_blocks * backend.block_size, pool.size.max_model_len),
@@ -201,7 +203,7 @@ def _describe(
             "backend": backend.name,
             "kernels": backend.kernel_version,
             "dtype": model.dtype,
-            "quantization": config.quantization or "none",
+            "quantization": quantization or "none",
             "kv_cache_dtype": backend.kv_cache_dtype,
             "tensor_parallel_size": str(config.tensor_parallel_size),
             "logprobs_mode": config.logprobs_mode,

@@ -5,14 +5,19 @@ Every name, shape and type is checked before a row is written, and a tensor's ro
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import xxhash
 
-from engine_core.backends.interface import DTYPES, HostArray
-from engine_core.models.tensor_sources import STORED_DTYPES, StoredFile, StoredTensor
+from engine_core.backends.interface import DTYPES
+from engine_core.models.tensor_sources import (
+    STORED_DTYPES,
+    Rows,
+    StoredFile,
+    StoredTensor,
+    TensorDigest,
+)
 from engine_core.models.weight_table import Placement, Source, WeightTable, some_of
 from engine_core.proto import checks
 from engine_core.proto.errors import InvalidRequestError
@@ -23,8 +28,8 @@ from engine_core.proto.messages import TensorSpec
 class _Progress:
     slot: str
     source: Source
+    digest: TensorDigest
     rows: int = 0
-    digest: xxhash.xxh3_128 = field(default_factory=xxhash.xxh3_128)
 
     @property
     def num_rows(self) -> int:
@@ -35,7 +40,7 @@ class WeightUpdate:
     def __init__(self, table: WeightTable, placement: Placement) -> None:
         self.slots = {slot for slot, _ in placement}
         self._table = table
-        self._parts = [_Progress(*each) for each in placement]
+        self._parts = [_Progress(slot, t, TensorDigest(t.encoding)) for slot, t in placement]
 
     def digests(self) -> dict[str, str]:
         """Of what each slot now holds. It raises unless all of them have been written."""
@@ -44,15 +49,15 @@ class WeightUpdate:
             raise InvalidRequestError(f"Rows of {some_of(short)} have not come.", "weights")
         found: dict[str, str] = {}
         for part in self._parts:
-            digest = f"{part.source.encoding} {part.digest.hexdigest()}"
+            digest = str(part.digest)
             if found.setdefault(part.slot, digest) != digest:
                 message = f"The head is tied to {part.slot} in this model, and the two differ."
                 raise InvalidRequestError(message, "weights")
         return {slot: digest for slot, digest in found.items() if slot in self._table.slots}
 
-    def _write(self, part: _Progress, rows: HostArray) -> None:
+    def _write(self, part: _Progress, rows: Rows) -> None:
         self._table.slot(part.slot).write(part.rows, rows)
-        part.digest.update(rows.view("u1").data)
+        part.digest.update(rows)
         part.rows += len(rows)
 
 

@@ -16,7 +16,7 @@ from typing import Annotated, Any
 import msgspec
 import numpy as np
 
-from engine_core.backends.interface import DTYPES, LowRank
+from engine_core.backends.interface import DTYPES, LowRank, widened
 from engine_core.models import hub
 from engine_core.models.checkpoint import read_json
 from engine_core.models.interface import Adapter
@@ -210,8 +210,15 @@ def _check_unchanged(table: WeightTable, copies: _Copies) -> None:
                 f"{list(original.shape)}. It is for another model, or tokens were added or "
                 f"removed for it. {_MERGE}"
             )
+        if launched := table.quantized.get(slot):
+            raise ConfigError(
+                f"It holds {copy.name}, which cannot be compared with the model's, since that is "
+                f"{launched.stored_type}. If it was not trained, save the adapter again with "
+                "save_embedding_layers=False."
+            )
         dtype = DTYPES[copy.encoding]  # first, since it refuses a type that cannot be read
-        for (_, rows), (_, own) in zip(copy.runs(), original.runs(), strict=True):
+        for (_, ours), (_, theirs) in zip(copy.runs(), original.runs(), strict=True):
+            rows, own = widened(ours), widened(theirs)
             # A trainer may have loaded the model in any type, and then widened it.
             with np.errstate(over="ignore"):
                 roundings = (own.astype(each).astype(dtype) for each in (dtype, *DTYPES.values()))

@@ -5,6 +5,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from msgspec import structs
+
 from engine_core.backends.interface import Backend, Feature, Tensor
 from engine_core.models.adapters import open_adapters
 from engine_core.models.checkpoint import MODULE_LIST, Checkpoint, NotNativeError
@@ -12,6 +14,7 @@ from engine_core.models.decoder import Decoder
 from engine_core.models.encoder import Encoder
 from engine_core.models.encoder_families import ENCODERS
 from engine_core.models.families import FAMILIES, read_spec
+from engine_core.models.formats import own_quantization, quantization_of
 from engine_core.models.interface import ModelDescription, Ranks
 from engine_core.models.loader import Loader
 from engine_core.models.mtp import open_mtp
@@ -19,7 +22,9 @@ from engine_core.models.pooling import HostPooler, LogitPooler, PoolingSpec
 from engine_core.models.pooling_files import read_embedding
 from engine_core.models.pooling_labels import read_classifier, read_decoder_pooling
 from engine_core.models.sharding import Shard, check_divisible
+from engine_core.models.sources import open_source
 from engine_core.models.spec import ModelSpec
+from engine_core.models.tensor_sources import WeightSource
 from engine_core.models.vision.wrappers import VisionWrapper, missing_tower, open_wrapper
 from engine_core.models.weights import Weights
 from engine_core.proto.config import EngineConfig
@@ -32,13 +37,49 @@ _SCORES = "ForSequenceClassification"
 _GENERATES = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel")
 _EMBEDS = ("Model", "ForMaskedLM", "ForPreTraining")
 # Transformers' modules cannot stand in for these, since they get only our plain attention.
-_ONLY_NATIVE = {Feature.RECURRENCES, Feature.SINKS, Feature.SHARED_KV}
+# Nor can they read quantized weights.
+_ONLY_NATIVE = {Feature.ENCODINGS, Feature.RECURRENCES, Feature.SINKS, Feature.SHARED_KV}
 
 
 def open_model(
     checkpoint: Checkpoint, config: EngineConfig, backend: Backend[Any] | None = None
 ) -> ModelDescription:
     """For that backend, or else for one that has every operation."""
+    return _describe(checkpoint, _source(checkpoint, config), config, backend)
+
+
+def open_draft(
+    checkpoint: Checkpoint, config: EngineConfig, backend: Backend[Any]
+) -> ModelDescription:
+    """`--quantization` describes only the main checkpoint, and spares a draft that is quantized."""
+    source = _source(checkpoint, config)
+    is_quantized = source and any(each.quantized for each in source.tensors.values())
+    own = structs.replace(config, quantization=None if is_quantized else own_quantization(config))
+    return _describe(checkpoint, source, own, backend)
+
+
+def _source(checkpoint: Checkpoint, config: EngineConfig) -> WeightSource | None:
+    return None if config.load_format == "dummy" else open_source(checkpoint)
+
+
+def _describe(
+    checkpoint: Checkpoint,
+    source: WeightSource | None,
+    config: EngineConfig,
+    backend: Backend[Any] | None,
+) -> ModelDescription:
+    quantization = quantization_of(checkpoint.name, source, config)
+    if backend and source and source.method:
+        _require(backend, checkpoint, {Feature.ENCODINGS})
+    return replace(_open(checkpoint, source, config, backend), quantization=quantization)
+
+
+def _open(
+    checkpoint: Checkpoint,
+    source: WeightSource | None,
+    config: EngineConfig,
+    backend: Backend[Any] | None,
+) -> ModelDescription:
     raw = checkpoint.read_json("config.json")
     with checkpoint.blaming("config.json"):
         architecture = _architecture(raw)
@@ -49,18 +90,18 @@ def open_model(
     else:
         checkpoint.fetch(["generation_config.json"])
     if config.model_impl == "transformers":
-        return _open_in_transformers(checkpoint, config, pools=pools)
+        return _open_in_transformers(checkpoint, source, config, pools=pools)
     if str(raw.get("model_type")) in ENCODERS:
         _refuse_ranks(checkpoint, config, "is an encoder")
-        return _open_encoder(checkpoint, config, backend, raw, scores=scores)
+        return _open_encoder(checkpoint, source, config, backend, raw, scores=scores)
     try:
-        return _open_decoder(checkpoint, config, backend, pools=pools, scores=scores)
+        return _open_decoder(checkpoint, source, config, backend, pools=pools, scores=scores)
     except NotNativeError as error:
         if config.model_impl == "native" or pools:
             raise
         logger.info("%s Trying transformers' modules.", reason := str(error))
     try:
-        return _open_in_transformers(checkpoint, config, pools=pools)
+        return _open_in_transformers(checkpoint, source, config, pools=pools)
     except ConfigError as error:
         if str(raw.get("model_type")) not in FAMILIES:
             raise
@@ -68,8 +109,13 @@ def open_model(
 
 
 def _open_in_transformers(
-    checkpoint: Checkpoint, config: EngineConfig, *, pools: bool
+    checkpoint: Checkpoint, source: WeightSource | None, config: EngineConfig, *, pools: bool
 ) -> ModelDescription:
+    if source and source.method:
+        raise ConfigError(
+            f"{checkpoint.name!r} would run through transformers' modules, which cannot read "
+            f"weights in {source.method}. Use a copy of the model in 16-bit safetensors."
+        )
     if config.enable_lora or pools:
         raise ConfigError(
             f"{checkpoint.name!r} would run through transformers' modules, which only generate: "
@@ -134,6 +180,7 @@ def _pools(checkpoint: Checkpoint, config: EngineConfig, architecture: str) -> b
 
 def _open_decoder(
     checkpoint: Checkpoint,
+    source: WeightSource | None,
     config: EngineConfig,
     backend: Backend[Any] | None,
     *,
@@ -155,7 +202,7 @@ def _open_decoder(
         logger.info("%s runs as a text model, since %s.", checkpoint.name, no_images_cause)
         wrapper = None
     spec = wrapper.adapt(spec) if wrapper else spec
-    load = partial(_load_decoder, checkpoint, config, spec, pooling, wrapper)
+    load = partial(_load_decoder, checkpoint, source, config, spec, pooling, wrapper)
     head = 0 if pooling else spec.vocab_size * spec.hidden_size
     description = ModelDescription(
         vocab_size=spec.vocab_size,
@@ -166,7 +213,7 @@ def _open_decoder(
         load=load,
         routed_weights=spec.routed_weights,
         load_share=load,
-        load_mtp=None if pooling else open_mtp(checkpoint, config, spec),
+        load_mtp=None if pooling else open_mtp(checkpoint, source, config, spec),
         whole_prompts=pooling is not None and pooling.modes != ("lasttoken",),
         image_tokens=wrapper.tokens if wrapper else None,
         no_images_cause=no_images_cause or "",
@@ -176,6 +223,7 @@ def _open_decoder(
 
 def _open_encoder(
     checkpoint: Checkpoint,
+    source: WeightSource | None,
     config: EngineConfig,
     backend: Backend[Any] | None,
     raw: dict[str, Any],
@@ -196,7 +244,8 @@ def _open_encoder(
         pooling, naming = read_embedding(checkpoint, "mean"), spec.names.headless()
 
     def load(backend: Backend[Tensor]) -> Encoder[Tensor]:
-        loader = Loader(checkpoint, config, naming, str(raw.get("dtype") or raw.get("torch_dtype")))
+        declared = str(raw.get("dtype") or raw.get("torch_dtype"))
+        loader = Loader(checkpoint, source, config, naming, declared)
         count = spec.layer_weights + spec.vocab_size * spec.hidden_size
         weights = loader.empty_weights(backend, count)
         encoder = Encoder(spec, weights)
@@ -235,6 +284,7 @@ def _pooled(model: ModelDescription, config: EngineConfig, spec: PoolingSpec) ->
 
 def _load_decoder(
     checkpoint: Checkpoint,
+    source: WeightSource | None,
     config: EngineConfig,
     spec: ModelSpec,
     pooling: PoolingSpec | None,
@@ -243,13 +293,13 @@ def _load_decoder(
     ranks: Ranks[Tensor] | None = None,
 ) -> Decoder[Tensor]:
     names = spec.names
-    loader = Loader(checkpoint, config, names, spec.declared_dtype)
+    loader = Loader(checkpoint, source, config, names, spec.declared_dtype)
     if spec.tied_embeddings:
         spec = replace(spec, tied_embeddings=loader.settle_tie(names.embedding, names.head))
     if not (generates := pooling is None or bool(pooling.logits)):
         loader.skip(names.head)
     tables = 2 if generates and not spec.tied_embeddings else 1
-    shard = ranks and Shard(spec, ranks)
+    shard = ranks and Shard(spec, ranks, loader.formats)
     own = shard.spec if shard else spec
     held = own if backend.dedicated_memory else spec  # otherwise the ranks share one memory
     count = held.layer_weights(every_expert=True) + tables * spec.vocab_size * spec.hidden_size

@@ -12,6 +12,7 @@ from engine_core.backends.batch import Batch, Floats, Ints
 from engine_core.backends.interface import Backend, LowRank, Operand, Tensor, WeightMemory
 from engine_core.backends.pages import Place
 from engine_core.kv_cache.layout import CacheSpec
+from engine_core.models.formats import Quantization
 from engine_core.models.tensor_sources import DummyTensor
 from engine_core.models.weight_table import WeightTable
 from engine_core.models.weights import Slot
@@ -182,6 +183,7 @@ class ModelDescription:
     load_share: Callable[[Backend[Any], Ranks[Any]], Model[Any]] | None = None  # of one rank
     load_mtp: LoadMtp | None = None  # if the checkpoint has an MTP head
     implementation: Literal["native", "transformers"] = "native"
+    quantization: Quantization | None = None
     whole_prompts: bool = False  # a prompt must be one chunk, and none of it may be cached
     image_tokens: ImageTokens | None = None  # if it takes images
     no_images_cause: str = ""  # if it takes none, although it was made to

@@ -1,25 +1,40 @@
 """Fills weights from a checkpoint, a few rows at a time, after checking every name and shape."""
 
+import logging
+import math
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import xxhash
 
-from engine_core.backends.interface import DTYPES, Backend, Tensor
+from engine_core.backends.interface import DTYPES, Backend, Encoding, Tensor
 from engine_core.models.checkpoint import WEIGHTS_FILE, Checkpoint
+from engine_core.models.formats import Formats, own_quantization, types_of
 from engine_core.models.interface import VisionTower
 from engine_core.models.naming import Naming
 from engine_core.models.sources import open_source
-from engine_core.models.tensor_sources import DummyTensor, SourceTensor, list_file
-from engine_core.models.weight_table import Source, WeightTable, describe_faults, misshapen
+from engine_core.models.tensor_sources import (
+    DummyTensor,
+    SourceTensor,
+    TensorDigest,
+    WeightSource,
+    list_file,
+)
+from engine_core.models.weight_table import (
+    Source,
+    WeightTable,
+    as_taken,
+    describe_faults,
+    misshapen,
+)
 from engine_core.models.weights import Slot, Weights
 from engine_core.proto.config import EngineConfig
 from engine_core.proto.errors import ConfigError
 
-_BITS = {"float32": 32, "float16": 16, "bfloat16": 16, "int8": 8.25, "int4": 4.5}
+logger = logging.getLogger(__name__)
 
 
 class Loader:
@@ -28,25 +43,34 @@ class Loader:
     def __init__(
         self,
         checkpoint: Checkpoint,
+        source: WeightSource | None,
         config: EngineConfig,
         naming: Naming,
         declared_dtype: str | None,
     ) -> None:
+        """With no source, the weights are made up."""
         self._checkpoint, self._config, self._naming = checkpoint, config, naming
         self._folders: list[str] = []
         self._aliases: dict[str, str | None] = {}
         self._digests: dict[str, str] = {}
         self._context: tuple[object, ...] = ()
-        self._dummy = config.load_format == "dummy"
-        self._tensors = (
-            {} if self._dummy else naming.apply(open_source(checkpoint).tensors.values())
-        )
+        self._source, self._dummy = source, source is None
+        self._tensors = naming.apply(source.tensors.values()) if source else {}
         dtypes = {
             each.encoding for name, each in self._tensors.items() if naming.sets_dtype(name, each)
         }
         if self._dummy and declared_dtype in DTYPES:
             dtypes = {declared_dtype}
-        self._own_dtype = dtypes.pop() if len(dtypes) == 1 else "float32"
+        self._own_dtype = str(dtypes.pop()) if len(dtypes) == 1 else "float32"
+
+    @cached_property
+    def formats(self) -> Formats:
+        """Ask only once the head is settled."""
+        config = self._config
+        if self._source and self._source.method:
+            return Formats.mixed(config, self._tensors)
+        dtype = self._own_dtype if config.dtype == "auto" else config.dtype
+        return Formats(dtype, own_quantization(config))
 
     def add_folder(self, folder: str) -> None:
         """Takes in the tensors of a module that has a folder of its own, named after it."""
@@ -58,7 +82,7 @@ class Loader:
         """A tied matrix may be stored under either name, or both. Two that differ are not tied."""
         tensors, embedding, head = self._tensors, f"{embedding}.weight", f"{head}.weight"
         if head in tensors:
-            if embedding in tensors and _digest(tensors[embedding]) != _digest(tensors[head]):
+            if embedding in tensors and not _equal(tensors[embedding], tensors[head]):
                 return False
             tensors[embedding] = tensors.pop(head)
         self._aliases[head] = embedding
@@ -72,18 +96,8 @@ class Loader:
         self, backend: Backend[Tensor], count: int, make: Callable[..., Weights[Tensor]] = Weights
     ) -> Weights[Tensor]:
         """Refuses a model of `count` weights that memory cannot hold, before any is allocated."""
-        config = self._config
-        dtype = self._own_dtype if config.dtype == "auto" else config.dtype
-        needed, free = count * _BITS[config.quantization or dtype] / 8, backend.free_memory()
-        if needed > free:
-            remedy = (
-                "a higher gpu_memory_utilization" if backend.dedicated_memory else "--quantization"
-            )
-            raise ConfigError(
-                f"The weights of {self._checkpoint.name!r} need {needed / 1e6:,.0f} MB, "
-                f"and {free / 1e6:,.0f} MB are free. Try {remedy} or a smaller model."
-            )
-        return make(backend, dtype, config.quantization)
+        self._check_room(backend, self.formats.size(count))
+        return make(backend, self.formats)
 
     def fill(self, weights: Weights[Any], *context: object) -> str:
         """Returns a digest of the weights and of the `repr` of what else decides a result."""
@@ -92,6 +106,7 @@ class Loader:
             self._digests = fill(slots, self._dummies(slots))
         else:
             check(self._checkpoint, slots, self._tensors)
+            self._report_widened(slots)
             self._digests = fill(slots, self._tensors)
         self._context = context
         return _model_digest(context, {}, self._digests)
@@ -108,8 +123,38 @@ class Loader:
             origin=self._checkpoint,
             dummies=list(dummies.items()) if self._dummy else [],
             launch_digests=self._digests | of_tower,
+            quantized={name: each for name, each in self._tensors.items() if each.quantized},
             model_digest=partial(_model_digest, self._context, of_tower),
         )
+
+    def _check_room(self, backend: Backend[Any], needed: float) -> None:
+        if needed <= (free := backend.free_memory()):
+            return
+        if backend.dedicated_memory:
+            remedy = "a higher gpu_memory_utilization"
+        elif any(each.quantized for each in self._tensors.values()):
+            remedy = "a checkpoint with fewer bits"
+        else:
+            remedy = "--quantization"
+        raise ConfigError(
+            f"The weights of {self._checkpoint.name!r} need {needed / 1e6:,.0f} MB, "
+            f"and {free / 1e6:,.0f} MB are free. Try {remedy} or a smaller model."
+        )
+
+    def _report_widened(self, slots: Mapping[str, Slot]) -> None:
+        tensors = [
+            each
+            for name, each in self._tensors.items()
+            if each.quantized and not isinstance(slots[name].format, Encoding)
+        ]
+        if tensors:
+            logger.info(
+                "%d tensors of %s (%s) are widened to float32, in which they take %s MB.",
+                len(tensors),
+                self._checkpoint.name,
+                types_of(tensors),
+                f"{4 * sum(math.prod(each.shape) for each in tensors) / 1e6:,.1f}",
+            )
 
     def _dummies(self, slots: Mapping[str, Slot]) -> dict[str, DummyTensor]:
         return {name: DummyTensor(name, s.shape, self._own_dtype) for name, s in slots.items()}
@@ -145,11 +190,12 @@ def fill(slots: Mapping[str, Slot], tensors: Mapping[str, Source]) -> dict[str, 
 
     def read() -> Iterator[Callable[[], None]]:
         for name, slot in slots.items():
-            tensor, digest = tensors[name], xxhash.xxh3_128()
+            tensor = as_taken(slot, tensors[name])
+            digest = TensorDigest(tensor.encoding)
             for first, rows in tensor.runs():
-                digest.update(rows.view("u1").data)
+                digest.update(rows)
                 yield partial(slot.write, first, rows)
-            digests[name] = f"{tensor.encoding} {digest.hexdigest()}"
+            digests[name] = str(digest)
 
     writes = read()
     with ThreadPoolExecutor(1) as reader:  # it reads the next run while this one is written
@@ -166,8 +212,14 @@ def _model_digest(context: object, of_tower: Mapping[str, str], digests: Mapping
     return xxhash.xxh3_128_hexdigest(repr((rest, context)).encode())
 
 
-def _digest(tensor: SourceTensor) -> bytes:
-    digest = xxhash.xxh3_128()
-    for _, rows in tensor.runs():
-        digest.update(rows.view("u1").data)
-    return digest.digest()
+def _equal(one: SourceTensor, other: SourceTensor) -> bool:
+    """In their encodings and bytes. Two that differ are seldom read far."""
+    if (one.shape, one.encoding) != (other.shape, other.encoding):
+        return False
+    ours, theirs = TensorDigest(one.encoding), TensorDigest(other.encoding)
+    for (_, rows), (_, others) in zip(one.runs(), other.runs(), strict=True):
+        ours.update(rows)
+        theirs.update(others)
+        if str(ours) != str(theirs):
+            return False
+    return True

@@ -33,8 +33,8 @@ from engine_core.models.interface import (
 from engine_core.models.layers.interface import Buffers, Pass, Scope
 from engine_core.models.layers.layer import Layer
 from engine_core.models.loader import Loader
-from engine_core.models.sources import open_source
 from engine_core.models.spec import ModelSpec, MtpSpec
+from engine_core.models.tensor_sources import WeightSource
 from engine_core.models.weight_table import WeightTable
 from engine_core.models.weights import Weights
 from engine_core.proto.config import EngineConfig
@@ -65,7 +65,7 @@ class MtpHead(Generic[Tensor]):
             weights.vector(f"{name}.weight", hidden, spec.norm_offset)
             for name in (own.embedding_norm, own.hidden_norm, own.final_norm)
         )
-        self._project = weights.exact(own.projection, hidden, 2 * hidden)
+        self._project = weights.exact(own.projection, hidden, 2 * hidden, use="projection")
         scope = Scope(
             weights=weights,
             buffers=self._buffers,
@@ -120,17 +120,19 @@ class MtpHead(Generic[Tensor]):
         return step
 
 
-def open_mtp(checkpoint: Checkpoint, config: EngineConfig, spec: ModelSpec) -> LoadMtp | None:
+def open_mtp(
+    checkpoint: Checkpoint, source: WeightSource | None, config: EngineConfig, spec: ModelSpec
+) -> LoadMtp | None:
     """None if there is no head, as in most checkpoints that transformers has saved."""
     if not (own := spec.mtp):
         return None
-    if config.load_format != "dummy" and not any(map(own.has, open_source(checkpoint).tensors)):
+    if source and not any(map(own.has, source.tensors)):
         return None
 
     def load(backend: Backend[Any], decoder: Model[Any]) -> MtpHead[Any] | None:
         assert isinstance(decoder, Decoder)
         try:
-            return _load(checkpoint, config, spec, own, backend, decoder)
+            return _load(checkpoint, source, config, spec, own, backend, decoder)
         except ConfigError as error:
             if config.speculative_method == "mtp":
                 raise ConfigError(f"Cannot load the MTP head. {error}") from None
@@ -142,6 +144,7 @@ def open_mtp(checkpoint: Checkpoint, config: EngineConfig, spec: ModelSpec) -> L
 
 def _load(
     checkpoint: Checkpoint,
+    source: WeightSource | None,
     config: EngineConfig,
     spec: ModelSpec,
     own: MtpSpec,
@@ -150,7 +153,7 @@ def _load(
 ) -> MtpHead[Tensor]:
     naming = replace(spec.names, ignored=(f"^(?!.*(?:{own.stored}))", *own.ignored))
     config = msgspec.structs.replace(config, dtype=decoder.dtype)
-    loader = Loader(checkpoint, config, naming, spec.declared_dtype)
+    loader = Loader(checkpoint, source, config, naming, spec.declared_dtype)
     weights = loader.empty_weights(backend, own.num_weights(spec.hidden_size, every_expert=True))
     head = MtpHead(spec, decoder, weights)
     loader.fill(weights)

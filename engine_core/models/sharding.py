@@ -6,10 +6,11 @@ are whole on every rank, and the vocabulary is on rank 0 alone. Slots and adapte
 whole model's names and shapes, so that whoever writes to them need not know of ranks.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Generic, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,15 +18,18 @@ from numpy.typing import NDArray
 from engine_core.backends.batch import Batch
 from engine_core.backends.interface import (
     Backend,
+    Encoding,
     Experts,
     ExpertsShape,
     Feature,
     HostArray,
     LowRank,
     Matrix,
+    QuantizedRows,
     Tensor,
     Writable,
 )
+from engine_core.models.formats import Formats
 from engine_core.models.interface import Ranks
 from engine_core.models.layers.attention import AttentionSpec
 from engine_core.models.layers.interface import PartSpec
@@ -39,6 +43,8 @@ from engine_core.proto.errors import ConfigError
 _QUANTIZATION_GROUP = 64
 """An MLP is divided between groups where it can be, so its weights round as they do when whole."""
 
+_Rows = TypeVar("_Rows", HostArray, QuantizedRows)
+
 
 class _Cut(NamedTuple):
     """What a rank keeps of a tensor's rows, or of its columns."""
@@ -47,9 +53,11 @@ class _Cut(NamedTuple):
     kept: NDArray[np.intp]  # ascending
     columns: bool = False
 
-    def of(self, first: int, rows: HostArray) -> tuple[int, HostArray]:
+    def of(self, first: int, rows: _Rows) -> tuple[int, _Rows]:
         """What is kept of a run of the whole tensor's rows, and where that starts in the share."""
-        if self.columns:
+        if self.columns and isinstance(rows, QuantizedRows):
+            return first, rows.columns(int(self.kept[0]), int(self.kept[-1]) + 1)
+        if self.columns and isinstance(rows, np.ndarray):
             return first, rows.take(self.kept, axis=1)
         start, end = self.kept.searchsorted([first, first + len(rows)])
         return int(start), rows[self.kept[start:end] - first]
@@ -110,8 +118,8 @@ def _units(part: PartSpec | None) -> list[tuple[int, str]]:
 class Shard(Generic[Tensor]):
     """`spec` is the narrower one, and `cuts` holds each divided module, by its name."""
 
-    def __init__(self, whole: ModelSpec, ranks: Ranks[Tensor]) -> None:
-        self.ranks, self._names = ranks, whole.names
+    def __init__(self, whole: ModelSpec, ranks: Ranks[Tensor], formats: Formats) -> None:
+        self.ranks, self._names, self._formats = ranks, whole.names, formats
         self.cuts: dict[str, _Cut] = {}
         layers = (
             replace(layer, mixer=self._share(i, layer.mixer), mlp=self._share(i, layer.mlp))
@@ -138,7 +146,10 @@ class Shard(Generic[Tensor]):
         return part
 
     def _share_mlp(self, layer: int, kind: str, inner: int, gated: bool, count: int = 1) -> int:
-        unit = _QUANTIZATION_GROUP if inner >= _QUANTIZATION_GROUP * self.ranks.size else 1
+        down = self._formats.of(self._module(layer, f"{kind}down").format(0), "layer")
+        run = _indivisible_inputs(down)
+        units = math.lcm(run, _QUANTIZATION_GROUP), run, 1
+        unit = next(each for each in units if inner >= each * self.ranks.size)
         cut = _Cut(inner, _part(inner, self.ranks.rank, self.ranks.size, unit))
         gate = {f"{kind}gate": cut} if gated else {}
         self._note(layer, gate | {f"{kind}up": cut, f"{kind}down": _columns(cut)}, count)
@@ -146,15 +157,37 @@ class Shard(Generic[Tensor]):
 
     def _note(self, layer: int, cuts: dict[str, _Cut], experts: int = 1) -> None:
         for role, cut in cuts.items():
-            module = self._names.layer.format(layer) + self._names.modules[role]
-            for name in map(module.format, range(experts)):
+            for name in map(self._module(layer, role).format, range(experts)):
                 # Modules of one name are stored as one tensor.
                 self.cuts[name] = _end_to_end([self.cuts[name], cut]) if name in self.cuts else cut
+                if cut.columns:
+                    self._check_columns(name, cut)
 
-    def weights(
-        self, backend: Backend[Tensor], dtype: str, quantization: str | None
-    ) -> Weights[Tensor]:
-        return _ShardedWeights(self, backend, dtype, quantization)
+    def _module(self, layer: int, role: str) -> str:
+        return self._names.layer.format(layer) + self._names.modules[role]
+
+    def _check_columns(self, module: str, cut: _Cut) -> None:
+        if not isinstance(format := self._formats.of(module, "layer"), Encoding):
+            return
+        run, edges = _indivisible_inputs(format), {int(cut.kept[0]), int(cut.kept[-1]) + 1}
+        if format.ordered:
+            cause = "whose inputs are in activation order"
+        elif within := [edge for edge in edges - {cut.whole} if edge % run]:
+            cause = f"in runs of {run} inputs, and a rank's share would end at input {min(within)}"
+        else:
+            return
+        raise ConfigError(
+            f"tensor_parallel_size is {self.ranks.size}, but {module} cannot be divided so: it is "
+            f"{format}, {cause}. Use data_parallel_size to run it on several devices."
+        )
+
+    def weights(self, backend: Backend[Tensor], formats: Formats) -> Weights[Tensor]:
+        return _ShardedWeights(self, backend, formats)
+
+
+def _indivisible_inputs(format: str | Encoding) -> int:
+    """How many adjacent ones share a scale. One that a whole row shares is simply repeated."""
+    return (format.block or format.run or 1) if isinstance(format, Encoding) else 1
 
 
 def _columns(cut: _Cut) -> _Cut:
@@ -186,10 +219,8 @@ def _heads(spec: AttentionSpec, rank: int, size: int) -> tuple[NDArray[np.intp],
 class _ShardedWeights(Weights[Tensor]):
     """They are asked for the sizes of the shard's spec."""
 
-    def __init__(
-        self, shard: Shard[Tensor], backend: Backend[Tensor], dtype: str, quantization: str | None
-    ) -> None:
-        super().__init__(backend, dtype, quantization)
+    def __init__(self, shard: Shard[Tensor], backend: Backend[Tensor], formats: Formats) -> None:
+        super().__init__(backend, formats)
         self.recorded_rows = ()  # no backend records an exchange among ranks
         self._cuts, self._ranks = shard.cuts, shard.ranks
 
@@ -215,7 +246,8 @@ class _ShardedWeights(Weights[Tensor]):
     def vocabulary(self, module: str, tokens: int, width: int) -> Vocabulary[Tensor]:
         if self._ranks.rank == 0:
             return _Vocabulary(super().vocabulary(module, tokens, width), self._ranks)
-        self.slots[f"{module}.weight"] = Slot((tokens, width), lambda first, rows: None)
+        format = self.formats.of(module, "vocabulary")
+        self.slots[f"{module}.weight"] = Slot((tokens, width), lambda first, rows: None, format)
         return _Vocabulary(None, self._ranks)
 
     def experts(self, shape: ExpertsShape, ups: Sequence[str], down: str) -> Experts[Tensor]:
@@ -227,13 +259,13 @@ class _ShardedWeights(Weights[Tensor]):
     def _widen(self, name: str, cut: _Cut) -> None:
         own = self.slots[name]
 
-        def write(first: int, rows: HostArray) -> None:
+        def write(first: int, rows: Any) -> None:
             start, kept = cut.of(first, rows)
             if len(kept):
                 own.write(start, kept)
 
         shape = (own.shape[0], cut.whole) if cut.columns else (cut.whole, *own.shape[1:])
-        self.slots[name] = Slot(shape, write)
+        self.slots[name] = Slot(shape, write, own.format)
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from io import BufferedReader
 from pathlib import Path
 from typing import NamedTuple
@@ -53,6 +53,11 @@ class SourceTensor(ABC):
     def read_rows(self, first: int, end: int) -> Rows:
         """A row lies along the last axis, so a stack's count on from one matrix to the next."""
 
+    @property
+    def quantized(self) -> bool:
+        """In its file, even if its rows come as floats."""
+        return isinstance(self.encoding, Encoding) or self.stored_type not in STORED_DTYPES
+
     def runs(self) -> Iterator[tuple[int, Rows]]:
         """In order, each with its place on the first axis. Only a matrix's are quantized."""
         if len(self.shape) < 2:
@@ -71,6 +76,11 @@ class SourceTensor(ABC):
         """Some rows, as `read_rows` counts them."""
         return _Part(name or self.name, (rows, self.shape[-1]), self, first_row)
 
+    def as_floats(self) -> "SourceTensor":
+        """The same values."""
+        is_packed = isinstance(self.encoding, Encoding)
+        return _Widened(self.name, self.shape, self) if is_packed else self
+
 
 @dataclass(frozen=True)
 class _Part(SourceTensor):
@@ -87,6 +97,22 @@ class _Part(SourceTensor):
 
     def read_rows(self, first: int, end: int) -> Rows:
         return self.whole.read_rows(self.first_row + first, self.first_row + end)
+
+
+@dataclass(frozen=True)
+class _Widened(SourceTensor):
+    packed: SourceTensor
+
+    @property
+    def encoding(self) -> str:
+        return "float32"
+
+    @property
+    def stored_type(self) -> str:
+        return self.packed.stored_type
+
+    def read_rows(self, first: int, end: int) -> HostArray:
+        return np.ascontiguousarray(widened(self.packed.read_rows(first, end)))
 
 
 @dataclass(frozen=True)
@@ -141,6 +167,10 @@ class StoredTensor(SourceTensor):
     def stored_type(self) -> str:
         return self.stored_dtype
 
+    @property
+    def quantized(self) -> bool:
+        return False  # one of another type may belong to a part that never runs
+
     def read_rows(self, first: int, end: int) -> HostArray:
         dtype, width = DTYPES[self.encoding], self.shape[-1] if self.shape else 1
         offset = self.offset + first * width * dtype.itemsize
@@ -164,6 +194,23 @@ class DummyTensor(NamedTuple):
         for first, end in ranges:
             run = values[generator.integers(len(period)) :][: (end - first) * width]
             yield first, run.reshape(-1, *self.shape[1:])
+
+
+class TensorDigest:
+    """Of a tensor's encoding and its runs, however files divide the tensors."""
+
+    def __init__(self, encoding: str | Encoding) -> None:
+        self._encoding, self._hash = encoding, xxhash.xxh3_128()
+
+    def update(self, rows: Rows) -> None:
+        is_packed = isinstance(rows, QuantizedRows)
+        for each in (getattr(rows, f.name) for f in fields(QuantizedRows)) if is_packed else [rows]:
+            if isinstance(each, np.ndarray):
+                self._hash.update(np.ascontiguousarray(each).view("u1").data)
+
+    def __str__(self) -> str:
+        kind = repr(self._encoding) if isinstance(self._encoding, Encoding) else self._encoding
+        return f"{kind} {self._hash.hexdigest()}"
 
 
 def list_tensors(checkpoint: Checkpoint) -> dict[str, StoredTensor]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 
+from engine_core.backends.interface import Encoding
 from engine_core.models.checkpoint import Checkpoint
 from engine_core.models.naming import Naming
 from engine_core.models.tensor_sources import DummyTensor, SourceTensor
@@ -25,6 +26,7 @@ class WeightTable:
     origin: Checkpoint  # what the model was launched with
     dummies: Placement  # what stood in for its weights, if they were made up
     launch_digests: Mapping[str, str]  # of what each slot was launched with
+    quantized: Mapping[str, SourceTensor]  # those of the launch's tensors that were, by slot
     model_digest: Callable[[Mapping[str, str]], str]  # its `weights_digest`, from such digests
     # An MTP head's. An update may bring any of its tensors or none, and they are in no digest.
     optional: "WeightTable | None" = None
@@ -55,9 +57,14 @@ class WeightTable:
         }
         if found := describe_faults(faults):
             raise ConfigError(f"The weights do not fit the model: {found}.")
-        for _, tensor in placed:
-            _ = tensor.encoding  # it refuses a type that cannot be read
-        return [*placed, *(self.optional.place(stored) if self.optional else ())]
+        if unlike := {fault for each in placed if (fault := self._unlike(*each))}:
+            raise ConfigError(
+                f"{len(unlike)} of the weights are not quantized as the model's are "
+                f"({some_of(unlike)}). Update from a checkpoint that was quantized in the same "
+                "way, or start a core with the new one."
+            )
+        taken = [(slot, as_taken(self.slots[slot], each)) for slot, each in placed]
+        return [*taken, *(self.optional.place(stored) if self.optional else ())]
 
     def slot_name(self, stored: str) -> str | None:
         """None for a tensor of a part that never runs. The model may have no slot of that name."""
@@ -70,6 +77,26 @@ class WeightTable:
         if checkpoint is self.origin and self.dummies:
             return self.dummies
         return self.place(self.list_tensors(checkpoint), whole=True)
+
+    def _unlike(self, slot: str, tensor: SourceTensor) -> str | None:
+        """A matrix's format was chosen for the tensor that it was launched with."""
+        encoding = tensor.encoding  # it refuses a type that cannot be read
+        launched = self.quantized.get(slot)
+        if self.slots[slot].format is None:
+            return None
+        if (launched and launched.encoding) == (encoding if tensor.quantized else None):
+            return None
+        if launched and launched.stored_type == tensor.stored_type:
+            return f"{tensor.name} is {tensor.stored_type} with other settings"
+        wanted = launched.stored_type if launched else "floats"
+        return f"{tensor.name} is {tensor.stored_type}, not {wanted}"
+
+
+def as_taken(slot: Slot, tensor: Source) -> Source:
+    """Only a slot that keeps quantized rows packed is given them."""
+    if isinstance(tensor, DummyTensor) or isinstance(slot.format, Encoding):
+        return tensor
+    return tensor.as_floats()
 
 
 def misshapen(slots: Mapping[str, Slot], placed: Iterable[tuple[str, SourceTensor]]) -> set[str]:

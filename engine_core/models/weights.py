@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, pairwise
-from typing import Generic, NamedTuple, Protocol
+from typing import Any, Generic, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,19 +14,21 @@ from engine_core.backends.batch import Batch
 from engine_core.backends.interface import (
     Activation,
     Backend,
+    Encoding,
     Experts,
     ExpertsShape,
+    Format,
     HostArray,
     LowRank,
     Matrix,
     MatrixShape,
     Operand,
+    Part,
     Tensor,
     Writable,
 )
-from engine_core.proto.errors import ConfigError
-
-_LARGEST_WEIGHTS = {"float16": 65504.0, "int8": 1e30, "int4": 1800.0}
+from engine_core.models.formats import Formats, Use, convert
+from engine_core.models.tensor_sources import Rows
 
 Modules = Sequence[tuple[str, int]]
 """Names without `.weight`, and their outputs. Neighbours of one name are stored as one tensor."""
@@ -35,7 +37,8 @@ Modules = Sequence[tuple[str, int]]
 Order = NDArray[np.intp]
 """For each row of a matrix, the stored row that it holds. Each module's rows stay together."""
 
-Write = Callable[[int, HostArray], None]
+Write = Callable[[int, Any], None]
+"""It takes quantized rows if its slot's format is an encoding, and floats otherwise."""
 
 
 class Slot(NamedTuple):
@@ -43,18 +46,7 @@ class Slot(NamedTuple):
 
     shape: tuple[int, ...]
     write: Write
-
-
-class Formats(NamedTuple):
-    """How a model's large matrices are held."""
-
-    layers: str
-    vocabulary: str
-
-    @classmethod
-    def choose(cls, dtype: str, quantization: str | None) -> "Formats":
-        # An error in the head goes straight into a logit, so it keeps at least 8 bits.
-        return cls(quantization, "int8") if quantization else cls(dtype, dtype)
+    format: str | Encoding | None = None  # if it lies in the backend's `weight_memory`
 
 
 class Adaptable(Protocol):
@@ -98,7 +90,7 @@ class _Reordered(Generic[Tensor]):
     def __init__(self, matrix: Matrix[Tensor], order: Order) -> None:
         self._matrix, self._order, self._places = matrix, order, order.argsort()
 
-    def write(self, first_output: int, weights: HostArray) -> None:
+    def write(self, first_output: int, weights: Rows) -> None:
         places = self._places[first_output : first_output + len(weights)]
         edges = np.flatnonzero(np.diff(places) != 1) + 1
         for start, end in pairwise([0, *edges, len(places)]):
@@ -115,9 +107,8 @@ class _Reordered(Generic[Tensor]):
 class Weights(Generic[Tensor]):
     """Makes a model's parts empty, and keeps the `slots` through which a loader fills them."""
 
-    def __init__(self, backend: Backend[Tensor], dtype: str, quantization: str | None) -> None:
-        self.backend, self.dtype = backend, dtype
-        self.formats = Formats.choose(dtype, quantization)
+    def __init__(self, backend: Backend[Tensor], formats: Formats) -> None:
+        self.backend, self.formats, self.dtype = backend, formats, formats.dtype
         self.slots: dict[str, Slot] = {}
         self.targets: dict[str, Target] = {}
         self.recorded_rows = backend.recorded_rows  # the sizes at which to record passes
@@ -132,13 +123,14 @@ class Weights(Generic[Tensor]):
         activation: Activation | None = None,
         order: Order | None = None,
         quantized: bool = True,
+        roles: Sequence[str] = (),
     ) -> Linear[Tensor]:
         """One matrix for modules that read one input. It may be quantized, and adapted."""
         shape = MatrixShape(sum(size for _, size in modules), inputs, gated, activation)
-        format = self.formats.layers if quantized else self.dtype
-        matrix = self.backend.new_matrix(shape, format)
+        parts = self._parts(modules, "layer" if quantized else "small", roles)
+        matrix = self.backend.new_matrix(shape, _joined(modules, parts))
         stored = matrix if order is None else _Reordered(matrix, order)
-        self._fill_matrix(stored, modules, inputs, format)
+        self._fill_matrix(stored, modules, inputs, parts)
         for module, first, size in _lay_out(modules):
             self.targets[module] = Target(stored, first, size, inputs)
         return Linear(matrix, self._bias(modules, order) if bias else None)
@@ -152,42 +144,55 @@ class Weights(Generic[Tensor]):
         bias: bool = False,
         dtype: str = "",
         activation: Activation | None = None,
+        use: Use = "small",
     ) -> Linear[Tensor]:
-        """A small matrix, which is neither quantized nor adapted."""
-        matrix = self._matrix(module, outputs, inputs, dtype or self.dtype, activation)
-        return Linear(matrix, self._bias([(module, outputs)]) if bias else None)
+        """A matrix that is neither quantized as it loads nor adapted."""
+        modules, shape = [(module, outputs)], MatrixShape(outputs, inputs, activation=activation)
+        parts = [Part(outputs, dtype)] if dtype else self._parts(modules, use)
+        return Linear(self._matrix(modules, shape, parts), self._bias(modules) if bias else None)
 
     def vocabulary(self, module: str, tokens: int, width: int) -> Vocabulary[Tensor]:
-        return self._matrix(module, tokens, width, self.formats.vocabulary)
+        return self.table([(module, tokens)], width)
+
+    def table(self, modules: Modules, width: int) -> Matrix[Tensor]:
+        """Rows to look up, which may be stored as several tensors."""
+        parts = _alike([self._parts([module], "vocabulary") for module in modules])
+        shape = MatrixShape(sum(size for _, size in modules), width)
+        format = parts[0].format
+        return self._matrix(modules, shape, [Part(size, format) for _, size in modules])
 
     def experts(self, shape: ExpertsShape, ups: Sequence[str], down: str) -> Experts[Tensor]:
         """`ups` names the gate, if there is one, and the up. Each has {} for an expert's number."""
-        format = self.formats.layers
-        experts = self.backend.new_experts(shape, format)
-        for index in range(shape.count):
-            halves = [(name.format(index), shape.inner) for name in ups]
-            self._fill_matrix(experts.gate_and_up[index], halves, shape.hidden, format)
-            whole = [(down.format(index), shape.hidden)]
-            self._fill_matrix(experts.down[index], whole, shape.inner, format)
+        numbers, roles = range(shape.count), ["expert_gate", "expert_up"][-len(ups) :]
+        halves = [[(name.format(index), shape.inner) for name in ups] for index in numbers]
+        wholes = [[(down.format(index), shape.hidden)] for index in numbers]
+        of_ups = _alike([self._parts(each, "layer", roles) for each in halves])
+        of_down = _alike([self._parts(each, "layer", ["expert_down"]) for each in wholes])
+        experts = self.backend.new_experts(shape, _joined(halves[0], of_ups), of_down[0].format)
+        for index in numbers:
+            self._fill_matrix(experts.gate_and_up[index], halves[index], shape.hidden, of_ups)
+            self._fill_matrix(experts.down[index], wholes[index], shape.inner, of_down)
         return experts
 
-    def transposed_experts(
-        self, shape: ExpertsShape, ups: Sequence[str], down: str
-    ) -> Experts[Tensor]:
+    def transposed_experts(self, shape: ExpertsShape, up: str, down: str) -> Experts[Tensor]:
         """Each is stored as [inputs, outputs], and one matrix has gates and ups by turns."""
-        format, [up] = self.formats.layers, ups
-        experts = self.backend.new_experts(shape, format)
+        of_up = self.formats.of(up.format(0), "layer", "expert_up")
+        of_down = self.formats.of(down.format(0), "layer", "expert_down")
+        # Rows that were quantized along the outputs have no packed form once they are transposed.
+        of_up, of_down = (each if isinstance(each, str) else "float32" for each in (of_up, of_down))
+        experts = self.backend.new_experts(shape, of_up, of_down)
 
-        def write(matrix: Writable, order: Order, _: int, stored: HostArray) -> None:
+        def write(matrix: Writable, order: Order, format: str, _: int, stored: HostArray) -> None:
             matrix.write(0, convert(stored.T[order], format))
 
-        for name, matrices, inputs, order in (
-            (up, experts.gate_and_up, shape.hidden, _gates_first(shape.inner)),
-            (down, experts.down, shape.inner, np.arange(shape.hidden)),
+        for name, matrices, inputs, order, format in (
+            (up, experts.gate_and_up, shape.hidden, _gates_first(shape.inner), of_up),
+            (down, experts.down, shape.inner, np.arange(shape.hidden), of_down),
         ):
             for index, matrix in enumerate(matrices):
-                whole = in_whole_runs(inputs, partial(write, matrix, order))
-                self.slots[f"{name.format(index)}.weight"] = Slot((inputs, len(order)), whole)
+                whole = in_whole_runs(inputs, partial(write, matrix, order, format))
+                slot = Slot((inputs, len(order)), whole, format)
+                self.slots[f"{name.format(index)}.weight"] = slot
         return experts
 
     def expert_biases(self, shape: ExpertsShape, up: str, down: str) -> tuple[Tensor, Tensor]:
@@ -225,44 +230,63 @@ class Weights(Generic[Tensor]):
         self.slots[name] = Slot((size,), write)
         return vector
 
-    def _matrix(
-        self,
-        module: str,
-        outputs: int,
-        inputs: int,
-        format: str,
-        activation: Activation | None = None,
-    ) -> Matrix[Tensor]:
-        matrix = self.backend.new_matrix(
-            MatrixShape(outputs, inputs, activation=activation), format
-        )
-        self._fill_matrix(matrix, [(module, outputs)], inputs, format)
+    def _parts(self, modules: Modules, use: Use, roles: Sequence[str] = ()) -> list[Part]:
+        """One for each module."""
+        return [
+            Part(size, self.formats.of(module, use, role))
+            for (module, size), role in zip(modules, roles or [""] * len(modules), strict=True)
+        ]
+
+    def _matrix(self, modules: Modules, shape: MatrixShape, parts: list[Part]) -> Matrix[Tensor]:
+        matrix = self.backend.new_matrix(shape, _joined(modules, parts))
+        self._fill_matrix(matrix, modules, shape.inputs, parts)
         return matrix
 
-    def _fill_matrix(self, matrix: Writable, modules: Modules, inputs: int, format: str) -> None:
-        names = [(f"{module}.weight", size) for module, size in modules]
-        self._add_slots(names, (inputs,), lambda at, rows: matrix.write(at, convert(rows, format)))
+    def _fill_matrix(
+        self, matrix: Writable, modules: Modules, inputs: int, parts: list[Part]
+    ) -> None:
+        def write(offset: int, format: str | Encoding, first: int, rows: Any) -> None:
+            matrix.write(offset + first, convert(rows, format) if isinstance(format, str) else rows)
+
+        formats = {module: part.format for (module, _), part in zip(modules, parts, strict=True)}
+        for module, first, size in _lay_out(modules):
+            own = partial(write, first, formats[module])
+            self.slots[f"{module}.weight"] = Slot((size, inputs), own, formats[module])
 
     def _bias(self, modules: Modules, order: Order | None = None) -> Tensor:
         stored = np.zeros(sum(size for _, size in modules), np.float32)
         bias = self.backend.empty(len(stored))
 
-        def write(first: int, values: HostArray) -> None:
-            stored[first : first + len(values)] = values
+        def write(offset: int, first: int, values: HostArray) -> None:
+            stored[offset + first :][: len(values)] = values
             self._write(bias, 0, stored if order is None else stored[order])
 
-        self._add_slots([(f"{module}.bias", size) for module, size in modules], (), write)
+        for module, first, size in _lay_out(modules):
+            self.slots[f"{module}.bias"] = Slot((size,), partial(write, first))
         return bias
 
     def _write(self, tensor: Tensor, first: int, rows: HostArray) -> None:
         self.backend.write(tensor[first : first + len(rows)], rows.astype(np.float32))
 
-    def _add_slots(self, names: Modules, row_shape: tuple[int, ...], write: Write) -> None:
-        def shifted(offset: int) -> Write:
-            return lambda first, rows: write(offset + first, rows)
 
-        for name, first, size in _lay_out(names):
-            self.slots[name] = Slot((size, *row_shape), shifted(first))
+def _joined(modules: Modules, parts: Sequence[Part]) -> Format:
+    """Modules of one name are one tensor, which has one order of inputs, and so are one part."""
+    joined: list[Part] = []
+    for index, (size, format) in enumerate(parts):
+        if index and (modules[index - 1][0], joined[-1].format) == (modules[index][0], format):
+            size += joined.pop().outputs
+        joined.append(Part(size, format))
+    formats = {part.format for part in joined}
+    is_uniform = len(formats) == 1 and (len(joined) == 1 or isinstance(parts[0].format, str))
+    return formats.pop() if is_uniform else tuple(joined)
+
+
+def _alike(matrices: Sequence[list[Part]]) -> list[Part]:
+    """For matrices that must share their formats. Where those differ, float32 holds them all."""
+    return [
+        same[0] if len({part.format for part in same}) == 1 else Part(same[0].outputs, "float32")
+        for same in zip(*matrices, strict=True)
+    ]
 
 
 def deinterleaved(count: int, widths: Sequence[int]) -> list[Order]:
@@ -299,18 +323,3 @@ def _lay_out(modules: Modules) -> list[tuple[str, int, int]]:
     for name, size in modules:
         sizes[name] += size
     return list(zip(sizes, accumulate(sizes.values(), initial=0), sizes.values(), strict=False))
-
-
-def convert(weights: HostArray, format: str) -> HostArray:
-    """Rows that a matrix of that format can take, or an error if it would spoil them."""
-    if weights.dtype.name == format:
-        return weights
-    widened = weights.astype(np.float32, copy=False)
-    # The comparison also fails for NaN, which an integer format would hide.
-    limit = _LARGEST_WEIGHTS.get(format)
-    if limit and not (-limit <= widened.min() and widened.max() <= limit):
-        raise ConfigError(
-            f"A weight is NaN or beyond the {limit:g} that {format} can hold. "
-            "Run without --dtype and --quantization."
-        )
-    return widened

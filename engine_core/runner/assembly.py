@@ -5,6 +5,7 @@ from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 from engine_core.backends.interface import Backend
+from engine_core.models.formats import ROUNDINGS
 from engine_core.models.interface import Model, ModelDescription, MtpModel
 from engine_core.proto.config import ResolvedConfig
 from engine_core.runner.drafting.draft_model import ModelDrafter
@@ -87,7 +88,8 @@ def _drafter(
     drafts: Sequence[Loaded],
     mtp: MtpModel[Any] | None,
 ) -> tuple[Drafter, Observer | None]:
-    fixed_cost = fixed_step_cost(config.quantization or main.model.dtype, gpu=backend.large_steps)
+    bits = (main.description.quantization or ROUNDINGS[main.model.dtype]).bits
+    fixed_cost = fixed_step_cost(bits, gpu=backend.large_steps)
     if mtp:
         weights = main.description.num_weights
         fixed_cost = with_experts(fixed_cost, main.description.routed_weights / weights)

@@ -48,7 +48,8 @@ class Provenance:
     ) -> None:
         """`names` are those of the model itself, and `adapters` are by name."""
         self._file_name, self._origins = file_name, set(earlier)
-        parts = (info.fingerprint.get(name, "none") for name in _Fingerprint._fields)
+        given = (info.fingerprint.get(name, "none") for name in _Fingerprint._fields)
+        parts = (part.replace("-", "_") for part in given)  # as in compressed-tensors
         self._launched = _Fingerprint(*(part[:DIGEST_CHARS] for part in parts))
         self._adapters = dict.fromkeys(names, "none")
         self._adapters |= {name: each.digest[:DIGEST_CHARS] for name, each in adapters.items()}

@@ -127,8 +127,8 @@ def test_a_refusal_gives_the_cause_and_no_secret(refusal, line, cause):
 
 
 def test_every_refusal_of_a_line_comes_at_once(refusal):
-    said = refusal("M --omni --quantization awq --reasoning-parser glm9 --typo")
-    assert all(name in said for name in ("--omni", "'awq'", "'glm9'", "--typo"))
+    said = refusal("M --omni --quantization hqq --reasoning-parser glm9 --typo")
+    assert all(name in said for name in ("--omni", "'hqq'", "'glm9'", "--typo"))
 
 
 def test_repeated_flags_still_serve_the_running_core():

@@ -35,7 +35,7 @@ def test_vllms_keywords_pass_through_the_flags_table(caplog):
     ("keywords", "cause"),
     [
         ({"pipeline_parallel_size": 2}, "pipeline_parallel_size '2' is not supported: a model"),
-        ({"quantization": "awq"}, "'awq' is not supported. Choose from int4, int8"),
+        ({"quantization": "bitsandbytes"}, "'bitsandbytes' is not supported. Choose from awq, "),
         ({"enable_chunked_prefil": None}, "unknown field `enable_chunked_prefil`"),
         ({"speculative_config": "ngram"}, "must be an object"),
         ({"hf_overrides": lambda config: config}, "hf_overrides"),

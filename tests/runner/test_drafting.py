@@ -120,7 +120,7 @@ def test_a_fuller_step_checks_fewer_guesses():
 
 def test_a_gpu_can_afford_guesses_in_a_step_where_a_cpu_cannot():
     chances, chunks = {0: [0.8, 0.6, 0.5, 0.1]}, [decoding([1])] * 32
-    costs = [fixed_step_cost("bfloat16", gpu=gpu) for gpu in (False, True)]
+    costs = [fixed_step_cost(16, gpu=gpu) for gpu in (False, True)]
     assert [worthwhile_lengths(chances, chunks, cost) for cost in costs] == [{}, {0: 3}]
 
 

@@ -38,6 +38,8 @@ class Feature(StrEnum):
     POSITION_BIAS = "relative position biases"
     # The keyword arguments of `mix`, and ExpertsShape's `gated` and `clamp`.
     EXPERT_VARIANTS = "experts other than gated MLPs chosen by softmax"
+    # Matrices that have an `Encoding`, or several formats.
+    ENCODINGS = "kernels for GGUF files or quantized checkpoints"
 
 
 class Backend(Protocol[Tensor]):

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, NoReturn
 
 from engine_core.backends.batch import Batch, Floats
-from engine_core.backends.interface import HostArray
 from engine_core.backends.pages import Place
 from engine_core.backends.select import create_backend
 from engine_core.core.ranks.sums import OrderedSums, ProcessGroup
@@ -15,6 +14,7 @@ from engine_core.kv_cache.layout import CacheSpec
 from engine_core.models.catalog import open_model
 from engine_core.models.checkpoint import Checkpoint
 from engine_core.models.interface import Adapter, EncodedImage, Extras
+from engine_core.models.tensor_sources import Rows
 from engine_core.proto.config import EngineConfig
 
 
@@ -64,7 +64,7 @@ class Follower:
         assert self._model.adapters
         self._model.adapters.install(slot, adapter)
 
-    def write(self, name: str, first_row: int, rows: HostArray) -> None:
+    def write(self, name: str, first_row: int, rows: Rows) -> None:
         assert self._model.weights
         self._model.weights.slots[name].write(first_row, rows)
 

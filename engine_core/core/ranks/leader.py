@@ -13,15 +13,15 @@ from typing import Any
 import numpy as np
 
 from engine_core.backends.batch import Batch
-from engine_core.backends.interface import Backend, HostArray
+from engine_core.backends.interface import Backend
 from engine_core.backends.pages import Place
 from engine_core.backends.select import place_ranks
 from engine_core.core.ranks.team import Abandon, Team
 from engine_core.kv_cache.layout import CacheSpec
 from engine_core.models.checkpoint import Checkpoint
 from engine_core.models.interface import Adapter, Adapters, Extras, Model, ModelDescription
+from engine_core.models.tensor_sources import Rows
 from engine_core.models.weight_table import WeightTable
-from engine_core.models.weights import Slot
 from engine_core.proto.config import EngineConfig
 from engine_core.proto.errors import ConfigError
 
@@ -97,12 +97,12 @@ class LeadingModel:
         return self._own.logits(hidden, rows)
 
     def _every_ranks(self, table: WeightTable) -> WeightTable:
-        def write(name: str, first_row: int, rows: HostArray) -> None:
+        def write(name: str, first_row: int, rows: Rows) -> None:
             with self._team.asked("write", name, first_row, rows):
                 table.slots[name].write(first_row, rows)
 
         shared = {
-            name: Slot(slot.shape, partial(write, name))
+            name: slot._replace(write=partial(write, name))
             for name, slot in table.slots.items()
             if not (self.tower and name in self.tower.slots)
         }

@@ -11,6 +11,9 @@ from engine_core.models.spec import ModelSpec
 _NAMES = LLAMA_NAMES.with_experts("mlp.experts", "gate_up_proj", "down_proj").having(
     sinks="self_attn.sinks",
     router="mlp.router",
+    expert_gate_and_up="mlp.experts.{}.gate_up_proj",
+    expert_gate="mlp.experts.{}.gate_proj",
+    expert_up="mlp.experts.{}.up_proj",
     expert_up_bias="mlp.experts.gate_up_proj_bias",
     expert_down_bias="mlp.experts.down_proj_bias",
 )

@@ -80,7 +80,7 @@ class Scope(Generic[Tensor]):
     def linear(self, outputs: Mapping[str, int], inputs: int, **options: Any) -> Linear[Tensor]:
         """One matrix for the given roles, with the options of `Weights.linear`."""
         modules = [(self.name(role), size) for role, size in outputs.items()]
-        return self.weights.linear(modules, inputs, **options)
+        return self.weights.linear(modules, inputs, roles=list(outputs), **options)
 
     def gain(self, role: str, size: int | None = None) -> Tensor:
         name = f"{self.name(role)}.weight"

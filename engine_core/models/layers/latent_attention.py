@@ -21,9 +21,10 @@ from engine_core.backends.interface import (
 )
 from engine_core.backends.pages import KvPlace, Place
 from engine_core.kv_cache.layout import KvSpec
+from engine_core.models.formats import convert
 from engine_core.models.layers.interface import Pass, Rotations, Scope
 from engine_core.models.rope import Rope
-from engine_core.models.weights import Slot, Target, convert, in_whole_runs
+from engine_core.models.weights import Slot, Target, in_whole_runs
 
 _NORM_EPSILON = 1e-6  # of both latents, whatever the model's other norms have
 
@@ -122,11 +123,12 @@ class _KvUp(Generic[Tensor]):
     def __init__(self, spec: LatentAttentionSpec, scope: Scope[Tensor]) -> None:
         weights, new = scope.weights, scope.backend.new_head_matrices
         self._key_dim, self._each = spec.key_dim, spec.key_dim + spec.value_dim
-        self._format = weights.formats.vocabulary  # they are small, so they keep at least 8 bits
+        self._format = str(weights.formats.of(scope.name("kv_up"), "by_head"))
         self.keys = new(spec.heads, MatrixShape(spec.latent, spec.key_dim), self._format)
         self.values = new(spec.heads, MatrixShape(spec.value_dim, spec.latent), self._format)
         name, shape = scope.name("kv_up"), (spec.heads * self._each, spec.latent)
-        weights.slots[f"{name}.weight"] = Slot(shape, in_whole_runs(self._each, self._write))
+        write = in_whole_runs(self._each, self._write)
+        weights.slots[f"{name}.weight"] = Slot(shape, write, self._format)
         weights.targets[name] = Target(self, 0, *shape)
 
     def _write(self, head: int, rows: HostArray) -> None:

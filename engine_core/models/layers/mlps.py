@@ -3,7 +3,14 @@
 from dataclasses import dataclass, replace
 from typing import Any, Generic
 
-from engine_core.backends.interface import Activation, ExpertsShape, Feature, Routing, Tensor
+from engine_core.backends.interface import (
+    Activation,
+    Experts,
+    ExpertsShape,
+    Feature,
+    Routing,
+    Tensor,
+)
 from engine_core.models.layers.interface import Pass, Scope, needed
 
 _PLAIN_ACTIVATIONS = ("silu", "gelu", "gelu_tanh")  # which every backend has
@@ -101,9 +108,7 @@ class RoutedExperts(Generic[Tensor]):
         self._logits = buffer.add("router_logits", shape.count, precise=True)
         self._routing = _routing(spec, scope)
 
-        roles = ["expert_gate"] * (shape.gated and not spec.transposed) + ["expert_up"]
-        make = weights.transposed_experts if spec.transposed else weights.experts
-        self._experts = make(shape, list(map(scope.name, roles)), scope.name("expert_down"))
+        self._experts = _experts(spec, scope)
         self._up_bias = self._down_bias = None
         if spec.bias:
             biases = scope.name("expert_up_bias"), scope.name("expert_down_bias")
@@ -151,6 +156,15 @@ class RoutedExperts(Generic[Tensor]):
             down_bias=self._down_bias,
             accumulate=accumulate,
         )
+
+
+def _experts(spec: ExpertsSpec, scope: Scope[Tensor]) -> Experts[Tensor]:
+    weights, down = scope.weights, scope.name("expert_down")
+    ups = list(map(scope.name, ["expert_gate"] * spec.shape.gated + ["expert_up"]))
+    # GGUF and quantized checkpoints hold them as any other family's.
+    if spec.transposed and f"{ups[0].format(0)}.weight" not in weights.formats.stored:
+        return weights.transposed_experts(spec.shape, scope.name("expert_gate_and_up"), down)
+    return weights.experts(spec.shape, ups, down)
 
 
 def _routing(spec: ExpertsSpec, scope: Scope[Tensor]) -> Routing[Tensor] | None:

@@ -15,6 +15,7 @@ from transformers.utils import logging
 
 from engine_core.backends.interface import DTYPES, Backend
 from engine_core.models.checkpoint import Checkpoint
+from engine_core.models.formats import Formats
 from engine_core.models.interface import ModelDescription
 from engine_core.models.tensor_sources import list_tensors
 from engine_core.models.torch_bridge import Bridge, to_host
@@ -23,7 +24,6 @@ from engine_core.models.transformers_impl.attention import UnsupportedError
 from engine_core.models.transformers_impl.context import Context, settle_context
 from engine_core.models.transformers_impl.model import TransformersModel
 from engine_core.models.transformers_impl.trial import Trial
-from engine_core.models.weights import Formats
 from engine_core.proto.config import EngineConfig
 from engine_core.proto.errors import ConfigError
 
@@ -122,7 +122,7 @@ def _load(
         digest = _digest(model, context, checkpoint.hf_overrides)
         linears.widen(model, bridge)
         trial = Trial(model, bridge, context.max_model_len)
-        pack = partial(linears.pack, model, bridge, Formats.choose(dtype, config.quantization))
+        pack = partial(linears.pack, model, bridge, Formats(dtype, config.quantization))
         # Quantized layers magnify the slightest difference in their inputs past any useful limit.
         # So weights are rounded after the trial, and packed before it only if that is exact.
         exact = config.quantization is None and dtype in (stored_dtype, "float32")

@@ -12,8 +12,8 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from engine_core.backends.interface import MatrixShape
+from engine_core.models.formats import Formats, convert
 from engine_core.models.torch_bridge import Bridge, to_host
-from engine_core.models.weights import Formats, convert
 
 # A subclass may compute something else, so only these types themselves are replaced.
 _LINEARS = (nn.Linear, Conv1D)
@@ -79,7 +79,7 @@ def pack(model: PreTrainedModel, bridge: Bridge, formats: Formats) -> None:
     head = model.get_output_embeddings()  # type: ignore[no-untyped-call]
     for name in _names_of(model, (_WideningLinear,)):
         source: Any = model.get_submodule(name)
-        format = formats.vocabulary if source is head else formats.layers
+        format = str(formats.of(name, "vocabulary" if source is head else "layer"))
         model.set_submodule(name, _PackedLinear(source, bridge, format))
 
 

@@ -15,13 +15,11 @@ CPU_ROWS_PER_WEIGHT_BYTE = 3.0
 GPU_ROWS_PER_WEIGHT_BYTE = 50.0
 """The same for a GPU: an A100's tensor cores at about 60% of their peak. Newer ones manage more."""
 
-WEIGHT_BYTES = {"float32": 4.0, "bfloat16": 2.0, "float16": 2.0, "int8": 1.0, "int4": 0.6}
 
-
-def fixed_step_cost(weight_type: str, *, gpu: bool) -> float:
+def fixed_step_cost(weight_bits: float, *, gpu: bool) -> float:
     """In rows."""
     rows_per_byte = GPU_ROWS_PER_WEIGHT_BYTE if gpu else CPU_ROWS_PER_WEIGHT_BYTE
-    return rows_per_byte * WEIGHT_BYTES[weight_type]
+    return rows_per_byte * weight_bits / 8
 
 
 def with_experts(fixed_cost: float, routed_share: float) -> float:
