@@ -1,0 +1,62 @@
+"""Qwen's architectures."""
+
+from typing import Any
+
+from engine_core.models.gguf.architectures.decoder import (
+    attention_bias,
+    layer_types,
+    read_decoder,
+    read_experts,
+)
+from engine_core.models.gguf.keys import Architecture, Config, Divisor, Keys, Size
+
+
+def _qwen2(keys: Keys) -> Config:
+    return read_decoder(keys, "qwen2")
+
+
+def _qwen3(keys: Keys) -> Config:
+    return read_decoder(keys, "qwen3") | attention_bias(keys)
+
+
+def _qwen_experts(keys: Keys) -> Config:
+    dense = [i for i, sparse in enumerate(keys.layers_with("ffn_gate_inp.weight")) if not sparse]
+    return read_experts(keys) | {"norm_topk_prob": True, "mlp_only_layers": dense}
+
+
+def _qwen3_moe(keys: Keys) -> Config:
+    keys.ignore("expert_shared_feed_forward_length")  # it has no shared expert
+    return read_decoder(keys, "qwen3_moe") | attention_bias(keys) | _qwen_experts(keys)
+
+
+def _qwen_hybrid(keys: Keys, model_type: str, *, experts: bool) -> Config:
+    config = read_decoder(keys, model_type) | attention_bias(keys)
+    config |= keys.sizes(
+        linear_conv_kernel_dim="ssm.conv_kernel",
+        linear_key_head_dim="ssm.state_size",
+        linear_num_key_heads="ssm.group_count",
+        linear_num_value_heads="ssm.time_step_rank",
+    )
+    config["linear_value_head_dim"] = keys.size("ssm.inner_size") // keys.size("ssm.time_step_rank")
+    config["mtp_num_hidden_layers"] = keys.mtp_layers
+    config["partial_rotary_factor"] = config["rope_parameters"].get("partial_rotary_factor", 1.0)
+    if sections := keys.get("rope.dimension_sections", list[Size], None):
+        config["rope_parameters"] |= {"mrope_section": sections[:3], "mrope_interleaved": True}
+    if experts:
+        config |= _qwen_experts(keys)
+        config |= keys.sizes(shared_expert_intermediate_size="expert_shared_feed_forward_length")
+    interval = keys.get("full_attention_interval", Divisor, 4)
+    linear = [(layer + 1) % interval > 0 for layer in keys.layers]
+    if keys.get("attention.recurrent_layers", Any, None) is not None:
+        linear = keys.by_layer("attention.recurrent_layers", bool)
+    return config | layer_types("linear_attention", linear)
+
+
+ARCHITECTURES: dict[str, Architecture] = {
+    "qwen2": _qwen2,
+    "qwen3": _qwen3,
+    "qwen3moe": _qwen3_moe,
+    "qwen3next": lambda keys: _qwen_hybrid(keys, "qwen3_next", experts=True),
+    "qwen35": lambda keys: _qwen_hybrid(keys, "qwen3_5_text", experts=False),
+    "qwen35moe": lambda keys: _qwen_hybrid(keys, "qwen3_5_moe_text", experts=True),
+}
