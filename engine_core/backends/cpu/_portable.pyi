@@ -6,12 +6,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engine_core.backends.batch import Floats, Ints, Scores, StateMoves
+from engine_core.backends.cpu.layouts import Layout
 from engine_core.backends.pages import KvPlace, StatePlace
 
 Operation = NewType("Operation", object)
 _Bytes: TypeAlias = NDArray[np.uint8]
-# memory, format, outputs, inputs, gated, activation, clamp
-_Matrix: TypeAlias = tuple[_Bytes, int, int, int, bool, int, tuple[float, float]]
+_Parts: TypeAlias = tuple[tuple[int, int | Layout], ...]  # each one's outputs and format
+# memory, parts, inputs, gated, activation, clamp
+_Matrix: TypeAlias = tuple[_Bytes, _Parts, int, bool, int, tuple[float, float]]
 _Maybe: TypeAlias = Floats | None
 _Experts: TypeAlias = tuple[tuple[_Matrix, ...], tuple[_Matrix, ...], _Maybe, _Maybe]  # and biases
 # chosen, normalize, sigmoid, groups, chosen_groups, epsilon, scale, bias, expert_scales
@@ -37,9 +39,11 @@ class Kernels:
 
     def __new__(cls, threads: int, /) -> Kernels: ...
     def run(self, operations: tuple[Operation, ...], batch: _Batch | None = None, /) -> None: ...
-    def matrix_bytes(self, format: int, outputs: int, inputs: int, gated: bool, /) -> int: ...
+    def matrix_bytes(self, parts: _Parts, inputs: int, gated: bool, /) -> int: ...
     def kv_block_bytes(self, format: int, heads: int, head_dim: int, latent: int, /) -> int: ...
-    def pack(self, matrix: _Matrix, first_output: int, weights: _Bytes, /) -> Operation: ...
+    def pack(
+        self, matrix: _Matrix, part: int, first_output: int, source: tuple[_Bytes | None, ...], /
+    ) -> Operation: ...
     def embed(
         self, matrix: _Matrix, scale: float, accumulate: bool, out: Floats, /
     ) -> Operation: ...

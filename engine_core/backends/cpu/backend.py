@@ -95,8 +95,6 @@ class CpuBackend:
         out[chosen] = out[chosen] + x if accumulate else x
 
     def new_matrix(self, shape: MatrixShape, format: Format) -> CpuMatrix:
-        if not isinstance(format, str):
-            format = "float32"
         return CpuMatrix(self._launcher, self._memory, shape, format)
 
     def new_head_matrices(self, count: int, shape: MatrixShape, format: str) -> CpuHeadMatrices:

@@ -3,22 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from engine_core.backends.batch import Batch, Floats
 from engine_core.backends.cpu.launcher import Launcher
+from engine_core.backends.cpu.layouts import Layout, as_bytes, layout_of, source_rows
 from engine_core.backends.cpu.memory import Arena
 from engine_core.backends.interface import (
     DTYPES,
     Clamp,
+    Encoding,
     ExpertsShape,
+    Format,
     HostArray,
     LowRank,
     MatrixShape,
     QuantizedRows,
     Routing,
+    parts_of,
     widened,
 )
 
@@ -30,7 +35,7 @@ FORMATS = {"float32": 0, "float16": 1, "bfloat16": 2, "int8": 3, "int4": 4}
 ACTIVATIONS = {None: 0, "silu": 1, "gelu": 2, "gelu_tanh": 3, "relu": 4, "relu2": 5, "sigmoid": 6}
 
 # Raise this with any change to the bytes of a packed matrix.
-LAYOUT_VERSION = 1
+LAYOUT_VERSION = 2
 
 _PANEL = 16
 
@@ -43,13 +48,45 @@ class Arenas:
         self.adapters = Arena(4 * 2**20)
 
 
+class _Part(NamedTuple):
+    first_output: int
+    outputs: int
+    format: str | Encoding
+    layout: Layout | None  # None if it is filled from floats
+
+    @property
+    def held(self) -> int | Layout:
+        """An encoding that no kernel can hold is widened."""
+        return self.layout or FORMATS[self.format if isinstance(self.format, str) else "float32"]
+
+    def source(self, rows: HostArray | QuantizedRows) -> tuple[NDArray[np.uint8] | None, ...]:
+        if self.layout is None:
+            dtype = DTYPES.get(str(self.format), DTYPES["float32"])
+            return (as_bytes(widened(rows).astype(dtype, copy=False)),)
+        if not isinstance(rows, QuantizedRows) or rows.encoding != self.format:
+            given = rows.encoding if isinstance(rows, QuantizedRows) else rows.dtype
+            raise ValueError(f"A matrix in {self.format} cannot take rows in {given}.")
+        return source_rows(rows, self.layout)
+
+
+def _lay_out(format: Format, outputs: int) -> list[_Part]:
+    parts, first = [], 0
+    for size, own in parts_of(format, outputs):
+        parts.append(_Part(first, size, own, None if isinstance(own, str) else layout_of(own)))
+        first += size
+    return parts
+
+
 class CpuMatrix:
-    def __init__(self, launcher: Launcher, memory: Arenas, shape: MatrixShape, format: str) -> None:
+    def __init__(
+        self, launcher: Launcher, memory: Arenas, shape: MatrixShape, format: Format
+    ) -> None:
         self._launcher, self._kernels = launcher, launcher.kernels
         self._memory, self._shape = memory, shape
-        self._source_dtype = DTYPES.get(format, DTYPES["float32"])
+        self._parts = _lay_out(format, shape.outputs)
         self._adapters: list[tuple[_Update, ...]] = []  # by slot
-        layout = (FORMATS[format], shape.outputs, shape.inputs, shape.gated)
+        parts = tuple((part.outputs, part.held) for part in self._parts)
+        layout = (parts, shape.inputs, shape.gated)
         place = memory.matrices.take(self._kernels.matrix_bytes(*layout))
         if isinstance(shape.activation, Clamp):
             self.packed = (place, *layout, 0, shape.activation)
@@ -61,8 +98,16 @@ class CpuMatrix:
         return any(self._adapters)
 
     def write(self, first_output: int, weights: HostArray | QuantizedRows) -> None:
-        source = np.ascontiguousarray(widened(weights), self._source_dtype).view(np.uint8)
-        self._launcher.launch(self._kernels.pack(self.packed, first_output, source))
+        if not 0 <= first_output <= self._shape.outputs - len(weights):
+            raise ValueError(
+                f"{len(weights)} rows at {first_output} do not fit {self._shape.outputs} outputs."
+            )
+        for index, part in enumerate(self._parts):
+            start = part.first_output - first_output
+            first, end = max(start, 0), min(start + part.outputs, len(weights))
+            if first < end:
+                source = part.source(weights[first:end])
+                self._launcher.launch(self._kernels.pack(self.packed, index, first - start, source))
 
     def adapt(self, slot: int, updates: Sequence[LowRank]) -> None:
         self._adapters += [()] * (slot + 1 - len(self._adapters))
@@ -95,12 +140,20 @@ class CpuMatrix:
                 f"An update of {up.shape} times {down.shape} at output {first} does not fit "
                 f"a matrix of {(outputs, inputs)}."
             )
-        lanes = np.arange(first, first + len(up))
-        if self._shape.gated:  # the second half starts a new panel
-            lanes[lanes >= outputs // 2] += -(outputs // 2) % _PANEL
+        lanes = self._lanes(np.arange(first, first + len(up)))
         first_panel = int(lanes[0]) // _PANEL
         packed_down = self._pack_panels(down, np.arange(len(down)))
         return first_panel, packed_down, self._pack_panels(up, lanes - first_panel * _PANEL), scale
+
+    def _lanes(self, outputs: HostArray) -> HostArray:
+        """Their places when the panels are laid end to end, as `Update` in kernels.h has them."""
+        if self._shape.gated and len(self._parts) == 1:
+            half = self._shape.outputs // 2
+            return np.where(outputs < half, outputs, outputs + -half % _PANEL)
+        lanes = outputs.copy()
+        for part in self._parts:
+            lanes[outputs >= part.first_output + part.outputs] += -part.outputs % (2 * _PANEL)
+        return lanes
 
     def _pack_panels(self, rows: HostArray, lanes: HostArray) -> _Panels:
         """Puts each row in its lane, as `Panels` in kernels.h. The other lanes are zero."""

@@ -1,6 +1,6 @@
 #include "adapters.h"
 
-#include "formats.h"
+#include "streaming.h"
 
 namespace {
 

@@ -11,6 +11,7 @@
 #include <type_traits>
 
 #include "kernels.h"
+#include "packing.h"
 
 // Thrown when Python's error indicator is already set.
 struct PythonError {};
@@ -38,6 +39,9 @@ inline Activation known_activation(int number) {
   require(number >= 0 && number < int(Activation::kCount), "unknown activation");
   return Activation(number);
 }
+
+// From (parts, inputs, gated), where each part is (outputs, a Format or a Layout). It has no data.
+Matrix describe_matrix(PyObject* parts, int inputs, bool gated);
 
 // Keeps the arrays that it was shown alive and in place. Destroy it only with the GIL held.
 class Arrays {
@@ -90,16 +94,16 @@ class Arrays {
     return found;
   }
 
-  // From (memory, format, outputs, inputs, gated, activation, clamp).
+  // From (memory, parts, inputs, gated, activation, clamp).
   Matrix matrix(PyObject* tuple) {
-    PyObject* memory;
-    int format, outputs, inputs, gated, activation;
+    PyObject *memory, *parts;
+    int inputs, gated, activation;
     Clamp clamp;
-    parse(tuple, "Oiiipi(ff)", &memory, &format, &outputs, &inputs, &gated, &activation,
-          &clamp.limit, &clamp.alpha);
+    parse(tuple, "OOipi(ff)", &memory, &parts, &inputs, &gated, &activation, &clamp.limit,
+          &clamp.alpha);
     require(gated || clamp.limit == 0, "only a gated matrix has a clamp");
-    Matrix matrix = describe_matrix(format, outputs, inputs, gated);
-    matrix.data = bytes(memory, matrix_bytes(matrix));
+    Matrix matrix = describe_matrix(parts, inputs, gated);
+    matrix.data = bytes(memory, matrix.bytes);
     matrix.activation = known_activation(activation);
     matrix.clamp = clamp;
     return matrix;
@@ -141,13 +145,6 @@ class Arrays {
       cache.last_page = std::max(cache.last_page, page);
     }
     return cache;
-  }
-
-  static Matrix describe_matrix(int format, int outputs, int inputs, bool gated) {
-    require(format >= 0 && format < int(Format::kCount), "unknown weight format");
-    require(outputs > 0 && inputs > 0 && !(gated && outputs % 2),
-            "a matrix has an impossible shape");
-    return {nullptr, Format(format), outputs, inputs, gated, Activation::kNone};
   }
 
   static KvCache describe_kv_cache(int format, int heads, int head_dim, int latent) {

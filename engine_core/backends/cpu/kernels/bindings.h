@@ -6,16 +6,23 @@
 #include "arguments.h"
 
 inline auto bind_pack(Arrays& arrays, PyObject* args) {
-  PyObject *packed, *source;
-  int first;
-  parse(args, "OiO", &packed, &first, &source);
+  PyObject *packed, *fields;
+  int index, first;
+  parse(args, "OiiO", &packed, &index, &first, &fields);
   const Matrix matrix = arrays.matrix(packed);
-  const auto weights = arrays.table<const std::byte>(source);
-  const int item = matrix.format == Format::kFloat16 || matrix.format == Format::kBfloat16 ? 2 : 4;
-  require(first >= 0 && weights.rows <= matrix.outputs - first &&
-              weights.width == int64_t(item) * matrix.inputs,
+  require(index >= 0 && size_t(index) < matrix.parts.size(), "there is no such part");
+  const Part part = matrix.parts[index];
+  auto found = parse_each(fields, [&](PyObject* array) {
+    return array == Py_None ? SourceRows::Bytes{} : arrays.table<const std::byte>(array);
+  });
+  found.resize(9);
+  const SourceRows source{found[0], found[1], found[2], found[3], found[4],
+                          found[5], found[6], found[7], found[8]};
+  require(first >= 0 && source.codes.rows <= part.packing->outputs - first &&
+              part.packing->takes(source),
           "the weights do not fit the matrix");
-  return [=](Pool& pool, const CheckedBatch&) { pack(pool, matrix, first, weights); };
+  std::byte* const data = matrix.data + part.offset;
+  return [=](Pool& pool, const CheckedBatch&) { pack(pool, *part.packing, data, first, source); };
 }
 
 inline auto bind_embed(Arrays& arrays, PyObject* args) {
@@ -67,10 +74,12 @@ inline auto bind_linear(Arrays& arrays, PyObject* args) {
 inline std::vector<Matrix> parse_alike(Arrays& arrays, PyObject* tuple) {
   const auto matrices = parse_each(tuple, [&](PyObject* one) { return arrays.matrix(one); });
   require(!matrices.empty(), "a matrix is needed");
-  for (const Matrix& one : matrices) {
-    const Matrix& first = matrices[0];
-    require(one.format == first.format && one.outputs == first.outputs &&
-                one.inputs == first.inputs && one.gated == first.gated,
+  const auto parts = [&](size_t index) {
+    return PyTuple_GetItem(PyTuple_GetItem(tuple, Py_ssize_t(index)), 1);
+  };
+  for (size_t i = 0; i < matrices.size(); ++i) {
+    require(matrices[i].inputs == matrices[0].inputs && matrices[i].gated == matrices[0].gated &&
+                PyObject_RichCompareBool(parts(i), parts(0), Py_EQ) == 1,
             "the matrices are not alike");
   }
   return matrices;

@@ -1,10 +1,38 @@
-// Makes each format's inner loops from the description of its groups.
-#include "formats.h"
+// The formats that are filled from floats: each one's loops, from the description of its groups.
+//
+// A panel is padded with zeros to whole groups. The even groups of all first panels lie end to end,
+// then their odd groups, and then the same for the second panels: a thread reads four long streams,
+// which a processor prefetches far better than many short ones, and somewhat better than two.
+#include <utility>
 
 #include "float_formats.h"
 #include "integer_formats.h"
+#include "packing.h"
+#include "streaming.h"
 
 namespace {
+
+struct Panel {
+  std::byte *even, *odd;  // where those groups begin
+
+  template <class Group>
+  Group& group(int index) const {
+    return reinterpret_cast<Group*>(index % 2 ? odd : even)[index / 2];
+  }
+  Panel past(size_t bytes) const { return {even + bytes, odd + bytes}; }
+};
+
+struct Strip {
+  Panel first;
+  int groups;
+  size_t stride;  // in groups, from the first panel to the second
+};
+
+// Asks for some lines of each stream of a later strip.
+struct Lookahead {
+  Panel next;
+  int lines;
+};
 
 template <class Group>
 void pack_panel(Panel panel, int first_lane, Table<const std::byte> weights) {
@@ -24,17 +52,7 @@ void pack_panel(Panel panel, int first_lane, Table<const std::byte> weights) {
   }
 }
 
-template <class Group>
-void embed_lane(Panel panel, int lane, int inputs, float scale, bool accumulate, float* out) {
-  for (int first = 0; first < inputs; first += Group::kGroup) {
-    float values[Group::kGroup];
-    panel.group<Group>(first / Group::kGroup).unpack(lane, values);
-    for (int i = 0; i < Group::kGroup; i += kWidth) {
-      deliver(out + first + i, load(values + i) * scale, inputs - first - i, accumulate);
-    }
-  }
-}
-
+// Lays out a tile's inputs in the order that it reads them: by group, then by row.
 template <class Group>
 void prepare_tile(const float* const* x, int rows, int inputs, std::byte* to) {
   auto* input = reinterpret_cast<typename Group::Input*>(to);
@@ -93,17 +111,6 @@ NOINLINE void multiply_rows(const typename Group::Input* inputs, Strip strip, Lo
   }
 }
 
-// Weights that are streamed as non-temporal leave Python's code and data in the caches, which
-// nearly halves its time between steps. Each maker gives that hint a meaning of its own, and only
-// AMD's has been measured.
-bool can_spare_caches() {
-#if defined(__x86_64__)
-  return __builtin_cpu_is("amd");
-#else
-  return false;
-#endif
-}
-
 template <class Group>
 void multiply_tile(int rows, const std::byte* inputs, Strip strip, Lookahead ahead,
                    float* products) {
@@ -117,18 +124,79 @@ void multiply_tile(int rows, const std::byte* inputs, Strip strip, Lookahead ahe
 }
 
 template <class Group>
-constexpr FormatKernels kKernels = {
-    Group::kGroup,     Group::kMostRows,  sizeof(Group),       sizeof(typename Group::Input),
-    pack_panel<Group>, embed_lane<Group>, prepare_tile<Group>, multiply_tile<Group>};
+class GroupPacking final : public Packing {
+ public:
+  explicit GroupPacking(PartShape shape)
+      : Packing(shape), groups_((inputs - 1) / Group::kGroup + 1), strips_(strips()) {}
+
+  size_t bytes() const override { return 2 * strips_ * panel_bytes(); }
+
+  bool takes(const SourceRows& source) const override {
+    return size_t(source.codes.width) == inputs * sizeof(typename Group::Source);
+  }
+
+  void pack(std::byte* data, Place place, const SourceRows& source, int first,
+            int count) const override {
+    pack_panel<Group>(panel(data, place.strip, place.half), place.lane,
+                      {source.codes[first], count, source.codes.width});
+  }
+
+  void unpack(const std::byte* data, Place place, float* to) const override {
+    const Panel own = panel(data, place.strip, place.half);
+    for (int i = 0; i < groups_; ++i)
+      own.group<Group>(i).unpack(place.lane, to + i * Group::kGroup);
+  }
+
+  int tile_rows() const override { return Group::kMostRows; }
+  size_t prepared_row_bytes() const override { return groups_ * sizeof(typename Group::Input); }
+
+  void prepare(const std::byte*, const float* const* x, RowBlock block, int first_row,
+               int rows) const override {
+    prepare_tile<Group>(x, rows, inputs, block.inputs + first_row * prepared_row_bytes());
+  }
+
+  void multiply(const std::byte* data, int strip, const std::byte* next_data, int next_strip,
+                RowBlock block, float* products, const Receiver* receiver) const override {
+    const EvenSplit tiles(block.rows, Group::kMostRows);
+    // The block's tiles take turns to fetch the next strip.
+    const int lines = tiles.size(0) > kMostStreamingRows ? int(panel_bytes() / 2 / kCacheLine) : 0;
+    Lookahead ahead{panel(next_data, next_strip, 0), divide_up(lines, tiles.count)};
+    const Strip own{panel(data, strip, 0), groups_, strips_ * groups_};
+    for (int i = 0; i < tiles.count; ++i, ahead.next = ahead.next.past(ahead.lines * kCacheLine)) {
+      const int first = tiles.start(i), rows = tiles.size(i);
+      if (receiver) receiver->expect(first, rows);
+      multiply_tile<Group>(rows, block.inputs + first * prepared_row_bytes(), own, ahead,
+                           products + first * kStripWidth);
+      if (receiver) receiver->take(first, rows);
+    }
+  }
+
+ private:
+  size_t panel_bytes() const { return sizeof(Group) * groups_; }
+
+  Panel panel(const std::byte* data, size_t strip, int half) const {
+    std::byte* const start = const_cast<std::byte*>(data) + half * strips_ * panel_bytes();
+    const size_t evens = divide_up(groups_, 2), odds = groups_ / 2, size = sizeof(Group);
+    return {start + strip * evens * size, start + (strips_ * evens + strip * odds) * size};
+  }
+
+  const int groups_;
+  const size_t strips_;
+};
+
+template <class Group>
+std::shared_ptr<const Packing> in_groups(PartShape shape) {
+  return std::make_shared<GroupPacking<Group>>(shape);
+}
 
 }  // namespace
 
-const FormatKernels& kernels_for(Format format) {
+std::shared_ptr<const Packing> plain_packing(Format format, PartShape shape) {
   switch (format) {
-    case Format::kFloat32: return kKernels<PlainFloats<float>>;
-    case Format::kFloat16: return kKernels<PlainFloats<Half>>;
-    case Format::kBfloat16: return kKernels<Bfloat16>;
-    case Format::kInt8: return kKernels<Int8>;
-    default: return kKernels<Int4>;
+    case Format::kFloat32: return in_groups<PlainFloats<float>>(shape);
+    case Format::kFloat16: return in_groups<PlainFloats<Half>>(shape);
+    case Format::kBfloat16: return in_groups<Bfloat16>(shape);
+    case Format::kInt8: return in_groups<Int8>(shape);
+    default: return in_groups<Int4>(shape);
   }
 }

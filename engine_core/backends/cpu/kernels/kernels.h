@@ -28,10 +28,22 @@ struct Clamp {
   float limit, alpha;
 };
 
+class Packing;
+struct SourceRows;
+
+// Adjacent outputs of a matrix that share a format.
+struct Part {
+  std::shared_ptr<const Packing> packing;
+  size_t offset;  // of its bytes
+  int first_output, first_panel;
+};
+
 // A linear layer's packed weights. The first half of a gated one's outputs gates the second half.
+// It has one part, or one for each half.
 struct Matrix {
   std::byte* data;
-  Format format;
+  size_t bytes;
+  std::vector<Part> parts;
   int outputs, inputs;
   bool gated;
   Activation activation;
@@ -48,8 +60,8 @@ struct Panels {
   const std::byte* operator[](int index) const { return data + index * panel_bytes(); }
 };
 
-// See LowRank in the backend interface. A matrix's panels are numbered in the order of its outputs,
-// and the second half of a gated one starts a new panel.
+// See LowRank in the backend interface. A matrix's panels are numbered in the order of its outputs.
+// Each part starts a new strip, and the second half of a gated part starts a new panel.
 struct Update {
   int first_panel;
   Panels down, up;
@@ -180,8 +192,8 @@ struct Scores {
 };
 
 // linear.cpp
-size_t matrix_bytes(const Matrix& matrix);
-void pack(Pool& pool, const Matrix& matrix, int first_output, Table<const std::byte> weights);
+void pack(Pool& pool, const Packing& packing, std::byte* data, int first_output,
+          const SourceRows& source);
 void embed(Pool& pool, const Matrix& matrix, const Batch& batch, float scale, bool accumulate,
            Rows out);
 void linear(Pool& pool, const Matrix& matrix, Rows x, const float* bias, const Epilogue& epilogue,

@@ -5,21 +5,22 @@
 
 #include "activations.h"
 #include "adapters.h"
-#include "formats.h"
+#include "packing.h"
 
 namespace {
 
 // The tiles that pass over a strip while it is in the cache.
-constexpr int kBlockTiles = 16;
-
-struct Tile {
-  int first_row, rows, x_column;
-  size_t first_input;  // among the prepared rows
-};
+constexpr int kBlockTiles = 16, kBlockRows = kBlockTiles * kTileRows;
 
 struct Block {
   const Share* share;
-  int first_tile, tiles;
+  int first_row, rows;
+  size_t rows_before;  // in the blocks before it
+};
+
+// Rows whose inputs are prepared together, for one part.
+struct Tile {
+  int block, part, first_row, rows;  // `first_row` counts within the block
 };
 
 // What the last step needs to know of a strip. `bias` starts at the strip's first column.
@@ -27,6 +28,7 @@ struct Ending {
   const float *bias, *second_bias;
   bool accumulate;
   int columns;
+  int second;  // from a gate's product to the one that it gates
 };
 
 // Applies the bias, the activation, the gate and the residual to a tile, whose first row is out[0].
@@ -42,7 +44,7 @@ NOINLINE void finish_with(Activate activate, Limit limit, bool gated, const floa
     for (int r = 0; r < out.rows; ++r) {
       const float* const product = products + r * kStripWidth + i;
       Floats value = activate(load(product) + bias);
-      if (gated) value *= limit(load(product + kLanes) + second_bias);
+      if (gated) value *= limit(load(product + ending.second) + second_bias);
       deliver(out[r] + i, value, count, ending.accumulate);
     }
   }
@@ -65,116 +67,171 @@ void finish(const Matrix& matrix, const float* products, Ending ending, Rows out
   });
 }
 
-class Multiplication : Product {
- public:
-  explicit Multiplication(const Product& product)
-      : Product(product), matrix_(shape), adapters_(epilogue, x) {
-    for (const Share& share : shares) {
-      const EvenSplit tiles(share.end_row - share.first_row, matrix_.kernels.most_rows);
-      const EvenSplit blocks(tiles.count, kBlockTiles);
-      for (int i = 0; i < blocks.count; ++i) {
-        blocks_.push_back({&share, int(tiles_.size()) + blocks.start(i), blocks.size(i)});
-      }
-      for (int i = 0; i < tiles.count; ++i) {
-        tiles_.push_back({share.first_row + tiles.start(i), tiles.size(i), share.x_column, rows_});
-        rows_ += tiles.size(i);
-      }
+// Where one strip's products go. Two halves that are parts of their own give a strip each.
+struct Destination final : Receiver {
+  const Matrix& matrix;
+  const AdaptedRows& adapters;
+  const int first_row;
+  int strips = 1, panels[2][2];
+  Ending ending;
+  Rows out;
+  alignas(kCacheLine) mutable float products[2][kBlockRows * kStripWidth];
+
+  Destination(const Matrix& matrix, const AdaptedRows& adapters, int first_row)
+      : matrix(matrix), adapters(adapters), first_row(first_row) {}
+
+  void expect(int first, int rows) const override {
+    for (int row = first_row + first; row < first_row + first + rows; ++row) {
+      __builtin_prefetch(out[row], 1);
+      __builtin_prefetch(out[row] + out.width - 1, 1);
     }
   }
 
+  void take(int first, int rows) const override {
+    for (int i = 0; i < strips; ++i) {
+      adapters.expand(first_row + first, rows, panels[i], products[i] + first * kStripWidth);
+    }
+    finish(matrix, products[0] + first * kStripWidth, ending,
+           {out[first_row + first], rows, out.width, out.stride});
+  }
+};
+
+class Multiplication : Product {
+ public:
+  explicit Multiplication(const Product& product)
+      : Product(product),
+        parts_(shape.parts),
+        paired_(shape.gated && parts_.size() == 2),
+        adapters_(epilogue, x) {
+    for (const Share& share : shares) {
+      const EvenSplit tiles(share.end_row - share.first_row, kTileRows);
+      const EvenSplit blocks(tiles.count, kBlockTiles);
+      for (int i = 0; i < blocks.count; ++i) {
+        const int first = tiles.start(blocks.start(i)), end = tiles.start(blocks.start(i + 1));
+        add_block(share, share.first_row + first, end - first);
+      }
+    }
+    for (const Part& part : parts_) strips_ += part.packing->strips();
+    if (paired_) strips_ /= 2;
+  }
+
   void run(Pool& pool) {
-    inputs_ = pool.scratch.take<std::byte>(rows_ * row_bytes());
+    size_t bytes = 0;
+    for (const Part& part : parts_) {
+      input_offsets_.push_back(bytes);
+      bytes += (rows_ * part.packing->prepared_row_bytes() / kCacheLine + 1) * kCacheLine;
+    }
+    inputs_ = pool.scratch.take<std::byte>(bytes);
     const int tiles = int(tiles_.size()), shrinking = adapters_.tasks();
     // The two kinds of task alternate, since each thread starts on a run of adjacent ones.
     pool.for_each(std::max(tiles, shrinking), [&](int task, int) {
       if (task < tiles) prepare(tiles_[task]);
       if (task < shrinking) adapters_.shrink(task);
     });
-    pool.for_each(int(blocks_.size()) * matrix_.strips, [&](int task, int) { multiply(task); });
+    pool.for_each(int(blocks_.size()) * strips_, [&](int task, int) { multiply(task); });
   }
 
  private:
-  size_t row_bytes() const { return matrix_.groups * matrix_.kernels.input_bytes; }
-  std::byte* inputs(Tile tile) const { return inputs_ + tile.first_input * row_bytes(); }
+  void add_block(const Share& share, int first_row, int rows) {
+    for (size_t part = 0; part < parts_.size(); ++part) {
+      const EvenSplit tiles(rows, parts_[part].packing->tile_rows());
+      for (int i = 0; i < tiles.count; ++i) {
+        tiles_.push_back({int(blocks_.size()), int(part), tiles.start(i), tiles.size(i)});
+      }
+    }
+    blocks_.push_back({&share, first_row, rows, rows_});
+    rows_ += rows;
+  }
 
-  Panel weights(int task) const {
-    const Block& block = blocks_[task / matrix_.strips % blocks_.size()];
-    return matrix_.first_panel(block.share->weights, task % matrix_.strips);
+  RowBlock prepared(const Block& block, int part) const {
+    const size_t before = block.rows_before * parts_[part].packing->prepared_row_bytes();
+    return {inputs_ + input_offsets_[part] + before, block.rows};
   }
 
   void prepare(Tile tile) const {
+    const Block& block = blocks_[tile.block];
+    const Part& part = parts_[tile.part];
     const float* rows[kTileRows];
-    for (int r = 0; r < tile.rows; ++r) {
-      rows[r] = x[sources ? sources[tile.first_row + r] : tile.first_row + r] + tile.x_column;
+    for (int r = 0, row = block.first_row + tile.first_row; r < tile.rows; ++r, ++row) {
+      rows[r] = x[sources ? sources[row] : row] + block.share->x_column;
     }
-    matrix_.kernels.prepare(rows, tile.rows, shape.inputs, inputs(tile));
+    part.packing->prepare(block.share->weights + part.offset, rows, prepared(block, tile.part),
+                          tile.first_row, tile.rows);
   }
 
   void multiply(int task) const {
-    const FormatKernels& kernels = matrix_.kernels;
-    const Block& block = blocks_[task / matrix_.strips];
-    const int strip = task % matrix_.strips, column = strip * matrix_.strip_width();
-    const int columns = std::min(matrix_.strip_width(), matrix_.width() - column);
-    const Rows own_out = out.columns(block.share->out_column + column, columns);
+    const size_t index = task / strips_;
+    const Block& block = blocks_[index];
+    int strip = task % strips_, first_part = 0;
+    while (strip >= parts_[first_part].packing->strips()) {
+      strip -= parts_[first_part++].packing->strips();
+    }
+    const Packing& packing = *parts_[first_part].packing;
+    const int within = strip * packing.strip_width();
+    const int column = parts_[first_part].first_output + within;
+    const int columns = std::min(packing.strip_width(), packing.width() - within);
     const float* const bias = block.share->bias ? block.share->bias + column : nullptr;
-    const Ending ending{bias, bias && matrix_.gated ? bias + matrix_.width() : nullptr,
-                        epilogue.accumulate, columns};
-    const int panels[2] = {matrix_.gated ? strip : 2 * strip,
-                           matrix_.gated ? matrix_.strips + strip : 2 * strip + 1};
-    adapters_.prefetch(panels);
-    // The block's tiles take turns to fetch the next strip.
-    const bool prefetching = tiles_[block.first_tile].rows > kMostStreamingRows;
-    const int lines = prefetching ? int(matrix_.panel_bytes() / 2 / kCacheLine) : 0;
-    Lookahead ahead{weights(task + 1), divide_up(lines, block.tiles)};
-    const Strip own{weights(task), matrix_.groups, size_t(matrix_.strips) * matrix_.groups};
-    for (int i = 0; i < block.tiles; ++i, ahead.next = ahead.next.past(ahead.lines * kCacheLine)) {
-      const Tile tile = tiles_[block.first_tile + i];
-      for (int r = 0; r < tile.rows; ++r) {
-        __builtin_prefetch(own_out[tile.first_row + r], 1);
-        __builtin_prefetch(own_out[tile.first_row + r] + columns - 1, 1);
-      }
-      alignas(kCacheLine) float products[kTileRows * kStripWidth];
-      kernels.multiply_tile(tile.rows, inputs(tile), own, ahead, products);
-      adapters_.expand(tile.first_row, tile.rows, panels, products);
-      finish(matrix_, products, ending, {own_out[tile.first_row], tile.rows, columns, out.stride});
+
+    Destination to(shape, adapters_, block.first_row);
+    to.strips = paired_ ? 2 : 1;
+    to.out = out.columns(block.share->out_column + column, columns);
+    to.ending = {bias, bias && shape.gated ? bias + shape.width() : nullptr, epilogue.accumulate,
+                 columns, paired_ ? kBlockRows * kStripWidth : kLanes};
+    const bool last = strip + 1 == packing.strips();
+    const Share& next = *blocks_[(index + last) % blocks_.size()].share;
+    for (int i = 0; i < to.strips; ++i) {
+      const Part& part = parts_[first_part + i];
+      to.panels[i][0] = part.first_panel + (packing.gated ? strip : 2 * strip);
+      to.panels[i][1] = to.panels[i][0] + (packing.gated ? packing.strips() : 1);
+      adapters_.prefetch(to.panels[i]);
+      part.packing->multiply(block.share->weights + part.offset, strip, next.weights + part.offset,
+                             last ? 0 : strip + 1, prepared(block, first_part + i), to.products[i],
+                             i + 1 == to.strips ? &to : nullptr);
     }
   }
 
-  const Packed matrix_;
+  const std::vector<Part>& parts_;
+  const bool paired_;
   AdaptedRows adapters_;
   std::vector<Tile> tiles_;
   std::vector<Block> blocks_;
+  std::vector<size_t> input_offsets_;  // by part
+  int strips_ = 0;
   size_t rows_ = 0;
   std::byte* inputs_ = nullptr;
 };
 
 }  // namespace
 
-size_t matrix_bytes(const Matrix& matrix) {
-  const Packed packed(matrix);
-  return 2 * packed.strips * packed.panel_bytes();
-}
-
-void pack(Pool& pool, const Matrix& matrix, int first_output, Table<const std::byte> weights) {
-  const Packed packed(matrix);
+void pack(Pool& pool, const Packing& packing, std::byte* data, int first_output,
+          const SourceRows& source) {
   std::vector<int> starts;  // of the runs of rows that share a panel
-  for (int row = 0; row < weights.rows; ++row) {
-    if (row == 0 || packed.locate(first_output + row).second == 0) starts.push_back(row);
+  for (int row = 0; row < source.codes.rows; ++row) {
+    if (row == 0 || packing.locate(first_output + row).lane == 0) starts.push_back(row);
   }
-  starts.push_back(weights.rows);
+  starts.push_back(source.codes.rows);
+  packing.pack_shared(data, source);
   pool.for_each(int(starts.size()) - 1, [&](int task, int) {
     const int first = starts[task];
-    const auto [panel, lane] = packed.locate(first_output + first);
-    packed.kernels.pack(panel, lane, {weights[first], starts[task + 1] - first, weights.width});
+    packing.pack(data, packing.locate(first_output + first), source, first,
+                 starts[task + 1] - first);
   });
 }
 
 void embed(Pool& pool, const Matrix& matrix, const Batch& batch, float scale, bool accumulate,
            Rows out) {
-  const Packed packed(matrix);
-  pool.for_each(batch.rows, [&](int row, int) {
-    const auto [panel, lane] = packed.locate(batch.token_ids[row]);
-    packed.kernels.embed(panel, lane, matrix.inputs, scale, accumulate, out[row]);
+  const size_t room = round_up(matrix.inputs, kEncodedBlock);
+  float* const memory = pool.scratch.take<float>(pool.threads() * room);
+  pool.for_each(batch.rows, [&](int row, int thread) {
+    const int output = batch.token_ids[row];
+    const Part* part = &matrix.parts.back();
+    while (output < part->first_output) --part;
+    float* const weights = memory + thread * room;
+    const Place place = part->packing->locate(output - part->first_output);
+    part->packing->unpack(matrix.data + part->offset, place, weights);
+    for (int i = 0; i < matrix.inputs; i += kWidth) {
+      deliver(out[row] + i, load(weights + i) * scale, matrix.inputs - i, accumulate);
+    }
   });
 }
 

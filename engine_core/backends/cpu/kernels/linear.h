@@ -12,7 +12,7 @@ struct Share {
 };
 
 struct Product {
-  Matrix shape;  // of every share's weights
+  const Matrix& shape;  // of every share's weights
   std::vector<Share> shares;
   Rows x;
   const int* sources;  // for each row of `out`, its row of `x`; null if they are the same

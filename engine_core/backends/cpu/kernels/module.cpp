@@ -88,9 +88,10 @@ PyObject* run(PyObject* self, PyObject* args) {
 
 PyObject* measure_matrix(PyObject*, PyObject* args) {
   return translating_errors([&] {
-    int format, outputs, inputs, gated;
-    parse(args, "iiip", &format, &outputs, &inputs, &gated);
-    return PyLong_FromSize_t(matrix_bytes(Arrays::describe_matrix(format, outputs, inputs, gated)));
+    PyObject* parts;
+    int inputs, gated;
+    parse(args, "Oip", &parts, &inputs, &gated);
+    return PyLong_FromSize_t(describe_matrix(parts, inputs, gated).bytes);
   });
 }
 

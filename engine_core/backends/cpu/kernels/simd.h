@@ -34,6 +34,7 @@ constexpr int kCacheLine = 64;
 using Floats = float __attribute__((vector_size(4 * kWidth)));
 using Ints = int32_t __attribute__((vector_size(4 * kWidth)));
 using Words = uint32_t __attribute__((vector_size(4 * kWidth)));
+using Shorts = int16_t __attribute__((vector_size(4 * kWidth)));
 using Half = uint16_t;  // the bits of an IEEE float16
 struct Brain {
   uint16_t bits;  // of a bfloat16
@@ -59,7 +60,10 @@ INLINE void write(void* to, T value) {
 //   load_shorts(from)        16 bits for each lane, widened with zeros
 //   load_pairs(bytes)        two signed bytes for each lane, widened to 16 bits
 //   PairSums                 exact sums of products, two int16 by two int16 in each lane
-//   QuadSums                 the same for four values below 16 by four int8, at most 8 times
+//   QuadSums                 the same for four values below 128 by four int8. A lane has two int16
+//                            halves, for its first and last two bytes. They may wrap on the way, as
+//                            long as they end in range. `times` weights each by an int16.
+//   look_up(table, indices)  each byte from a table of 16, which is repeated to fill the vector
 #if defined(ISA_AVX512)
 #include "simd_avx512.h"
 #elif defined(ISA_AVX2)

@@ -23,7 +23,8 @@ INLINE void add_product(Floats& sum, Floats a, Floats b) {
 }
 
 struct PairSums {
-  Ints sums = {};
+  Ints sums;
+  INLINE PairSums(int32_t start = 0) : sums(Ints{} + start) {}
   INLINE void add(Ints a, Ints b) {
     const Ints products = (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
     asm volatile("vpaddd %1, %0, %0" : "+x"(sums) : "x"(products));
@@ -32,12 +33,18 @@ struct PairSums {
 };
 
 struct QuadSums {
-  Ints halves = {};
+  Ints halves;
+  INLINE QuadSums(int32_t start = 0) : halves(Ints{} + start) {}
   INLINE void add(Words small, Ints bytes) {
     const Ints products = (Ints)_mm256_maddubs_epi16((__m256i)small, (__m256i)bytes);
     asm volatile("vpaddw %1, %0, %0" : "+x"(halves) : "x"(products));
   }
-  INLINE Ints total() const {
-    return (Ints)_mm256_madd_epi16((__m256i)halves, _mm256_set1_epi16(1));
+  INLINE Ints times(Ints factors) const {
+    return (Ints)_mm256_madd_epi16((__m256i)halves, (__m256i)factors);
   }
+  INLINE Ints total() const { return times(Ints{} + 0x10001); }
 };
+
+INLINE Words look_up(Words table, Words indices) {
+  return (Words)_mm256_shuffle_epi8((__m256i)table, (__m256i)indices);
+}

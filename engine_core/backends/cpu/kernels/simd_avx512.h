@@ -33,7 +33,8 @@ INLINE Ints load_pairs(const int8_t* from) {
 }
 
 struct PairSums {
-  Ints sums = {};
+  Ints sums;
+  INLINE PairSums(int32_t start = 0) : sums(Ints{} + start) {}
   INLINE void add(Ints a, Ints b) {
     sums += (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b);
     PIN(sums);
@@ -42,13 +43,19 @@ struct PairSums {
 };
 
 struct QuadSums {
-  Ints halves = {};
+  Ints halves;
+  INLINE QuadSums(int32_t start = 0) : halves(Ints{} + start) {}
   INLINE void add(Words small, Ints bytes) {
     const __m512i products = _mm512_maddubs_epi16((__m512i)small, (__m512i)bytes);
     halves = (Ints)_mm512_add_epi16((__m512i)halves, products);
     PIN(halves);
   }
-  INLINE Ints total() const {
-    return (Ints)_mm512_madd_epi16((__m512i)halves, _mm512_set1_epi16(1));
+  INLINE Ints times(Ints factors) const {
+    return (Ints)_mm512_madd_epi16((__m512i)halves, (__m512i)factors);
   }
+  INLINE Ints total() const { return times(Ints{} + 0x10001); }
 };
+
+INLINE Words look_up(Words table, Words indices) {
+  return (Words)_mm512_shuffle_epi8((__m512i)table, (__m512i)indices);
+}

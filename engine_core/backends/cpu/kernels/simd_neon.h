@@ -19,7 +19,8 @@ INLINE Ints load_pairs(const int8_t* from) { return (Ints)vmovl_s8(vld1_s8(from)
 
 // NEON's widening multiplies do not add neighbours, so these keep them apart until the end.
 struct PairSums {
-  int32x4_t low = {}, high = {};
+  int32x4_t low, high;
+  INLINE PairSums(int32_t start = 0) : low((int32x4_t)vdupq_n_u64(uint32_t(start))), high(low) {}
   INLINE void add(Ints a, Ints b) {
     low = vmlal_s16(low, vget_low_s16((int16x8_t)a), vget_low_s16((int16x8_t)b));
     high = vmlal_high_s16(high, (int16x8_t)a, (int16x8_t)b);
@@ -30,12 +31,23 @@ struct PairSums {
 };
 
 struct QuadSums {
-  int16x8_t low = {}, high = {};
+  int16x8_t low, high;
+  INLINE QuadSums(int32_t start = 0)
+      : low(vzip1q_s16((int16x8_t)vdupq_n_s32(start), vdupq_n_s16(0))), high(low) {}
   INLINE void add(Words small, Ints bytes) {
     low = vmlal_s8(low, vget_low_s8((int8x16_t)small), vget_low_s8((int8x16_t)bytes));
     high = vmlal_high_s8(high, (int8x16_t)small, (int8x16_t)bytes);
     PIN(low);
     PIN(high);
   }
+  INLINE Ints times(Ints factors) const {
+    PairSums weighted;
+    weighted.add((Ints)vpaddq_s16(low, high), factors);
+    return weighted.total();
+  }
   INLINE Ints total() const { return vpaddlq_s16(vpaddq_s16(low, high)); }
 };
+
+INLINE Words look_up(Words table, Words indices) {
+  return (Words)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)indices);
+}

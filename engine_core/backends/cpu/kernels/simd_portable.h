@@ -33,7 +33,6 @@ INLINE void store(Half* to, Floats x) {
 }
 
 using Bytes = int8_t __attribute__((vector_size(2 * kWidth)));
-using Shorts = int16_t __attribute__((vector_size(4 * kWidth)));
 
 INLINE Ints load_pairs(const int8_t* from) {
   return (Ints) __builtin_convertvector(read<Bytes>(from), Shorts);
@@ -42,16 +41,30 @@ INLINE Ints load_pairs(const int8_t* from) {
 INLINE Ints low_shorts(Ints x) { return (Ints)((Words)x << 16) >> 16; }
 
 struct PairSums {
-  Ints sums = {};
+  Ints sums;
+  INLINE PairSums(int32_t start = 0) : sums(Ints{} + start) {}
   INLINE void add(Ints a, Ints b) { sums += low_shorts(a) * low_shorts(b) + (a >> 16) * (b >> 16); }
   INLINE Ints total() const { return sums; }
 };
 
 struct QuadSums {
-  Shorts halves = {};
+  using Wrapping = uint16_t __attribute__((vector_size(4 * kWidth)));
+  Wrapping halves;
+  INLINE QuadSums(int32_t start = 0) : halves((Wrapping)(Ints{} + start)) {}
   INLINE void add(Words small, Ints bytes) {
     const Shorts even = (Shorts)((Words)bytes << 8 & 0xff00ff00) >> 8, odd = (Shorts)bytes >> 8;
-    halves += ((Shorts)small & 0xff) * even + ((Shorts)small >> 8) * odd;
+    halves += (Wrapping)(((Shorts)small & 0xff) * even + ((Shorts)small >> 8) * odd);
+  }
+  INLINE Ints times(Ints factors) const {
+    return low_shorts((Ints)halves) * low_shorts(factors) + ((Ints)halves >> 16) * (factors >> 16);
   }
   INLINE Ints total() const { return low_shorts((Ints)halves) + ((Ints)halves >> 16); }
 };
+
+inline Words look_up(Words table, Words indices) {
+  uint8_t entries[16], bytes[16];
+  write(entries, table);
+  write(bytes, indices);
+  for (uint8_t& byte : bytes) byte = entries[byte];
+  return read<Words>(bytes);
+}

@@ -1,0 +1,335 @@
+// The ways of multiplying encoded weights. Each one provides
+//   Input      one block of one row's activations, rounded, with the sums that the weights need
+//   prepare    makes an Input
+//   multiply   adds one block's products to a tile, or to one panel of it
+//
+// Products are summed exactly, in integers, over a *span* of inputs that share a step. The spans'
+// sums then join the result in order, as floats. So the bits depend on the encoding alone: not on
+// the tile, the width of a vector, or whether the codes were expanded first.
+//
+// Codes are unsigned, as the instructions want them. A span's sums start from minus the *centre*
+// times its inputs' sum, which makes the codes signed at no cost.
+#pragma once
+
+#include "encoded_steps.h"
+#include "rounding.h"
+
+// What is fixed for an encoding.
+struct Scheme {
+  int run_bits;  // the logarithm of the run
+  int span, centre;
+  bool shifted;  // whether runs have shifts
+  float unit;
+  alignas(kCacheLine) uint8_t table[kCacheLine];
+};
+
+// One block of a strip, ready for its tiles.
+struct StripBlock {
+  Steps steps;
+  const Scheme* scheme;
+  const std::byte* codes;
+  size_t second;  // from the first panel's codes to the second's
+  int inputs, runs;
+  Prefetcher prefetcher;
+};
+
+template <class Sums>
+struct TileShape {
+  static constexpr int kSums = kAccumulators * int(sizeof(Ints)) / int(sizeof(Sums));
+  static constexpr int kMostRows = std::min(kSums / std::max(kParts, 2), 8);
+  // A wide tile gets fewer sums, since unpacking its weights takes registers too.
+  static constexpr int vectors(int rows) { return tile_vectors(rows, kSums * 2 / 3); }
+};
+
+// Calls body(r, v, where that vector lies in an array of [rows][32]).
+template <int Rows, int Vectors, class Body>
+INLINE void for_each_sum(Body body) {
+  UNROLL for (int v = 0; v < Vectors; ++v) {
+    UNROLL for (int r = 0; r < Rows; ++r) body(r, v, r * kStripWidth + v * kWidth);
+  }
+}
+
+// Adds to every sum the products of one word of each row with one word of each lane.
+template <class Sums, int Rows, int Vectors, class Word, class Column>
+INLINE void add_words(Sums (&sums)[Rows][Vectors], Word word, Column column) {
+  for_each_pair(
+      sums, [&](int r) INLINE_LAMBDA { return Ints{} + read<int32_t>(word(r)); }, column,
+      [](Sums& sum, Ints row, auto weights) INLINE_LAMBDA { sum.add(weights, row); });
+}
+
+INLINE const std::byte* vector_at(const std::byte* codes, size_t second, int v) {
+  return codes + v / kParts * second + v % kParts * sizeof(Words);
+}
+
+// Adds each run's shift times the sum of its inputs.
+template <int Rows, int Vectors, class Input>
+INLINE void add_shifts(const StripBlock& block, int lane, const Input* inputs, float* out) {
+  Floats sums[Rows][Vectors];
+  for_each_sum<Rows, Vectors>([&](int r, int v, int at)
+                                  INLINE_LAMBDA { sums[r][v] = load(out + at); });
+  int run = 0;
+  do {
+    add_outer_product(
+        sums, [&](int r) INLINE_LAMBDA { return inputs[r].run_sums[run]; },
+        [&](int v)
+            INLINE_LAMBDA { return read<Floats>(block.steps.shifts[run] + lane + v * kWidth); });
+  } while (++run < block.runs);
+  store_tile(out, kStripWidth, sums);
+}
+
+// Weights of up to 6 bits by inputs of 8.
+template <int Span>
+struct ByBytes : TileShape<QuadSums> {
+  static constexpr int kSpans = kEncodedBlock / Span;
+  static int interval(const Scheme&) { return kUnit; }  // between turns of the prefetcher
+
+  // Whether the halves of QuadSums can hold codes that lie so far from the centre.
+  static constexpr bool holds(int reach) { return reach * 127 * (Span / 2) <= 32767; }
+
+  // Gives a span's start, and returns its sum.
+  static INLINE int add_up(const int8_t* values, int centre, int32_t& start) {
+    constexpr uint64_t kEven = 0x00ff00ff00ff00ff;
+    uint64_t sums = 0;
+    UNROLL for (int i = 0; i < Span; i += 8) {
+      const uint64_t raised = read<uint64_t>(values + i) ^ 0x8080808080808080;
+      sums += (raised & kEven) + (raised >> 8 & kEven);
+    }
+    sums += sums >> 32;
+    const int first = int(sums & 0xffff) - 64 * Span, last = int(sums >> 16 & 0xffff) - 64 * Span;
+    start = int32_t(uint32_t(uint16_t(-centre * first)) | uint32_t(-centre * last) << 16);
+    return first + last;
+  }
+
+  // Calls use(a span's number, its sums).
+  template <int Rows, int Vectors, class Packed, class Input, class Use>
+  static INLINE void for_each_span(StripBlock& block, int lane, const Input* inputs, Use use) {
+    const Words table = read<Words>(block.scheme->table);
+    const size_t second = block.second, units = block.inputs / kUnit;
+    const std::byte* codes = block.codes + lane / kLanes * second;
+    size_t unit = 0;
+    do {
+      block.prefetcher.advance();
+      UNROLL for (int within = 0; within < kUnit / Span; ++within) {
+        const size_t span = unit * (kUnit / Span) + within;
+        QuadSums exact[Rows][Vectors];
+        for_each_sum<Rows, Vectors>([&](int r, int v, int)
+                                        INLINE_LAMBDA { exact[r][v] = inputs[r].starts[span]; });
+        UNROLL for (int q = within * Span / 4; q < (within + 1) * Span / 4; ++q) {
+          add_words(
+              exact, [&](int r) INLINE_LAMBDA { return inputs[r].values + unit * kUnit + 4 * q; },
+              [&](int v)
+                  INLINE_LAMBDA { return Packed::quad(vector_at(codes, second, v), q, table); });
+        }
+        use(span, exact);
+      }
+      codes += Packed::kBits * kCacheLine;
+    } while (++unit < units);
+  }
+};
+
+// A block's inputs share one scale, so its factors are applied in integers too.
+template <int Span>
+struct FactoredBytes : ByBytes<Span> {
+  using Base = ByBytes<Span>;
+  static constexpr bool kIntegerFactors = true;
+
+  struct Input {
+    int8_t values[kEncodedBlock];
+    int32_t starts[Base::kSpans];
+    int16_t run_sums[kMostRuns];  // in the order of the offset factors
+    float scale;
+  };
+
+  static void prepare(const Scheme& scheme, const float* x, Input& input) {
+    input.scale = quantize<kEncodedBlock>(x, input.values);
+    std::fill_n(input.run_sums, kMostRuns, 0);
+    for (int span = 0; span < Base::kSpans; ++span) {
+      const int sum = Base::add_up(input.values + span * Span, scheme.centre, input.starts[span]);
+      const int run = span * Span >> scheme.run_bits;
+      input.run_sums[(run & ~3) | (run & 1) << 1 | (run >> 1 & 1)] += sum;
+    }
+  }
+
+  template <int Rows, int Vectors, class Packed>
+  static INLINE void multiply(StripBlock& block, int lane, const Input* inputs, float* out) {
+    const Steps& steps = block.steps;
+    const int run_bits = block.scheme->run_bits;
+    // The spans' own sums fill the registers, so these stay in memory.
+    alignas(kCacheLine) int32_t memory[Rows * kStripWidth];
+    int32_t* totals = memory;
+    asm("" : "+r"(totals));
+    for_each_sum<Rows, Vectors>([&](int, int, int at)
+                                    INLINE_LAMBDA { write(totals + at, Ints{}); });
+    Base::template for_each_span<Rows, Vectors, Packed>(
+        block, lane, inputs, [&](size_t span, const auto& exact) INLINE_LAMBDA {
+          const uint32_t* const own = steps.steps[span * Span >> run_bits] + lane;
+          Ints factors;
+          for_each_sum<Rows, Vectors>([&](int r, int v, int at) INLINE_LAMBDA {
+            if (r == 0) factors = read<Ints>(own + v * kWidth);
+            write(totals + at, read<Ints>(totals + at) + exact[r][v].times(factors));
+          });
+        });
+
+    PairSums shifts[Rows][Vectors];
+    const int pairs = block.scheme->shifted ? round_up(block.runs, 4) / 2 : 0;
+    if (pairs) {
+      int pair = 0;
+      do {
+        add_words(
+            shifts, [&](int r) INLINE_LAMBDA { return inputs[r].run_sums + 2 * pair; },
+            [&](int v)
+                INLINE_LAMBDA { return read<Ints>(steps.shifts[pair] + lane + v * kWidth); });
+      } while (++pair < pairs);
+    }
+    for_each_sum<Rows, Vectors>([&](int r, int v, int at) INLINE_LAMBDA {
+      const int own = lane + v * kWidth;
+      const Floats scaled = to_floats(read<Ints>(totals + at)) * load(steps.scale + own);
+      const Floats sum = fused(to_floats(shifts[r][v].total()), load(steps.offset + own), scaled);
+      store(out + at, fused(sum, splat(inputs[r].scale), load(out + at)));
+    });
+  }
+};
+
+// Each 32 inputs have a scale of their own.
+struct ScaledBytes : ByBytes<kUnit> {
+  static constexpr bool kIntegerFactors = false;
+
+  struct Input {
+    int8_t values[kEncodedBlock];
+    int32_t starts[kSpans];
+    float scales[kSpans], run_sums[kSpans];
+  };
+
+  static void prepare(const Scheme& scheme, const float* x, Input& input) {
+    std::fill_n(input.run_sums, kSpans, 0);
+    for (int span = 0; span < kSpans; ++span) {
+      input.scales[span] = quantize<kUnit>(x + span * kUnit, input.values + span * kUnit);
+    }
+    for (int span = 0; span < kSpans; ++span) {
+      const int sum = add_up(input.values + span * kUnit, scheme.centre, input.starts[span]);
+      input.run_sums[span * kUnit >> scheme.run_bits] += float(sum) * input.scales[span];
+      input.scales[span] *= scheme.unit;
+    }
+  }
+
+  template <int Rows, int Vectors, class Packed>
+  static INLINE void multiply(StripBlock& block, int lane, const Input* inputs, float* out) {
+    const int run_bits = block.scheme->run_bits;
+    for_each_span<Rows, Vectors, Packed>(
+        block, lane, inputs, [&](size_t span, const auto& exact) INLINE_LAMBDA {
+          const uint32_t* const steps = block.steps.steps[span * kUnit >> run_bits] + lane;
+          for_each_sum<Rows, Vectors>([&](int r, int v, int at) INLINE_LAMBDA {
+            const Floats dot = to_floats(exact[r][v].total()) * inputs[r].scales[span];
+            store(out + at, fused(dot, read<Floats>(steps + v * kWidth), load(out + at)));
+          });
+        });
+    if (block.scheme->shifted) add_shifts<Rows, Vectors>(block, lane, inputs, out);
+  }
+};
+
+// Any integer levels by inputs of 16 bits, each 64 of which share a scale.
+struct ByShorts : TileShape<PairSums> {
+  static constexpr bool kIntegerFactors = false;
+  static constexpr int kLongestSpan = 64;
+  static int interval(const Scheme& scheme) { return scheme.span; }
+
+  struct Input {
+    int16_t values[kEncodedBlock];  // each four in the order 0, 2, 1, 3
+    int32_t starts[kMostRuns];      // these two are for the span that starts at each 16
+    float scales[kMostRuns], run_sums[kMostRuns];
+  };
+
+  static void prepare(const Scheme& scheme, const float* x, Input& input) {
+    float scales[kEncodedBlock / kLongestSpan];
+    for (int first = 0; first < kEncodedBlock; first += kLongestSpan) {
+      scales[first / kLongestSpan] = quantize<kLongestSpan>(x + first, input.values + first);
+    }
+    std::fill_n(input.run_sums, kMostRuns, 0);
+    for (int first = 0; first < kEncodedBlock; first += scheme.span) {
+      int sum = 0;
+      for (int16_t* v = input.values + first; v < input.values + first + scheme.span; v += 4) {
+        sum += v[0] + v[1] + v[2] + v[3];
+        std::swap(v[1], v[2]);
+      }
+      const float scale = scales[first / kLongestSpan];
+      input.starts[first / kShortestRun] = -scheme.centre * sum;
+      input.scales[first / kShortestRun] = scale * scheme.unit;
+      input.run_sums[first >> scheme.run_bits] += float(sum) * scale;
+    }
+  }
+
+  template <int Rows, int Vectors, class Packed>
+  static INLINE void multiply(StripBlock& block, int lane, const Input* inputs, float* out) {
+    static_assert(Packed::kBits == 4 || Packed::kBits == 8, "half a unit must be whole lines");
+    const Scheme& scheme = *block.scheme;
+    const Words table = read<Words>(scheme.table);
+    const size_t second = block.second, count = block.inputs;
+    const std::byte* codes = block.codes + lane / kLanes * second;
+    size_t k = 0;
+    do {
+      block.prefetcher.advance();
+      const size_t span = k / kShortestRun, end = std::min(k + scheme.span, count);
+      const uint32_t* const steps = block.steps.steps[k >> scheme.run_bits] + lane;
+      PairSums exact[Rows][Vectors];
+      for_each_sum<Rows, Vectors>([&](int r, int v, int)
+                                      INLINE_LAMBDA { exact[r][v] = inputs[r].starts[span]; });
+      do {
+        UNROLL for (int pair = 0; pair < kShortestRun / 2; ++pair) {
+          add_words(
+              exact, [&](int r) INLINE_LAMBDA { return inputs[r].values + k + 2 * pair; },
+              [&](int v) INLINE_LAMBDA {
+                return pair_of(Packed::quad(vector_at(codes, second, v), pair / 2, table),
+                               pair % 2);
+              });
+        }
+        codes += Packed::kBits * kCacheLine / 2;
+      } while ((k += kShortestRun) < end);
+      for_each_sum<Rows, Vectors>([&](int r, int v, int at) INLINE_LAMBDA {
+        const Floats dot = to_floats(exact[r][v].total()) * inputs[r].scales[span];
+        store(out + at, fused(dot, read<Floats>(steps + v * kWidth), load(out + at)));
+      });
+    } while (k < count);
+    if (scheme.shifted) add_shifts<Rows, Vectors>(block, lane, inputs, out);
+  }
+};
+
+// E4M3 by float32 inputs. Its values span more than 16 bits, so a span is one chain of floats.
+struct ByFloats {
+  static constexpr bool kIntegerFactors = false;
+  static constexpr int kMostRows = std::min(kTileRows, 8);
+  static constexpr int vectors(int rows) { return tile_vectors(rows); }
+  static int interval(const Scheme& scheme) { return scheme.span; }
+
+  struct Input {
+    float values[kEncodedBlock];
+  };
+
+  static void prepare(const Scheme&, const float* x, Input& input) { input = read<Input>(x); }
+
+  template <int Rows, int Vectors, class Packed>
+  static INLINE void multiply(StripBlock& block, int lane, const Input* inputs, float* out) {
+    const Scheme& scheme = *block.scheme;
+    const size_t second = block.second, count = block.inputs;
+    const std::byte* codes = block.codes + lane / kLanes * second;
+    size_t k = 0;
+    do {
+      block.prefetcher.advance();
+      const size_t end = std::min(k + scheme.span, count);
+      const uint32_t* const steps = block.steps.steps[k >> scheme.run_bits] + lane;
+      Floats sums[Rows][Vectors] = {};
+      do {
+        UNROLL for (int i = 0; i < 4; ++i, codes += kLanes) {
+          add_outer_product(
+              sums, [&](int r) INLINE_LAMBDA { return inputs[r].values[k + i]; },
+              [&](int v) INLINE_LAMBDA {
+                return load_small_e4m3(codes + v / kParts * second + v % kParts * kWidth);
+              });
+        }
+      } while ((k += 4) < end);
+      for_each_sum<Rows, Vectors>([&](int r, int v, int at) INLINE_LAMBDA {
+        const Floats step = read<Floats>(steps + v * kWidth);
+        store(out + at, fused(sums[r][v] * kE4m3Unit, step, load(out + at)));
+      });
+    } while (k < count);
+  }
+};

@@ -1,0 +1,173 @@
+// Where the bytes of encoded weights lie.
+//
+// A *record* holds one panel's weights for one block of 256 inputs, or for a row's shorter last
+// block. All first panels' records lie end to end, then all second panels', and then the arrays
+// that belong to the whole part. Within a record, everything is interleaved across the 16 lanes:
+//
+//   | scales | offsets | zero points | factors, then offset factors | codes |
+//
+// A *quad* is four adjacent inputs, which a lane holds as one word of four bytes. Codes of fewer
+// than 8 bits are cut into planes of 4, 2 and 1 bits, and several quads share each word of a plane,
+// so that shifts and masks alone give a quad back. Eight quads make a *unit*, of `bits` lines.
+#pragma once
+
+#include "packing.h"
+#include "tile.h"
+
+constexpr int kUnit = 32, kUnitQuads = kUnit / 4;
+constexpr int kShortestRun = 16, kMostRuns = kEncodedBlock / kShortestRun;
+constexpr uint32_t kEachByte = 0x01010101;
+
+constexpr int plane_lines(int width, int quads) { return divide_up(quads * width, 8); }
+
+constexpr int quad_lines(int bits, int quads) {
+  return plane_lines(bits & 8, quads) + plane_lines(bits & 4, quads) +
+         plane_lines(bits & 2, quads) + plane_lines(bits & 1, quads);
+}
+
+// One of `quads` quads, of one lane or of a vector of them. `lines` points at that lane.
+template <class Word>
+INLINE Word read_quad(const std::byte* lines, int bits, int quads, unsigned quad) {
+  if (bits == 8) return read<Word>(lines + quad * kCacheLine);
+  Word values = {};
+  int low = 0;
+  UNROLL for (int width = 4; width; width /= 2) {
+    if (!(bits & width)) continue;
+    const Word word = read<Word>(lines + quad * width / 8 * kCacheLine);
+    const int at = quad * width % 8;
+    const uint32_t mask = ((1u << width) - 1) * kEachByte << low;
+    values |= (at >= low ? word >> (at - low) : word << (low - at)) & mask;
+    lines += plane_lines(width, quads) * kCacheLine;
+    low += width;
+  }
+  return values;
+}
+
+// All of one lane's quads.
+INLINE void write_quads(std::byte* lines, int bits, int quads, const uint32_t* values) {
+  int low = 0;
+  UNROLL for (int width = 8; width; width /= 2) {
+    if (!(bits & width)) continue;
+    const int sharing = 8 / width;
+    const uint32_t mask = ((1u << width) - 1) * kEachByte;
+    UNROLL for (int first = 0; first < quads; first += sharing, lines += kCacheLine) {
+      uint32_t word = 0;
+      UNROLL for (int i = 0; i < sharing; ++i) {
+        if (first + i < quads) word |= (values[first + i] >> low & mask) << i * width;
+      }
+      write(lines, word);
+    }
+    low += width;
+  }
+}
+
+constexpr int scale_bytes(ScaleType type) {
+  constexpr int kBytes[] = {4, 2, 2, 1, 1, 0};
+  return kBytes[int(type)];
+}
+
+struct Record {
+  int inputs;  // padded to whole units
+  int runs, scales, factor_quads;
+  int offsets, zero_points, factors, codes, bytes;  // the first four are places
+
+  Record(const Encoding& encoding, int unpadded)
+      : inputs(round_up(unpadded, kUnit)),
+        runs(divide_up(inputs, encoding.run)),
+        scales(encoding.factor_bits ? 1 : runs),
+        factor_quads(encoding.factor_bits ? divide_up(runs, 4) : 0),
+        offsets(scales * kLanes * scale_bytes(encoding.scale_type)),
+        zero_points(encoding.offsets ? 2 * offsets : offsets),
+        factors(zero_points + (encoding.zero_points ? runs * kLanes : 0)),
+        codes(round_up(
+            factors + quad_lines(encoding.factor_bits, all_factor_quads(encoding)) * kCacheLine,
+            kCacheLine / 2)),
+        bytes(codes + inputs / kUnit * encoding.bits * kCacheLine) {}
+
+  int all_factor_quads(const Encoding& encoding) const {
+    return encoding.offsets ? 2 * factor_quads : factor_quads;
+  }
+};
+
+// Signed factors are stored with this added.
+inline int factor_bias(const Encoding& encoding) {
+  return encoding.offsets ? 0 : 1 << (encoding.factor_bits - 1);
+}
+
+// E4M3 codes with their bits moved into a float16, which makes them 256 times smaller.
+constexpr float kE4m3Unit = 256;
+INLINE Floats load_small_e4m3(const std::byte* from) {
+  typedef int8_t Codes __attribute__((vector_size(kWidth)));
+  typedef uint16_t Bits __attribute__((vector_size(2 * kWidth)));
+  Half halves[kWidth];
+  write(halves, __builtin_convertvector(read<Codes>(from), Bits) << 7 & 0xbf80);
+  return load(halves);
+}
+
+INLINE Ints load_bytes(const std::byte* from) {
+  Ints lanes;
+  UNROLL for (int lane = 0; lane < kWidth; ++lane) lanes[lane] = uint8_t(from[lane]);
+  return lanes;
+}
+
+// A vector of a record's scales or offsets, from the one at `index`.
+INLINE Floats load_scales(ScaleType type, const std::byte* from, int index) {
+  switch (type) {
+    case ScaleType::kFloat32: return load(reinterpret_cast<const float*>(from) + index);
+    case ScaleType::kFloat16: return load(reinterpret_cast<const Half*>(from) + index);
+    case ScaleType::kBfloat16: return load(reinterpret_cast<const Brain*>(from) + index);
+    case ScaleType::kE4m3: return load_small_e4m3(from + index) * kE4m3Unit;
+    case ScaleType::kE8m0: {
+      const Ints exponents = load_bytes(from + index);
+      return (Floats)(exponents == 0 ? Ints{} + (1 << 22) : exponents << 23);
+    }
+    default: return splat(1);
+  }
+}
+
+// Calls `body` with `value`, one of the constants, as a compile-time constant.
+template <int First, int... Rest, class Body>
+INLINE void with_one_of(int value, Body body) {
+  if constexpr (sizeof...(Rest) > 0) {
+    if (value != First) return with_one_of<Rest...>(value, body);
+  }
+  body(std::integral_constant<int, First>{});
+}
+
+// Packs and unpacks. encoded_products.cpp adds the rest of a Packing.
+class EncodedWeights : public Packing {
+ public:
+  size_t bytes() const override { return end_; }
+  bool takes(const SourceRows& source) const override;
+  void pack_shared(std::byte* data, const SourceRows& source) const override;
+  void pack(std::byte* data, Place place, const SourceRows& source, int first,
+            int count) const override;
+  void unpack(const std::byte* data, Place place, float* to) const override;
+
+ protected:
+  EncodedWeights(const Encoding& encoding, PartShape shape);
+
+  const Record& record(int block) const { return block + 1 < blocks_ ? whole_ : last_; }
+  size_t record_at(int strip, int half, int block) const {
+    return half * second_ + strip * panel_bytes_ + size_t(block) * whole_.bytes;
+  }
+  size_t row_scale_at(Place place) const {
+    return row_scales_ + (size_t(place.strip) * kStripWidth + place.half * kLanes + place.lane) * 4;
+  }
+  // One block of a row of inputs, transformed as the encoding says and padded with zeros.
+  const float* block_of(const std::byte* data, const float* x, int block,
+                        float (&room)[kEncodedBlock]) const;
+
+  const Encoding encoding_;
+  const int blocks_;
+  const Record whole_, last_;
+  const size_t panel_bytes_, second_;  // the second is from a strip's first panel to its second
+
+ private:
+  void pack_record(std::byte* to, int lane, const SourceRows& source, int row, int block) const;
+  void unpack_record(const std::byte* from, int lane, const Record& record, float row_scale,
+                     float* to) const;
+  int input_of(const std::byte* data, int column) const;
+
+  const size_t row_scales_, order_, column_scales_, end_;
+};
