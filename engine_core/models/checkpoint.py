@@ -11,6 +11,7 @@ import msgspec
 
 from engine_core.models import hub
 from engine_core.models.hf_overrides import apply_overrides
+from engine_core.models.quantized import recipe
 from engine_core.proto.config import EngineConfig
 from engine_core.proto.errors import ConfigError
 from engine_core.proto.model_files import (
@@ -27,6 +28,7 @@ _WEIGHT_INDEX = "model.safetensors.index.json"
 
 # transformers asks for these whenever it loads a tokenizer, so a cache that it filled knows them.
 _ALWAYS_ASKED_FOR = ("config.json", "tokenizer_config.json", "tokenizer.json")
+_DESCRIPTIONS = (*MODEL_FILE_NAMES, MODULE_LIST, *recipe.SETTINGS_FILES)
 
 # What a folder may hold in place of the files that we read.
 _OTHER_FORMATS = {
@@ -75,7 +77,7 @@ class Checkpoint:
         """A hub model that is complete in the local cache is opened without the network."""
 
         def collect(download: hub.Download) -> "Checkpoint":
-            folder = download(_ALWAYS_ASKED_FOR, optional=[*MODEL_FILE_NAMES, MODULE_LIST])
+            folder = download(_ALWAYS_ASKED_FOR, optional=_DESCRIPTIONS)
             checkpoint = cls(model, folder, download, with_weights, hf_overrides or {})
             checkpoint._check(with_weights=False)
             if not (checkpoint.folder / "tokenizer.json").exists():
@@ -111,8 +113,25 @@ class Checkpoint:
             changed = ", with hf_overrides" if self.hf_overrides and name == "config.json" else ""
             raise kind(f"Cannot run {self.name!r}. In its {name}{changed}: {cause}") from None
 
+    def read_recipe(self) -> recipe.Recipe | None:
+        """How its safetensors files are quantized, if they are. Refuses a way that cannot run."""
+        raw, found = self.read_json("config.json"), {}
+        for name in recipe.SETTINGS_FILES:
+            found[name] = recipe.file_settings(self.read_json(name))
+        with self.blaming("config.json"):
+            found["config.json"] = recipe.declared_settings(raw)
+        if not (names := [name for name, settings in found.items() if settings]):
+            return None
+        with self.blaming(" or ".join(reversed(names))):
+            return recipe.read_recipe({k: v for name in names for k, v in found[name].items()})
+
     def weight_files(self) -> list[str]:
-        if (self.folder / WEIGHTS_FILE).exists() or not (self.folder / _WEIGHT_INDEX).exists():
+        if (self.folder / WEIGHTS_FILE).exists():
+            return [WEIGHTS_FILE]
+        if not (self.folder / _WEIGHT_INDEX).exists():
+            match self.read_json("quantize_config.json"):  # AutoGPTQ names the file as it likes
+                case {"model_file_base_name": str(base)} if base and Path(base).name == base:
+                    return [f"{base}.safetensors"]
             return [WEIGHTS_FILE]
         match self.read_json(_WEIGHT_INDEX):
             case {"weight_map": dict(shards)} if shards:
@@ -127,9 +146,7 @@ class Checkpoint:
         if not (self.folder / "config.json").is_file():
             why = self._other_format() or self._other_modules()
             raise ConfigError(f"The model {self.name!r} has no config.json.{why}")
-        raw = self.read_json("config.json")
-        with self.blaming("config.json"):
-            _refuse_quantized(raw)
+        self.read_recipe()
         for name in self.weight_files() if with_weights else ():
             if not (self.folder / name).is_file():
                 raise ConfigError(
@@ -150,19 +167,6 @@ class Checkpoint:
                     "be a Transformer in the model's own folder."
                 )
         return ""
-
-
-def _refuse_quantized(raw: dict[str, Any]) -> None:
-    """Some makers publish no other form, so the remedy cannot be to use the original."""
-    for part in (raw, raw.get("text_config")):
-        for key in ("quantization_config", "quantization"):
-            if isinstance(part, dict) and (settings := part.get(key)):
-                method = settings.get("quant_method") if isinstance(settings, dict) else None
-                named = f", with quant_method {method!r:.40}" if method else ""
-                raise ConfigError(
-                    f"{key} is set{named}, and quantized checkpoints cannot be read. Use a copy "
-                    "of the model in bfloat16 or float16, which --quantization can shrink."
-                )
 
 
 def _find_tokenizer(config: EngineConfig) -> Path | None:

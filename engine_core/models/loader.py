@@ -175,7 +175,9 @@ def check(
 ) -> None:
     faults = {
         "missing": slots.keys() - tensors.keys(),
-        "unused": {tensors[name].name for name in tensors.keys() - slots.keys()},
+        "unused": {
+            t.name for name, t in tensors.items() if name not in slots and not t.is_filler()
+        },
         "misshapen": misshapen(slots, tensors.items()),
     }
     if found := describe_faults(faults):

@@ -58,6 +58,10 @@ class SourceTensor(ABC):
         """In its file, even if its rows come as floats."""
         return isinstance(self.encoding, Encoding) or self.stored_type not in STORED_DTYPES
 
+    def is_filler(self) -> bool:
+        """Whether a model that has no place for it can do without it. This may read it."""
+        return False
+
     def runs(self) -> Iterator[tuple[int, Rows]]:
         """In order, each with its place on the first axis. Only a matrix's are quantized."""
         if len(self.shape) < 2:

@@ -50,6 +50,7 @@ class WeightTable:
         placed = [
             (slot, each) for name, each in named.items() if (slot := self.aliases.get(name, name))
         ]
+        placed = [(slot, t) for slot, t in placed if slot in self.slots or not t.is_filler()]
         faults = {
             "unknown": {each.name for slot, each in placed if slot not in self.slots},
             "misshapen": misshapen(self.slots, placed),

@@ -165,10 +165,17 @@ def test_a_cache_that_others_half_filled_is_completed_or_refused(hub):
     assert hub.paths == []
 
 
-def test_a_quantized_model_is_refused_before_its_weights_are_fetched(hub, monkeypatch):
-    monkeypatch.setitem(FILES, "config.json", b'{"quantization_config": {"quant_method": "mxfp4"}}')
+def test_an_unsupported_quantization_is_refused_before_its_weights_are_fetched(hub, monkeypatch):
+    monkeypatch.setitem(FILES, "config.json", b'{"quantization_config": {"quant_method": "exl2"}}')
     [refusal] = hub.open_models("org/tiny,,weights")
-    assert "quantization_config is set, with quant_method 'mxfp4'" in refusal
+    assert "the weights are quantized by 'exl2', which is not supported" in refusal
+    assert not any("safetensors" in path for path in hub.paths)
+
+
+def test_so_is_one_whose_settings_lie_in_a_file_of_their_own(hub, monkeypatch):
+    monkeypatch.setitem(FILES, "quantize_config.json", b'{"bits": 4, "is_marlin_format": true}')
+    [refusal] = hub.open_models("org/tiny,,weights")
+    assert "In its quantize_config.json: is_marlin_format is set" in refusal
     assert not any("safetensors" in path for path in hub.paths)
 
 
@@ -176,7 +183,7 @@ def test_a_quantized_model_is_refused_before_its_weights_are_fetched(hub, monkey
 def test_an_override_takes_out_the_quantization_that_a_converted_model_still_names(tmp_path, key):
     (tmp_path / "config.json").write_text(json.dumps({"text_config": {key: {"bits": 4}}}))
     options = {"model": str(tmp_path), "load_format": "dummy"}
-    with pytest.raises(ConfigError, match=f"{key} is set, and quantized"):
+    with pytest.raises(ConfigError, match="the weights are quantized by"):
         Checkpoint.from_config(make_config(**options))
     Checkpoint.from_config(make_config(**options, hf_overrides={"text_config": {key: None}}))
 

@@ -235,7 +235,7 @@ def test_pooling_that_we_would_get_wrong_is_refused(tmp_path, file, content, mes
         ({"model_type": "deberta"}, {}, "'deberta'.*encoders are bert"),
         ({"scores": True, "id2label": {}}, {}, "id2label"),
         ({"architectures": ["BertForTokenClassification"]}, {}, "must generate, embed, score or"),
-        ({"quantization_config": {"quant_method": "awq"}}, {}, "quantization_config is set"),
+        ({"quantization_config": {"quant_method": "hqq"}}, {}, "quantized by 'hqq'"),
     ],
 )
 def test_an_encoder_that_cannot_run_is_refused(tmp_path, settings, options, message):
