@@ -16,6 +16,7 @@ from engine_core.proto.limits import MAX_DEADLINE_MS
 S = TypeVar("S", bound=msgspec.Struct)
 
 SECRET_FILE_HELP = "a file with the shared secret for tcp (default: $ENGINE_CORE_SECRET)"
+WEIGHT_CACHE_VARIABLE = "ENGINE_CORE_WEIGHT_CACHE"
 
 
 SEVERAL = {"action": "extend", "nargs": "+"}
@@ -98,6 +99,19 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
         ]
         | None
     ) = None
+    weight_cache_dir: (
+        Annotated[
+            str,
+            _name(
+                f"where quantized weights are kept once packed (default: ${WEIGHT_CACHE_VARIABLE}, "
+                "or ~/.cache/engine-core/weights)"
+            ),
+        ]
+        | None
+    ) = None
+    weight_cache_bytes: Annotated[
+        int, Meta(ge=0, le=2**60, description="the most that this folder holds; 0 turns it off")
+    ] = 64 * 2**30
     kv_cache_dtype: Annotated[
         Literal["auto", "float16", "float32"],
         Meta(description="how keys and values are held; 'auto' is float16"),

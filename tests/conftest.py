@@ -55,9 +55,10 @@ def pytest_collection():
 
 @pytest.fixture(scope="session", autouse=True)
 def runtime_folder():
-    """Keeps the tests' sockets away from a core that the user is running."""
+    """Keeps the tests' sockets and packed weights away from the user's own."""
     with tempfile.TemporaryDirectory(dir="/tmp") as folder, pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_RUNTIME_DIR", folder)
+        patch.setenv("ENGINE_CORE_WEIGHT_CACHE", f"{folder}/weights")
         patch.delenv("ENGINE_CORE_SECRET", raising=False)
         yield Path(folder)
 

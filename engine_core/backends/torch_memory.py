@@ -36,6 +36,9 @@ class TorchMemory:
         self._tensors.append(weakref.ref(tensor))
         return tensor
 
+    def end_region(self) -> None:
+        pass
+
     def release(self, *, keep: bool) -> None:
         if keep and self._on_host:
             return

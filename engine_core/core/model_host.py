@@ -9,7 +9,7 @@ import gc
 import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from engine_core.backends.interface import Backend
 from engine_core.core.extension import Extension
@@ -22,6 +22,14 @@ from engine_core.models.weight_table import WeightTable
 from engine_core.proto import checks
 from engine_core.proto.errors import InvalidRequestError
 from engine_core.proto.messages import TensorSpec
+
+
+class Releasable(Protocol):
+    """The part of `WeightMemory` that sleep uses."""
+
+    def release(self, *, keep: bool) -> None: ...
+
+    def restore(self) -> None: ...
 
 
 class ModelHost:
@@ -38,7 +46,7 @@ class ModelHost:
         self._backend, self._models = backend, models
         self._pool, self._step_tokens = pool, step_tokens
         self._extension, self._cache_droppers = extension, cache_droppers
-        self._memories = [backend.weight_memory]
+        self._memories: list[Releasable] = [backend.weight_memory]
         self._memories += [model.tower.weight_memory for model in models if model.tower]
         self._memories += [each.others_memory for each in models if isinstance(each, LeadingModel)]
         table = models[0].weights

@@ -10,7 +10,8 @@ from typing import Any
 
 import xxhash
 
-from engine_core.backends.interface import DTYPES, Backend, Encoding, Tensor
+from engine_core.backends.interface import DTYPES, Backend, Encoding, Tensor, WeightRegion
+from engine_core.models.cache_folder import CacheFolder
 from engine_core.models.checkpoint import WEIGHTS_FILE, Checkpoint
 from engine_core.models.formats import Formats, own_quantization, types_of
 from engine_core.models.interface import VisionTower
@@ -23,6 +24,7 @@ from engine_core.models.tensor_sources import (
     WeightSource,
     list_file,
 )
+from engine_core.models.weight_cache import fill_through, open_cache
 from engine_core.models.weight_table import (
     Source,
     WeightTable,
@@ -62,6 +64,11 @@ class Loader:
         if self._dummy and declared_dtype in DTYPES:
             dtypes = {declared_dtype}
         self._own_dtype = str(dtypes.pop()) if len(dtypes) == 1 else "float32"
+        self._quantized = any(each.quantized for each in self._tensors.values())
+        # Floats are packed about as fast as they are read, so a copy of them would not pay.
+        is_slow = source and (self._quantized or own_quantization(config))
+        self._cache = open_cache(config) if is_slow else None
+        self._region: WeightRegion | None = None
 
     @cached_property
     def formats(self) -> Formats:
@@ -97,16 +104,23 @@ class Loader:
     ) -> Weights[Tensor]:
         """Refuses a model of `count` weights that memory cannot hold, before any is allocated."""
         self._check_room(backend, self.formats.size(count))
+        backend.weight_memory.end_region()  # of other models
         return make(backend, self.formats)
 
     def fill(self, weights: Weights[Any], *context: object) -> str:
         """Returns a digest of the weights and of the `repr` of what else decides a result."""
-        slots = weights.slots
-        if self._dummy:
-            self._digests = fill(slots, self._dummies(slots))
-        else:
+        slots, backend = weights.slots, weights.backend
+        if self._source:
             check(self._checkpoint, slots, self._tensors)
             self._report_widened(slots)
+        if region := backend.weight_memory.end_region():
+            self._check_room(backend, region.size)  # with padding and widening, which are now known
+        if not self._source:
+            self._digests = fill(slots, self._dummies(slots))
+        elif region and self._cache:
+            self._region = region
+            self._digests = self._fill_through(self._cache, self._source, region, weights)
+        else:
             self._digests = fill(slots, self._tensors)
         self._context = context
         return _model_digest(context, {}, self._digests)
@@ -114,8 +128,9 @@ class Loader:
     def table(self, weights: Weights[Any], tower: VisionTower[Any] | None = None) -> WeightTable:
         dummies = self._dummies(weights.slots) | (tower.dummies if tower else {})
         of_tower = tower.digests if tower else {}
+        slots = {name: _unmapping(self._region, slot) for name, slot in weights.slots.items()}
         return WeightTable(
-            slots=weights.slots | (tower.slots if tower else {}),
+            slots=slots | (tower.slots if tower else {}),
             naming=self._naming,
             aliases=self._aliases | (tower.aliases if tower else {}),
             own_prefixes=(*(tower.prefixes if tower else ()), *(f"{f}." for f in self._folders)),
@@ -127,12 +142,30 @@ class Loader:
             model_digest=partial(_model_digest, self._context, of_tower),
         )
 
+    def _fill_through(
+        self, cache: CacheFolder, source: WeightSource, region: WeightRegion, weights: Weights[Any]
+    ) -> dict[str, str]:
+        """The cache holds the matrices. The rest is small, and is read each time."""
+        checkpoint, tensors = self._checkpoint, self._tensors
+        packed = {name: slot for name, slot in weights.slots.items() if slot.format}
+        files = [*source.files, *(checkpoint.folder / f / WEIGHTS_FILE for f in self._folders)]
+        layout = (
+            weights.backend.kernel_version,
+            weights.share,
+            checkpoint.read_json("config.json"),
+            [(name, slot.shape, slot.format) for name, slot in packed.items()],
+        )
+        digests = fill_through(cache, region, files, layout, partial(fill, packed, tensors))
+        return digests | fill({n: s for n, s in weights.slots.items() if n not in packed}, tensors)
+
     def _check_room(self, backend: Backend[Any], needed: float) -> None:
+        if self._cache and needed > backend.free_memory():
+            self._cache.wait_for_others()  # what they hold while they pack may soon be shared
         if needed <= (free := backend.free_memory()):
             return
         if backend.dedicated_memory:
             remedy = "a higher gpu_memory_utilization"
-        elif any(each.quantized for each in self._tensors.values()):
+        elif self._quantized:
             remedy = "a checkpoint with fewer bits"
         else:
             remedy = "--quantization"
@@ -163,6 +196,18 @@ class Loader:
         yield from open_source(checkpoint).tensors.values()
         for folder in self._folders:
             yield from _list_folder(checkpoint, folder)
+
+
+def _unmapping(region: WeightRegion | None, slot: Slot) -> Slot:
+    """Writing to a mapped file's pages would copy them one by one, and lose huge pages."""
+    if not (region and slot.format):
+        return slot
+
+    def write(first: int, rows: object) -> None:
+        region.unmap(keep=True)
+        slot.write(first, rows)
+
+    return slot._replace(write=write)
 
 
 def _list_folder(checkpoint: Checkpoint, folder: str) -> Iterator[SourceTensor]:

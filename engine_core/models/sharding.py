@@ -223,6 +223,7 @@ class _ShardedWeights(Weights[Tensor]):
         super().__init__(backend, formats)
         self.recorded_rows = ()  # no backend records an exchange among ranks
         self._cuts, self._ranks = shard.cuts, shard.ranks
+        self.share = shard.ranks.rank, shard.ranks.size
 
     def linear(
         self, modules: Modules, inputs: int, *, bias: bool = False, **options: Any

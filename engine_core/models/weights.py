@@ -107,6 +107,8 @@ class _Reordered(Generic[Tensor]):
 class Weights(Generic[Tensor]):
     """Makes a model's parts empty, and keeps the `slots` through which a loader fills them."""
 
+    share = (0, 1)  # which rank's part of the model they are, and of how many ranks
+
     def __init__(self, backend: Backend[Tensor], formats: Formats) -> None:
         self.backend, self.formats, self.dtype = backend, formats, formats.dtype
         self.slots: dict[str, Slot] = {}

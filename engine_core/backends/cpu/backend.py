@@ -71,7 +71,7 @@ class CpuBackend:
         self.weight_memory = self._memory.matrices
 
     def free_memory(self) -> int:
-        return host.free_memory()
+        return max(host.free_memory() - self.weight_memory.mapped_bytes, 0)
 
     def check_kernels(self, dtype: str) -> None:
         pass

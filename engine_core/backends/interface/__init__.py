@@ -29,6 +29,7 @@ from engine_core.backends.interface.matrices import (
     MatrixShape,
     Routing,
     WeightMemory,
+    WeightRegion,
     Writable,
 )
 from engine_core.backends.interface.quantized import QuantizedRows, widened
@@ -73,6 +74,7 @@ __all__ = [
     "StateShape",
     "Tensor",
     "WeightMemory",
+    "WeightRegion",
     "Writable",
     "parts_of",
     "widened",

@@ -1,6 +1,6 @@
 """Weights in a backend's own layout: linear layers, embeddings and experts."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, Protocol
 
@@ -152,8 +152,26 @@ class Experts(Protocol[Operand]):
         """
 
 
+class WeightRegion(Protocol):
+    """The memory of some matrices, which holds all that was written to them."""
+
+    size: int  # of a file that can stand in for it
+
+    def pieces(self) -> Iterator[tuple[int, memoryview]]:
+        """Its bytes, each piece with its place in that file."""
+
+    def map(self, descriptor: int) -> None:
+        """Let such a file stand in for it. The file never changes. After OSError, `unmap` it."""
+
+    def unmap(self, *, keep: bool) -> None:
+        """If it is mapped, take memory of its own again, with the same bytes or with zeros."""
+
+
 class WeightMemory(Protocol):
     """Where matrices lie. Release it only after dropping every recorded pass."""
+
+    def end_region(self) -> WeightRegion | None:
+        """Of the matrices made since the last call. None if no file can stand in for them."""
 
     def release(self, *, keep: bool) -> None:
         """Give the device's memory back. With `keep`, the weights wait in the host's."""
