@@ -36,13 +36,13 @@ ROUNDINGS = {
     "int4": _Rounding(4.5, 1800.0, vocabulary="int8"),
 }
 
-Use = Literal["layer", "vocabulary", "by_head", "projection", "small"]
+Use = Literal["layer", "vocabulary", "transposed", "projection", "small"]
 """What a matrix is for.
 
     use          floats, with --quantization   quantized in the checkpoint
     layer        quantized                     packed
     vocabulary   8 bits                        packed
-    by_head      8 bits                        widened, since half of it is transposed
+    transposed   8 bits                        widened, since its runs would cross its rows
     projection   floats                        packed
     small        floats                        widened, so that its inputs are not rounded
 """
@@ -74,14 +74,18 @@ class Formats:
         dtype = own if config.dtype == "auto" or not floats else config.dtype
         return cls(dtype, own_quantization(config), tensors, own)
 
+    def has(self, module: str) -> bool:
+        """For a module that GGUF and quantized checkpoints may hold in a way of their own."""
+        return f"{module}.weight" in self.stored
+
     def of(self, module: str, use: Use, role: str = "") -> str | Encoding:
         """`role` is the module's in its layer, such as "value", where that is known."""
         tensor = self.stored.get(f"{module}.weight")
         if tensor and tensor.quantized:
-            return "float32" if use in ("by_head", "small") else tensor.encoding
+            return "float32" if use in ("transposed", "small") else tensor.encoding
         if self.quantization and use == "layer":
             return self.quantization
-        if self.quantization and use in ("vocabulary", "by_head"):
+        if self.quantization and use in ("vocabulary", "transposed"):
             return str(ROUNDINGS[self.quantization].vocabulary)
         return tensor.encoding if tensor and tensor.encoding != self.replaced else self.dtype
 

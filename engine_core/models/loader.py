@@ -177,8 +177,8 @@ class Loader:
     def _report_widened(self, slots: Mapping[str, Slot]) -> None:
         tensors = [
             each
-            for name, each in self._tensors.items()
-            if each.quantized and not isinstance(slots[name].format, Encoding)
+            for name, slot in slots.items()
+            if (each := self._tensors[name]).quantized and not isinstance(slot.format, Encoding)
         ]
         if tensors:
             logger.info(

@@ -118,6 +118,10 @@ class _Widened(SourceTensor):
     def read_rows(self, first: int, end: int) -> HostArray:
         return np.ascontiguousarray(widened(self.packed.read_rows(first, end)))
 
+    def runs(self) -> Iterator[tuple[int, Rows]]:
+        for first, rows in self.packed.runs():  # which may be faster than its `read_rows`
+            yield first, np.ascontiguousarray(widened(rows))
+
 
 @dataclass(frozen=True)
 class WeightSource:

@@ -18,6 +18,7 @@ from engine_core.backends.interface import (
     Experts,
     ExpertsShape,
     Format,
+    HeadMatrices,
     HostArray,
     LowRank,
     Matrix,
@@ -129,10 +130,14 @@ class Weights(Generic[Tensor]):
     ) -> Linear[Tensor]:
         """One matrix for modules that read one input. It may be quantized, and adapted."""
         shape = MatrixShape(sum(size for _, size in modules), inputs, gated, activation)
-        parts = self._parts(modules, "layer" if quantized else "small", roles)
-        matrix = self.backend.new_matrix(shape, _joined(modules, parts))
+        # GGUF may divide a module whose rows interleave, into pieces that are already in order.
+        pieces = [(f"{module}.{index}", size) for index, (module, size) in enumerate(modules)]
+        in_pieces = self.formats.has(pieces[0][0])
+        tensors = pieces if in_pieces else modules
+        parts = self._parts(tensors, "layer" if quantized else "small", roles)
+        matrix = self.backend.new_matrix(shape, _joined(tensors, parts))
         stored = matrix if order is None else _Reordered(matrix, order)
-        self._fill_matrix(stored, modules, inputs, parts)
+        self._fill_matrix(matrix if in_pieces else stored, tensors, inputs, parts)
         for module, first, size in _lay_out(modules):
             self.targets[module] = Target(stored, first, size, inputs)
         return Linear(matrix, self._bias(modules, order) if bias else None)
@@ -175,6 +180,20 @@ class Weights(Generic[Tensor]):
             self._fill_matrix(experts.gate_and_up[index], halves[index], shape.hidden, of_ups)
             self._fill_matrix(experts.down[index], wholes[index], shape.inner, of_down)
         return experts
+
+    def by_head(self, module: str, heads: int, shape: MatrixShape) -> HeadMatrices[Tensor]:
+        """They are stored as one tensor, each head's rows after another's."""
+        format = self.formats.of(module, "vocabulary")  # they are small, so they keep 8 bits
+        by_head, outputs = self.backend.new_head_matrices(heads, shape, format), shape.outputs
+
+        def write(first: int, rows: Any) -> None:
+            for head in range(first // outputs, -(-(first + len(rows)) // outputs)):
+                start = head * outputs - first
+                own = rows[max(start, 0) : start + outputs]
+                _write_rows(by_head.matrices[head], format, 0, max(-start, 0), own)
+
+        self.slots[f"{module}.weight"] = Slot((heads * outputs, shape.inputs), write, format)
+        return by_head
 
     def transposed_experts(self, shape: ExpertsShape, up: str, down: str) -> Experts[Tensor]:
         """Each is stored as [inputs, outputs], and one matrix has gates and ups by turns."""
@@ -247,12 +266,9 @@ class Weights(Generic[Tensor]):
     def _fill_matrix(
         self, matrix: Writable, modules: Modules, inputs: int, parts: list[Part]
     ) -> None:
-        def write(offset: int, format: str | Encoding, first: int, rows: Any) -> None:
-            matrix.write(offset + first, convert(rows, format) if isinstance(format, str) else rows)
-
         formats = {module: part.format for (module, _), part in zip(modules, parts, strict=True)}
         for module, first, size in _lay_out(modules):
-            own = partial(write, first, formats[module])
+            own = partial(_write_rows, matrix, formats[module], first)
             self.slots[f"{module}.weight"] = Slot((size, inputs), own, formats[module])
 
     def _bias(self, modules: Modules, order: Order | None = None) -> Tensor:
@@ -269,6 +285,12 @@ class Weights(Generic[Tensor]):
 
     def _write(self, tensor: Tensor, first: int, rows: HostArray) -> None:
         self.backend.write(tensor[first : first + len(rows)], rows.astype(np.float32))
+
+
+def _write_rows(
+    matrix: Writable, format: str | Encoding, offset: int, first: int, rows: Any
+) -> None:
+    matrix.write(offset + first, convert(rows, format) if isinstance(format, str) else rows)
 
 
 def _joined(modules: Modules, parts: Sequence[Part]) -> Format:

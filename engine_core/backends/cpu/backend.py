@@ -97,7 +97,7 @@ class CpuBackend:
     def new_matrix(self, shape: MatrixShape, format: Format) -> CpuMatrix:
         return CpuMatrix(self._launcher, self._memory, shape, format)
 
-    def new_head_matrices(self, count: int, shape: MatrixShape, format: str) -> CpuHeadMatrices:
+    def new_head_matrices(self, count: int, shape: MatrixShape, format: Format) -> CpuHeadMatrices:
         matrices = [self.new_matrix(shape, format) for _ in range(count)]
         return CpuHeadMatrices(self._launcher, shape, matrices)
 

@@ -93,7 +93,7 @@ class Backend(Protocol[Tensor]):
         """Raise ConfigError for a format that it cannot hold."""
 
     def new_head_matrices(
-        self, count: int, shape: MatrixShape, format: str
+        self, count: int, shape: MatrixShape, format: Format
     ) -> HeadMatrices[Tensor]: ...
 
     def new_experts(

@@ -92,7 +92,7 @@ class ReferenceBackend:
         return ReferenceMatrix(shape, weights, self._picks)
 
     def new_head_matrices(
-        self, count: int, shape: MatrixShape, format: str
+        self, count: int, shape: MatrixShape, format: Format
     ) -> ReferenceHeadMatrices:
         return ReferenceHeadMatrices(shape, [self.new_matrix(shape, format) for _ in range(count)])
 

@@ -123,12 +123,17 @@ class _KvUp(Generic[Tensor]):
     def __init__(self, spec: LatentAttentionSpec, scope: Scope[Tensor]) -> None:
         weights, new = scope.weights, scope.backend.new_head_matrices
         self._key_dim, self._each = spec.key_dim, spec.key_dim + spec.value_dim
-        self._format = str(weights.formats.of(scope.name("kv_up"), "by_head"))
-        self.keys = new(spec.heads, MatrixShape(spec.latent, spec.key_dim), self._format)
-        self.values = new(spec.heads, MatrixShape(spec.value_dim, spec.latent), self._format)
         name, shape = scope.name("kv_up"), (spec.heads * self._each, spec.latent)
-        write = in_whole_runs(self._each, self._write)
-        weights.slots[f"{name}.weight"] = Slot(shape, write, self._format)
+        keys = MatrixShape(spec.latent, spec.key_dim)
+        values = MatrixShape(spec.value_dim, spec.latent)
+        if weights.formats.has(f"{name}.keys"):  # GGUF holds the halves as they are used
+            self.keys = weights.by_head(f"{name}.keys", spec.heads, keys)
+            self.values = weights.by_head(f"{name}.values", spec.heads, values)
+        else:
+            self._format = str(weights.formats.of(name, "transposed"))
+            self.keys, self.values = (new(spec.heads, h, self._format) for h in (keys, values))
+            write = in_whole_runs(self._each, self._write)
+            weights.slots[f"{name}.weight"] = Slot(shape, write, self._format)
         weights.targets[name] = Target(self, 0, *shape)
 
     def _write(self, head: int, rows: HostArray) -> None:

@@ -162,7 +162,7 @@ def _experts(spec: ExpertsSpec, scope: Scope[Tensor]) -> Experts[Tensor]:
     weights, down = scope.weights, scope.name("expert_down")
     ups = list(map(scope.name, ["expert_gate"] * spec.shape.gated + ["expert_up"]))
     # GGUF and quantized checkpoints hold them as any other family's.
-    if spec.transposed and f"{ups[0].format(0)}.weight" not in weights.formats.stored:
+    if spec.transposed and not weights.formats.has(ups[0].format(0)):
         return weights.transposed_experts(spec.shape, scope.name("expert_gate_and_up"), down)
     return weights.experts(spec.shape, ups, down)
 
