@@ -13,7 +13,12 @@ from typing import Any, NamedTuple
 from engine_core.frontend.chat.conversation import Conversation, plain_messages
 from engine_core.proto import checks
 from engine_core.proto.errors import InvalidRequestError
-from engine_core.proto.model_files import chat_templates, special_tokens
+from engine_core.proto.model_files import (
+    OPENS_CHAT_WITH_BOS,
+    chat_templates,
+    special_tokens,
+    tokenizer_settings,
+)
 
 _UNDEFINED = re.compile(r"'(\w+)' is undefined")  # as Jinja words it
 
@@ -45,6 +50,8 @@ class ChatTemplate:
     def __init__(self, files: dict[str, bytes], source: str | None = None) -> None:
         """`source` replaces the model's template. It may be the name of one of the model's."""
         self.special_tokens = special_tokens(files)
+        opens_with_bos = tokenizer_settings(files).get(OPENS_CHAT_WITH_BOS)
+        self._opening = self.special_tokens.get("bos_token", "") if opens_with_bos else ""
         self._sources = chat_templates(files)
         if source is not None:
             self._sources = {"default": self._sources.get(source, source)}
@@ -115,6 +122,8 @@ class ChatTemplate:
         except Exception as error:  # a template is a program, and may raise anything
             message = f"The chat template refused these messages: {error}"
             raise InvalidRequestError(message, "messages") from None
+        if rendered and not rendered.lstrip().startswith(self._opening):
+            rendered = self._opening + rendered
         return checks.text("messages", rendered)
 
 
