@@ -10,7 +10,7 @@ from engine_core.proto.errors import ConfigError
 NAMED_TEMPLATES = "additional_chat_templates"
 
 OPENS_CHAT_WITH_BOS = "opens_chat_with_bos"
-"""A core may add this key to tokenizer_config.json: a chat gets the BOS if its template has none."""
+"""A core may add this key to tokenizer_config.json: a chat gets a BOS if its template has none."""
 
 TOKENIZER_FILE_NAMES = (
     "tokenizer.json",

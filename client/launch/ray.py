@@ -159,7 +159,9 @@ class RaySupervisor(Supervisor):
         self.keys = derive_keys(_SECRET)
         for name in ("model", "draft_model", "tokenizer", "generation_config", "download_dir"):
             path = getattr(config, name)  # an actor has a working folder of its own
-            if path not in (None, "auto", "vllm") and os.path.exists(path):
+            if path in (None, "auto", "vllm"):
+                continue
+            if os.path.exists(path) or os.path.isdir(path.rpartition(":")[0]):  # folder:Q4_K_M
                 config = replace(config, **{name: os.path.abspath(path)})
         config = replace(config, threads=self._resources.cpus)
         super().__init__(config, state_sync, first, size, f"ray://{secrets.token_hex(4)}")

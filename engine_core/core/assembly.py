@@ -3,6 +3,7 @@
 import logging
 import uuid
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import xxhash
@@ -22,7 +23,6 @@ from engine_core.models.catalog import open_draft, open_model
 from engine_core.models.checkpoint import Checkpoint
 from engine_core.models.interface import LoadMtp, ModelDescription
 from engine_core.models.overridden_files import overridden_files, overrides_fingerprint
-from engine_core.models.text_files import read_model_files
 from engine_core.proto.config import EngineConfig, ResolvedConfig, resolve_defaults
 from engine_core.proto.errors import ConfigError
 from engine_core.proto.extras import require_torch
@@ -57,13 +57,13 @@ def assemble_engine(
     config = replace(config, threads=max(1, threads // size))
     backend = create_backend(config)
 
-    checkpoint = Checkpoint.from_config(config)
+    checkpoint = Checkpoint.from_config(config, partial(_vet, config, backend))
     description = open_model(checkpoint, config, backend)
     context = wanted_context(config, description.max_model_len)
     guessers = _open_draft(config, backend, description, context)
     load_mtp = _open_mtp(config, backend, description)
     pools = "generate" not in description.supported_tasks
-    files = read_model_files(checkpoint.folder, checkpoint.other_tokenizer, pools=pools)
+    files = checkpoint.text_files(pools=pools)
     files |= overridden_files(checkpoint, config)
     eos = frozenset(token for token in eos_token_ids(files) if 0 <= token < description.vocab_size)
 
@@ -113,6 +113,15 @@ def assemble_engine(
     return engine
 
 
+def _vet(
+    config: EngineConfig, backend: Backend[Any], checkpoint: Checkpoint, texts: bool = True
+) -> None:
+    """Refuses what can be refused without the weights, before they are downloaded."""
+    open_model(checkpoint, replace(config, load_format="dummy"), backend)
+    if texts:
+        checkpoint.text_files()
+
+
 def _image_terms(main: Loaded) -> ImageTerms | None:
     description, model = main
     if model.tower is None or (tokens := description.image_tokens) is None:
@@ -156,7 +165,8 @@ def _open_draft(
     own = replace(own, enable_lora=False, tensor_parallel_size=1)
     own = replace(own, load_format="dummy" if config.load_format == "dummy" else "auto")
     own = replace(own, tokenizer=None, tokenizer_revision=None, hf_overrides=None)
-    draft = open_draft(Checkpoint.from_config(own), own, backend)
+    vet = partial(_vet, own, backend, texts=False)
+    draft = open_draft(Checkpoint.from_config(own, vet), own, backend)
     if draft.vocab_size != main.vocab_size:
         raise ConfigError(
             f"draft_model has a vocabulary of {draft.vocab_size} tokens and the model one of "

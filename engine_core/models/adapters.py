@@ -72,14 +72,16 @@ class LoraAdapters:
         table: WeightTable,
         max_rank: int,
         optional: tuple[str, ...] = (),
+        download_dir: str | None = None,
     ) -> None:
         """`optional` are the prefixes of a tower without which the model is still of use."""
         self._targets, self._table, self._max_rank = targets, table, max_rank
         self._optional = optional
+        self._download_dir = download_dir
 
     def read(self, path: str) -> Adapter:
         try:
-            folder = find_adapter(path)
+            folder = find_adapter(path, self._download_dir)
             config, tensors = _read_config(folder), list_file(folder / _WEIGHTS)
             of_tower = [each for each in tensors if self._is_optional(each)]
             text_only = self._changes_tower(of_tower)
@@ -192,7 +194,7 @@ def open_adapters(
 ) -> LoraAdapters | None:
     if not config.enable_lora:
         return None
-    return LoraAdapters(targets, table, config.max_lora_rank, optional)
+    return LoraAdapters(targets, table, config.max_lora_rank, optional, config.download_dir)
 
 
 def _check_unchanged(table: WeightTable, copies: _Copies) -> None:
@@ -242,7 +244,7 @@ class _Patterns:
         return next((value for key, value in self._values if key.match(module)), default)
 
 
-def find_adapter(path: str) -> Path:
+def find_adapter(path: str, cache_dir: str | None = None) -> Path:
     def check(folder: Path) -> Path:
         if not (folder / _CONFIG).is_file() and (inner := sorted(folder.glob(f"*/{_CONFIG}"))):
             raise ConfigError(
@@ -258,7 +260,9 @@ def find_adapter(path: str) -> Path:
 
     if folder := hub.local_folder("adapter", path):
         return check(folder)
-    return hub.gather("adapter", path, None, lambda download: check(download([_CONFIG, _WEIGHTS])))
+    return hub.gather(
+        "adapter", path, None, lambda download: check(download([_CONFIG, _WEIGHTS])), cache_dir
+    )
 
 
 def _read_config(folder: Path) -> _Config:

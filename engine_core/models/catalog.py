@@ -111,6 +111,7 @@ def _open(
 def _open_in_transformers(
     checkpoint: Checkpoint, source: WeightSource | None, config: EngineConfig, *, pools: bool
 ) -> ModelDescription:
+    checkpoint.for_transformers()  # it refuses a container that transformers cannot load
     if source and source.method:
         raise ConfigError(
             f"{checkpoint.name!r} would run through transformers' modules, which cannot read "
@@ -175,7 +176,7 @@ def _pools(checkpoint: Checkpoint, config: EngineConfig, architecture: str) -> b
     if config.runner != "auto":
         return config.runner == "pooling"
     headless = bool(architecture) and not architecture.endswith(_GENERATES)
-    return headless or (checkpoint.folder / MODULE_LIST).exists()
+    return headless or checkpoint.has(MODULE_LIST)
 
 
 def _open_decoder(

@@ -8,6 +8,7 @@ mark that a failed request for that file leaves. The hub is asked about any othe
 import logging
 import os
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import TypeVar
@@ -22,6 +23,8 @@ HUB_TIMEOUT_S = 10
 _WHOLE_REPOSITORY = ".gitattributes"
 """Every repository has it, and only a download of the whole repository brings it."""
 
+_OR_A_FILE = dict.fromkeys(("model", "tokenizer"), " or a GGUF file")
+
 T = TypeVar("T")
 
 
@@ -31,8 +34,7 @@ def local_folder(kind: str, name: str) -> Path | None:
     if os.path.isdir(path):
         return Path(path).resolve()
     if os.path.exists(path) or name.startswith((".", "/", "~")):
-        hint = " GGUF files cannot be read." if name.lower().endswith(".gguf") else ""
-        raise ConfigError(f"The {kind} {name!r} is not a folder.{hint}")
+        raise ConfigError(f"The {kind} {name!r} is not a folder{_OR_A_FILE.get(kind, '')}.")
     return None
 
 
@@ -64,7 +66,7 @@ class Download:
     ) -> None:
         from huggingface_hub import errors, snapshot_download
 
-        self._kind, self._name, self._revision = kind, name, revision
+        self._kind, self.name, self._revision = kind, name, revision
         self._cache_dir = cache_dir and os.path.abspath(os.path.expanduser(cache_dir))
         self.cache_only = False
         self._failure: str | None = None  # once the hub has failed, it is not asked again
@@ -89,13 +91,13 @@ class Download:
         if self._folder and not self._lacking(self._folder, wanted, wanted):
             return self._folder
         if self.cache_only:
-            raise ConfigError(f"The {self._kind} {self._name!r} is not all in the cache.")
+            raise ConfigError(self.refusal())
         if self._failure is None:
             try:
                 return self._ask_hub(wanted)
             except Exception as error:  # the client's transports raise types of their own
                 self._failure = self._explain(error)
-        refusal = f"Cannot open the {self._kind} {self._name!r}: {self._failure}."
+        refusal = self.refusal()
         if self._folder is None:
             raise ConfigError(refusal)
         whole = (self._folder / _WHOLE_REPOSITORY).exists()
@@ -108,6 +110,65 @@ class Download:
             )
         return self._folder
 
+    def refusal(self) -> str:
+        """Why a file that the cache lacks cannot be had."""
+        if self.cache_only:
+            return f"The {self._kind} {self.name!r} is not all in the cache."
+        return f"Cannot open the {self._kind} {self.name!r}: {self._failure}."
+
+    def has(self, names: Sequence[str]) -> bool:
+        folder = self._folder
+        return folder is not None and all((folder / name).is_file() for name in names)
+
+    def listing(self) -> tuple[dict[str, int], bool]:
+        """The size of each file, and whether those are all of the repository's. If neither the
+        cache nor the hub has a listing, they are the files in the cache."""
+        from huggingface_hub import RepoFile, errors, get_cached_repo_tree, list_repo_tree
+
+        folder = self._folder
+        revision = folder.name if folder else self._revision
+        if folder:
+            with suppress(errors.CachedRepoTreeNotFoundError):
+                tree = get_cached_repo_tree(self.name, revision=revision, cache_dir=self._cache_dir)
+                return {each.path: each.size for each in tree}, True
+        if not self.cache_only and self._failure is None:
+            try:
+                asked = list_repo_tree(self.name, revision=revision, recursive=True)
+                return {each.path: each.size for each in asked if isinstance(each, RepoFile)}, True
+            except Exception as error:  # the client's transports raise types of their own
+                self._failure = self._explain(error)
+        if not folder:
+            return {}, False
+        paths = (path for path in folder.rglob("*") if path.is_file())
+        return {path.relative_to(folder).as_posix(): path.stat().st_size for path in paths}, False
+
+    def start_of(self, name: str, size: int) -> bytes | None:
+        """The first bytes of a file, which are not cached. None if the hub does not give them."""
+        from huggingface_hub import get_session, hf_hub_url
+        from huggingface_hub.utils import build_hf_headers
+
+        if self._failure is not None:
+            return None
+        revision = self._folder.name if self._folder else self._revision
+        start = bytearray()
+        try:
+            with get_session().stream(
+                "GET",
+                hf_hub_url(self.name, name, revision=revision),
+                headers=build_hf_headers() | {"Range": f"bytes=0-{size - 1}"},
+                follow_redirects=True,
+                timeout=HUB_TIMEOUT_S,
+            ) as response:
+                response.raise_for_status()
+                for chunk in response.iter_bytes():
+                    start += chunk
+                    if len(start) >= size:  # a mirror may ignore the range
+                        break
+        except Exception as error:  # the download meets it again, and explains it
+            logger.debug("Cannot get the start of %s: %s", name, error)
+            return None
+        return bytes(start[:size])
+
     def follow_revision(self) -> None:
         """Lets go of the cached commit if the hub has a newer one."""
         from huggingface_hub import model_info
@@ -115,7 +176,7 @@ class Download:
         if self._folder is None:
             return
         try:
-            newest = model_info(self._name, revision=self._revision, timeout=HUB_TIMEOUT_S).sha
+            newest = model_info(self.name, revision=self._revision, timeout=HUB_TIMEOUT_S).sha
         except Exception as error:  # the client's transports raise types of their own
             self._failure = self._explain(error)
         else:
@@ -127,13 +188,13 @@ class Download:
         from huggingface_hub import errors, get_cached_repo_tree, try_to_load_from_cache
 
         try:
-            tree = get_cached_repo_tree(self._name, revision=folder.name, cache_dir=self._cache_dir)
+            tree = get_cached_repo_tree(self.name, revision=folder.name, cache_dir=self._cache_dir)
             listed = [each.path for each in tree]
         except errors.CachedRepoTreeNotFoundError:
             return [
                 name
                 for name in doubted
-                if try_to_load_from_cache(self._name, name, self._cache_dir, folder.name) is None
+                if try_to_load_from_cache(self.name, name, self._cache_dir, folder.name) is None
             ]
         matching = (path for path in listed if any(fnmatchcase(path, each) for each in patterns))
         return [path for path in matching if not (folder / path).is_file()]
@@ -143,7 +204,7 @@ class Download:
 
         revision = self._folder.name if self._folder else self._revision
         folder = snapshot_download(
-            self._name, revision=revision, cache_dir=self._cache_dir, allow_patterns=patterns
+            self.name, revision=revision, cache_dir=self._cache_dir, allow_patterns=patterns
         )
         self._folder = Path(folder)
         return self._folder

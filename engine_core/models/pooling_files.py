@@ -140,7 +140,7 @@ def read_embedding(checkpoint: Checkpoint, default_mode: str) -> PoolingSpec:
 def read_modules(checkpoint: Checkpoint) -> list[Module]:
     """Without any Dropout, which acts only in training."""
     checkpoint.fetch([MODULE_LIST], optional=[_ADAPTER_CONFIG])
-    raw = read_json(checkpoint.folder / MODULE_LIST, [])
+    raw = read_json(checkpoint.folder / MODULE_LIST, []) if checkpoint.has(MODULE_LIST) else []
     with checkpoint.blaming(MODULE_LIST):
         modules = msgspec.convert(raw, list[Module])
         if modules and (modules[0].kind != "Transformer" or modules[0].path):
@@ -150,7 +150,7 @@ def read_modules(checkpoint: Checkpoint) -> list[Module]:
                 raise ConfigError(f"the path {path!r} must name a folder beside it.")
     if modules:
         checkpoint.fetch([_TEXT_CONFIG, _MODEL_CONFIG], optional=_OLDER_TEXT_CONFIGS)
-        if (checkpoint.folder / _ADAPTER_CONFIG).exists():
+        if checkpoint.has(_ADAPTER_CONFIG):
             raise ConfigError(
                 f"Cannot run {checkpoint.name!r}: sentence-transformers would apply the adapter "
                 f"that its {_ADAPTER_CONFIG} describes. Merge the adapter into the weights."

@@ -25,7 +25,6 @@ from engine_core.models.pooling_files import (
     read_text_config,
     tokenizer_length,
 )
-from engine_core.models.text_files import read_model_files
 from engine_core.proto.errors import ConfigError
 
 # By problem_type, for a classifier with several labels.
@@ -111,7 +110,7 @@ def _read_logit_score(checkpoint: Checkpoint, module: Module) -> PoolingSpec:
 
 def _read_from_tokens(checkpoint: Checkpoint, raw: dict[str, Any]) -> PoolingSpec:
     """As vLLM runs it, so sentence-transformers' files have no say."""
-    files = read_model_files(checkpoint.folder, checkpoint.other_tokenizer)
+    files = checkpoint.text_files()
     with checkpoint.blaming("config.json"):
         config = msgspec.convert(raw, _FromTokens)
         tokens = config.classifier_from_token

@@ -5,6 +5,7 @@ done once, so that grammars, stop tokens and every client agree. A tokenizer.jso
 complete keeps its bytes.
 """
 
+from collections.abc import Iterable
 from pathlib import Path
 
 import msgspec
@@ -19,22 +20,37 @@ from engine_core.proto.model_files import (
 )
 
 
-def read_model_files(
-    folder: Path, tokenizer_folder: Path | None = None, *, pools: bool = False
+def read_model_files(folder: Path, *, pools: bool = False) -> dict[str, bytes]:
+    return join_files(files_of_model(folder), files_of_tokenizer(folder), pools=pools)
+
+
+def join_files(
+    model: dict[str, bytes], tokenizer: dict[str, bytes], *, pools: bool
 ) -> dict[str, bytes]:
     """`pools` says that the model embeds or scores."""
-    tokenizer_folder = tokenizer_folder or folder
-    files: dict[str, bytes] = {}
-    for pattern in MODEL_FILE_NAMES:
-        source = tokenizer_folder if pattern in TOKENIZER_FILE_NAMES else folder
-        paths = (path for path in sorted(source.glob(pattern)) if path.is_file())
-        files |= {path.relative_to(source).as_posix(): _read(path) for path in paths}
-    slow = [name for name in SLOW_TOKENIZER_FILE_NAMES if (tokenizer_folder / name).is_file()]
-    if slow and "tokenizer.json" not in files:
-        files |= _converted(tokenizer_folder, files, " and ".join(slow))
+    files = model | tokenizer
     if "tokenizer.json" in files:
         files["tokenizer.json"] = complete_tokenizer(files, pools)
     return files
+
+
+def files_of_model(folder: Path) -> dict[str, bytes]:
+    return _read_all(
+        folder, [each for each in MODEL_FILE_NAMES if each not in TOKENIZER_FILE_NAMES]
+    )
+
+
+def files_of_tokenizer(folder: Path) -> dict[str, bytes]:
+    files = _read_all(folder, TOKENIZER_FILE_NAMES)
+    slow = [name for name in SLOW_TOKENIZER_FILE_NAMES if (folder / name).is_file()]
+    if slow and "tokenizer.json" not in files:
+        files |= _converted(folder, files, " and ".join(slow))
+    return files
+
+
+def _read_all(folder: Path, patterns: Iterable[str]) -> dict[str, bytes]:
+    paths = (path for each in patterns for path in sorted(folder.glob(each)) if path.is_file())
+    return {path.relative_to(folder).as_posix(): _read(path) for path in paths}
 
 
 def _read(path: Path) -> bytes:

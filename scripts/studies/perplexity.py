@@ -25,7 +25,7 @@ from scripts.harness import new_parser
 def measure(config: EngineConfig, text: str, window: int, most_windows: int | None) -> list[float]:
     """The mean negative logprob of each window."""
     checkpoint = Checkpoint.open(config.model, config.revision, with_weights=True)
-    tokenizer = Tokenizer.from_file(str(checkpoint.folder / "tokenizer.json"))
+    tokenizer = Tokenizer.from_buffer(checkpoint.text_files()["tokenizer.json"])
     token_ids = np.array(tokenizer.encode(text, add_special_tokens=False).ids, np.int32)
     leading = tokenizer.encode("").ids[:1]  # the BOS token, if the model uses one
     backend = create_backend(config)

@@ -216,7 +216,7 @@ def test_a_folder_that_is_no_model_is_refused(tmp_path):
     ("files", "reason"),
     [
         (["config.json", "pytorch_model-00001-of-00002.bin"], "pickled"),
-        (["model-Q4_K_M.gguf"], "GGUF files cannot be read"),
+        (["model-Q4_K_M.gguf"], "it is not a GGUF file"),
         (["params.json", "consolidated.safetensors"], "own layout"),
         (["adapter_config.json"], "It is an adapter"),
     ],

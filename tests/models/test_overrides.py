@@ -134,4 +134,4 @@ def test_download_dir_is_the_cache_for_the_model_and_the_tokenizer(
         (repository / "refs/main").write_text("0" * 40)
     config = make_config(model="a/model", tokenizer="a/tokenizer", download_dir=tmp_path)
     checkpoint = Checkpoint.from_config(config)
-    assert [checkpoint.folder, checkpoint.other_tokenizer] == folders
+    assert [checkpoint.folder, checkpoint.other_tokenizer.folder] == folders

@@ -30,6 +30,10 @@ _NUMBERS: dict[int, np.dtype[Any]] = {
 _LENGTH = struct.Struct("<Q")
 
 
+class CutShortError(ConfigError):
+    """The file ends inside its header."""
+
+
 class Array(NamedTuple):
     kind: int
     length: int
@@ -94,7 +98,7 @@ def read_header(path: Path) -> Header:
     except OSError as error:
         raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
     except ConfigError as error:
-        raise ConfigError(f"Cannot read {path}: {error}") from None
+        raise type(error)(f"Cannot read {path}: {error}") from None
 
 
 def _check_start(start: bytes, file_size: int) -> None:
@@ -179,7 +183,7 @@ class _Parser:
     def _count(self, what: str, *, least_bytes: int, limit: int) -> int:
         count = self._integer(8)
         if count * least_bytes > (left := len(self._data) - self._at):
-            raise ConfigError(
+            raise CutShortError(
                 f"it is cut short or damaged: {self._reading} counts {count:,} {what}, and only "
                 f"{left:,} bytes follow. Download it again."
             )
@@ -196,7 +200,7 @@ class _Parser:
     def _take(self, size: int) -> bytes:
         start, self._at = self._at, self._at + size
         if self._at > len(self._data):
-            raise ConfigError(
+            raise CutShortError(
                 f"it is cut short or damaged: it has {len(self._data):,} bytes, and "
                 f"{self._reading} needs at least {self._at:,}. Download it again."
             )

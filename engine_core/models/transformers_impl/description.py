@@ -62,7 +62,7 @@ def _read_settings(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
     own_class = trust_remote_code and "AutoConfig" in declared.get("auto_map", ())
     if own_class or not checkpoint.hf_overrides:
         settings = AutoConfig.from_pretrained(
-            checkpoint.folder, trust_remote_code=trust_remote_code
+            checkpoint.for_transformers(), trust_remote_code=trust_remote_code
         )
     if checkpoint.hf_overrides:  # from the start, since a config derives some settings from others
         kind = type(settings) if own_class else transformers.CONFIG_MAPPING[declared["model_type"]]
@@ -158,7 +158,7 @@ def _read_weights(
     dtypes = {tensors[name].encoding for name in tensors if name.endswith(".weight")}
     dtype = dtypes.pop() if len(dtypes) == 1 else "float32"
     loaded: Any = AutoModelForCausalLM.from_pretrained(
-        checkpoint.folder,
+        checkpoint.for_transformers(),
         config=settings,
         dtype=getattr(torch, dtype),
         attn_implementation="eager",
