@@ -1,19 +1,13 @@
-import hashlib
 import json
-import os
 import re
-import subprocess
-import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
 from engine_core.models.checkpoint import Checkpoint
 from engine_core.proto.config import make_config
 from engine_core.proto.errors import ConfigError
+from tests.mock_hub import mock_hub
 
-COMMIT = "c0" * 20
 DESCRIPTIONS = ["chat_template.jinja", "config.json", "generation_config.json", "modules.json"]
 DESCRIPTIONS += ["tokenizer.json"]
 WEIGHTS = ["a.safetensors", "b.safetensors", "model.safetensors.index.json"]
@@ -60,68 +54,10 @@ for argument in sys.argv[1:]:
 """
 
 
-class Hub(BaseHTTPRequestHandler):
-    """A hub on loopback that holds one model, under any name that starts with org/tiny."""
-
-    def do_GET(self):
-        self.server.paths.append(path := self.path.partition("?")[0])
-        name = path.partition("/resolve/")[2].partition("/")[2]
-        if "org/gated" in path:
-            self.reply(403, b"{}", error="GatedRepo")
-        elif "org/tiny" not in path:
-            self.reply(404, b"{}", error="RepoNotFound")
-        elif re.fullmatch(r"/api/models/org/[\w-]+(/revision/main)?", path):
-            self.reply(200, json.dumps({"id": "org/tiny", "sha": COMMIT}).encode())
-        elif "/tree/" in path:
-            tree = [
-                {"type": "file", "path": file, "size": len(data), "oid": digest(data)}
-                for file, data in FILES.items()
-            ]
-            self.reply(200, json.dumps(tree).encode())
-        elif name in FILES:
-            self.reply(200, FILES[name])
-        else:
-            self.reply(404, b"{}", error="EntryNotFound" if name else "RevisionNotFound")
-
-    do_HEAD = do_GET
-
-    def reply(self, status, body, error=""):
-        self.send_response(status)
-        self.send_header("Content-Length", str(len(body)))
-        self.send_header("ETag", digest(body))
-        self.send_header("X-Repo-Commit", COMMIT)
-        self.send_header("X-Error-Code", error)
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
-
-    def log_message(self, *arguments):
-        pass
-
-
-def digest(data):
-    return hashlib.sha1(data).hexdigest()
-
-
 @pytest.fixture
 def hub(tmp_path):
-    def open_models(*arguments):
-        # The hub's client reads its settings once, on import, so it needs a process of its own.
-        environment = {
-            name: value
-            for name, value in os.environ.items()
-            if not name.startswith(("HF_", "HUGGING")) and "proxy" not in name.lower()
-        }
-        environment["HF_ENDPOINT"] = f"http://127.0.0.1:{server.server_port}"
-        environment |= {"HF_HOME": str(tmp_path), "HF_HUB_DISABLE_TELEMETRY": "1"}
-        command = [sys.executable, "-c", OPEN, *arguments]
-        return subprocess.check_output(command, env=environment, text=True).splitlines()
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.paths, server.open_models = [], open_models
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+    with mock_hub(FILES, tmp_path, OPEN) as server:
         yield server
-        server.shutdown()
 
 
 def test_only_needed_files_are_fetched_and_only_once(hub):

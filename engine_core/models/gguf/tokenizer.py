@@ -146,7 +146,7 @@ def _added_tokens(vocabulary: Vocabulary, size: int) -> dict[int, dict[str, Any]
     # The file has no place for these two facts of the originals. Phi-3's tokens swallow the
     # spaces after them, and the converter takes the mark of a control token off some of Gemma 4's.
     is_phi3 = model == "llama" and (
-        architecture == "phi3" or bool(re.search("(?i)phi-?3", str(metadata.get("general.name"))))
+        architecture == "phi3" or bool(re.search("(?i)phi[- ]?3", str(metadata.get("general.name"))))
     )
     added = {}
     for token_id, kind in enumerate(vocabulary.types[:size]):
