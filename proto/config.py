@@ -36,7 +36,13 @@ def _deadline(description: str) -> Meta:
 
 
 class EngineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    model: Annotated[str, Meta(min_length=1, description="a Hugging Face model name or a folder")]
+    model: Annotated[
+        str,
+        Meta(
+            min_length=1,
+            description="a Hugging Face model, a folder, a GGUF file or owner/repo:Q4_K_M",
+        ),
+    ]
     revision: Annotated[str, Meta(description="the model's branch, tag or commit")] | None = None
     tokenizer: (
         Annotated[str, _name("take the tokenizer and chat template from this model or folder")]

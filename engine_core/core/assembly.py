@@ -117,7 +117,7 @@ def _vet(
     config: EngineConfig, backend: Backend[Any], checkpoint: Checkpoint, texts: bool = True
 ) -> None:
     """Refuses what can be refused without the weights, before they are downloaded."""
-    open_model(checkpoint, replace(config, load_format="dummy"), backend)
+    open_model(checkpoint, replace(config, load_format="dummy", quantization=None), backend)
     if texts:
         checkpoint.text_files()
 
