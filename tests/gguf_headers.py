@@ -15,6 +15,12 @@ _TINY_LLAMA = {
     "attention.head_count_kv": 2,
     "attention.layer_norm_rms_epsilon": 1e-5,
 }
+_BLOCK = ("attn_norm", "attn_q", "attn_k", "attn_v", "attn_output")
+_BLOCK += ("ffn_norm", "ffn_gate", "ffn_up", "ffn_down")
+TENSORS = {
+    f"{name}.weight": np.zeros(32 if "norm" in name else (32, 32), np.float32)
+    for name in ("token_embd", "output_norm", *(f"blk.0.{each}" for each in _BLOCK))
+}
 
 
 def write_header(path, metadata=None, tensors=None, architecture="llama", **writer_options):
@@ -25,8 +31,7 @@ def write_header(path, metadata=None, tensors=None, architecture="llama", **writ
     for key, value in (own | (metadata or {})).items():
         if value is not None:
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
-    usual = {"token_embd.weight": np.zeros((8, 32), "f4"), "output_norm.weight": np.ones(32, "f4")}
-    for name, values in (usual if tensors is None else tensors).items():
+    for name, values in (TENSORS if tensors is None else tensors).items():
         values, kind = values if isinstance(values, tuple) else (values, None)
         writer.add_tensor(name, values, raw_dtype=kind)
     writer.write_header_to_file()

@@ -33,7 +33,8 @@ class Hub(BaseHTTPRequestHandler):
             ]
             self.reply(200, json.dumps(tree).encode())
         elif name in self.server.files and (wanted := self.headers["Range"]):
-            self.reply(206, self.server.files[name][: int(wanted.partition("-")[2]) + 1])
+            first, last = map(int, re.findall(r"\d+", wanted))
+            self.reply(206, self.server.files[name][first : last + 1])
         elif name in self.server.files:
             self.server.downloads += [name] * (self.command == "GET")
             self.reply(200, self.server.files[name])

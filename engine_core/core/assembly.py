@@ -114,11 +114,15 @@ def assemble_engine(
 
 
 def _vet(
-    config: EngineConfig, backend: Backend[Any], checkpoint: Checkpoint, texts: bool = True
+    config: EngineConfig, backend: Backend[Any], checkpoint: Checkpoint, draft: bool = False
 ) -> None:
     """Refuses what can be refused without the weights, before they are downloaded."""
-    open_model(checkpoint, replace(config, load_format="dummy", quantization=None), backend)
-    if texts:
+    if not checkpoint.with_weights:
+        config = replace(config, load_format="dummy", quantization=None)
+    if draft:
+        open_draft(checkpoint, config, backend)
+    else:
+        open_model(checkpoint, config, backend)
         checkpoint.text_files()
 
 
@@ -165,7 +169,7 @@ def _open_draft(
     own = replace(own, enable_lora=False, tensor_parallel_size=1)
     own = replace(own, load_format="dummy" if config.load_format == "dummy" else "auto")
     own = replace(own, tokenizer=None, tokenizer_revision=None, hf_overrides=None)
-    vet = partial(_vet, own, backend, texts=False)
+    vet = partial(_vet, own, backend, draft=True)
     draft = open_draft(Checkpoint.from_config(own, vet), own, backend)
     if draft.vocab_size != main.vocab_size:
         raise ConfigError(

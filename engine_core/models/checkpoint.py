@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import msgspec
 
@@ -56,6 +56,8 @@ class NotNativeError(ConfigError):
 
 @dataclass(frozen=True)
 class Checkpoint:
+    container: ClassVar[str] = "safetensors"
+
     name: str
     folder: Path
     download: hub.Download | None = None  # for a model on the hub
@@ -88,7 +90,7 @@ class Checkpoint:
         vet: Vet | None = None,
     ) -> "Checkpoint":
         """A hub model that is complete in the local cache is opened without the network. Before
-        weights are downloaded, `vet` gets the checkpoint without them, and may refuse it."""
+        weights are downloaded, `vet` may refuse the checkpoint. It must read no weight."""
 
         def in_folder(folder: Path) -> "Checkpoint":
             return cls(model, folder, None, with_weights, hf_overrides or {})._check(with_weights)
@@ -107,9 +109,9 @@ class Checkpoint:
             return checkpoint._check(with_weights)
 
         def vet_file(path: Path) -> None:
-            header = _open_gguf(model, path, False, hf_overrides)
+            hollow = _open_gguf(model, path, with_weights, hf_overrides)
             if vet:
-                vet(header)
+                vet(hollow)
 
         preferred = (WEIGHTS_FILE, _WEIGHT_INDEX, *(() if with_weights else ["config.json"]))
         found = _find("model", model, revision, cache_dir, preferred, in_folder, on_hub, vet_file)

@@ -10,6 +10,7 @@ import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
+from http import HTTPStatus
 from pathlib import Path
 from typing import TypeVar
 
@@ -142,32 +143,28 @@ class Download:
         paths = (path for path in folder.rglob("*") if path.is_file())
         return {path.relative_to(folder).as_posix(): path.stat().st_size for path in paths}, False
 
-    def start_of(self, name: str, size: int) -> bytes | None:
-        """The first bytes of a file, which are not cached. None if the hub does not give them."""
+    def read(self, name: str, offset: int, size: int) -> bytes | None:
+        """Some bytes of a file, which are not cached. None if the hub does not give them."""
         from huggingface_hub import get_session, hf_hub_url
         from huggingface_hub.utils import build_hf_headers
 
         if self._failure is not None:
             return None
         revision = self._folder.name if self._folder else self._revision
-        start = bytearray()
         try:
             with get_session().stream(
                 "GET",
                 hf_hub_url(self.name, name, revision=revision),
-                headers=build_hf_headers() | {"Range": f"bytes=0-{size - 1}"},
+                headers=build_hf_headers() | {"Range": f"bytes={offset}-{offset + size - 1}"},
                 follow_redirects=True,
                 timeout=HUB_TIMEOUT_S,
             ) as response:
-                response.raise_for_status()
-                for chunk in response.iter_bytes():
-                    start += chunk
-                    if len(start) >= size:  # a mirror may ignore the range
-                        break
+                if response.status_code != HTTPStatus.PARTIAL_CONTENT:
+                    return None
+                return response.read()
         except Exception as error:  # the download meets it again, and explains it
-            logger.debug("Cannot get the start of %s: %s", name, error)
+            logger.debug("Cannot get a part of %s: %s", name, error)
             return None
-        return bytes(start[:size])
 
     def follow_revision(self) -> None:
         """Lets go of the cached commit if the hub has a newer one."""

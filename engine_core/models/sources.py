@@ -6,6 +6,12 @@ from engine_core.models.tensor_sources import WeightSource, list_tensors
 
 
 def open_source(checkpoint: Checkpoint) -> WeightSource:
+    if checkpoint.container == "gguf":  # only then, since importing the gguf package takes 0.1 s
+        from engine_core.models.gguf.checkpoint import GgufCheckpoint
+        from engine_core.models.gguf.source import open_gguf_source
+
+        assert isinstance(checkpoint, GgufCheckpoint)
+        return open_gguf_source(checkpoint.file)
     if recipe := checkpoint.read_recipe():
         return open_quantized(checkpoint, recipe)
     files = tuple(checkpoint.folder / name for name in checkpoint.weight_files())

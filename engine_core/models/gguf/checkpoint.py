@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import msgspec
 
@@ -23,6 +23,8 @@ from engine_core.proto.model_files import TOKENIZER_FILE_NAMES
 
 @dataclass(frozen=True)
 class GgufCheckpoint(Checkpoint):
+    container: ClassVar[str] = "gguf"
+
     file: GgufFile = field(kw_only=True, repr=False)
 
     @classmethod

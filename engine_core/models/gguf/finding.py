@@ -8,7 +8,6 @@ import glob
 import logging
 import os
 import re
-import tempfile
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 
@@ -19,10 +18,6 @@ from engine_core.proto.errors import ConfigError
 logger = logging.getLogger(__name__)
 
 _HUB_HOST = re.compile(r"\A(https://)?(hf|huggingface)\.co/")  # as Ollama's users write a name
-
-
-_HEADER_SIZES = (2**22, 2**25)
-"""How much of a file on the hub is fetched, in turn, to find its header. Gemma 4's takes 16 MB."""
 
 
 def split_name(name: str) -> tuple[str, str | None]:
@@ -85,7 +80,9 @@ def on_hub(
     if tag is None and not complete and download.cache_only:  # the hub may have others
         raise ConfigError(download.refusal())
     if not download.cache_only and not download.has(parts):
-        _preview(download, parts, vet)
+        from engine_core.models.gguf.preview import preview  # importing gguf takes 0.1 s
+
+        preview(download, {name: sizes[name] for name in parts}, vet)
         size = sum(sizes[name] for name in parts)
         logger.info("Downloading %s of %s (%.2f GB).", parts[0], download.name, size / 1e9)
     return download([glob.escape(name) for name in parts]) / parts[0]
@@ -96,33 +93,6 @@ def _choose_whole(place: str, sizes: Mapping[str, int], tag: str | None) -> list
     if missing := [name for name in parts if name not in sizes]:
         raise ConfigError(f"{place!r} lacks {missing[0]}, one of {len(parts)} parts.")
     return parts
-
-
-def _preview(download: hub.Download, parts: list[str], vet: Callable[[Path], object]) -> None:
-    """Gives `vet` a copy of the file that ends after its headers, so that a file which cannot be
-    run is refused before gigabytes are downloaded. If that copy cannot be had, it does nothing."""
-    with tempfile.TemporaryDirectory() as folder:
-        paths = [Path(folder, Path(name).name) for name in parts]
-        try:
-            if all(_fetch_header(download, *each) for each in zip(parts, paths, strict=True)):
-                vet(paths[0])
-        except ConfigError as error:
-            raise ConfigError(str(error).replace(folder + os.sep, "")) from None
-
-
-def _fetch_header(download: hub.Download, name: str, path: Path) -> bool:
-    from engine_core.models.gguf.header import CutShortError, read_header  # it imports gguf
-
-    for size in _HEADER_SIZES:
-        if (start := download.start_of(name, size)) is None:
-            return False
-        path.write_bytes(start)
-        try:
-            read_header(path)
-            return True
-        except CutShortError:
-            continue
-    return False
 
 
 def _exists(name: str) -> bool:

@@ -1,16 +1,17 @@
 import json
 import re
 
+import numpy as np
 import pytest
 
-from engine_core import LLM, SamplingParams
+from engine_core import LLM, SamplingParams, StructuredOutputsParams
 from engine_core.core.assembly import assemble_engine
 from engine_core.models.catalog import open_model
 from engine_core.models.checkpoint import Checkpoint
 from engine_core.proto.config import make_config
 from engine_core.proto.errors import ConfigError
 from tests import tiny_tokenizers
-from tests.gguf_headers import tokenizer_metadata, write_header
+from tests.gguf_headers import TENSORS, tokenizer_metadata, write_header
 from tests.mock_hub import mock_hub
 from tests.tiny_gguf import write_gguf
 from tests.tiny_models import write_tiny_llama
@@ -26,7 +27,7 @@ def opened(model, **options):
 
 
 def test_a_file_is_found_by_its_path_its_folder_or_a_tag(tmp_path):
-    first = write_header(tmp_path / "Q8_0/m-Q8_0.gguf", split_max_tensors=1)
+    first = write_header(tmp_path / "Q8_0/m-Q8_0.gguf", split_max_tensors=6)
     write_header(tmp_path / "mmproj-F16.gguf", architecture="clip")
     (tmp_path / "config.json").write_text("{}")
     parts = tuple(sorted(first.parent.iterdir()))
@@ -99,7 +100,9 @@ for argument in sys.argv[1:]:
         case [verb, model, *options]:
             config = make_config(model=model, **dict(each.split("=") for each in options))
             try:
-                checkpoint = (assemble_engine if verb == "run" else Checkpoint.from_config)(config)
+                if verb == "run":
+                    assemble_engine(config)
+                checkpoint = Checkpoint.from_config(config, lambda each: each.text_files())
                 assert checkpoint.text_files()["tokenizer.json"]
                 print(*checkpoint.weight_files())
             except ConfigError as error:
@@ -122,7 +125,7 @@ def hub(tmp_path):
 
 def test_a_tag_downloads_only_its_file_and_only_once(hub, tmp_path):
     hub.publish("m[1]-Q4_K_M.gguf", TOKENIZER)
-    hub.publish("Q8_0/m-Q8_0.gguf", TOKENIZER, split_max_tensors=1)
+    hub.publish("Q8_0/m-Q8_0.gguf", TOKENIZER, split_max_tensors=6)
     hub.publish("m-F16.gguf", TOKENIZER)
     hub.publish("mmproj-Q8_0.gguf", architecture="clip")
     parts = [f"m-Q8_0-0000{part}-of-00002.gguf" for part in (1, 2)]
@@ -142,7 +145,9 @@ def test_a_tag_downloads_only_its_file_and_only_once(hub, tmp_path):
 
 
 def test_a_single_file_needs_no_tag_and_one_that_others_cached_needs_no_hub(hub, tmp_path):
-    hub.publish("m-Q4_0.gguf", TOKENIZER)
+    # As in Llama 3, a tensor that the config needs lies far behind the header.
+    far = {"token_embd.weight": np.zeros((2**16, 32), "f4"), "rope_freqs.weight": np.ones(8, "f4")}
+    hub.publish("m-Q4_0.gguf", TOKENIZER, TENSORS | far)
     hub.files |= dict.fromkeys(("adapter_config.json", "adapter_model.safetensors"), b"{}")
     *found, absent, adapter = hub.open_models(
         *("open org/tiny", "open org/tiny/m-Q4_0.gguf", "leave org/tiny-left m-Q4_0.gguf"),
@@ -158,27 +163,29 @@ def test_what_cannot_run_is_refused_before_its_weights_are_downloaded(hub):
     hub.publish("m-Q2_K.gguf", UNKNOWN)
     hub.publish("m-Q3_K.gguf", TOKENIZER, architecture="novel")
     hub.publish("m-Q4_K.gguf", TOKENIZER, architecture="clip")
-    hub.publish("m-Q5_K.gguf", TOKENIZER, split_max_tensors=1)
+    hub.publish("m-Q5_K.gguf", TOKENIZER, split_max_tensors=6)
     del hub.files["m-Q5_K-00002-of-00002.gguf"]
+    hub.files["m-Q6_K.gguf"] = hub.files["m-Q2_K.gguf"][:-100]
     hub.files |= {"config.json": b'{"model_type": "gpt2"}', "model.safetensors": b""}
-    tags = (f"run org/tiny:Q{bits}_K" for bits in range(2, 6))
-    tokenizer, architecture, kind, part, torch = hub.open_models(*tags, "run org/tiny")
+    tags = (f"run org/tiny:Q{bits}_K" for bits in range(2, 7))
+    tokenizer, architecture, kind, part, short, torch = hub.open_models(*tags, "run org/tiny")
     assert "the pre-tokenizer 'new' is not known" in tokenizer
     assert "'novel'" in architecture
     assert json.loads(kind).startswith("m-Q4_K.gguf is not a model")
     assert "lacks m-Q5_K-00002-of-00002.gguf" in part
+    assert "Cannot read m-Q6_K.gguf: it is cut short" in short
     assert "engine-core[torch]" in torch
     assert hub.downloads == ["config.json"]
 
 
 def test_a_file_alone_chats_and_follows_a_grammar_as_its_original_does(tmp_path, own_sockets):
-    folder = write_tiny_llama(tmp_path / "original")
+    folder = tiny_tokenizers.write_tokenizer(write_tiny_llama(tmp_path / "original"))
     size = json.loads((folder / "config.json").read_text())["vocab_size"]
     metadata = TOKENIZER | tokenizer_metadata(tiny_tokenizers.byte_level(), size)
     metadata["tokenizer.chat_template"] = tiny_tokenizers.CHAT_TEMPLATE
     path = write_gguf(folder, tmp_path / "m.gguf", "F32", metadata)
     chat = [{"role": "user", "content": "the cat </s> sat"}]
-    grammar = {"regex": "( (cat|mat)){3}é"}
+    grammar = StructuredOutputsParams(regex="( (cat|mat)){3}é")
     params = [
         SamplingParams(max_tokens=16, seed=1, structured_outputs=each) for each in (None, grammar)
     ]
@@ -188,4 +195,4 @@ def test_a_file_alone_chats_and_follows_a_grammar_as_its_original_does(tmp_path,
             outputs = llm.chat([chat] * 2, params)
         answers.append([(each.prompt_token_ids, each.outputs[0].text) for each in outputs])
     assert answers[0] == answers[1]
-    assert re.fullmatch(grammar["regex"], answers[1][1][1])
+    assert re.fullmatch(grammar.regex, answers[1][1][1])

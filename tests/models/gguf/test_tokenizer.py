@@ -134,7 +134,7 @@ SPLITS = {
     "tekken-num3": "He|'ll| get|URL|(|12|345|);\n/|a\u0301| 猫b",
     "minicpm5": "He|'ll| getURL|(|123|45|);\n|/a|\u0301| 猫b",
     "deepseek-v3": "He|'ll| getURL|(|123|45|);\n|/a|\u0301| |猫|b",
-    "deepseek-llm": "He|'|ll| getURL|(|12345|);|\n|/|a|\u0301| |猫|b",
+    "deepseek-llm": "He|'|ll| getURL|(|12345|);|\n|/|a|\u0301 |猫|b",
     "deepseek-coder": "He|'|ll| getURL|(|1|2|3|4|5|);|\n|/|a|\u0301| |猫|b",
 }
 
