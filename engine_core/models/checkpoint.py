@@ -125,7 +125,7 @@ class Checkpoint:
         if os.path.isdir(path):
             return cls(path, Path(path).absolute())
         file = finding.as_file("model", path) if os.path.isfile(path) else None
-        return file and _open_gguf(path, file, True)
+        return _open_gguf(path, file, with_weights=True) if file else None
 
     def fetch(self, patterns: Sequence[str], optional: Sequence[str] = ()) -> None:
         """Brings more of a hub model's files into the folder, as `hub.Download` does."""

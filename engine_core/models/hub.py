@@ -146,7 +146,7 @@ class Download:
     def read(self, name: str, offset: int, size: int) -> bytes | None:
         """Some bytes of a file, which are not cached. None if the hub does not give them."""
         from huggingface_hub import get_session, hf_hub_url
-        from huggingface_hub.utils import build_hf_headers
+        from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
         if self._failure is not None:
             return None

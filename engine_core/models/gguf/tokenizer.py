@@ -145,9 +145,8 @@ def _added_tokens(vocabulary: Vocabulary, size: int) -> dict[int, dict[str, Any]
     model, architecture = metadata["tokenizer.ggml.model"], metadata["general.architecture"]
     # The file has no place for these two facts of the originals. Phi-3's tokens swallow the
     # spaces after them, and the converter takes the mark of a control token off some of Gemma 4's.
-    is_phi3 = model == "llama" and (
-        architecture == "phi3" or bool(re.search("(?i)phi[- ]?3", str(metadata.get("general.name"))))
-    )
+    names = f"{architecture} {metadata.get('general.name')}"
+    is_phi3 = model == "llama" and re.search(r"(?i)\bphi[- ]?3", names) is not None
     added = {}
     for token_id, kind in enumerate(vocabulary.types[:size]):
         if (kind in _ADDED or token_id in structural) and (text := vocabulary.tokens[token_id]):
