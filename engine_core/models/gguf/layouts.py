@@ -14,8 +14,6 @@ from engine_core.backends.interface import HostArray
 from engine_core.models.gguf.tensors import (
     BlockTensor,
     ComputedTensor,
-    JoinedTensor,
-    KvUpTensor,
     Order,
 )
 from engine_core.models.layers.attention import AttentionSpec
@@ -78,27 +76,25 @@ def untile_value_heads(tensors: Tensors, spec: GatedDeltaSpec) -> None:
         tensors["ssm_out.weight"] = replace(output, input_order=places(width, 0).argsort())
 
 
-def interleave_projections(tensors: Tensors, spec: GatedDeltaSpec) -> None:
-    """Qwen3-Next's are one matrix that goes key head by key head. Older files keep it so."""
-    qkv, gate = tensors.get("attn_qkv.weight"), tensors.get("attn_gate.weight")
-    if isinstance(qkv, BlockTensor) and isinstance(gate, BlockTensor):
-        halves = qkv.check(spec.channels), gate.check(spec.value_width, *qkv.shape[1:])
-        keys, rows = spec.key_heads * spec.key_dim, spec.channels + spec.value_width
-        parts = np.split(np.arange(rows), [keys, 2 * keys, spec.channels])
-        order = np.hstack([part.reshape(spec.key_heads, -1) for part in parts]).ravel()
-        tensors["attn_qkv.weight"] = JoinedTensor(qkv.name, (rows, qkv.shape[-1]), halves, order)
-        del tensors["attn_gate.weight"]
+def name_pieces(tensors: Tensors) -> None:
+    """Qwen3-Next has one projection, stored in two pieces. Older files have it whole."""
+    for index, module in enumerate(("attn_qkv", "attn_gate")):
+        if piece := tensors.pop(f"{module}.weight", None):
+            tensors[f"ssm_in.{index}.weight"] = piece
 
 
-def join_kv_up(tensors: Tensors, spec: LatentAttentionSpec) -> None:
-    """Older files have the whole matrix, and some have it beside its halves."""
-    keys, values = tensors.pop("attn_k_b.weight", None), tensors.pop("attn_v_b.weight", None)
-    whole = "attn_kv_b.weight" in tensors
-    if isinstance(keys, BlockTensor) and isinstance(values, BlockTensor) and not whole:
-        keys.check(spec.heads, spec.latent, spec.key_dim)
-        values.check(spec.heads, spec.value_dim, spec.latent)
-        shape = (spec.heads * (spec.key_dim + spec.value_dim), spec.latent)
-        tensors["attn_kv_b.weight"] = KvUpTensor(keys.name, shape, keys, values)
+def name_halves(tensors: Tensors, spec: LatentAttentionSpec) -> None:
+    """Latent attention's kv_b is stored by head, as it is used, with the keys' half transposed.
+
+    Older files have the whole matrix, and some have that beside the halves.
+    """
+    shapes = {"keys": (spec.latent, spec.key_dim), "values": (spec.value_dim, spec.latent)}
+    for half, (outputs, inputs) in shapes.items():
+        stored = tensors.pop(f"attn_{half[0]}_b.weight", None)
+        if isinstance(stored, BlockTensor) and "attn_kv_b.weight" not in tensors:
+            stored.check(spec.heads, outputs, inputs)
+            flat = replace(stored, shape=(spec.heads * outputs, inputs))
+            tensors[f"attn_kv_b.{half}.weight"] = flat
 
 
 def unstack_experts(tensors: Tensors, spec: ExpertsSpec) -> None:

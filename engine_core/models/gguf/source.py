@@ -117,6 +117,9 @@ _PARAMETERS = {
 # Scales for rounding activations and the cache, and an MTP head's copies of the vocabulary.
 _UNUSED = re.compile(r"\.(input|k|v)_scale$|\.nextn\.(embed_tokens|shared_head_head)\.")
 
+# A module, then any expert's number or piece of a matrix, and which of its tensors it is.
+_TENSOR_NAME = re.compile(r"(.+?)(\.[0-9]+|\.keys|\.values)?(\.weight|\.bias)")
+
 _PAIRED_HEADS = ("llama", "mistral3", "smollm3", "granite", "nemotron_h", "nemotron_h_moe")
 
 
@@ -181,13 +184,13 @@ def _of_layer(
             if architecture in _PAIRED_HEADS:
                 layouts.unpair_heads(tensors, mixer)
         case LatentAttentionSpec():
-            layouts.join_kv_up(tensors, mixer)
+            layouts.name_halves(tensors, mixer)
         case GatedDeltaSpec():
             roles |= _GATED_DELTA_MODULES
-            undo = (
-                layouts.interleave_projections if mixer.interleaved else layouts.untile_value_heads
-            )
-            undo(tensors, mixer)
+            if mixer.interleaved:
+                layouts.name_pieces(tensors)
+            else:
+                layouts.untile_value_heads(tensors, mixer)
     experts = layer.mlp.experts if isinstance(layer.mlp, SideBySideSpec) else layer.mlp
     if isinstance(experts, ExpertsSpec):
         layouts.unstack_experts(tensors, experts)
@@ -203,9 +206,12 @@ def _named(
 ) -> Iterator[SourceTensor]:
     for stored, tensor in tensors.items():
         role, suffix, expert = _PARAMETERS.get(stored), "", ""
-        if not role and (match := re.fullmatch(r"(.+?)(?:\.([0-9]+))?(\.weight|\.bias)", stored)):
-            module, expert, suffix = match.groups("")
-            role = roles.get(f"{module}.{{}}" if expert else module)
+        if not role and (match := _TENSOR_NAME.fullmatch(stored)):
+            module, piece, suffix = match.groups("")
+            if role := roles.get(f"{module}.{{}}") if piece else None:
+                expert = piece[1:]
+            else:
+                role, suffix = roles.get(module), piece + suffix
         if role is None or role not in names:
             raise ConfigError(
                 f"it has the tensor {tensor.name:.100}, which may change the model's results and "

@@ -13,7 +13,7 @@ import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 from numpy.typing import NDArray
 
-from engine_core.backends.interface import DTYPES, Encoding, HostArray, QuantizedRows, widened
+from engine_core.backends.interface import DTYPES, Encoding, HostArray
 from engine_core.models.gguf.blocks import BLOCK_TYPES
 from engine_core.models.gguf.file import GgufTensor
 from engine_core.models.gguf.grid_blocks import GRID_TYPES
@@ -143,61 +143,3 @@ def computed(
 ) -> SourceTensor:
     """With the same values by default. It must have as many as the source."""
     return ComputedTensor(source.name, shape, function, (source,), constants)
-
-
-@dataclass(frozen=True, eq=False)
-class JoinedTensor(SourceTensor):
-    """The rows of two matrices laid end to end, and then picked by an order."""
-
-    halves: tuple[SourceTensor, SourceTensor]
-    row_order: Order  # it keeps the order of each half's own rows
-
-    @property
-    def encoding(self) -> str | Encoding:
-        first, second = (each.encoding for each in self.halves)
-        return first if first == second else "float32"
-
-    @property
-    def stored_type(self) -> str:
-        return self.halves[0].stored_type
-
-    def read_rows(self, first: int, end: int) -> Rows:
-        picked, pieces, start = self.row_order[first:end], [], 0
-        for half in self.halves:
-            if len(own := picked[(start <= picked) & (picked < start + half.shape[0])] - start):
-                rows = half.read_rows(int(own.min()), int(own.max()) + 1)
-                pieces.append(rows[own - own.min()])
-            start += half.shape[0]
-        places = (picked >= self.halves[0].shape[0]).argsort(kind="stable").argsort()
-        if isinstance(encoding := self.encoding, str):
-            return np.vstack([widened(each).astype(DTYPES[encoding]) for each in pieces])[places]
-        quantized = [each for each in pieces if isinstance(each, QuantizedRows)]
-        return QuantizedRows.concatenate(quantized)[places]
-
-
-@dataclass(frozen=True, eq=False)
-class KvUpTensor(SourceTensor):
-    """Latent attention's `kv_b_proj`, from its halves. The keys' is stored transposed."""
-
-    keys: SourceTensor  # [heads, latent, key_dim]
-    values: SourceTensor  # [heads, value_dim, latent]
-
-    @property
-    def encoding(self) -> str:
-        own = self.keys.encoding
-        return own if isinstance(own, str) and own == self.values.encoding else "float32"
-
-    @property
-    def stored_type(self) -> str:
-        return self.values.stored_type
-
-    def read_rows(self, first: int, end: int) -> HostArray:
-        each = self.shape[0] // self.keys.shape[0]
-        low, high = first // each, -(-end // each)
-
-        def of_heads(half: SourceTensor) -> HostArray:
-            rows = widened(half.read_rows(low * half.shape[1], high * half.shape[1]))
-            return rows.reshape(-1, *half.shape[1:]).astype(DTYPES[self.encoding], copy=False)
-
-        heads = np.concatenate([of_heads(self.keys).swapaxes(1, 2), of_heads(self.values)], axis=1)
-        return heads.reshape(-1, self.shape[1])[first - low * each : end - low * each]

@@ -1,7 +1,10 @@
 """What a GGUF file lists must be what the checkpoint held before it was converted."""
 
 import pickle
+import re
+from itertools import pairwise
 
+import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -18,14 +21,26 @@ def original_tensors(folder):
     checkpoint = Checkpoint.open(str(folder), None, with_weights=True)
     named = read_spec(checkpoint).names.apply(list_tensors(checkpoint).values())
     tensors = {name: tensor.read() for name, tensor in named.items()}
-    if checkpoint.read_json("config.json")["model_type"] == "gpt_oss":
-        for name in [name for name in tensors if ".experts." in name and name.endswith("weight")]:
-            tensors[name] = rows = tensors[name].T
-            if "gate_up" in name:
-                del tensors[name]
-                tensors[name.replace("gate_up", "gate")] = rows[::2]
-                tensors[name.replace("gate_up", "up")] = rows[1::2]
-    return tensors
+    config = checkpoint.read_json("config.json")
+    return {k: x for name in tensors for k, x in as_used(name, tensors[name], config).items()}
+
+
+def as_used(name, x, config):
+    """Three matrices are listed as the engine multiplies them, so that they can stay packed."""
+    if config["model_type"] == "gpt_oss" and re.search(r"experts.+weight", name):
+        halves = {"gate": x.T[::2], "up": x.T[1::2]} if "gate_up" in name else {"": x.T}
+        return {name.replace("gate_up", half): rows for half, rows in halves.items()}
+    if "kv_b_proj" in name:
+        heads, edge = np.split(x, config["num_attention_heads"]), config["qk_nope_head_dim"]
+        pieces = {"keys": [h[:edge].T for h in heads], "values": [h[edge:] for h in heads]}
+    elif "qkvz" in name:
+        heads, key = np.split(x, config["linear_num_key_heads"]), config["linear_key_head_dim"]
+        edges = pairwise([0, key, 2 * key, key + len(heads[0]) // 2])
+        qkv = [head[start:end] for start, end in edges for head in heads]
+        pieces = {"0": qkv, "1": [head[key + len(head) // 2 :] for head in heads]}
+    else:
+        return {name: x}
+    return {name.replace("weight", f"{k}.weight"): np.vstack(rows) for k, rows in pieces.items()}
 
 
 def assert_lists_the_original(path):
@@ -48,5 +63,5 @@ def assert_lists_the_original(path):
 def test_every_tensor_has_its_original_name_shape_and_values(tmp_path, family):
     listed = assert_lists_the_original(write_tiny_gguf(tmp_path, family, "Q4_1"))
     for name, tensor in listed.items():
-        if tensor.stored_type == "Q4_1" and "kv_b_proj" not in name:
+        if tensor.stored_type == "Q4_1":
             assert str(tensor.encoding) == "Q4_1", name
