@@ -24,8 +24,7 @@ _USUAL_PLACEHOLDERS = {
     "gemma3": 262_144,
     "gemma4": 258_880,
     "mistral3": 10,
-    "qwen3_5": 248_056,
-    "qwen3_5_moe": 248_056,
+    **dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen4", "qwen4_exp", "qwen4_moe"), 248_056),
 }
 _ITEM_BYTES = {"uint8": 1, "float32": 4, "int64": 8}
 _MOST_ARRAYS = 8

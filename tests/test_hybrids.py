@@ -20,6 +20,7 @@ from tests.tiny_models import write_tiny_adapter, write_tiny_model
 from tests.tiny_tokenizers import write_tokenizer
 
 WITH_STATE = ["qwen3_next", "qwen3_5_moe_text", "lfm2", "lfm2_moe", "nemotron_h", "qwen3_5_text"]
+WITH_STATE += ["qwen4_exp_text"]
 FAMILIES = ["mistral", "gemma4_text", "gpt_oss", "deepseek_v3", *WITH_STATE]
 CONTEXT = 160
 

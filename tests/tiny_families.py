@@ -30,6 +30,13 @@ _MROPE = {"rope_type": "default", "rope_theta": 300.0, "partial_rotary_factor": 
 _MROPE |= {"mrope_section": [3, 3, 2], "mrope_interleaved": True}
 _QWEN_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 24}
 _QWEN_EXPERTS |= {"shared_expert_intermediate_size": 40}
+# A row attends to 4 groups of tokens. With fewer index heads, groups would tie at a score of 0, and
+# transformers does not say which of those it takes.
+_QWEN4 = _DELTA | {"rope_parameters": _MROPE, "hc_count": 3, "hc_lowrank": 20}
+_QWEN4 |= {"indexer_n_heads": 16, "indexer_kv_heads": 1, "indexer_head_dim": 24}
+_QWEN4 |= {"indexer_budget": 16, "indexer_compress_ratio": 4}
+_NGRAMS = {"ple_layer_ids": [1, 3], "ple_embed_dim": 40, "heads_per_ngram": 2}
+_NGRAMS |= {"ngram_vocab_size_base": 90, "split_ngram_parts": 3, "output_gate_type": "sigmoid"}
 _GROUPED_EXPERTS = {
     "n_routed_experts": 12,
     "n_group": 4,
@@ -77,6 +84,8 @@ LATER_FAMILIES = {
     "qwen3_next": ("Qwen3Next", _DELTA | _QWEN_EXPERTS | {"mlp_only_layers": [1]}),
     "qwen3_5_text": ("Qwen3_5", _DELTA | {"rope_parameters": _MROPE}),
     "qwen3_5_moe_text": ("Qwen3_5Moe", _DELTA | _QWEN_EXPERTS | {"rope_parameters": _MROPE}),
+    "qwen4_text": ("Qwen4", _QWEN4),
+    "qwen4_exp_text": ("Qwen4Exp", _QWEN4 | _QWEN_EXPERTS | _NGRAMS),
     "lfm2": ("Lfm2", _LFM | {"block_ffn_dim_multiplier": 1.2, "block_multiple_of": 24}),
     "lfm2_moe": (
         "Lfm2Moe",
@@ -121,7 +130,8 @@ LATER_FAMILIES = {
     ),
 }
 
-_STACKED = ("gemma4_text", "gpt_oss", "qwen3_5_moe_text")  # whose experts the hub holds in stacks
+# Whose experts the hub holds in stacks.
+_STACKED = ("gemma4_text", "gpt_oss", "qwen3_5_moe_text", "qwen4_exp_text", "qwen4_moe_text")
 
 
 def random_weights(config, seed):
@@ -140,6 +150,7 @@ def random_weights(config, seed):
             made[name] = random.uniform(0.7, 1.3, shape) - offset
         else:
             made[name] = random.normal(0, 1.5 / shape[-1] ** 0.5, shape)
+    made |= {name: np.int64(values) for name, values in spec.names.constants.items()}
     if family == "nemotron_h":
         return {re.sub(r"^model\.", "backbone.", name): each for name, each in made.items()}
     return _stacked(made) if family in _STACKED else made

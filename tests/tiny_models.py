@@ -199,7 +199,7 @@ def _write(folder, config, weights, prefix="", dtype=None) -> Path:
     folder, dtype = Path(folder), DTYPES[dtype or config.get("dtype", "float32")]
     folder.mkdir(parents=True, exist_ok=True)
     (folder / f"{prefix}config.json").write_text(json.dumps(config, indent=2))
-    tensors = {name: values.astype(dtype) for name, values in weights.items()}
+    tensors = {name: x if x.dtype == np.int64 else x.astype(dtype) for name, x in weights.items()}
     save_file(tensors, folder / f"{prefix}model.safetensors", metadata={"format": "pt"})
     return folder
 

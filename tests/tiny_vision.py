@@ -285,6 +285,7 @@ TINY_VLMS = {
     "qwen3_vl": (write_tiny_qwen3_vl, QWEN3_VL_IMAGE),
     "qwen3_5": (write_tiny_qwen3_5, QWEN3_VL_IMAGE),
     "qwen3_5_moe": (partial(write_tiny_qwen3_5, family="qwen3_5_moe"), QWEN3_VL_IMAGE),
+    "qwen4_exp": (partial(write_tiny_qwen3_5, family="qwen4_exp"), QWEN3_VL_IMAGE),
     "gemma3": (write_tiny_gemma3, GEMMA3_IMAGE),
     "gemma4": (write_tiny_gemma4, GEMMA4_IMAGE),
     "mistral3": (write_tiny_mistral3, MISTRAL3_IMAGE),
@@ -333,6 +334,8 @@ class _Writer:
     def save(self, **json_files):
         for name, content in json_files.items():
             (self._folder / f"{name}.json").write_text(json.dumps(content, indent=2))
-        weights = {name: values.astype(np.float32) for name, values in self._weights.items()}
+        weights = {
+            k: x if x.dtype == np.int64 else x.astype(np.float32) for k, x in self._weights.items()
+        }
         save_file(weights, self._folder / "model.safetensors", metadata={"format": "pt"})
         return self._folder

@@ -16,14 +16,28 @@ from engine_core.kv_cache.layout import CacheSpec
 from engine_core.models.buffer import Buffer
 from engine_core.models.interface import Adapters, EncodedImage, Extras, Pooler, VisionTower
 from engine_core.models.layers.embeddings import EmbeddingTable
-from engine_core.models.layers.interface import BufferKey, Buffers, Pass, Rotations, Scope
+from engine_core.models.layers.interface import BufferKey, Buffers, Pass, Rotations, Scope, Tensors
 from engine_core.models.layers.layer import Layer
+from engine_core.models.layers.streams import StreamMixer, each_stream
 from engine_core.models.rope import Rope
 from engine_core.models.spec import ModelSpec
 from engine_core.models.weight_table import WeightTable
 from engine_core.models.weights import Target, Weights
 
 _ROPE_ROWS_AT_ONCE = 4096
+
+
+class _FinalNorm(Generic[Tensor]):
+    """It is called as a `StreamMixer` is."""
+
+    def __init__(self, scope: Scope[Tensor], module: str) -> None:
+        self._backend, self._epsilon = scope.backend, scope.norm_epsilon
+        self._gain = scope.weights.vector(f"{module}.weight", scope.hidden_size, scope.norm_offset)
+
+    def __call__(
+        self, x: Tensor, out: Tensor, spare: Tensors[Tensor], adapted: Batch | None = None
+    ) -> None:
+        self._backend.rms_norm(x, self._gain, self._epsilon, out)
 
 
 class Decoder(Generic[Tensor]):
@@ -40,7 +54,10 @@ class Decoder(Generic[Tensor]):
         backend, names, hidden = weights.backend, spec.names, spec.hidden_size
         self.dtype = weights.dtype
         self._spec, self._backend, self._generates = spec, backend, generates
-        self._buffers = Buffers(weights, hidden)
+        self._buffers = Buffers(weights, hidden, spec.streams.count if spec.streams else 1)
+        # A row before the first layer and after the final norm. With one stream, it is `hidden`.
+        self._single = self._buffers.add("hidden", hidden, precise=True)
+        self._result = self._buffers.hidden if generates else self._single
         scope = Scope(
             weights=weights,
             buffers=self._buffers,
@@ -58,13 +75,17 @@ class Decoder(Generic[Tensor]):
             earlier = [each.mixer for each in self._layers]
             own = replace(scope, prefix=names.layer.format(index), earlier=earlier)
             self._layers.append(Layer(layer, own))
-        self.final_norm = weights.vector(f"{names.final_norm}.weight", hidden, spec.norm_offset)
+        self.final_norm = (
+            StreamMixer(spec.streams, scope, names.final_norm)
+            if spec.streams
+            else _FinalNorm(scope, names.final_norm)
+        )
         if generates and not spec.tied_embeddings:
             self.head = weights.vocabulary(names.head, spec.vocab_size, hidden)
         if generates:  # an adapter changes the logits, and never a tied embedding
             weights.targets[names.head] = Target(self.head, 0, spec.vocab_size, hidden)
 
-        self._mixers = [layer.mixer for layer in self._layers if layer.mixer]
+        self._mixers = [mixer for layer in self._layers for mixer in layer.mixers]
         self.caches: Sequence[CacheSpec] = [each for m in self._mixers for each in m.caches]
         self._last_caching = max(
             index for index, layer in enumerate(self._layers) if layer.mixer and layer.mixer.caches
@@ -91,11 +112,11 @@ class Decoder(Generic[Tensor]):
             tensors = self._buffers.first(rows)
             few_are_read = batch.read_rows is not None and 2 * len(batch.read_rows) < rows
             self._run(tensors, images, batch, batch.read_rows if few_are_read else None)
-            return tensors[self._buffers.hidden]
+            return tensors[self._result]
         if (size := sizes[place]) not in self._recorded:
             tensors = self._buffers.first(size)
             recorded = self._backend.record(partial(self._run, tensors, ()))
-            self._recorded[size] = recorded, tensors[self._buffers.hidden]
+            self._recorded[size] = recorded, tensors[self._result]
         replay, hidden = self._recorded[size]
         replay(batch)
         return hidden
@@ -103,10 +124,10 @@ class Decoder(Generic[Tensor]):
     def logits(self, hidden: Tensor, rows: Sequence[int]) -> Tensor:
         backend, spec, buffers = self._backend, self._spec, self._buffers
         taken = self._taken[buffers.hidden].first(len(rows))
-        normed, logits = buffers[buffers.normed].first(len(rows)), self._logits.first(len(rows))
+        spare, logits = buffers.spare(len(rows)), self._logits.first(len(rows))
         backend.take_rows(hidden, rows, taken)
-        backend.rms_norm(taken, self.final_norm, spec.norm_epsilon, normed)
         adapted = self._batch.for_head(rows) if self.adapters and self._batch else None
+        self.final_norm(taken, normed := spare[buffers.normed], spare, adapted)
         self.head.linear(normed, logits, adapted=adapted)
         if spec.logit_scale != 1:
             backend.multiply(logits, spec.logit_scale, logits)
@@ -123,11 +144,14 @@ class Decoder(Generic[Tensor]):
     ) -> None:
         backend, spec = self._backend, self._spec
         step, hidden = self._pass(batch, tensors), tensors[self._buffers.hidden]
-        self.embedding.embed(batch, out=hidden, scale=spec.embedding_scale)
+        self.embedding.embed(batch, out=(single := step[self._single]), scale=spec.embedding_scale)
         for rows, image in images:
-            backend.put_rows(image.embeddings, rows, hidden)
+            backend.put_rows(image.embeddings, rows, single)
         if self._table:
-            self._table.look_up(step, hidden)
+            self._table.look_up(step, single)
+        if spec.streams:
+            for stream in each_stream(hidden, spec.streams.count, spec.hidden_size):
+                backend.multiply(single, 1.0, stream)
         if any(len(image.deepstack) > self._last_caching for _, image in images):
             read_rows = None
         for index, layer in enumerate(self._layers):
@@ -139,7 +163,7 @@ class Decoder(Generic[Tensor]):
                 if index < len(image.deepstack):
                     backend.put_rows(image.deepstack[index], rows, hidden, accumulate=True)
         if not self._generates:
-            backend.rms_norm(hidden, self.final_norm, spec.norm_epsilon, hidden)
+            self.final_norm(hidden, single, step, step.adapted)
 
     def _run_last_layers(self, step: Pass[Tensor], read_rows: Ints) -> None:
         """From the last that caches anything. A row that is not read owes them only that."""

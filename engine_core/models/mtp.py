@@ -27,12 +27,14 @@ from engine_core.models.interface import (
     Extras,
     LoadMtp,
     Model,
+    MtpModel,
     Pooler,
     VisionTower,
 )
 from engine_core.models.layers.interface import Buffers, Pass, Scope
 from engine_core.models.layers.layer import Layer
 from engine_core.models.loader import Loader
+from engine_core.models.mtp_streams import StreamMtpHead
 from engine_core.models.spec import ModelSpec, MtpSpec
 from engine_core.models.tensor_sources import WeightSource
 from engine_core.models.weight_table import WeightTable
@@ -90,7 +92,7 @@ class MtpHead(Generic[Tensor]):
 
     def follow(self, hidden: Tensor, rows: int) -> Tensor:
         states = self.states(rows)
-        self._backend.rms_norm(hidden[:rows], self._decoder.final_norm, self._epsilon, states)
+        self._decoder.final_norm(hidden[:rows], states, self._buffers.spare(rows))
         return states
 
     def store(self, batch: Batch) -> None:
@@ -129,7 +131,7 @@ def open_mtp(
     if source and not any(map(own.has, source.tensors)):
         return None
 
-    def load(backend: Backend[Any], decoder: Model[Any]) -> MtpHead[Any] | None:
+    def load(backend: Backend[Any], decoder: Model[Any]) -> MtpModel[Any] | None:
         assert isinstance(decoder, Decoder)
         try:
             return _load(checkpoint, source, config, spec, own, backend, decoder)
@@ -150,12 +152,12 @@ def _load(
     own: MtpSpec,
     backend: Backend[Tensor],
     decoder: Decoder[Tensor],
-) -> MtpHead[Tensor]:
+) -> MtpModel[Tensor]:
     naming = replace(spec.names, ignored=(f"^(?!.*(?:{own.stored}))", *own.ignored))
     config = msgspec.structs.replace(config, dtype=decoder.dtype)
     loader = Loader(checkpoint, source, config, naming, spec.declared_dtype)
     weights = loader.empty_weights(backend, own.num_weights(spec.hidden_size, every_expert=True))
-    head = MtpHead(spec, decoder, weights)
+    head: MtpModel[Tensor] = (StreamMtpHead if spec.streams else MtpHead)(spec, decoder, weights)
     loader.fill(weights)
     head.weights = loader.table(weights)
     decoder.weights = decoder.weights and replace(decoder.weights, optional=head.weights)

@@ -6,8 +6,9 @@ The same weights are saved bare, inside a model with a head or a tower, and by o
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import accumulate
 
-from engine_core.models.tensor_sources import SourceTensor
+from engine_core.models.tensor_sources import SourceTensor, StoredTensor
 from engine_core.proto.errors import ConfigError
 
 
@@ -20,6 +21,10 @@ class Naming:
     # A stack of matrices, and the names of the equal parts of each, with {} for its number.
     stacks: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     precise: tuple[str, ...] = ()  # small matrices that are held in float32, whatever the rest are
+    # These two have whole names for keys. A matrix that is known by its shards, and their rows:
+    shards: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
+    # Ignored integers that follow from the config. If they are stored, they must agree with it.
+    constants: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
 
     def rename(self, name: str) -> str:
         for pattern, replacement in self.renames.items():
@@ -40,13 +45,27 @@ class Naming:
         tensors: dict[str, SourceTensor] = {}
         for whole in stored:
             if self.ignores(whole.name):
+                self._check_constant(whole)
                 continue
             for name, tensor in self._unstack(self.rename(whole.name), whole):
                 if (other := tensors.setdefault(name, tensor)) is not tensor:
                     raise ConfigError(f"Both {other.name} and {tensor.name} are the weight {name}.")
         return tensors
 
+    def _check_constant(self, tensor: SourceTensor) -> None:
+        if not (isinstance(tensor, StoredTensor) and tensor.stored_type == "I64"):
+            return
+        if (own := self.constants.get(self.rename(tensor.name))) and (
+            tensor.shape != (len(own),)
+            or tuple(tensor.file.read(tensor.offset, tensor.shape, "<i8")) != own
+        ):
+            raise ConfigError(f"{tensor.name} differs from the {list(own)} that config.json gives.")
+
     def _unstack(self, name: str, tensor: SourceTensor) -> Iterator[tuple[str, SourceTensor]]:
+        if (shards := self.shards.get(name)) and tensor.shape[:-1] == (sum(shards.values()),):
+            for (shard, rows), end in zip(shards.items(), accumulate(shards.values()), strict=True):
+                yield shard, tensor.part(end - rows, rows)
+            return
         pattern = next((pattern for pattern in self.stacks if re.search(pattern, name)), "")
         parts = self.stacks.get(pattern, ())
         if not parts or len(tensor.shape) != 3 or 0 in tensor.shape or tensor.shape[1] % len(parts):

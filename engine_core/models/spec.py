@@ -11,6 +11,7 @@ from engine_core.models.layers.interface import needed
 from engine_core.models.layers.latent_attention import LatentAttentionSpec
 from engine_core.models.layers.layer import LayerSpec
 from engine_core.models.layers.mlps import ExpertsSpec
+from engine_core.models.layers.streams import StreamsSpec
 from engine_core.models.naming import Naming
 from engine_core.models.rope import Rope
 
@@ -67,8 +68,14 @@ class MtpSpec:
         return bool(re.search(self.stored, stored_name))
 
     def num_weights(self, hidden_size: int, *, every_expert: bool) -> int:
-        parts = (p.num_weights(hidden_size, every_expert=every_expert) for p in self.layer.parts)
-        return sum(parts) + 2 * hidden_size**2
+        return self.layer.num_weights(hidden_size, every_expert=every_expert) + 2 * hidden_size**2
+
+
+@dataclass(frozen=True, kw_only=True)
+class StreamMtpSpec(MtpSpec):
+    """The head of a model with several streams, whose `projection` takes each of those alone."""
+
+    embedding_projection: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -119,6 +126,11 @@ class ModelSpec:
         )
 
     @property
+    def streams(self) -> StreamsSpec | None:
+        """All of its layers have the same."""
+        return self.layers[0].streams
+
+    @property
     def ropes(self) -> list[Rope]:
         mixers = (layer.mixer for layer in self.layers)
         return [mixer.rope for mixer in mixers if isinstance(mixer, Attending) and mixer.rope]
@@ -138,6 +150,5 @@ class ModelSpec:
     def layer_weights(self, *, every_expert: bool) -> int:
         """How many the layers hold, or how many of them one token is multiplied by."""
         hidden, table = self.hidden_size, self.embedding_table
-        parts = (part for layer in self.layers for part in layer.parts)
-        count = sum(part.num_weights(hidden, every_expert=every_expert) for part in parts)
+        count = sum(layer.num_weights(hidden, every_expert=every_expert) for layer in self.layers)
         return count + (table.num_weights(hidden, looked_up=every_expert) if table else 0)

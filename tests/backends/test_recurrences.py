@@ -25,8 +25,8 @@ sigmoid = ACTIVATIONS["sigmoid"]
 
 
 class Convolution:
-    def __init__(self, random, channels, taps, activation):
-        self.shape, self.activation = StateShape(channels, taps), activation
+    def __init__(self, random, channels, taps, activation, dilation=1):
+        self.shape, self.activation = StateShape(channels, taps, dilation=dilation), activation
         self.inputs = self.outputs = channels
         self.weights, self.bias = normal(random, taps, channels), normal(random, channels)
         self.bias *= activation is not None
@@ -37,7 +37,8 @@ class Convolution:
         cache.convolve(batch, x, weights, out, bias=bias, activation=self.activation)
 
     def expected(self, x):
-        channels = zip(x.T, self.weights[::-1].T, strict=True)
+        spread = np.kron(self.weights[::-1], np.eye(self.shape.dilation, 1))
+        channels = zip(x.T, spread.T, strict=True)
         sums = np.transpose([np.convolve(own, taps)[: len(x)] for own, taps in channels])
         return ACTIVATIONS[self.activation](sums + self.bias)
 
@@ -73,7 +74,7 @@ class DeltaRule(Recurrence):
 
     def expected(self, x):
         """In the paper's form: S = decay * (I - strength * k k') S + strength * k v'."""
-        heads, key_dim, value_dim = self.shape[2:]
+        heads, key_dim, value_dim = self.shape[2:5]
         both = self.by_head(x[:, : self.width - self.outputs])
         queries, keys = both / np.sqrt(np.square(both).sum(axis=-1, keepdims=True) + 1e-6)
         values = x[:, self.width - self.outputs : self.width].reshape(len(x), heads, 1, -1)

@@ -108,6 +108,16 @@ FAMILY_VARIANTS = [(family, {}) for family in TINY_FAMILIES if family != "llama"
         | {"linear_num_key_heads": 3, "linear_num_value_heads": 3, "linear_conv_kernel_dim": 2}
         | {"linear_key_head_dim": 7, "linear_value_head_dim": 19, "tie_word_embeddings": True},
     ),
+    (
+        "qwen4_exp_text",
+        ODD
+        | {"model_type": "qwen4_moe_text", "architectures": ["Qwen4MoeForCausalLM"]}
+        | {"layer_types": [FULL, "linear_attention", "qwen_sparse_attention"], "hc_count": 2}
+        | {"indexer_head_dim": 13, "indexer_compress_ratio": 2, "indexer_budget": 22}
+        | {"ple_layer_ids": [2], "ple_embed_dim": None, "ngram_size": 4, "heads_per_ngram": 1}
+        | {"ple_conv_kernel_size": 3, "seed": 5, "eos_token_id": [236, 2], "attention_bias": True}
+        | {"output_gate_type": None, "norm_topk_prob": False, "tie_word_embeddings": True},
+    ),
     ("qwen3_next", ODD | {"norm_topk_prob": False, "mlp_only_layers": [], "num_experts": 3}),
     ("lfm2", ODD | {"block_auto_adjust_ff_dim": False, "conv_bias": False, "conv_L_cache": 5}),
     ("lfm2_moe", ODD | {"use_expert_bias": False, "norm_topk_prob": False}),

@@ -136,6 +136,9 @@ QWEN_OTHERS = [
     [
         ("qwen3_5_text", "qwen3_5", inside, QWEN_OTHERS),
         ("qwen3_5_moe_text", "qwen3_5_moe", inside, QWEN_OTHERS),
+        ("qwen4_text", "qwen4", inside, QWEN_OTHERS),
+        ("qwen4_exp_text", "qwen4_exp", inside, QWEN_OTHERS),
+        ("qwen4_exp_text", "qwen4_moe", inside, QWEN_OTHERS),
         ("gemma4_text", "gemma4", inside, GEMMA4_OTHERS),
         ("gemma4_unified_text", "gemma4_unified", inside, ["model.vision_embedder.pos_embedding"]),
         ("ministral3", "mistral3", "language_model.{}".format, ["vision_tower.ln_pre.weight"]),
@@ -195,6 +198,8 @@ def test_a_backend_that_lacks_an_operation_leaves_a_model_to_transformers(
     ("family", "options", "lack"),
     [
         ("qwen3_5_text", {}, "recurrent or convolutional layers"),
+        ("qwen4_text", {}, "attention over the tokens that an index selects"),
+        ("qwen4_exp_text", {}, "n-gram embeddings"),
         ("gpt_oss", {}, "attention sinks"),
         ("gemma4_text", {}, "attention over another layer's cache"),
         ("granite", {"enable_lora": True}, "elementwise gates"),

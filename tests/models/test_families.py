@@ -9,6 +9,8 @@ from engine_core.models.families import FAMILIES, read_spec
 from engine_core.proto.errors import ConfigError
 
 WRAPPERS = ("gemma3", "gemma4", "gemma4_unified", "mistral3", "qwen3_5", "qwen3_5_moe")
+WRAPPERS += ("qwen4", "qwen4_exp", "qwen4_moe")
+NGRAMS = {"model_type": "qwen4_exp_text", "ple_layer_ids": [2], "eos_token_id": 5}
 
 
 def spec_of(folder, **config):
@@ -89,6 +91,21 @@ def test_the_longest_context_counts_rope_scaling(tmp_path, scaling, expected):
         ({"model_type": "qwen3_next", "linear_conv_kernel_dim": 1}, "linear_conv_kernel_dim"),
         ({"model_type": "qwen3_5_text", "output_gate_type": "sigmoid"}, "only 'silu'"),
         ({"model_type": "qwen3_5_text", "rope_scaling": {"mrope_section": [1]}}, "mrope_section"),
+        ({"model_type": "qwen4_text", "hc_count": 1}, "hc_count"),
+        ({"model_type": "qwen4_text", "output_gate_type": "tanh"}, "'tanh'; it must be"),
+        ({"model_type": "qwen4_text", "indexer_kv_heads": 2}, "indexer_kv_heads is 2"),
+        ({"model_type": "qwen4_text", "indexer_compress_ratio": 32}, "must be 1, 2, 4, 8 or 16"),
+        ({"model_type": "qwen4_text", "indexer_budget": 6}, "of indexer_compress_ratio"),
+        ({"model_type": "qwen4_text", "indexer_head_dim": 128}, "less than the 256 values"),
+        ({"model_type": "qwen4_exp_text", "indexer_n_heads": 4}, "but no indexer_kv_heads"),
+        (NGRAMS | {"ple_layer_ids": [0]}, "holds 0, which is no linear_attention layer"),
+        (NGRAMS | {"ple_layer_ids": [4]}, "holds 4, which is no linear_attention layer"),
+        (NGRAMS | {"ple_embed_dim": 100}, "not a multiple of the 16 heads"),
+        (NGRAMS | {"heads_per_ngram": 1024}, "2048 heads"),
+        (NGRAMS | {"ple_conv_kernel_size": 7}, "convolution over 19 tokens"),
+        (NGRAMS | {"ngram_vocab_size_base": 10**8}, r"a table of 16\d{8} rows"),
+        (NGRAMS | {"vocab_size": 2**25}, "n-grams allow at most"),
+        (NGRAMS | {"eos_token_id": []}, "eos_token_id is"),
         ({"model_type": "gemma4_text", "num_kv_shared_layers": 26}, "layer 5 no earlier layer"),
         ({"model_type": "gemma4_text", "vocab_size_per_layer_input": 9}, "less than vocab_size"),
         ({"model_type": "gemma4_text", "use_bidirectional_attention": "all"}, "bidirectional"),

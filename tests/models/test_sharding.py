@@ -32,6 +32,7 @@ PROMPTS = random_prompts(3, 21)
 BIASED = {"attention_bias": True, "mlp_bias": True}
 INDIVISIBLE = {
     **dict.fromkeys(("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"), "gated delta layers"),
+    **dict.fromkeys(("qwen4_text", "qwen4_exp_text"), "gated delta layers"),
     **dict.fromkeys(("lfm2", "lfm2_moe"), "short convolutions"),
     **dict.fromkeys(("deepseek_v3", "glm4_moe_lite"), "latent attention"),
     **dict.fromkeys(("gemma4_text", "gemma4_unified_text"), "norms of attention's values"),

@@ -202,7 +202,7 @@ def test_ids_and_templates_equal_transformers_however_a_folder_was_saved(tmp_pat
 
 # For these, transformers puts Qwen's byte-level parts around any vocabulary.
 @pytest.mark.parametrize(
-    "model_type", [each for each in FAMILIES if not each.startswith(("qwen2", "qwen3_5"))]
+    "model_type", [each for each in FAMILIES if not each.startswith(("qwen2", "qwen3_5", "qwen4"))]
 )
 @pytest.mark.parametrize("settings", [{"legacy": False}, {"add_prefix_space": False}], ids=str)
 def test_llama_2s_tokenizer_is_spaced_as_its_settings_say(tmp_path, model_type, settings):

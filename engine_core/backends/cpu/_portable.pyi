@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from engine_core.backends.batch import Floats, Ints, Scores, StateMoves
 from engine_core.backends.cpu.layouts import Layout
+from engine_core.backends.interface import IndexedShape, NgramHashing
 from engine_core.backends.pages import KvPlace, StatePlace
 
 Operation = NewType("Operation", object)
@@ -21,6 +22,7 @@ _Routing: TypeAlias = tuple[int, bool, bool, int, int, float, float, _Maybe, _Ma
 _Panels: TypeAlias = tuple[_Bytes, int, int, int]  # memory, format, count, depth
 _Update: TypeAlias = tuple[int, _Panels, _Panels, float]  # first_panel, down, up, scale
 _KvCache: TypeAlias = tuple[KvPlace, int, int, int, int]  # place, format, heads, head_dim, latent
+_IndexedCache: TypeAlias = tuple[_KvCache, IndexedShape]
 _Rotation: TypeAlias = tuple[Floats, Ints | None, bool, _Maybe]  # its fields
 _HeadNorm: TypeAlias = tuple[Floats, Floats, float, bool]  # its fields
 # place, key_dim, log_rate, step_bias, step_limits
@@ -107,6 +109,24 @@ class Kernels:
         out: Floats,
         /,
     ) -> Operation: ...
+    def indexed_block_bytes(self, format: int, shape: IndexedShape, /) -> int: ...
+    def store_indexed(
+        self,
+        cache: _IndexedCache,
+        rotation: _Rotation | None,
+        norm: _HeadNorm | None,
+        index_norm: _HeadNorm | None,
+        qkv: Floats,
+        index: Floats,
+        /,
+    ) -> Operation: ...
+    def attend_indexed(
+        self, cache: _IndexedCache, qkv: Floats, index: Floats, scale: float, out: Floats, /
+    ) -> Operation: ...
+    def embed_ngrams(
+        self, histories: StatePlace, hashing: NgramHashing, table: _Matrix, out: Floats, /
+    ) -> Operation: ...
+    def root_scores(self, queries: Floats, keys: Floats, out: Floats, /) -> Operation: ...
     def convolve(
         self,
         tails: StatePlace,

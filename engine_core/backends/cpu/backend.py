@@ -17,7 +17,12 @@ from engine_core.backends.batch import (
     noise_key,
     resolve_picked,
 )
-from engine_core.backends.cpu.caches import CpuKvCache, CpuStateCache
+from engine_core.backends.cpu.caches import (
+    CpuIndexedCache,
+    CpuKvCache,
+    CpuNgramCache,
+    CpuStateCache,
+)
 from engine_core.backends.cpu.instruction_sets import best_instruction_set, kernel_module
 from engine_core.backends.cpu.launcher import Launcher
 from engine_core.backends.cpu.matrices import (
@@ -35,7 +40,9 @@ from engine_core.backends.interface import (
     Feature,
     Format,
     Forward,
+    IndexedShape,
     MatrixShape,
+    NgramHashing,
     StateShape,
 )
 from engine_core.backends.pages import KvPlace, StatePlace
@@ -125,6 +132,15 @@ class CpuBackend:
     def new_state_cache(self, places: Sequence[StatePlace], shape: StateShape) -> CpuStateCache:
         return CpuStateCache(self._launcher, places, shape)
 
+    def indexed_block_bytes(self, shape: IndexedShape) -> int:
+        return self._kernels.indexed_block_bytes(FORMATS[self.kv_cache_dtype], shape)
+
+    def new_indexed_cache(self, place: KvPlace, shape: IndexedShape) -> CpuIndexedCache:
+        return CpuIndexedCache(self._launcher, place, shape, self.kv_cache_dtype)
+
+    def new_ngram_cache(self, place: StatePlace, hashing: NgramHashing) -> CpuNgramCache:
+        return CpuNgramCache(self._launcher, place, hashing)
+
     def rms_norm(
         self, x: Floats, gain: Floats, epsilon: float, out: Floats, *, accumulate: bool = False
     ) -> None:
@@ -164,6 +180,9 @@ class CpuBackend:
         factors = np.atleast_2d(np.asarray(factor, np.float32))
         number = ACTIVATIONS[activation]
         self._launcher.launch(self._kernels.multiply(x, factors, number, accumulate, out))
+
+    def root_scores(self, queries: Floats, keys: Floats, out: Floats) -> None:
+        self._launcher.launch(self._kernels.root_scores(queries, keys, out))
 
     def record(self, forward: Forward) -> Forward:
         return self._launcher.record(forward)

@@ -7,12 +7,15 @@ from typing import TYPE_CHECKING
 
 from engine_core.backends.batch import Batch, Floats
 from engine_core.backends.cpu.launcher import Launcher
-from engine_core.backends.cpu.matrices import ACTIVATIONS, FORMATS
+from engine_core.backends.cpu.matrices import ACTIVATIONS, FORMATS, CpuMatrix
 from engine_core.backends.interface import (
     Activation,
     Attention,
     Decay,
     HeadNorm,
+    IndexedShape,
+    Matrix,
+    NgramHashing,
     Rotation,
     StateShape,
 )
@@ -70,6 +73,27 @@ class CpuKvCache:
         self._launch(operation, batch)
 
 
+class CpuIndexedCache:
+    def __init__(self, launcher: Launcher, place: KvPlace, shape: IndexedShape, dtype: str) -> None:
+        self._launch, self._kernels = launcher.launch, launcher.kernels
+        self._pages = (place, FORMATS[dtype], shape.kv_heads, shape.head_dim, 0), shape
+
+    def rope_and_store(
+        self,
+        batch: Batch,
+        qkv: Floats,
+        index: Floats,
+        rotation: Rotation[Floats],
+        norm: HeadNorm[Floats],
+        index_norm: HeadNorm[Floats],
+    ) -> None:
+        turning = *_turning(rotation, norm), _turning(None, index_norm)[1]
+        self._launch(self._kernels.store_indexed(self._pages, *turning, qkv, index), batch)
+
+    def attend(self, batch: Batch, qkv: Floats, index: Floats, scale: float, out: Floats) -> None:
+        self._launch(self._kernels.attend_indexed(self._pages, qkv, index, scale, out), batch)
+
+
 def _turning(
     rope: Rotation[Floats] | None, norm: HeadNorm[Floats] | None
 ) -> tuple[_Rotation | None, _HeadNorm | None]:
@@ -77,6 +101,17 @@ def _turning(
         (rope.table, rope.axes, rope.interleaved, rope.query_scales) if rope else None,
         (norm.query_gain, norm.key_gain, norm.epsilon, norm.values) if norm else None,
     )
+
+
+class CpuNgramCache:
+    def __init__(self, launcher: Launcher, place: StatePlace, hashing: NgramHashing) -> None:
+        self._launch, self._kernels = launcher.launch, launcher.kernels
+        self._place, self._hashing = place, hashing
+
+    def embed(self, batch: Batch, table: Matrix[Floats], out: Floats) -> None:
+        assert isinstance(table, CpuMatrix)
+        operation = self._kernels.embed_ngrams(self._place, self._hashing, table.packed, out)
+        self._launch(operation, batch)
 
 
 class CpuStateCache:

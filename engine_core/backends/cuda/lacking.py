@@ -20,6 +20,18 @@ class LackingOperations:
     def new_state_cache(self, *arguments: object, **options: object) -> NoReturn:
         refuse(Feature.RECURRENCES)
 
+    def indexed_block_bytes(self, *arguments: object) -> NoReturn:
+        refuse(Feature.INDEXED_ATTENTION)
+
+    def new_indexed_cache(self, *arguments: object) -> NoReturn:
+        refuse(Feature.INDEXED_ATTENTION)
+
+    def new_ngram_cache(self, *arguments: object) -> NoReturn:
+        refuse(Feature.NGRAM_EMBEDDINGS)
+
+    def root_scores(self, *arguments: object) -> NoReturn:
+        refuse(Feature.NGRAM_EMBEDDINGS)
+
     def grouped_norm(self, *arguments: object, **options: object) -> NoReturn:
         refuse(Feature.GATES)
 

@@ -5,7 +5,15 @@ from enum import StrEnum
 from typing import Any, Protocol
 
 from engine_core.backends.batch import Batch, Draw, Floats, Scores
-from engine_core.backends.interface.caches import KvCache, StateCache, StateShape
+from engine_core.backends.interface.caches import (
+    IndexedCache,
+    IndexedShape,
+    KvCache,
+    NgramCache,
+    NgramHashing,
+    StateCache,
+    StateShape,
+)
 from engine_core.backends.interface.encodings import Format
 from engine_core.backends.interface.matrices import (
     Experts,
@@ -29,6 +37,8 @@ class Feature(StrEnum):
     RECURRENCES = "recurrent or convolutional layers"  # StateCache
     # Caches with `latent`, HeadMatrices and Rotation.interleaved.
     LATENT_ATTENTION = "latent attention"
+    INDEXED_ATTENTION = "attention over the tokens that an index selects"  # IndexedCache
+    NGRAM_EMBEDDINGS = "n-gram embeddings"  # NgramCache, `root_scores` and StateShape.dilation
     SINKS = "attention sinks"
     SHARED_KV = "attention over another layer's cache"  # `rope_queries`
     VALUE_NORMS = "norms of attention's values"
@@ -117,6 +127,12 @@ class Backend(Protocol[Tensor]):
     ) -> StateCache[Tensor]:
         """There is one place for each of `shape.sizes`."""
 
+    def indexed_block_bytes(self, shape: IndexedShape) -> int: ...
+
+    def new_indexed_cache(self, place: KvPlace, shape: IndexedShape) -> IndexedCache[Tensor]: ...
+
+    def new_ngram_cache(self, place: StatePlace, hashing: NgramHashing) -> NgramCache[Tensor]: ...
+
     def rms_norm(
         self, x: Tensor, gain: Tensor, epsilon: float, out: Tensor, *, accumulate: bool = False
     ) -> None:
@@ -159,12 +175,18 @@ class Backend(Protocol[Tensor]):
         A factor has the shape of `x`, or is one column, or is a vector of one value.
         """
 
+    def root_scores(self, queries: Tensor, keys: Tensor, out: Tensor) -> None:
+        """For as many equal runs of a row as `out` has columns: sign(s) * sqrt(max(|s|, 1e-6)).
+
+        Here s is the product of the run's query and key, over the root of their length.
+        """
+
     def record(self, forward: Forward) -> Forward:
         """A faster equivalent of `forward`.
 
-        `forward` may call only the norms, `softcap`, `multiply`, `embed`, `linear`, `mix` and the
-        operations of caches, the same ones on the same tensors every time, and may do nothing with
-        the batch but pass it on.
+        `forward` may call only the norms, `softcap`, `multiply`, `root_scores`, `embed`, `linear`,
+        `mix` and the operations of caches, the same ones on the same tensors every time, and may do
+        nothing with the batch but pass it on.
         """
 
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> Callable[[], list[int]]:

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from typing import Generic, NamedTuple, Protocol
 
 from engine_core.backends.batch import Batch, Ints
+from engine_core.backends.interface.matrices import Matrix
 from engine_core.backends.interface.tensors import (
     Activation,
     Held,
     Operand,
+    Tensor,
 )
 
 
@@ -86,19 +88,77 @@ class KvCache(Protocol[Operand]):
         """
 
 
+class IndexedShape(NamedTuple):
+    kv_heads: int
+    head_dim: int
+    index_dim: int
+    group: int  # how many tokens make one. It divides 16.
+    chosen: int  # how many groups a row attends to
+
+
+class IndexedCache(Protocol[Operand]):
+    """A KvCache in which a row attends only to the groups of tokens that its index chooses.
+
+    A row of `index` is a token's index queries, and then its one index key. A group's key is the
+    mean of its tokens' index keys, normed, and rotated by the position of its first token.
+    """
+
+    def rope_and_store(
+        self,
+        batch: Batch,
+        qkv: Operand,
+        index: Operand,
+        rotation: Rotation[Operand],
+        norm: HeadNorm[Operand],
+        index_norm: HeadNorm[Operand],
+    ) -> None:
+        """As KvCache's, and the same for the index. Any last tokens may be stored again."""
+
+    def attend(
+        self, batch: Batch, qkv: Operand, index: Operand, scale: float, out: Operand
+    ) -> None:
+        """A row sees the best of the groups that end at or before it, and the tokens since those.
+
+        A group's score is the sum, over the index queries, of their positive products with its
+        key. Among equals the earliest is chosen. A row that must choose and has a score of NaN
+        gets NaN.
+        """
+
+
+class NgramHashing(NamedTuple):
+    """Finds rows of a table for the n-grams that end at a token, from pairs up.
+
+    An n-gram's hash is the xor of each token's id times its multiplier, which is below 2**63. Each
+    length has an equal share of the heads, and each head its own run of the table. A head takes the
+    row at the hash modulo its size.
+    """
+
+    multipliers: tuple[int, ...]  # for the token, the one before it, and so on
+    sizes: tuple[int, ...]  # by head
+    separator: int  # this id stands for whatever is before it, or before a sequence
+
+
+class NgramCache(Protocol[Tensor]):
+    """Each sequence's latest tokens, as a state with one float for each. Ids are below 2**24."""
+
+    def embed(self, batch: Batch, table: Matrix[Tensor], out: Tensor) -> None:
+        """Set `out` to the row that each head finds, end to end."""
+
+
 class StateShape(NamedTuple):
     """What a recurrent layer keeps of a sequence: a convolution's tail, and a matrix a head."""
 
     channels: int
-    taps: int  # 2 to 16
+    taps: int  # 2 or more, which span at most 16 rows
     heads: int = 0
     key_dim: int = 0
     value_dim: int = 0
+    dilation: int = 1  # how many rows apart the taps are
 
     @property
     def sizes(self) -> list[tuple[int, int]]:
         """The number of pieces and the floats in each, of the tail and then of any matrices."""
-        tail = 1, (self.taps - 1) * self.channels
+        tail = 1, (self.taps - 1) * self.dilation * self.channels
         return [tail, (self.heads, self.key_dim * self.value_dim)] if self.heads else [tail]
 
 

@@ -30,7 +30,7 @@ class ReferenceKvCache:
         self._table = place.table
         shape = (1 if latent else 2, BLOCK_SIZE, kv_heads, head_dim)
         blocks = kv_blocks(place, shape, getattr(torch, dtype))
-        self._keys, self._values = blocks[:, 0], blocks[:, -1, ..., : latent or head_dim]
+        self.keys, self.values = blocks[:, 0], blocks[:, -1, ..., : latent or head_dim]
 
     def rope_and_store(
         self,
@@ -52,11 +52,9 @@ class ReferenceKvCache:
                 values.copy_(rms_normed(values, torch.ones(()), norm.epsilon))
         if rotation is not None:
             self._rotate(batch, keys, rotation)
-        for rows, positions, (blocks, slots) in _sequences(batch, self._table):
-            for pool, new in ((self._keys, keys), (self._values, values)):
-                rounded = new[rows].to(pool.dtype, copy=True)
-                rounded[rounded.isinf()] = torch.nan
-                pool[blocks[positions], slots[positions]] = rounded
+        for rows, positions, (blocks, slots) in sequences(batch, self._table):
+            for pool, new in ((self.keys, keys), (self.values, values)):
+                pool[blocks[positions], slots[positions]] = narrowed(new[rows], pool.dtype)
 
     def rope_queries(
         self,
@@ -82,12 +80,12 @@ class ReferenceKvCache:
         sinks: Tensor | None = None,
         position_bias: Tensor | None = None,
     ) -> None:
-        count = out.shape[1] // self._values.shape[-1]
+        count = out.shape[1] // self.values.shape[-1]
         by_kv_head = (self._kv_heads, count // self._kv_heads)
         queries = self._heads(qkv)[:, :count].view(len(qkv), *by_kv_head, -1)
         sinks = torch.full((count,), -math.inf) if sinks is None else sinks
-        for rows, positions, (blocks, slots) in _sequences(batch, self._table):
-            keys, values = self._keys[blocks, slots].float(), self._values[blocks, slots].float()
+        for rows, positions, (blocks, slots) in sequences(batch, self._table):
+            keys, values = self.keys[blocks, slots].float(), self.values[blocks, slots].float()
             distance = positions[:, None] - torch.arange(len(slots))
             reach = attention.window or len(slots)
             last = positions if attention.causal else positions + reach - 1
@@ -121,6 +119,11 @@ class ReferenceKvCache:
         low[:], high[:] = low * cos - high * sin, high * cos + low * sin
 
 
+def narrowed(x: Tensor, dtype: torch.dtype) -> Tensor:
+    rounded = x.to(dtype)
+    return rounded.masked_fill(rounded.isinf(), torch.nan)
+
+
 def _angles(batch: Batch, rotation: Rotation[Tensor]) -> Tensor:
     """Each row's cosines, then its sines."""
     if rotation.axes is None or batch.rope_positions is None:
@@ -129,7 +132,7 @@ def _angles(batch: Batch, rotation: Rotation[Tensor]) -> Tensor:
     return rotation.table.gather(0, torch.tensor(positions, dtype=torch.int64))
 
 
-def _sequences(batch: Batch, table: int) -> Iterator[tuple[slice, Tensor, Tensor]]:
+def sequences(batch: Batch, table: int) -> Iterator[tuple[slice, Tensor, Tensor]]:
     """Each sequence's rows, their positions, and the blocks and slots of its whole context."""
     for index, start in enumerate(batch.table_starts(table)):
         rows = slice(batch.row_starts[index], batch.row_starts[index + 1])

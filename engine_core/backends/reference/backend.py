@@ -21,18 +21,21 @@ from engine_core.backends.interface import (
     Feature,
     Format,
     Forward,
+    IndexedShape,
     MatrixShape,
+    NgramHashing,
     StateShape,
     parts_of,
 )
 from engine_core.backends.pages import KvPlace, StatePlace
 from engine_core.backends.reference.attention import BLOCK_SIZE, ReferenceKvCache
+from engine_core.backends.reference.indexed_attention import ReferenceIndexedCache, part_bytes
 from engine_core.backends.reference.matrices import (
     ReferenceExperts,
     ReferenceHeadMatrices,
     ReferenceMatrix,
 )
-from engine_core.backends.reference.recurrences import ReferenceStateCache
+from engine_core.backends.reference.recurrences import ReferenceNgramCache, ReferenceStateCache
 from engine_core.backends.reference.rows import ACTIVATIONS, deliver, rms_normed
 from engine_core.backends.reference.sampling import Picks, edited, pick
 from engine_core.backends.torch_memory import TorchMemory
@@ -122,6 +125,15 @@ class ReferenceBackend:
     ) -> ReferenceStateCache:
         return ReferenceStateCache(places, shape)
 
+    def indexed_block_bytes(self, shape: IndexedShape) -> int:
+        return sum(part_bytes(shape, self.kv_cache_dtype))
+
+    def new_indexed_cache(self, place: KvPlace, shape: IndexedShape) -> ReferenceIndexedCache:
+        return ReferenceIndexedCache(place, shape, self.kv_cache_dtype)
+
+    def new_ngram_cache(self, place: StatePlace, hashing: NgramHashing) -> ReferenceNgramCache:
+        return ReferenceNgramCache(place, hashing, self._picks)
+
     def rms_norm(
         self, x: Tensor, gain: Tensor, epsilon: float, out: Tensor, *, accumulate: bool = False
     ) -> None:
@@ -161,6 +173,11 @@ class ReferenceBackend:
         accumulate: bool = False,
     ) -> None:
         deliver(x * ACTIVATIONS[activation](torch.as_tensor(factor)), out, accumulate)
+
+    def root_scores(self, queries: Tensor, keys: Tensor, out: Tensor) -> None:
+        products = (queries * keys).view(*out.shape, -1)
+        scores = products.sum(dim=2) / products.shape[2] ** 0.5
+        out.copy_(scores.sign() * scores.abs().clamp(min=1e-6).sqrt())
 
     def record(self, forward: Forward) -> Forward:
         return forward

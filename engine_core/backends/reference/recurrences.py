@@ -1,9 +1,12 @@
-"""Convolutions, the gated delta rule and Mamba-2, a token at a time."""
+"""Convolutions, the gated delta rule, Mamba-2 and n-grams, a token at a time."""
 
 import math
 from collections.abc import Callable, Sequence
-from itertools import pairwise
+from dataclasses import replace
+from itertools import accumulate, pairwise
+from operator import mul, xor
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -14,10 +17,13 @@ from engine_core.backends.batch import (
 from engine_core.backends.interface import (
     Activation,
     Decay,
+    Matrix,
+    NgramHashing,
     StateShape,
 )
 from engine_core.backends.pages import StatePlace
 from engine_core.backends.reference.rows import ACTIVATIONS
+from engine_core.backends.reference.sampling import Picks
 from engine_core.backends.torch_memory import read_state, write_state
 
 
@@ -37,7 +43,9 @@ class ReferenceStateCache:
     ) -> None:
         def advance(tail: Tensor, row: int) -> Tensor:
             latest = torch.cat([tail, x[row, None]])
-            total = (latest * weights).sum(dim=0) + (0 if bias is None else bias)
+            total = (latest[:: self._shape.dilation] * weights).sum(dim=0) + (
+                0 if bias is None else bias
+            )
             out[row] = ACTIVATIONS[activation](total)
             return latest[1:]
 
@@ -65,7 +73,7 @@ class ReferenceStateCache:
             out[row] = (queries[row] @ state).flatten() / math.sqrt(self._shape.key_dim)
             return state
 
-        _scan(batch, self._matrices, self._shape[2:], advance)
+        _scan(batch, self._matrices, self._shape[2:5], advance)
 
     def mamba2(
         self,
@@ -84,7 +92,7 @@ class ReferenceStateCache:
             out[row] = (c[row] @ state + skip[:, None, None] * x[row]).flatten()
             return state
 
-        _scan(batch, self._matrices, self._shape[2:], advance)
+        _scan(batch, self._matrices, self._shape[2:5], advance)
 
     def _values(self, x: Tensor) -> Tensor:
         return x.view(len(x), self._shape.heads, 1, -1)
@@ -93,6 +101,32 @@ class ReferenceStateCache:
         """Each half of `x`, as [rows, heads, 1, key_dim]."""
         groups = x.view(len(x), 2, -1, 1, self._shape.key_dim)
         return groups.repeat_interleave(self._shape.heads // groups.shape[2], dim=2).unbind(1)
+
+
+class ReferenceNgramCache:
+    """A state has the newest token first, each as its id plus 1, and 0 for the separator."""
+
+    def __init__(self, place: StatePlace, hashing: NgramHashing, picks: Picks) -> None:
+        self._place, self._hashing, self._picks = place, hashing, picks
+
+    def embed(self, batch: Batch, table: Matrix[Tensor], out: Tensor) -> None:
+        multipliers, sizes, separator = self._hashing
+        token_ids = self._picks.resolve(batch.token_ids).tolist()
+        hashes = np.empty((len(token_ids), len(multipliers) - 1), np.int64)
+
+        def advance(history: Tensor, row: int) -> Tensor:
+            token = token_ids[row]
+            earlier = [int(each) - 1 if each else separator for each in history.tolist()]
+            _, *hashes[row] = accumulate(map(mul, [token, *earlier], multipliers), xor)
+            if token == separator:
+                return torch.zeros_like(history)
+            return torch.cat([torch.tensor([token + 1.0]), history[:-1]])
+
+        _scan(batch, self._place, (-1,), advance)
+        by_head = hashes.repeat(len(sizes) // hashes.shape[1], axis=1)
+        found = by_head % sizes + np.cumsum([0, *sizes[:-1]])
+        for ids, columns in zip(found.T, out.chunk(len(sizes), dim=1), strict=True):
+            table.embed(replace(batch, token_ids=ids.astype(np.int32)), columns)
 
 
 def _steps(steps: Tensor, decay: Decay[Tensor]) -> tuple[Tensor, Tensor]:

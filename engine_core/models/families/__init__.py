@@ -13,13 +13,14 @@ from engine_core.models.families import (
     mistral,
     nemotron,
     qwen,
+    qwen4,
 )
 from engine_core.models.settings import Config
 from engine_core.models.spec import ModelSpec
 
 FAMILIES: dict[str, Callable[[Config], ModelSpec]] = {
     family.__name__: family
-    for lineage in (llama, mistral, qwen, gemma, gpt_oss, deepseek, nemotron, lfm)
+    for lineage in (llama, mistral, qwen, qwen4, gemma, gpt_oss, deepseek, nemotron, lfm)
     for family in lineage.FAMILIES
 }
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 import msgspec
 
 from engine_core.models.families.llama import EXPERT_NAMES, LLAMA_NAMES
+from engine_core.models.layers.attention import AttentionSpec
 from engine_core.models.layers.interface import PartSpec
 from engine_core.models.layers.layer import LayerSpec
 from engine_core.models.layers.mlps import DenseSpec, ExpertsSpec
@@ -70,7 +71,7 @@ def qwen3_moe(raw: Config) -> ModelSpec:
     return config.spec(EXPERT_NAMES, layers)
 
 
-_HYBRID_NAMES = EXPERT_NAMES.ignoring(r"^mtp\.", r"^(model\.)?visual\.").having(
+HYBRID_NAMES = EXPERT_NAMES.ignoring(r"^mtp\.", r"^(model\.)?visual\.").having(
     delta_qkv="linear_attn.in_proj_qkv",
     delta_gate="linear_attn.in_proj_z",
     delta_strength="linear_attn.in_proj_b",
@@ -85,7 +86,7 @@ _HYBRID_NAMES = EXPERT_NAMES.ignoring(r"^mtp\.", r"^(model\.)?visual\.").having(
     shared_down="mlp.shared_expert.down_proj",
     shared_scale="mlp.shared_expert_gate",
 )
-_HYBRID = {
+HYBRID_SIZES = {
     "vocab_size": 248320,
     "hidden_size": 2048,
     "num_attention_heads": 16,
@@ -97,7 +98,7 @@ _HYBRID = {
 }
 
 
-class _Hybrid(_Qwen):
+class Hybrid(_Qwen):
     full_attention_interval: Count = 4
     linear_conv_kernel_dim: Taps = 4
     linear_key_head_dim: Count = 128
@@ -112,25 +113,32 @@ class _Hybrid(_Qwen):
         shared = DenseSpec(self.shared_expert_intermediate_size, self.activation)
         return ExpertsSpec(shape, shared=shared, shared_gate=True)
 
-    def hybrid(self, mlps: list[PartSpec], *, interleaved: bool = False) -> ModelSpec:
+    def gated_attention(self) -> AttentionSpec:
         self.expect("attn_output_gate", True)
-        self.expect("output_gate_type", "silu", "swish")
-        check_multiple(self, "linear_num_value_heads", "linear_num_key_heads")
         rope = self.rope(partial=True)
-        attention = self.attention(bias=self.attention_bias, rope=rope, head_norms=True, gated=True)
-        delta = GatedDeltaSpec(
+        return self.attention(bias=self.attention_bias, rope=rope, head_norms=True, gated=True)
+
+    def delta(self) -> GatedDeltaSpec:
+        check_multiple(self, "linear_num_value_heads", "linear_num_key_heads")
+        return GatedDeltaSpec(
             key_heads=self.linear_num_key_heads,
             value_heads=self.linear_num_value_heads,
             key_dim=self.linear_key_head_dim,
             value_dim=self.linear_value_head_dim,
             taps=self.linear_conv_kernel_dim,
             activation=self.activation,
-            interleaved=interleaved,
         )
-        linear = self.of_type("linear_attention", lambda i: (i + 1) % self.full_attention_interval)
-        layers = map(LayerSpec, (delta if each else attention for each in linear), mlps)
+
+    def linear_layers(self) -> list[bool]:
+        return self.of_type("linear_attention", lambda i: (i + 1) % self.full_attention_interval)
+
+    def hybrid(self, mlps: list[PartSpec], *, interleaved: bool = False) -> ModelSpec:
+        self.expect("output_gate_type", "silu", "swish")
+        attention, delta = self.gated_attention(), replace(self.delta(), interleaved=interleaved)
+        mixers = (delta if each else attention for each in self.linear_layers())
+        layers = map(LayerSpec, mixers, mlps)
         mtp = _mtp(LayerSpec(attention, mlps[0])) if self.mtp_num_hidden_layers else None
-        return self.spec(_HYBRID_NAMES, layers, norm_offset=1.0, mtp=mtp)
+        return self.spec(HYBRID_NAMES, layers, norm_offset=1.0, mtp=mtp)
 
 
 def _mtp(layer: LayerSpec) -> MtpSpec:
@@ -149,7 +157,7 @@ def _mtp(layer: LayerSpec) -> MtpSpec:
 def qwen3_next(raw: Config) -> ModelSpec:
     sizes = {"vocab_size": 151936, "intermediate_size": 5632, "num_hidden_layers": 48}
     sizes |= {"num_experts": 512, "num_experts_per_tok": 10}
-    config = _Hybrid.read(raw, **_HYBRID | sizes, norm_topk_prob=True)
+    config = Hybrid.read(raw, **HYBRID_SIZES | sizes, norm_topk_prob=True)
     experts = config.shared_experts(normalize=config.norm_topk_prob)
     spec = config.hybrid(config.mlps(experts), interleaved=True)
     qkvz, ba = "linear_attn.in_proj_qkvz", "linear_attn.in_proj_ba"
@@ -159,15 +167,15 @@ def qwen3_next(raw: Config) -> ModelSpec:
 
 def qwen3_5_text(raw: Config) -> ModelSpec:
     sizes = {"hidden_size": 4096, "intermediate_size": 12288, "num_key_value_heads": 4}
-    config = _Hybrid.read(raw, **_HYBRID | sizes)
-    return _with_rope_axes(config.hybrid([config.mlp() for _ in config.layers]), raw)
+    config = Hybrid.read(raw, **HYBRID_SIZES | sizes)
+    return with_rope_axes(config.hybrid([config.mlp() for _ in config.layers]), raw)
 
 
 def qwen3_5_moe_text(raw: Config) -> ModelSpec:
     sizes = {"num_hidden_layers": 40, "num_experts": 256, "num_experts_per_tok": 8}
-    config = _Hybrid.read(raw, **_HYBRID | sizes)
+    config = Hybrid.read(raw, **HYBRID_SIZES | sizes)
     experts = config.shared_experts(normalize=True)
-    return _with_rope_axes(config.hybrid([experts for _ in config.layers]), raw)
+    return with_rope_axes(config.hybrid([experts for _ in config.layers]), raw)
 
 
 def qwen3_5(raw: Config) -> ModelSpec:
@@ -182,7 +190,7 @@ class _MultimodalRope(msgspec.Struct):
     mrope_section: tuple[int, int, int] = (11, 11, 10)
 
 
-def _with_rope_axes(spec: ModelSpec, raw: Config) -> ModelSpec:
+def with_rope_axes(spec: ModelSpec, raw: Config) -> ModelSpec:
     """Its pairs take turns at time, height and width, until the last two have had their share."""
     given = read_object(raw, "rope_scaling") or read_object(raw, "rope_parameters")
     shares = msgspec.convert(given, _MultimodalRope).mrope_section

@@ -9,7 +9,7 @@ import numpy as np
 from engine_core.backends.interface import Attention, Feature, HeadNorm, KvCache, Rotation, Tensor
 from engine_core.backends.pages import KvPlace, Place
 from engine_core.kv_cache.layout import KvSpec
-from engine_core.models.layers.interface import Pass, Rotations, Scope, needed
+from engine_core.models.layers.interface import Mixer, Pass, Rotations, Scope, needed
 from engine_core.models.rope import Rope
 from engine_core.models.weights import Linear, deinterleaved
 
@@ -60,7 +60,7 @@ class AttentionSpec:
     def num_weights(self, hidden_size: int, *, every_expert: bool) -> int:
         return hidden_size * (sum(self.projections.values()) + self.query_width)
 
-    def build(self, scope: Scope[Tensor]) -> "SelfAttention[Tensor]":
+    def build(self, scope: Scope[Tensor]) -> Mixer[Tensor]:
         return SelfAttention(self, scope)
 
 
@@ -72,8 +72,8 @@ class SelfAttention(Generic[Tensor]):
 
     def __init__(self, spec: AttentionSpec, scope: Scope[Tensor]) -> None:
         self._spec, self._backend, queries = spec, scope.backend, spec.query_width
-        self._project = _projection(spec, scope)
-        self._norm = _head_norm(spec, scope) if spec.head_norms else None
+        self._project = projection(spec, scope)
+        self._norm = head_norm(spec, scope) if spec.head_norms else None
         self._sinks = scope.parameter("sinks", spec.heads) if spec.sinks else None
         self._output = scope.linear({"output": scope.hidden_size}, queries, bias=spec.output_bias)
         width = spec.projections["query"] + 2 * spec.kv_width
@@ -125,7 +125,7 @@ class SelfAttention(Generic[Tensor]):
         return projected[:, self._spec.query_width :] if self._spec.gated else projected
 
 
-def _projection(spec: AttentionSpec, scope: Scope[Tensor]) -> Linear[Tensor]:
+def projection(spec: AttentionSpec, scope: Scope[Tensor]) -> Linear[Tensor]:
     order = None
     if spec.gated:  # each head's query is stored with its gate after it
         queries, gates = deinterleaved(spec.heads, [spec.head_dim] * 2)
@@ -134,7 +134,7 @@ def _projection(spec: AttentionSpec, scope: Scope[Tensor]) -> Linear[Tensor]:
     return scope.linear(spec.projections, scope.hidden_size, bias=spec.qkv_bias, order=order)
 
 
-def _head_norm(spec: AttentionSpec, scope: Scope[Tensor]) -> HeadNorm[Tensor]:
+def head_norm(spec: AttentionSpec, scope: Scope[Tensor]) -> HeadNorm[Tensor]:
     query = scope.gain("query_norm", spec.head_dim)
     key = scope.gain("key_norm", spec.head_dim) if spec.kv_width else query
     return HeadNorm(query, key, scope.norm_epsilon, values=spec.value_norms)

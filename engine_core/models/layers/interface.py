@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, Protocol
 
 from engine_core.backends.batch import Batch
-from engine_core.backends.interface import Backend, Feature, Rotation, Tensor
+from engine_core.backends.interface import Backend, Feature, Held, Rotation, Tensor
 from engine_core.backends.pages import Place
 from engine_core.kv_cache.layout import CacheSpec
 from engine_core.models.buffer import Buffer
@@ -21,14 +21,20 @@ class BufferKey(NamedTuple):
     at_least: str
 
 
+class Tensors(Protocol[Held]):
+    """As many rows of each buffer."""
+
+    def __getitem__(self, key: BufferKey) -> Held: ...
+
+
 class Buffers(Generic[Tensor]):
     """The activations that a model's parts have asked for."""
 
-    def __init__(self, weights: Weights[Tensor], hidden_size: int) -> None:
+    def __init__(self, weights: Weights[Tensor], hidden_size: int, streams: int = 1) -> None:
         self._backend, self._dtype = weights.backend, weights.dtype
         self._rows = max(weights.recorded_rows, default=1)
         self._buffers: dict[BufferKey, Buffer[Tensor]] = {}
-        self.hidden = self.add("hidden", hidden_size, precise=True)
+        self.hidden = self.add("hidden", streams * hidden_size, precise=True)
         self.normed = self.add("normed", hidden_size)
 
     def add(self, name: str, width: int, *, precise: bool = False) -> BufferKey:
@@ -43,6 +49,19 @@ class Buffers(Generic[Tensor]):
 
     def first(self, rows: int) -> dict[BufferKey, Tensor]:
         return {key: buffer.first(rows) for key, buffer in self._buffers.items()}
+
+    def spare(self, rows: int) -> Tensors[Tensor]:
+        """As `first`, for work outside a pass, which uses few of the buffers."""
+        return _FirstRows(self, rows)
+
+
+@dataclass(slots=True)
+class _FirstRows(Generic[Tensor]):
+    buffers: Buffers[Tensor]
+    rows: int
+
+    def __getitem__(self, key: BufferKey) -> Tensor:
+        return self.buffers[key].first(self.rows)
 
 
 @dataclass(frozen=True)

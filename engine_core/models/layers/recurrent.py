@@ -40,6 +40,7 @@ class GatedDeltaSpec(_RecurrentSpec):
     taps: int
     activation: Activation
     interleaved: bool = False  # its projections are stored key head by key head
+    gate: Activation = "silu"  # of the values that scale its result
 
     @property
     def value_width(self) -> int:
@@ -130,7 +131,7 @@ class GatedDelta(_Recurrent[Tensor]):
         heads, hidden = spec.value_heads, scope.hidden_size
         shape = StateShape(spec.channels, spec.taps, heads, spec.key_dim, spec.value_dim)
         super().__init__(scope, shape, spec.activation, bias=False)
-        order = rates_order = None
+        self._gate, order, rates_order = spec.gate, None, None
         if spec.interleaved:
             group = heads // spec.key_heads
             parts = [spec.key_dim] * 2 + [group * spec.value_dim] * 2
@@ -151,13 +152,16 @@ class GatedDelta(_Recurrent[Tensor]):
 
     def run(self, step: Pass[Tensor], x: Tensor, out: Tensor, *, accumulate: bool) -> None:
         projected, rates, mixed = step[self._projected], step[self._rates], step[self._mixed]
-        channels, heads = self._shape.channels, self._shape.heads
+        backend, channels, heads = self._backend, self._shape.channels, self._shape.heads
         self._project(x, projected, step.adapted)
         self._rate(x, rates, step.adapted)
         qkv, gate = self._convolve(step, projected[:, :channels]), projected[:, channels:]
         strengths, steps = rates[:, :heads], rates[:, heads:]
         self._state.delta_rule(step.batch, qkv, steps, strengths, self._decay, mixed)
-        self._backend.grouped_norm(mixed, self._gain, self._epsilon, mixed, groups=heads, gate=gate)
+        fused = gate if self._gate == "silu" else None  # the only one that the norm can apply
+        backend.grouped_norm(mixed, self._gain, self._epsilon, mixed, groups=heads, gate=fused)
+        if fused is None:
+            backend.multiply(mixed, gate, mixed, activation=self._gate)
         self._output(mixed, out, step.adapted, accumulate=accumulate)
 
 

@@ -1,5 +1,5 @@
-"""The towers of Qwen3-VL and Qwen3.5. A feature is a whole image, of any size that its tokens
-cover exactly, and the patches of one token lie together."""
+"""The towers of Qwen3-VL, Qwen3.5 and Qwen4. A feature is a whole image, of any size that its
+tokens cover exactly, and the patches of one token lie together."""
 
 from collections.abc import Mapping, Sequence
 from importlib import import_module

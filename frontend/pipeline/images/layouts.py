@@ -240,7 +240,7 @@ def model_layout(config: Mapping[str, Any], settings: Mapping[str, Any]) -> Layo
     match config.get("model_type"):
         case "idefics3" | "smolvlm":
             kind, side = Tiles, vision.get("patch_size", 32) * config.get("scale_factor", 2)
-        case "qwen3_vl" | "qwen3_5" | "qwen3_5_moe":
+        case "qwen3_vl" | "qwen3_5" | "qwen3_5_moe" | "qwen4" | "qwen4_exp" | "qwen4_moe":
             kind, side = Whole, vision.get("patch_size", 16) * vision.get("spatial_merge_size", 2)
         case "gemma3":
             settings = {**settings, "side": vision.get("image_size", 224)}

@@ -106,8 +106,9 @@ inline auto bind_convolve(Arrays& arrays, PyObject* args) {
   const StateCache tails = arrays.state_cache(place);
   const Rows x = arrays.rows(input), out = arrays.rows(result, x.rows, x.width);
   const Rows weights = arrays.rows(taps);
-  require(weights.width == x.width && weights.rows <= kMostTaps && tails.pieces == 1 &&
-              tails.floats == int64_t(weights.rows - 1) * x.width,
+  const int kept = tails.floats / x.width;
+  require(weights.width == x.width && weights.rows > 1 && kept < kMostTaps && tails.pieces == 1 &&
+              tails.floats % x.width == 0 && kept % (weights.rows - 1) == 0,
           "the convolution does not fit its input or its tail");
   require(out.data != x.data, "a convolution cannot work in place");
   const Convolution convolution{weights, arrays.optional_vector<float>(offsets, x.width),

@@ -1,5 +1,5 @@
 // A causal convolution of each channel by itself. A sequence's state is its tail: its latest
-// taps - 1 rows of input, the oldest first.
+// rows of input, the oldest first. The taps are spread evenly over those and the row itself.
 #include "activations.h"
 
 namespace {
@@ -42,15 +42,16 @@ NOINLINE void convolve_row(Activate activate, const float* const* inputs, Rows w
 void convolve(Pool& pool, const StateCache& tails, const Batch& batch,
               const Convolution& convolution, Rows x, Rows out) {
   const int taps = convolution.weights.rows, runs = divide_up(x.width, kChannels);
+  const int kept = tails.floats / x.width, dilation = kept / (taps - 1);
   pool.for_each(batch.sequences * runs, [&](int task, int) {
     const int sequence = task / runs, first = task % runs * kChannels;
     const int count = std::min(kChannels, x.width - first), end = batch.row_starts[sequence + 1];
     const auto stored = [&](int slot) {
-      return Rows{tails.piece(batch, slot, 0), taps - 1, x.width}.columns(first, count);
+      return Rows{tails.piece(batch, slot, 0), kept, x.width}.columns(first, count);
     };
     alignas(kCacheLine) float tail[kMostTaps - 1][kChannels];
     const float* inputs[kMostTaps];  // the tail is from the second on
-    for (int i = 0; i < taps - 1; ++i) {
+    for (int i = 0; i < kept; ++i) {
       if (const int slot = batch.state_reads[sequence]; slot >= 0) {
         std::copy_n(stored(slot)[i], count, tail[i]);
       } else {
@@ -64,14 +65,16 @@ void convolve(Pool& pool, const StateCache& tails, const Batch& batch,
         __builtin_prefetch(x[row + 2] + first + i);
         __builtin_prefetch(out[row + 2] + first + i, 1);
       }
-      for (int i = 0; i < taps - 1; ++i) inputs[i] = inputs[i + 1];
-      inputs[taps - 1] = x[row] + first;
+      for (int i = 0; i < kept; ++i) inputs[i] = inputs[i + 1];
+      inputs[kept] = x[row] + first;
+      const float* tapped[kMostTaps];
+      for (int tap = 0; tap < taps; ++tap) tapped[tap] = inputs[tap * dilation];
       with_activation(convolution.activation, [&](auto activate) {
-        convolve_row(activate, inputs, convolution.weights.columns(first, count), bias,
+        convolve_row(activate, tapped, convolution.weights.columns(first, count), bias,
                      out[row] + first);
       });
       if (const int slot = batch.state_writes[row]; slot >= 0) {
-        for (int i = 0; i < taps - 1; ++i) std::copy_n(inputs[i + 1], count, stored(slot)[i]);
+        for (int i = 0; i < kept; ++i) std::copy_n(inputs[i + 1], count, stored(slot)[i]);
       }
     }
   });

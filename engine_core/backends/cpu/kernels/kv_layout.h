@@ -11,6 +11,7 @@
 
 #include "kernels.h"
 #include "tile.h"
+#include "vector_math.h"
 
 static_assert(kBlockSize == kLanes);
 
@@ -37,4 +38,24 @@ template <class Body>
 auto with_pages(const KvCache& cache, Body body) {
   if (cache.format == Format::kFloat16) return body(Pages(cache, static_cast<Half*>(nullptr)));
   return body(Pages(cache, static_cast<float*>(nullptr)));
+}
+
+// What would round to infinity is stored as NaN, which reaches every query that sees the token.
+// An infinite key might not: a score of minus infinity only makes attention skip the token.
+template <class Element>
+INLINE void narrow(Element* to, Floats x) {
+  constexpr float kOverflow = sizeof(Element) == sizeof(Half) ? 65520.0f : kInfinity;
+  store(to, magnitude(x) < kOverflow ? x : splat(std::numeric_limits<float>::quiet_NaN()));
+}
+
+// Narrows `count` values into places that are `stride` apart.
+template <class Element>
+INLINE void store_column(const float* from, int count, Element* to, int stride) {
+  for (int i = 0; i < count; i += kWidth, to += kWidth * stride) {
+    Element lanes[kWidth];
+    narrow(lanes, load_first(from + i, count - i));
+    UNROLL for (int lane = 0; lane < kWidth; ++lane) {
+      if (i + lane < count) to[lane * stride] = lanes[lane];
+    }
+  }
 }

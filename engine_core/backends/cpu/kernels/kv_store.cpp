@@ -1,6 +1,5 @@
 // The norm and rotation of queries and keys, and the writing of keys and values into their pages.
 #include "kv_layout.h"
-#include "vector_math.h"
 
 namespace {
 
@@ -74,26 +73,10 @@ class Turning {
   const Rows gathered_;
 };
 
-// What would round to infinity is stored as NaN, which reaches every query that sees the token.
-// An infinite key might not: a score of minus infinity only makes attention skip the token.
-template <class Element>
-INLINE void narrow(Element* to, Floats x) {
-  constexpr float kOverflow = sizeof(Element) == sizeof(Half) ? 65520.0f : kInfinity;
-  store(to, magnitude(x) < kOverflow ? x : splat(std::numeric_limits<float>::quiet_NaN()));
-}
-
 template <class Element>
 void store_head(const Pages<Element>& pages, Element* page, int slot, const float* key,
                 const float* value) {
-  for (int i = 0; !pages.latent && i < pages.head_dim; i += kWidth) {
-    Element lanes[kWidth];
-    narrow(lanes, load_first(key + i, pages.head_dim - i));
-    Element* const keys = page + i * kBlockSize + slot;
-    const int count = pages.head_dim - i;
-    UNROLL for (int lane = 0; lane < kWidth; ++lane) {
-      if (lane < count) keys[lane * kBlockSize] = lanes[lane];
-    }
-  }
+  if (!pages.latent) store_column(key, pages.head_dim, page + slot, kBlockSize);
   Element* const values = page + pages.values_offset + slot * pages.value_stride;
   for (int i = 0; i < pages.value_stride; i += kWidth) {
     narrow(values + i, load_first(value + i, pages.head_dim - i));

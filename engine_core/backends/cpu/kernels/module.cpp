@@ -7,6 +7,8 @@
 
 #include "bindings.h"
 #include "cache_bindings.h"
+#include "indexed_bindings.h"
+#include "ngram_bindings.h"
 
 namespace {
 
@@ -104,6 +106,15 @@ PyObject* measure_kv_block(PyObject*, PyObject* args) {
   });
 }
 
+PyObject* measure_indexed_block(PyObject*, PyObject* args) {
+  return translating_errors([&] {
+    int format;
+    PyObject* shape;
+    parse(args, "iO", &format, &shape);
+    return PyLong_FromSize_t(indexed_block_bytes(describe_indexed_cache(format, shape)));
+  });
+}
+
 PyObject* create(PyTypeObject* type, PyObject* args, PyObject*) {
   return translating_errors([&] {
     int threads;
@@ -156,6 +167,11 @@ PyMethodDef kernel_methods[] = {
     {"rope_and_store", make_operation<bind_rope_and_store>, METH_VARARGS, nullptr},
     {"rope_queries", make_operation<bind_rope_queries>, METH_VARARGS, nullptr},
     {"attend", make_operation<bind_attend>, METH_VARARGS, nullptr},
+    {"indexed_block_bytes", measure_indexed_block, METH_VARARGS, nullptr},
+    {"store_indexed", make_operation<bind_store_indexed>, METH_VARARGS, nullptr},
+    {"attend_indexed", make_operation<bind_attend_indexed>, METH_VARARGS, nullptr},
+    {"embed_ngrams", make_operation<bind_embed_ngrams>, METH_VARARGS, nullptr},
+    {"root_scores", make_operation<bind_root_scores>, METH_VARARGS, nullptr},
     {"convolve", make_operation<bind_convolve>, METH_VARARGS, nullptr},
     {"delta_rule", make_operation<bind_delta_rule>, METH_VARARGS, nullptr},
     {"mamba2", make_operation<bind_mamba2>, METH_VARARGS, nullptr},
