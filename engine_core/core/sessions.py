@@ -68,7 +68,6 @@ class Sessions:
         self._num_dropped = 0
         self._held = OrderedDict[SequenceKey, Add]()  # while control keeps new requests waiting
         self._control = Control(engine, self)
-        self._announced = self._control.state
         scheduler, profiler = engine.scheduler, engine.profiler
         methods: dict[str, Callable[..., object]] = {
             **self._control.calls,
@@ -204,11 +203,12 @@ class Sessions:
 
     @property
     def _has_news(self) -> bool:
-        control = self._control
-        return control.state != self._announced or bool(self._held and not control.holds_requests)
+        """Each client is asked, since one may have heard of a state that is already undone."""
+        state = self._control.state
+        untold = any(session.state != state for session in self._sessions.values())
+        return untold or bool(self._held and not self._control.holds_requests)
 
     def _follow_control(self) -> None:
-        self._announced = self._control.state
         for session in list(self._sessions.values()):
             self._tell_state(session)
         self._admit_held()

@@ -11,7 +11,7 @@ from engine_core.core.calls import MAX_SLOW_CALLS
 from engine_core.core.sessions import Sessions
 from engine_core.proto import wire
 from engine_core.proto.config import make_config
-from engine_core.proto.messages import Add, Call, Goodbye, Hello, Reply
+from engine_core.proto.messages import Add, Call, Goodbye, Hello, Ping, Reply
 from engine_core.scheduling.step_time import StepTimeModel
 from tests.fake_core import fake_engine
 
@@ -131,3 +131,16 @@ def test_a_core_that_is_stopped_in_the_middle_of_queueing_still_tells_every_clie
         core.send(Add(0, EngineCoreRequest("r", [9], SamplingParams())))
     core.sessions.dismiss_all("stopping")
     assert core.received[b"a"][-1] == core.received[b"b"][-1] == Goodbye("stopping")
+
+
+def test_a_client_that_heard_of_a_pause_hears_of_its_end_before_the_same_step():
+    core = Core()
+    core.call("resume")
+    core.sessions.step()
+    core.call("pause", "keep", False)
+    core.send(Ping(), b"b")
+    assert core.received[b"b"][-1].state.paused
+    core.call("resume")
+    assert core.sessions.has_work
+    core.sessions.step()
+    assert not core.received[b"b"][-1].state.paused and not core.sessions.has_work
