@@ -300,6 +300,7 @@ def _load_decoder(
     if not (generates := pooling is None or bool(pooling.logits)):
         loader.skip(names.head)
     tables = 2 if generates and not spec.tied_embeddings else 1
+    loader.formats = replace(loader.formats, last_layer=names.layer.format(len(spec.layers) - 1))
     shard = ranks and Shard(spec, ranks, loader.formats)
     own = shard.spec if shard else spec
     held = own if backend.dedicated_memory else spec  # otherwise the ranks share one memory

@@ -33,8 +33,12 @@ ROUNDINGS = {
     "bfloat16": _Rounding(16),
     "float16": _Rounding(16, 65504.0),
     "int8": _Rounding(8.25, 1e30, vocabulary="int8"),
-    "int4": _Rounding(4.5, 1800.0, vocabulary="int8"),
+    "int5": _Rounding(5.5, 1e4),
+    "int4": _Rounding(4.5, 1e4, vocabulary="int8"),
 }
+
+# For their size, errors in these and in the last layer cost most. `int4` gives them a fifth bit.
+_SENSITIVE_ROLES = ("key", "value", "kv_down")
 
 Use = Literal["layer", "vocabulary", "transposed", "projection", "small"]
 """What a matrix is for.
@@ -63,6 +67,7 @@ class Formats:
     # own type, except that `dtype` stands for the commonest type of floats, `replaced`.
     stored: Mapping[str, SourceTensor] = field(default_factory=dict)
     replaced: str = ""
+    last_layer: str | None = None  # how the names of its modules begin
 
     @classmethod
     def mixed(cls, config: EngineConfig, tensors: Mapping[str, SourceTensor]) -> Self:
@@ -84,7 +89,9 @@ class Formats:
         if tensor and tensor.quantized:
             return "float32" if use in ("transposed", "small") else tensor.encoding
         if self.quantization and use == "layer":
-            return self.quantization
+            is_last = self.last_layer and module.startswith(self.last_layer)
+            is_sensitive = is_last or role in _SENSITIVE_ROLES
+            return "int5" if self.quantization == "int4" and is_sensitive else self.quantization
         if self.quantization and use in ("vocabulary", "transposed"):
             return str(ROUNDINGS[self.quantization].vocabulary)
         return tensor.encoding if tensor and tensor.encoding != self.replaced else self.dtype

@@ -1,7 +1,7 @@
 """Weights on a backend, and the place in them of each tensor of a checkpoint."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, pairwise
@@ -29,6 +29,7 @@ from engine_core.backends.interface import (
     Writable,
 )
 from engine_core.models.formats import Formats, Use, convert
+from engine_core.models.quantizer import Write, encoding_of, row_writer
 from engine_core.models.tensor_sources import Rows
 
 Modules = Sequence[tuple[str, int]]
@@ -37,9 +38,6 @@ Modules = Sequence[tuple[str, int]]
 
 Order = NDArray[np.intp]
 """For each row of a matrix, the stored row that it holds. Each module's rows stay together."""
-
-Write = Callable[[int, Any], None]
-"""It takes quantized rows if its slot's format is an encoding, and floats otherwise."""
 
 
 class Slot(NamedTuple):
@@ -135,7 +133,7 @@ class Weights(Generic[Tensor]):
         in_pieces = self.formats.has(pieces[0][0])
         tensors = pieces if in_pieces else modules
         parts = self._parts(tensors, "layer" if quantized else "small", roles)
-        matrix = self.backend.new_matrix(shape, _joined(tensors, parts))
+        matrix = self.backend.new_matrix(shape, _joined(tensors, parts, inputs))
         stored = matrix if order is None else _Reordered(matrix, order)
         self._fill_matrix(matrix if in_pieces else stored, tensors, inputs, parts)
         for module, first, size in _lay_out(modules):
@@ -175,7 +173,8 @@ class Weights(Generic[Tensor]):
         wholes = [[(down.format(index), shape.hidden)] for index in numbers]
         of_ups = _alike([self._parts(each, "layer", roles) for each in halves])
         of_down = _alike([self._parts(each, "layer", ["expert_down"]) for each in wholes])
-        experts = self.backend.new_experts(shape, _joined(halves[0], of_ups), of_down[0].format)
+        formats = _joined(halves[0], of_ups, shape.hidden), _joined(wholes[0], of_down, shape.inner)
+        experts = self.backend.new_experts(shape, *formats)
         for index in numbers:
             self._fill_matrix(experts.gate_and_up[index], halves[index], shape.hidden, of_ups)
             self._fill_matrix(experts.down[index], wholes[index], shape.inner, of_down)
@@ -190,7 +189,8 @@ class Weights(Generic[Tensor]):
             for head in range(first // outputs, -(-(first + len(rows)) // outputs)):
                 start = head * outputs - first
                 own = rows[max(start, 0) : start + outputs]
-                _write_rows(by_head.matrices[head], format, 0, max(-start, 0), own)
+                taken = convert(own, format) if isinstance(format, str) else own
+                by_head.matrices[head].write(max(-start, 0), taken)
 
         self.slots[f"{module}.weight"] = Slot((heads * outputs, shape.inputs), write, format)
         return by_head
@@ -201,10 +201,13 @@ class Weights(Generic[Tensor]):
         of_down = self.formats.of(down.format(0), "layer", "expert_down")
         # Rows that were quantized along the outputs have no packed form once they are transposed.
         of_up, of_down = (each if isinstance(each, str) else "float32" for each in (of_up, of_down))
-        experts = self.backend.new_experts(shape, of_up, of_down)
+        experts = self.backend.new_experts(
+            shape, encoding_of(of_up, shape.hidden), encoding_of(of_down, shape.inner)
+        )
 
         def write(matrix: Writable, order: Order, format: str, _: int, stored: HostArray) -> None:
-            matrix.write(0, convert(stored.T[order], format))
+            rows = stored.T[order]
+            row_writer(self.backend, format, (len(rows), len(stored)), matrix.write)(0, rows)
 
         for name, matrices, inputs, order, format in (
             (up, experts.gate_and_up, shape.hidden, _gates_first(shape.inner), of_up),
@@ -252,23 +255,24 @@ class Weights(Generic[Tensor]):
         return vector
 
     def _parts(self, modules: Modules, use: Use, roles: Sequence[str] = ()) -> list[Part]:
-        """One for each module."""
-        return [
-            Part(size, self.formats.of(module, use, role))
-            for (module, size), role in zip(modules, roles or [""] * len(modules), strict=True)
-        ]
+        """One for each module. A tensor that holds several roles has the format of the last."""
+        role_of = {module: role for (module, _), role in zip(modules, roles, strict=False)}
+        return [Part(size, self.formats.of(m, use, role_of.get(m, ""))) for m, size in modules]
 
     def _matrix(self, modules: Modules, shape: MatrixShape, parts: list[Part]) -> Matrix[Tensor]:
-        matrix = self.backend.new_matrix(shape, _joined(modules, parts))
+        matrix = self.backend.new_matrix(shape, _joined(modules, parts, shape.inputs))
         self._fill_matrix(matrix, modules, shape.inputs, parts)
         return matrix
 
     def _fill_matrix(
         self, matrix: Writable, modules: Modules, inputs: int, parts: list[Part]
     ) -> None:
+        def write(offset: int, first: int, rows: Any) -> None:
+            matrix.write(offset + first, rows)
+
         formats = {module: part.format for (module, _), part in zip(modules, parts, strict=True)}
         for module, first, size in _lay_out(modules):
-            own = partial(_write_rows, matrix, formats[module], first)
+            own = row_writer(self.backend, formats[module], (size, inputs), partial(write, first))
             self.slots[f"{module}.weight"] = Slot((size, inputs), own, formats[module])
 
     def _bias(self, modules: Modules, order: Order | None = None) -> Tensor:
@@ -287,14 +291,9 @@ class Weights(Generic[Tensor]):
         self.backend.write(tensor[first : first + len(rows)], rows.astype(np.float32))
 
 
-def _write_rows(
-    matrix: Writable, format: str | Encoding, offset: int, first: int, rows: Any
-) -> None:
-    matrix.write(offset + first, convert(rows, format) if isinstance(format, str) else rows)
-
-
-def _joined(modules: Modules, parts: Sequence[Part]) -> Format:
+def _joined(modules: Modules, parts: Sequence[Part], inputs: int) -> Format:
     """Modules of one name are one tensor, which has one order of inputs, and so are one part."""
+    parts = [Part(size, encoding_of(format, inputs)) for size, format in parts]
     joined: list[Part] = []
     for index, (size, format) in enumerate(parts):
         if index and (modules[index - 1][0], joined[-1].format) == (modules[index][0], format):

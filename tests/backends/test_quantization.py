@@ -1,7 +1,11 @@
+from dataclasses import replace
+from functools import partial
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal, assert_array_less
 
+from engine_core.backends.interface.encodings import Q4_K, Q5_K, Q6_K
 from tests.backends.operations import embed, linear, pack
 
 
@@ -25,16 +29,42 @@ def test_int8_is_within_half_a_step_of_each_weight(backend, random):
     assert_array_less(np.abs(misses) / step, 0.501)
 
 
-@pytest.mark.parametrize("size", [1e-5, 0.02, 30])
+def quantize(backend, weights, encoding=Q4_K, rotation=0, scales=None):
+    scales = np.ones(weights.shape[1]) if scales is None else scales
+    own = replace(encoding, column_scales=True, rotation=rotation)
+    return backend.quantize(weights.astype(np.float32), own, scales.astype(np.float32))
+
+
+@pytest.mark.parametrize("encoding", [Q4_K, Q5_K], ids=str)
+@pytest.mark.parametrize("size", [1e-4, 0.02, 30])
 @pytest.mark.parametrize("degrees", [4, 100])
-def test_int4_is_closer_than_levels_that_span_each_run(backend, random, size, degrees):
-    """Those levels would need a fifth bit for each weight, to store their two ends."""
-    runs = size * random.standard_t(degrees, (64, 8, 32))
+def test_fitted_levels_are_closer_than_levels_that_span_each_run(
+    backend, random, encoding, size, degrees
+):
+    """Those levels would need one more bit for each weight, to store their two ends."""
+    runs = size * random.standard_t(degrees, (61, 18, 32))
     low = runs.min(axis=2, keepdims=True)
-    step = np.ptp(runs, axis=2, keepdims=True) / 15
+    step = np.ptp(runs, axis=2, keepdims=True) / (2**encoding.bits - 1)
     spanning = low + step * np.round((runs - low) / step)
-    ours = held(backend, runs.reshape(64, -1), "int4").reshape(runs.shape)
+    ours = quantize(backend, runs.reshape(61, -1), encoding).dequantize().reshape(runs.shape)
     assert np.square(ours - runs).mean() < 0.95 * np.square(spanning - runs).mean()
+
+
+@pytest.mark.parametrize(("inputs", "rotation"), [(3, 0), (300, 0), (64, 64), (576, 64)])
+def test_a_row_is_fitted_by_itself(make_invariant_backend, random, inputs, rotation):
+    scales = random.uniform(1 / 32, 1, inputs)
+    weights = random.standard_normal((37, inputs)) * scales
+    fit = partial(quantize, rotation=rotation, scales=scales)
+    together = fit(make_invariant_backend(3), weights).dequantize()
+    assert np.square((together - weights) / scales).mean() < 0.006
+    assert_array_equal(fit(make_invariant_backend(1), weights[21:22]).dequantize(), together[21:22])
+
+
+def test_what_cannot_be_fitted_is_refused(backend):
+    with pytest.raises(ValueError, match="cannot be rounded to Q6_K"):
+        quantize(backend, np.ones((2, 256)), Q6_K)
+    with pytest.raises(ValueError, match="rotation does not fit"):
+        quantize(backend, np.ones((2, 96)), rotation=64)
 
 
 @pytest.mark.parametrize("format", ["int8", "int4"])

@@ -387,7 +387,7 @@ def test_the_real_model_matches_transformers(real_prompts, options, tolerance):
     assert_allclose(logprobs(actual), expected, atol=tolerance)
 
 
-@pytest.mark.parametrize(("quantization", "most_nats"), [("int8", 0.005), ("int4", 0.25)])
+@pytest.mark.parametrize(("quantization", "most_nats"), [("int8", 0.005), ("int4", 0.08)])
 def test_the_quantized_real_model_stays_close(real_prompts, quantization, most_nats):
     prompts, expected = real_prompts
     model = Model(REAL_MODEL, quantization=quantization)

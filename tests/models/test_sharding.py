@@ -4,6 +4,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose
@@ -118,13 +119,22 @@ def test_bits_do_not_depend_on_batches_or_chunks(tmp_path, family):
     assert_same_bits(divided.logits(PROMPTS, most_chunk=7), divided.logits(PROMPTS))
 
 
-@pytest.mark.parametrize("quantization", ["int8", "int4"])
-def test_weights_are_quantized_as_they_are_when_whole(tmp_path, quantization):
+def test_int8_weights_are_quantized_as_they_are_when_whole(tmp_path):
     """One layer and one token, since a rounded activation magnifies the last bit of a sum."""
     folder = write_tiny_llama(tmp_path, head_dim=32, intermediate_size=192, num_hidden_layers=1)
-    whole = Model(folder, quantization=quantization).logits([[5]])
-    assert_allclose(Divided(folder, 2, quantization=quantization).logits([[5]]), whole, atol=1e-3)
+    whole = Model(folder, quantization="int8").logits([[5]])
+    assert_allclose(Divided(folder, 2, quantization="int8").logits([[5]]), whole, atol=1e-3)
     assert abs(Model(folder).logits([[5]]) - whole).max() > 1e-2
+
+
+@pytest.mark.parametrize("family", ["llama", "phi3", "qwen3_moe"])
+def test_int4_weights_are_as_close_to_the_original_as_when_whole(tmp_path, family):
+    """A rank measures the columns of its own share, so it rounds differently."""
+    folder = write_tiny_model(tmp_path, family, head_dim=32, intermediate_size=192)
+    exact = Model(folder).logits(PROMPTS)
+    models = Model(folder, quantization="int4"), Divided(folder, 2, quantization="int4")
+    whole, divided = (np.median(abs(model.logits(PROMPTS) - exact)) for model in models)
+    assert 0 < divided < 1.2 * whole
 
 
 @pytest.mark.parametrize("family", ["llama", "phi3", "gemma2"])

@@ -46,6 +46,15 @@ class Kernels:
     def pack(
         self, matrix: _Matrix, part: int, first_output: int, source: tuple[_Bytes | None, ...], /
     ) -> Operation: ...
+    def fit(
+        self,
+        weights: Floats,
+        bits: int,
+        rotation: int,
+        column_scales: Floats,
+        out: tuple[NDArray[Any], ...],
+        /,
+    ) -> Operation: ...
     def embed(
         self, matrix: _Matrix, scale: float, accumulate: bool, out: Floats, /
     ) -> Operation: ...

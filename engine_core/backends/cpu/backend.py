@@ -23,6 +23,7 @@ from engine_core.backends.cpu.caches import (
     CpuNgramCache,
     CpuStateCache,
 )
+from engine_core.backends.cpu.fitting import fit
 from engine_core.backends.cpu.instruction_sets import best_instruction_set, kernel_module
 from engine_core.backends.cpu.launcher import Launcher
 from engine_core.backends.cpu.matrices import (
@@ -36,6 +37,7 @@ from engine_core.backends.cpu.matrices import (
 from engine_core.backends.cpu.memory import reserve
 from engine_core.backends.interface import (
     Activation,
+    Encoding,
     ExpertsShape,
     Feature,
     Format,
@@ -43,6 +45,7 @@ from engine_core.backends.interface import (
     IndexedShape,
     MatrixShape,
     NgramHashing,
+    QuantizedRows,
     StateShape,
 )
 from engine_core.backends.pages import KvPlace, StatePlace
@@ -51,7 +54,7 @@ if TYPE_CHECKING:
     from engine_core.backends.cpu._portable import Kernels
 
 # Raise this with any change that alters a bit of any result.
-KERNEL_REVISION = 2
+KERNEL_REVISION = 3
 
 _DRAW = struct.Struct("Qfiff")  # `Draw` in kernels.h
 _LARGEST_FLOAT = float(np.finfo(np.float32).max)
@@ -103,6 +106,9 @@ class CpuBackend:
 
     def new_matrix(self, shape: MatrixShape, format: Format) -> CpuMatrix:
         return CpuMatrix(self._launcher, self._memory, shape, format)
+
+    def quantize(self, weights: Floats, encoding: Encoding, column_scales: Floats) -> QuantizedRows:
+        return fit(self._launcher, weights, encoding, column_scales)
 
     def new_head_matrices(self, count: int, shape: MatrixShape, format: Format) -> CpuHeadMatrices:
         matrices = [self.new_matrix(shape, format) for _ in range(count)]

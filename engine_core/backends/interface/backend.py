@@ -14,7 +14,7 @@ from engine_core.backends.interface.caches import (
     StateCache,
     StateShape,
 )
-from engine_core.backends.interface.encodings import Format
+from engine_core.backends.interface.encodings import Encoding, Format
 from engine_core.backends.interface.matrices import (
     Experts,
     ExpertsShape,
@@ -23,6 +23,7 @@ from engine_core.backends.interface.matrices import (
     MatrixShape,
     WeightMemory,
 )
+from engine_core.backends.interface.quantized import QuantizedRows
 from engine_core.backends.interface.tensors import Activation, Tensor
 from engine_core.backends.pages import KvPlace, StatePlace
 
@@ -101,6 +102,9 @@ class Backend(Protocol[Tensor]):
 
     def new_matrix(self, shape: MatrixShape, format: Format) -> Matrix[Tensor]:
         """Raise ConfigError for a format that it cannot hold."""
+
+    def quantize(self, weights: Floats, encoding: Encoding, column_scales: Floats) -> QuantizedRows:
+        """Each row by itself, to Q4_K or Q5_K with column scales; or raise ConfigError."""
 
     def new_head_matrices(
         self, count: int, shape: MatrixShape, format: Format

@@ -1,6 +1,7 @@
 """The reference backend, and its operations on rows."""
 
 from collections.abc import Callable, Sequence
+from typing import NoReturn
 
 import numpy as np
 import torch
@@ -40,6 +41,8 @@ from engine_core.backends.reference.rows import ACTIVATIONS, deliver, rms_normed
 from engine_core.backends.reference.sampling import Picks, edited, pick
 from engine_core.backends.torch_memory import TorchMemory
 from engine_core.proto.errors import ConfigError
+
+_NO_QUANTIZING = "The reference backend does not quantize. Use --backend cpu."
 
 
 class ReferenceBackend:
@@ -89,10 +92,13 @@ class ReferenceBackend:
             for _, own in parts_of(format, shape.outputs)
         }
         if not held <= DTYPES.keys():
-            raise ConfigError("The reference backend does not quantize. Use --backend cpu.")
+            raise ConfigError(_NO_QUANTIZING)
         dtype = held.pop() if len(held) == 1 else "float32"
         weights = self.weight_memory.new(shape[:2], getattr(torch, dtype))
         return ReferenceMatrix(shape, weights, self._picks)
+
+    def quantize(self, *arguments: object, **options: object) -> NoReturn:
+        raise ConfigError(_NO_QUANTIZING)
 
     def new_head_matrices(
         self, count: int, shape: MatrixShape, format: Format

@@ -12,7 +12,8 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from engine_core.backends.interface import MatrixShape
-from engine_core.models.formats import Formats, convert
+from engine_core.models.formats import Formats
+from engine_core.models.quantizer import encoding_of, row_writer
 from engine_core.models.torch_bridge import Bridge, to_host
 
 # A subclass may compute something else, so only these types themselves are replaced.
@@ -45,10 +46,11 @@ class _PackedLinear(nn.Module):
         self.weight, self.bias = source.weight, source.bias
         self._bridge, self._shape = bridge, MatrixShape(*source.rows.shape[:2])
         self._bias = None if source.bias is None else bridge.lend(source.bias)
-        self._matrix = bridge.backend.new_matrix(self._shape, format)
-        first = 0
+        outputs, inputs = source.rows.shape
+        self._matrix = bridge.backend.new_matrix(self._shape, encoding_of(format, inputs))
+        first, write = 0, row_writer(bridge.backend, format, (outputs, inputs), self._matrix.write)
         for run in source.runs():
-            self._matrix.write(first, convert(to_host(run), format))
+            write(first, to_host(run))
             first += len(run)
 
     def forward(self, x: Tensor) -> Tensor:

@@ -2,8 +2,10 @@
 #pragma once
 
 #include <cfloat>
+#include <numeric>
 
 #include "arguments.h"
+#include "fitting.h"
 
 inline auto bind_pack(Arrays& arrays, PyObject* args) {
   PyObject *packed, *fields;
@@ -23,6 +25,31 @@ inline auto bind_pack(Arrays& arrays, PyObject* args) {
           "the weights do not fit the matrix");
   std::byte* const data = matrix.data + part.offset;
   return [=](Pool& pool, const CheckedBatch&) { pack(pool, *part.packing, data, first, source); };
+}
+
+inline auto bind_fit(Arrays& arrays, PyObject* args) {
+  PyObject *source, *column_scales, *codes, *scales, *offsets, *factors, *offset_factors;
+  int bits, rotation;
+  parse(args, "OiiO(OOOOO)", &source, &bits, &rotation, &column_scales, &codes, &scales, &offsets,
+        &factors, &offset_factors);
+  const auto weights = arrays.table<const float>(source);
+  require(bits > 0 && bits <= 8, "a code has 1 to 8 bits");
+  require(!rotation || (rotation >= 16 && std::gcd(kFittedBlock, weights.width) % rotation == 0),
+          "the rotation does not fit the weights");
+  const auto one_for_each = [&](int inputs, auto table) {
+    require(table.rows == weights.rows && table.width == (weights.width - 1) / inputs + 1,
+            "an array has the wrong shape");
+    return table;
+  };
+  const FittedRows out{bits,
+                       rotation,
+                       arrays.vector<const float>(column_scales, weights.width),
+                       one_for_each(1, arrays.table<uint8_t>(codes)),
+                       one_for_each(kFittedRun, arrays.table<uint8_t>(factors)),
+                       one_for_each(kFittedRun, arrays.table<uint8_t>(offset_factors)),
+                       one_for_each(kFittedBlock, arrays.table<uint16_t>(scales)),
+                       one_for_each(kFittedBlock, arrays.table<uint16_t>(offsets))};
+  return [=](Pool& pool, const CheckedBatch&) { fit(pool, weights, out); };
 }
 
 inline auto bind_embed(Arrays& arrays, PyObject* args) {

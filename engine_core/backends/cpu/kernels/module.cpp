@@ -155,6 +155,7 @@ PyMethodDef kernel_methods[] = {
     {"matrix_bytes", measure_matrix, METH_VARARGS, nullptr},
     {"kv_block_bytes", measure_kv_block, METH_VARARGS, nullptr},
     {"pack", make_operation<bind_pack>, METH_VARARGS, nullptr},
+    {"fit", make_operation<bind_fit>, METH_VARARGS, nullptr},
     {"embed", make_operation<bind_embed>, METH_VARARGS, nullptr},
     {"linear", make_operation<bind_linear>, METH_VARARGS, nullptr},
     {"linear_by_head", make_operation<bind_linear_by_head>, METH_VARARGS, nullptr},
