@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from engine_core.backends.interface import Routing
 from engine_core.models.families.llama import LLAMA_NAMES, roots
+from engine_core.models.families.mistral import NUMBERED_EXPERTS
 from engine_core.models.layers.interface import PartSpec
 from engine_core.models.layers.layer import LayerSpec
 from engine_core.models.layers.mlps import DenseSpec, ExpertsSpec
@@ -17,7 +18,7 @@ from engine_core.proto.errors import ConfigError
 _NAMES = replace(
     LLAMA_NAMES.with_experts("feed_forward.experts", "w1", "w3", "w2"),
     final_norm="model.embedding_norm",
-    renames=roots("embed_tokens", "embedding_norm"),
+    renames=roots("embed_tokens", "embedding_norm") | NUMBERED_EXPERTS,
     precise=(r"\.gate\.weight$",),
 ).having(
     mixer_norm="operator_norm",

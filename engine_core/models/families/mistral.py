@@ -19,12 +19,20 @@ def mistral(raw: Config) -> ModelSpec:
     return config.spec(LLAMA_NAMES, layers)
 
 
+NUMBERED_EXPERTS = {
+    rf"(experts\.\d+)\.{role}_proj": rf"\1.w{number}"
+    for number, role in enumerate(("gate", "down", "up"), 1)
+}
+"""Renames for experts of w1, w2 and w3, which llm-compressor saves under Llama's names."""
+
+
 def mixtral(raw: Config) -> ModelSpec:
     config = Settings.read(raw, **_SIZES, rms_norm_eps=1e-5, rope_theta=1e6)
     experts = ExpertsSpec(config.experts(config.intermediate_size, normalize=True))
     block = "block_sparse_moe"
     names = LLAMA_NAMES.having(router=f"{block}.gate")
-    names = replace(names, renames={**names.renames, r"mlp(?=\.gate\.weight$)": block})
+    of_block = {r"mlp(?=\.(gate\.weight$|experts\.\d))": block}
+    names = replace(names, renames={**names.renames, **of_block, **NUMBERED_EXPERTS})
     return config.spec(
         names.with_experts(f"{block}.experts", "w1", "w3", "w2"),
         [LayerSpec(config.attention(slides=True), experts) for _ in config.layers],

@@ -7,6 +7,7 @@ along a row, and a stack of experts has one more axis in front.
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import count, takewhile
 from typing import Any
 
 import numpy as np
@@ -66,9 +67,9 @@ class _OutputMajor(QuantizedTensor):
             return self._unsigned(self._read_grid(zeros, lines), zeros)
         # They are packed down each column, and 32 of them always fill whole words.
         bits, skipped = self.format.bits, int(lines[0]) // 32 * 32
-        count = int(lines[-1]) + 1
-        packed = read_lines(zeros, words(skipped, bits), words(count, bits), zeros.shape[1])
-        return unpack(packed.T, bits, count - skipped).T[lines - skipped]
+        end = int(lines[-1]) + 1
+        packed = read_lines(zeros, words(skipped, bits), words(end, bits), zeros.shape[1])
+        return unpack(packed.T, bits, end - skipped).T[lines - skipped]
 
     def _read_number(self, tensor: StoredTensor) -> np.float32:
         number = np.float32(read(tensor).astype(np.float32).item())
@@ -161,12 +162,22 @@ def _grid(scales: StoredTensor) -> tuple[int, ...]:
     return (*scales.shape, 1, 1)[: max(2, len(scales.shape))]
 
 
+def take_fp8_shards(module: Module) -> Iterator[QuantizedTensor]:
+    """Qwen4's table of n-grams, whose many tensors share one scale."""
+    scale = module.take("weight_scale", FLOATS)
+    module.expect(scale, *[1] * len(scale.shape))
+    format = fp8(0, SCALE_NAMES[scale.stored_dtype])
+    for suffix in takewhile(module.__contains__, map("shard_{}.weight".format, count())):
+        codes = module.take(suffix, ["F8_E4M3"], 2)
+        yield _OutputMajor(codes.name, codes.shape, format, codes, scale, None, None, 0)
+
+
 def take_fp8_stack(module: Module) -> QuantizedTensor:
     """Experts as transformers 5 can save them, with `_scale_inv` after the stack's name."""
     codes = module.take("", ["F8_E4M3"], 3)
     scales = module.take("_scale_inv", (*FLOATS, *_POWERS), 3)
-    count, outputs, _ = codes.shape
-    module.expect(scales, count, *scales.shape[1:])
+    experts, outputs, _ = codes.shape
+    module.expect(scales, experts, *scales.shape[1:])
     if scales.shape[1:] == (2, 1) and outputs % 2 == 0 and Block(0, 0) in module.blocks:
         block = Block(outputs // 2, 0)  # one scale for the gate, and one for the up
     else:
@@ -200,12 +211,12 @@ def take_mxfp4_stack(module: Module) -> Iterator[SourceTensor]:
     """gpt-oss's experts, one by one. Its gates and ups take turns in one matrix."""
     codes, scales = module.take("_blocks", ["U8"], 4), module.take("_scales", _POWERS, 3)
     module.expect(codes, *scales.shape, 16)
-    count, outputs, inputs = shape = (*scales.shape[:2], 32 * scales.shape[2])
+    _, outputs, inputs = shape = (*scales.shape[:2], 32 * scales.shape[2])
     stack = _OutputMajor(module.prefix, shape, MXFP4_A16, codes, scales, None, None)
     experts, _, own_name = module.prefix.rpartition(".")
     if (by_turns := own_name == "gate_up_proj") and outputs % 2:
         module.refuse(f"it has {outputs} outputs, which cannot be gates and ups by turns")
-    for expert in range(count):
+    for expert in range(shape[0]):
         if not by_turns:
             yield stack.part(expert * outputs, outputs, f"{experts}.{expert}.{own_name}.weight")
             continue
