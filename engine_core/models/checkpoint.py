@@ -255,7 +255,9 @@ def _find(
         return finding.on_hub(download, tag, preferred, vet_file) or on_hub(download)
 
     place, tag = finding.split_name(name)
-    if tag is None and (file := finding.as_file(kind, place)):
+    if file := finding.as_file(kind, place):
+        if tag:
+            raise ConfigError(f"The {kind} {place!r} is one file, so it takes no tag {tag!r}.")
         return file
     if folder := hub.local_folder(kind, place):
         return finding.in_folder(place, folder, tag, preferred) or in_folder(folder)

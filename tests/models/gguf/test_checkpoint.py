@@ -46,6 +46,8 @@ def test_safetensors_in_a_folder_come_before_its_gguf_file(tmp_path):
         (tmp_path / name).write_text("{}")
     assert opened(tmp_path).weight_files() == ["model.safetensors"]
     assert opened(f"{tmp_path}:Q4_0").weight_files() == ["m-Q4_0.gguf"]
+    with pytest.raises(ConfigError, match="takes no tag 'F16'"):
+        opened(f"{tmp_path}/m-Q4_0.gguf:F16")
     with pytest.raises(ConfigError, match="is not a folder or a GGUF file"):
         opened(tmp_path / "model.safetensors")
     with pytest.raises(ConfigError, match=r"is not a file: there is no .*absent\.gguf"):
