@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import tokenizers
 
 from engine_core.proto.model_files import (
+    OPENS_CHAT_WITH_BOS,
     chat_templates,
     read_json,
     read_text,
@@ -42,12 +43,27 @@ def hf_tokenizer(files: dict[str, bytes], model: str) -> "PreTrainedTokenizerFas
     options |= _special_tokens(files, backend)
     if str(settings.get("tokenizer_class")).startswith("Bert"):
         options.setdefault("model_input_names", ["input_ids", "token_type_ids", "attention_mask"])
+    if settings.get(OPENS_CHAT_WITH_BOS) and (bos := options.get("bos_token")):
+        named = special_tokens(files)
+        templates = {name: _opening_with(bos, each, named) for name, each in templates.items()}
     if templates:
         only_one = templates.keys() == {"default"}
         options["chat_template"] = templates["default"] if only_one else templates
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, **options)  # type: ignore[no-untyped-call]
     tokenizer.name_or_path = model  # only now, or transformers might look the name up on the hub
     return tokenizer
+
+
+def _opening_with(bos: str, template: str, named: dict[str, Any]) -> str:
+    """The template, with the BOS in front if a sample chat shows that it writes none."""
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    chat = [{"role": "user", "content": "Hi"}]
+    try:
+        text = render_jinja_template([chat], chat_template=template, **named)[0][0]
+    except Exception:  # a template is a program, and may raise anything
+        return template
+    return template if text.lstrip().startswith(bos) else "{{ bos_token }}" + template
 
 
 def _special_tokens(files: dict[str, bytes], backend: tokenizers.Tokenizer) -> dict[str, Any]:

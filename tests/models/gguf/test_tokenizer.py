@@ -9,6 +9,7 @@ from gguf import TokenType
 
 from engine_core.frontend.chat.template import ChatTemplate
 from engine_core.frontend.pipeline.detokenizer import Detokenizer
+from engine_core.frontend.pipeline.hf_tokenizer import hf_tokenizer
 from engine_core.frontend.pipeline.tokenizer import load_tokenizer
 from engine_core.models.checkpoint import Checkpoint
 from engine_core.models.gguf.pre_tokenizers import PRE_TOKENIZERS
@@ -225,7 +226,9 @@ def test_only_a_model_that_pools_closes_a_text_with_its_eos(files_of):
 )
 def test_a_chat_opens_with_one_bos_if_the_file_adds_one(files_of, keys, opening, rendered):
     template = {"tokenizer.chat_template": opening + "{{ messages[0].content }}"}
-    assert ChatTemplate(files_of(byte_level(**keys) | template)).render(CHAT) == rendered
+    files = files_of(byte_level(**keys) | template)
+    assert ChatTemplate(files).render(CHAT) == rendered
+    assert hf_tokenizer(files, "m").apply_chat_template(CHAT, tokenize=False) == rendered
 
 
 def test_named_templates_and_sampling_defaults_come_from_the_file(files_of):
