@@ -88,7 +88,7 @@ LaunchFlags = msgspec.defstruct(
         EngineConfig,
         "model revision load_format dtype quantization kv_cache_dtype backend device threads "
         "kv_cache_memory_bytes gpu_memory_utilization enforce_eager batch_invariant "
-        "async_scheduling model_impl trust_remote_code",
+        "async_scheduling model_impl trust_remote_code tokenizer download_dir",
     ),
     kw_only=True,
 )
