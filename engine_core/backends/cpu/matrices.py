@@ -34,9 +34,6 @@ if TYPE_CHECKING:
 FORMATS = {"float32": 0, "float16": 1, "bfloat16": 2, "int8": 3, "int4": 4}
 ACTIVATIONS = {None: 0, "silu": 1, "gelu": 2, "gelu_tanh": 3, "relu": 4, "relu2": 5, "sigmoid": 6}
 
-# Raise this with any change to the bytes of a packed matrix.
-LAYOUT_VERSION = 2
-
 _PANEL = 16
 
 

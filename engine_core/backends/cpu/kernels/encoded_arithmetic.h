@@ -11,74 +11,11 @@
 // times its inputs' sum, which makes the codes signed at no cost.
 #pragma once
 
-#include "encoded_steps.h"
+#include "encoded_tiles.h"
 #include "rounding.h"
 
-// What is fixed for an encoding.
-struct Scheme {
-  int run_bits;  // the logarithm of the run
-  int span, centre;
-  bool shifted;  // whether runs have shifts
-  float unit;
-  alignas(kCacheLine) uint8_t table[kCacheLine];
-};
-
-// One block of a strip, ready for its tiles.
-struct StripBlock {
-  Steps steps;
-  const Scheme* scheme;
-  const std::byte* codes;
-  size_t second;  // from the first panel's codes to the second's
-  int inputs, runs;
-  Prefetcher prefetcher;
-};
-
-template <class Sums>
-struct TileShape {
-  static constexpr int kSums = kAccumulators * int(sizeof(Ints)) / int(sizeof(Sums));
-  static constexpr int kMostRows = std::min(kSums / std::max(kParts, 2), 8);
-  // A wide tile gets fewer sums, since unpacking its weights takes registers too.
-  static constexpr int vectors(int rows) { return tile_vectors(rows, kSums * 2 / 3); }
-};
-
-// Calls body(r, v, where that vector lies in an array of [rows][32]).
-template <int Rows, int Vectors, class Body>
-INLINE void for_each_sum(Body body) {
-  UNROLL for (int v = 0; v < Vectors; ++v) {
-    UNROLL for (int r = 0; r < Rows; ++r) body(r, v, r * kStripWidth + v * kWidth);
-  }
-}
-
-// Adds to every sum the products of one word of each row with one word of each lane.
-template <class Sums, int Rows, int Vectors, class Word, class Column>
-INLINE void add_words(Sums (&sums)[Rows][Vectors], Word word, Column column) {
-  for_each_pair(
-      sums, [&](int r) INLINE_LAMBDA { return Ints{} + read<int32_t>(word(r)); }, column,
-      [](Sums& sum, Ints row, auto weights) INLINE_LAMBDA { sum.add(weights, row); });
-}
-
-INLINE const std::byte* vector_at(const std::byte* codes, size_t second, int v) {
-  return codes + v / kParts * second + v % kParts * sizeof(Words);
-}
-
-// Adds each run's shift times the sum of its inputs.
-template <int Rows, int Vectors, class Input>
-INLINE void add_shifts(const StripBlock& block, int lane, const Input* inputs, float* out) {
-  Floats sums[Rows][Vectors];
-  for_each_sum<Rows, Vectors>([&](int r, int v, int at)
-                                  INLINE_LAMBDA { sums[r][v] = load(out + at); });
-  int run = 0;
-  do {
-    add_outer_product(
-        sums, [&](int r) INLINE_LAMBDA { return inputs[r].run_sums[run]; },
-        [&](int v)
-            INLINE_LAMBDA { return read<Floats>(block.steps.shifts[run] + lane + v * kWidth); });
-  } while (++run < block.runs);
-  store_tile(out, kStripWidth, sums);
-}
-
-// Weights of up to 6 bits by inputs of 8.
-template <int Span>
+// Weights of up to 6 bits by inputs of 8. Where the centre is 0, a span needs no start.
+template <int Span, bool Centred>
 struct ByBytes : TileShape<QuadSums> {
   static constexpr int kSpans = kEncodedBlock / Span;
   static int interval(const Scheme&) { return kUnit; }  // between turns of the prefetcher
@@ -106,37 +43,48 @@ struct ByBytes : TileShape<QuadSums> {
     const Words table = read<Words>(block.scheme->table);
     const size_t second = block.second, units = block.inputs / kUnit;
     const std::byte* codes = block.codes + lane / kLanes * second;
+    Prefetcher prefetcher = block.prefetcher;
     size_t unit = 0;
     do {
-      block.prefetcher.advance();
+      prefetcher.advance();
       UNROLL for (int within = 0; within < kUnit / Span; ++within) {
         const size_t span = unit * (kUnit / Span) + within;
         QuadSums exact[Rows][Vectors];
-        for_each_sum<Rows, Vectors>([&](int r, int v, int)
-                                        INLINE_LAMBDA { exact[r][v] = inputs[r].starts[span]; });
-        UNROLL for (int q = within * Span / 4; q < (within + 1) * Span / 4; ++q) {
-          add_words(
-              exact, [&](int r) INLINE_LAMBDA { return inputs[r].values + unit * kUnit + 4 * q; },
+        if constexpr (Centred) {
+          for_each_sum<Rows, Vectors>(
+              [&](int r, int v, int) INLINE_LAMBDA { exact[r][v].start(inputs[r].starts[span]); });
+        }
+        UNROLL for (int i = 0; i < Span / 4; ++i) {
+          const int q = within * Span / 4 + i;
+          for_each_product(
+              exact,
+              [&](int r)
+                  INLINE_LAMBDA { return splat_word(inputs[r].values + unit * kUnit + 4 * q); },
               [&](int v)
-                  INLINE_LAMBDA { return Packed::quad(vector_at(codes, second, v), q, table); });
+                  INLINE_LAMBDA { return Packed::quad(vector_at(codes, second, v), q, table); },
+              [&](QuadSums& sum, Ints row, Words weights) INLINE_LAMBDA {
+                if (!Centred && i == 0) return sum.start(weights, row);
+                sum.add(weights, row);
+              });
         }
         use(span, exact);
       }
       codes += Packed::kBits * kCacheLine;
     } while (++unit < units);
+    block.prefetcher.next = prefetcher.next;
   }
 };
 
 // A block's inputs share one scale, so its factors are applied in integers too.
-template <int Span>
-struct FactoredBytes : ByBytes<Span> {
-  using Base = ByBytes<Span>;
+template <int Span, bool Centred>
+struct FactoredBytes : ByBytes<Span, Centred> {
+  using Base = ByBytes<Span, Centred>;
   static constexpr bool kIntegerFactors = true;
 
   struct Input {
     int8_t values[kEncodedBlock];
     int32_t starts[Base::kSpans];
-    int16_t run_sums[kMostRuns];  // in the order of the offset factors
+    int16_t run_sums[kMostRuns];
     float scale;
   };
 
@@ -146,7 +94,7 @@ struct FactoredBytes : ByBytes<Span> {
     for (int span = 0; span < Base::kSpans; ++span) {
       const int sum = Base::add_up(input.values + span * Span, scheme.centre, input.starts[span]);
       const int run = span * Span >> scheme.run_bits;
-      input.run_sums[(run & ~3) | (run & 1) << 1 | (run >> 1 & 1)] += sum;
+      input.run_sums[run] += sum;
     }
   }
 
@@ -154,24 +102,20 @@ struct FactoredBytes : ByBytes<Span> {
   static INLINE void multiply(StripBlock& block, int lane, const Input* inputs, float* out) {
     const Steps& steps = block.steps;
     const int run_bits = block.scheme->run_bits;
-    // The spans' own sums fill the registers, so these stay in memory.
-    alignas(kCacheLine) int32_t memory[Rows * kStripWidth];
-    int32_t* totals = memory;
-    asm("" : "+r"(totals));
-    for_each_sum<Rows, Vectors>([&](int, int, int at)
-                                    INLINE_LAMBDA { write(totals + at, Ints{}); });
+    Ints totals[Rows][Vectors] = {};
     Base::template for_each_span<Rows, Vectors, Packed>(
         block, lane, inputs, [&](size_t span, const auto& exact) INLINE_LAMBDA {
           const uint32_t* const own = steps.steps[span * Span >> run_bits] + lane;
           Ints factors;
-          for_each_sum<Rows, Vectors>([&](int r, int v, int at) INLINE_LAMBDA {
+          for_each_sum<Rows, Vectors>([&](int r, int v, int) INLINE_LAMBDA {
             if (r == 0) factors = read<Ints>(own + v * kWidth);
-            write(totals + at, read<Ints>(totals + at) + exact[r][v].times(factors));
+            totals[r][v] += exact[r][v].times(factors);
           });
         });
 
     PairSums shifts[Rows][Vectors];
-    const int pairs = block.scheme->shifted ? round_up(block.runs, 4) / 2 : 0;
+    for_each_sum<Rows, Vectors>([&](int r, int v, int) INLINE_LAMBDA { shifts[r][v].start(0); });
+    const int pairs = block.shift_pairs;
     if (pairs) {
       int pair = 0;
       do {
@@ -183,7 +127,7 @@ struct FactoredBytes : ByBytes<Span> {
     }
     for_each_sum<Rows, Vectors>([&](int r, int v, int at) INLINE_LAMBDA {
       const int own = lane + v * kWidth;
-      const Floats scaled = to_floats(read<Ints>(totals + at)) * load(steps.scale + own);
+      const Floats scaled = to_floats(totals[r][v]) * load(steps.scale + own);
       const Floats sum = fused(to_floats(shifts[r][v].total()), load(steps.offset + own), scaled);
       store(out + at, fused(sum, splat(inputs[r].scale), load(out + at)));
     });
@@ -191,7 +135,7 @@ struct FactoredBytes : ByBytes<Span> {
 };
 
 // Each 32 inputs have a scale of their own.
-struct ScaledBytes : ByBytes<kUnit> {
+struct ScaledBytes : ByBytes<kUnit, true> {
   static constexpr bool kIntegerFactors = false;
 
   struct Input {
@@ -228,7 +172,7 @@ struct ScaledBytes : ByBytes<kUnit> {
 };
 
 // Any integer levels by inputs of 16 bits, each 64 of which share a scale.
-struct ByShorts : TileShape<PairSums> {
+struct ByShorts : TileShape<PairSums, kParts == 2 ? 2 : 0> {
   static constexpr bool kIntegerFactors = false;
   static constexpr int kLongestSpan = 64;
   static int interval(const Scheme& scheme) { return scheme.span; }
@@ -260,7 +204,6 @@ struct ByShorts : TileShape<PairSums> {
 
   template <int Rows, int Vectors, class Packed>
   static INLINE void multiply(StripBlock& block, int lane, const Input* inputs, float* out) {
-    static_assert(Packed::kBits == 4 || Packed::kBits == 8, "half a unit must be whole lines");
     const Scheme& scheme = *block.scheme;
     const Words table = read<Words>(scheme.table);
     const size_t second = block.second, count = block.inputs;
@@ -272,15 +215,13 @@ struct ByShorts : TileShape<PairSums> {
       const uint32_t* const steps = block.steps.steps[k >> scheme.run_bits] + lane;
       PairSums exact[Rows][Vectors];
       for_each_sum<Rows, Vectors>([&](int r, int v, int)
-                                      INLINE_LAMBDA { exact[r][v] = inputs[r].starts[span]; });
+                                      INLINE_LAMBDA { exact[r][v].start(inputs[r].starts[span]); });
       do {
         UNROLL for (int pair = 0; pair < kShortestRun / 2; ++pair) {
           add_words(
               exact, [&](int r) INLINE_LAMBDA { return inputs[r].values + k + 2 * pair; },
-              [&](int v) INLINE_LAMBDA {
-                return pair_of(Packed::quad(vector_at(codes, second, v), pair / 2, table),
-                               pair % 2);
-              });
+              [&](int v)
+                  INLINE_LAMBDA { return Packed::pair(vector_at(codes, second, v), pair, table); });
         }
         codes += Packed::kBits * kCacheLine / 2;
       } while ((k += kShortestRun) < end);
@@ -318,14 +259,25 @@ struct ByFloats {
       const uint32_t* const steps = block.steps.steps[k >> scheme.run_bits] + lane;
       Floats sums[Rows][Vectors] = {};
       do {
-        UNROLL for (int i = 0; i < 4; ++i, codes += kLanes) {
-          add_outer_product(
+        // Converting from memory is quicker than from the upper half of a register.
+        Half halves[Vectors / kParts][kShortestRun * kLanes];
+        UNROLL for (int half = 0; half < Vectors / kParts; ++half) {
+          UNROLL for (int i = 0; i < kShortestRun * kLanes; i += 2 * kWidth) {
+            const Ints wide =
+                load_pairs(reinterpret_cast<const int8_t*>(codes + half * second + i));
+            write(halves[half] + i, (Unsigned)wide << 7 & 0xbf80);  // as in load_small_e4m3
+          }
+        }
+        asm("" : "+m"(halves));
+        UNROLL for (int i = 0; i < kShortestRun; ++i) {
+          add_floats(
               sums, [&](int r) INLINE_LAMBDA { return inputs[r].values[k + i]; },
               [&](int v) INLINE_LAMBDA {
-                return load_small_e4m3(codes + v / kParts * second + v % kParts * kWidth);
+                return load(halves[v / kParts] + i * kLanes + v % kParts * kWidth);
               });
         }
-      } while ((k += 4) < end);
+        codes += kShortestRun * kLanes;
+      } while ((k += kShortestRun) < end);
       for_each_sum<Rows, Vectors>([&](int r, int v, int at) INLINE_LAMBDA {
         const Floats step = read<Floats>(steps + v * kWidth);
         store(out + at, fused(sums[r][v] * kE4m3Unit, step, load(out + at)));

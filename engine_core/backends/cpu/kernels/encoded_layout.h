@@ -94,21 +94,7 @@ inline int factor_bias(const Encoding& encoding) {
   return encoding.offsets ? 0 : 1 << (encoding.factor_bits - 1);
 }
 
-// E4M3 codes with their bits moved into a float16, which makes them 256 times smaller.
-constexpr float kE4m3Unit = 256;
-INLINE Floats load_small_e4m3(const std::byte* from) {
-  typedef int8_t Codes __attribute__((vector_size(kWidth)));
-  typedef uint16_t Bits __attribute__((vector_size(2 * kWidth)));
-  Half halves[kWidth];
-  write(halves, __builtin_convertvector(read<Codes>(from), Bits) << 7 & 0xbf80);
-  return load(halves);
-}
-
-INLINE Ints load_bytes(const std::byte* from) {
-  Ints lanes;
-  UNROLL for (int lane = 0; lane < kWidth; ++lane) lanes[lane] = uint8_t(from[lane]);
-  return lanes;
-}
+constexpr float kE4m3Unit = 256;  // see load_small_e4m3
 
 // A vector of a record's scales or offsets, from the one at `index`.
 INLINE Floats load_scales(ScaleType type, const std::byte* from, int index) {

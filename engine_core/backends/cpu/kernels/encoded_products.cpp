@@ -7,11 +7,16 @@
 
 namespace {
 
+// How far ahead each of the two streams is fetched for one or two rows. It covers a record's
+// scales, which are read all at once.
+constexpr int kAhead = 2 * kStreamingAhead + 256;
+
 template <class Arithmetic, int Rows, class Packed>
 NOINLINE void multiply_tile(StripBlock& block, const std::byte* inputs, float* products) {
   constexpr int kVectors = Arithmetic::vectors(Rows);
   const auto* const x = reinterpret_cast<const typename Arithmetic::Input*>(inputs);
-  _Pragma("GCC unroll 1") for (int lane = 0; lane < kStripWidth; lane += kVectors * kWidth) {
+  for (int lane = 0; lane < kStripWidth; lane += kVectors * kWidth) {
+    if (kVectors < kStripVectors) asm("" : "+r"(lane));  // or each pass is compiled apart
     Arithmetic::template multiply<Rows, kVectors, Packed>(block, lane, x, products + lane);
   }
 }
@@ -69,18 +74,37 @@ Loops choose_loops(const Encoding& encoding, Scheme& scheme) {
   const auto reach = [&] { return std::max(scheme.centre, top - scheme.centre); };
   const bool bytes = encoding.input_bits == 8, long_runs = encoding.run >= kUnit;
   if (bytes && encoding.factor_bits && !table && !encoding.zero_points) {
-    if (long_runs && FactoredBytes<32>::holds(reach())) {
-      return loops_of<FactoredBytes<32>, Codes<4>>(encoding, scheme);
+    using Long = FactoredBytes<32, false>;
+    using Short = FactoredBytes<16, false>;
+    using Centred = FactoredBytes<16, true>;
+    if (!scheme.centre && long_runs && Long::holds(top)) {
+      return loops_of<Long, Codes<4>>(encoding, scheme);
     }
-    if (FactoredBytes<16>::holds(reach())) {
-      return loops_of<FactoredBytes<16>, Codes<2>, Codes<3>, Codes<5>, Codes<6>>(encoding, scheme);
+    if (!scheme.centre && Short::holds(top)) {
+      return loops_of<Short, Codes<2>, Codes<5>>(encoding, scheme);
     }
+    if (Centred::holds(reach())) return loops_of<Centred, Codes<3>, Codes<6>>(encoding, scheme);
   }
   if (scheme.shifted) scheme.centre = (top + 1) / 2;  // the shifts make up for it
   if (bytes && long_runs && ScaledBytes::holds(reach())) {
     return loops_of<ScaledBytes, Codes<4>, Codes<5>, Table4>(encoding, scheme);
   }
   return loops_of<ByShorts, Codes<4>, Table4>(encoding, scheme);
+}
+
+using Decode = decltype(&decode_scaled);
+
+// Whole blocks of the K-quants get loops of their own.
+Decode factor_decoder(const Encoding& encoding, const Record& record) {
+  const auto is = [&](int bits, int quads, bool offsets) {
+    return encoding.scale_type == ScaleType::kFloat16 && encoding.factor_bits == bits &&
+           record.factor_quads == quads && encoding.offsets == offsets;
+  };
+  if (is(4, 4, true)) return decode_factored<4, 4, true>;
+  if (is(6, 4, false)) return decode_factored<6, 4, false>;
+  if (is(6, 2, true)) return decode_factored<6, 2, true>;
+  if (is(8, 4, false)) return decode_factored<8, 4, false>;
+  return decode_factored<>;
 }
 
 class EncodedPacking final : public EncodedWeights {
@@ -92,6 +116,8 @@ class EncodedPacking final : public EncodedWeights {
     scheme_.unit = encoding.unit;
     for (int i = 0; i < kCacheLine; ++i) scheme_.table[i] = encoding.table[i % 16];
     loops_ = choose_loops(encoding, scheme_);
+    decode_whole_ = loops_.integer_factors ? factor_decoder(encoding, whole_) : decode_scaled;
+    decode_last_ = loops_.integer_factors ? factor_decoder(encoding, last_) : decode_scaled;
     with_one_of<1, 2, 3, 4, 5, 6, 7>(encoding.bits, [&](auto bits) {
       expand_ = encoding.levels == Levels::kTable ? expand<Codes<4, true>> : expand<Codes<bits()>>;
     });
@@ -119,11 +145,11 @@ class EncodedPacking final : public EncodedWeights {
     const TileLoop on_packed = streaming ? loops_.on_packed[rows.rows] : nullptr;
     const bool expanding = !on_packed && encoding_.bits < 8;
     const int passes = tiles.count * loops_.passes[tiles.size(0)];
-    const int ahead = streaming && !expanding ? kStreamingAhead + whole_.codes : whole_.bytes;
+    const int ahead = streaming && !expanding ? kAhead : whole_.bytes;
     const auto pace = [&](const Record& own) {
       return divide_up(own.bytes, passes * divide_up(own.inputs, loops_.interval));
     };
-    const int whole_pace = pace(whole_), last_pace = pace(last_);
+    const size_t whole_pace = pace(whole_), last_pace = pace(last_);
 
     alignas(kCacheLine) std::byte expanded[2][kEncodedBlock * kLanes];
     StripBlock block;
@@ -134,11 +160,8 @@ class EncodedPacking final : public EncodedWeights {
       const Record& own = record(index);
       const std::byte* const first = data + record_at(strip, 0, index);
       const bool last = index + 1 == blocks_;
-      if (loops_.integer_factors) {
-        decode_factored(encoding_, own, first, second_, block.steps);
-      } else {
-        decode_scaled(encoding_, own, first, second_, scheme_.centre, block.steps);
-      }
+      (last ? decode_last_ : decode_whole_)(encoding_, own, first, second_, scheme_.centre,
+                                            block.steps);
       for (int half = 0; expanding && half < 2; ++half) {
         expand_(first + half * second_ + own.codes, own.inputs, scheme_.table, expanded[half]);
       }
@@ -146,7 +169,8 @@ class EncodedPacking final : public EncodedWeights {
       block.second = expanding ? sizeof expanded[0] : second_;
       block.inputs = own.inputs;
       block.runs = own.runs;
-      block.prefetcher = {first + ahead, first + ahead, second_, last ? last_pace : whole_pace,
+      block.shift_pairs = scheme_.shifted ? 2 * own.factor_quads : 0;
+      block.prefetcher = {first + ahead, second_, last ? last_pace : whole_pace,
                           streaming && can_spare_caches()};
       for (int i = 0, row = 0, end; i < tiles.count; ++i, row = end) {
         end = tiles.count == 1 ? rows.rows : tiles.start(i + 1);
@@ -178,6 +202,7 @@ class EncodedPacking final : public EncodedWeights {
 
   Scheme scheme_;
   Loops loops_;
+  Decode decode_whole_, decode_last_;
   void (*expand_)(const std::byte* from, int inputs, const uint8_t* table, std::byte* to);
 };
 

@@ -8,16 +8,10 @@
 // Each array holds the strip's 32 lanes, the first panel's and then the second's.
 struct alignas(kCacheLine) Steps {
   // For each run, as floats. Or, where factors are multiplied as integers: each factor as two equal
-  // int16, and the offset factors as pairs of int16 for runs (0, 2), (1, 3), (4, 6) and so on.
+  // int16, and the offset factors as int16, two runs to a word.
   uint32_t steps[kMostRuns][kStripWidth], shifts[kMostRuns][kStripWidth];
   float scale[kStripWidth], offset[kStripWidth];  // in the second case
 };
-
-// A quad as two pairs of int16: its bytes 0 and 2, or its bytes 1 and 3.
-INLINE Ints pair_of(Words quad, int odd) {
-  typedef uint16_t Unsigned __attribute__((vector_size(4 * kWidth)));
-  return odd ? (Ints)((Unsigned)quad >> 8) : (Ints)(quad & 0x00ff00ff);
-}
 
 // Calls body(a record, a vector's first lane in it, that lane in the strip).
 template <class Body>
@@ -27,38 +21,41 @@ INLINE void for_each_vector(const std::byte* first, size_t second, Body body) {
   }
 }
 
-template <int Bits, bool Offsets>
-INLINE void decode_factors(const std::byte* first, size_t second, int quads, Steps& to) {
-  constexpr int16_t kBias = Offsets ? 0 : 1 << (Bits - 1);
-  UNROLL for (int q = 0; q < quads; ++q) {
-    for_each_vector(first, second, [&](const std::byte* from, int lane, int at) INLINE_LAMBDA {
-      const auto quad = [&](int index) INLINE_LAMBDA {
-        return read_quad<Words>(from + 4 * lane, Bits, Offsets ? 2 * quads : quads, index);
-      };
-      UNROLL for (int odd = 0; odd < 2; ++odd) {
-        const Words pair = (Words)((Shorts)pair_of(quad(q), odd) - kBias);
-        write(to.steps[4 * q + odd] + at, (pair & 0xffff) | pair << 16);
-        write(to.steps[4 * q + odd + 2] + at, (pair & 0xffff0000) | pair >> 16);
-        if (Offsets) write(to.shifts[2 * q + odd] + at, pair_of(quad(quads + q), odd));
-      }
-    });
-  }
+// Bytes `low` and `high` of each lane, as a pair of int16.
+INLINE Shorts pick_bytes(Words quad, int low, int high) {
+  const Words lanes = (Words)lane_numbers() % 4 * 0x00040004;
+  return (Shorts)look_up(quad, lanes + (0x80008000 + low + (high << 16)));
 }
 
-// Leaves the factors as integers.
-inline void decode_factored(const Encoding& encoding, const Record& record, const std::byte* first,
-                            size_t second, Steps& to) {
-  for_each_vector(first, second, [&](const std::byte* from, int lane, int at) INLINE_LAMBDA {
-    store(to.scale + at, load_scales(encoding.scale_type, from, lane));
-    if (!encoding.offsets) return;
-    store(to.offset + at, load_scales(encoding.scale_type, from + record.offsets, lane));
-  });
-  first += record.factors;
-  const int quads = record.factor_quads;
-  with_one_of<4, 6, 8>(encoding.factor_bits, [&](auto bits) INLINE_LAMBDA {
-    if (encoding.offsets) return decode_factors<bits(), true>(first, second, quads, to);
-    decode_factors<bits(), false>(first, second, quads, to);
-  });
+// Leaves the factors as integers. If `Quads` is 0, the arguments say how they are stored.
+template <int Bits = 0, int Quads = 0, bool Offsets = false>
+NOINLINE void decode_factored(const Encoding& encoding, const Record& record,
+                              const std::byte* first, size_t second, int, Steps& to) {
+  const int bits = Quads ? Bits : encoding.factor_bits, quads = Quads ? Quads : record.factor_quads;
+  const bool offsets = Quads ? Offsets : encoding.offsets;
+  const ScaleType type = Quads ? ScaleType::kFloat16 : encoding.scale_type;
+  const int16_t bias = int16_t(offsets ? 0 : 1 << (bits - 1));
+  const int offsets_at = record.offsets, factors_at = record.factors;
+  for (int at = 0; at < kStripWidth; at += kWidth) {
+    const std::byte* const from = first + at / kLanes * second;
+    const int lane = at % kLanes;
+    const auto quad = [&](int index) INLINE_LAMBDA {
+      return read_quad<Words>(from + factors_at + 4 * lane, bits, (1 + offsets) * quads, index);
+    };
+    store(to.scale + at, load_scales(type, from, lane));
+    if (offsets) store(to.offset + at, load_scales(type, from + offsets_at, lane));
+    UNROLL for (int q = 0; q < kMostRuns / 4; ++q) {
+      if (q >= quads) break;
+      const Words factors = quad(q);
+      UNROLL for (int i = 0; i < 4; ++i) {
+        write(to.steps[4 * q + i] + at, pick_bytes(factors, i, i) - bias);
+      }
+      if (!offsets) continue;
+      const Words offset_factors = quad(quads + q);
+      write(to.shifts[2 * q] + at, pick_bytes(offset_factors, 0, 1));
+      write(to.shifts[2 * q + 1] + at, pick_bytes(offset_factors, 2, 3));
+    }
+  }
 }
 
 // Gives each run's scale or offset, which lie at `place`, as a float.
@@ -87,8 +84,8 @@ inline void decode_floats(const Encoding& encoding, const Record& record, const 
 }
 
 // Gives floats, such that a weight is step * (its code or table entry - centre) + shift.
-inline void decode_scaled(const Encoding& encoding, const Record& record, const std::byte* first,
-                          size_t second, int centre, Steps& to) {
+NOINLINE inline void decode_scaled(const Encoding& encoding, const Record& record,
+                                   const std::byte* first, size_t second, int centre, Steps& to) {
   decode_floats(encoding, record, first, second, 0, 0, to.steps);
   if (encoding.offsets) {
     decode_floats(encoding, record, first, second, record.offsets, record.factor_quads, to.shifts);
@@ -106,6 +103,8 @@ inline void decode_scaled(const Encoding& encoding, const Record& record, const 
   }
 }
 
+using Unsigned = uint16_t __attribute__((vector_size(4 * kWidth)));
+
 // How a unit's lines give quads of unsigned bytes.
 template <int Bits, bool Table = false>
 struct Codes {
@@ -114,6 +113,17 @@ struct Codes {
   static INLINE Words quad(const std::byte* unit, int index, Words table) {
     const Words codes = read_quad<Words>(unit, Bits, kUnitQuads, index);
     return Table ? look_up(table, codes) : codes;
+  }
+
+  // Half a quad as int16: its bytes 0 and 2 for an even index, and its bytes 1 and 3 for an odd.
+  static INLINE Ints pair(const std::byte* unit, int index, Words table) {
+    static_assert(Bits == 4 || Bits == 8);
+    if constexpr (Bits == 4 && !Table) {
+      const Words word = read<Words>(unit + index / 4 * kCacheLine);
+      return (Ints)((Unsigned)word >> (index % 2 * 8 + index % 4 / 2 * 4) & 15);
+    }
+    const Unsigned bytes = (Unsigned)quad(unit, index / 2, table);
+    return (Ints)(index % 2 ? bytes >> 8 : bytes & 255);
   }
 };
 
@@ -138,22 +148,22 @@ NOINLINE void expand(const std::byte* from, int inputs, const uint8_t* entries, 
 
 // Asks for the lines of a strip's two streams at an even pace.
 struct Prefetcher {
-  const std::byte *next, *due;
+  const std::byte* next;
   size_t second;
-  int pace;  // in bytes
+  size_t pace;  // the bytes by which a turn advances
   bool sparing;
 
   INLINE void advance() {
-    due += pace;
-    if (sparing) return catch_up<0>();
-    catch_up<3>();
+    sparing ? fetch<0>() : fetch<3>();
+    next += pace;
   }
 
   template <int Locality>
-  INLINE void catch_up() {
-    for (; next < due; next += kCacheLine) {
-      __builtin_prefetch(next, 0, Locality);
-      __builtin_prefetch(next + second, 0, Locality);
-    }
+  INLINE void fetch() const {
+    const std::byte *line = next, *const end = next + pace;
+    do {
+      __builtin_prefetch(line, 0, Locality);
+      __builtin_prefetch(line + second, 0, Locality);
+    } while ((line += kCacheLine) < end);
   }
 };

@@ -44,7 +44,7 @@ struct Int8 : IntegerFormat<PairSums> {
   template <int Rows, int Vectors, class Fetch>
   static INLINE void accumulate(Floats (&sums)[Rows][Vectors], const Input* inputs,
                                 const Int8* group, size_t stride, Fetch fetch) {
-    PairSums exact[Rows][Vectors];
+    PairSums exact[Rows][Vectors] = {};
     UNROLL for (size_t pair = 0; pair < kGroup / 2; ++pair) {
       if (pair % 2 == 0) fetch(pair * sizeof group->pairs[0]);
       add_products(
@@ -114,7 +114,7 @@ struct Int4 : IntegerFormat<QuadSums> {
                                 const Int4* group, size_t stride, Fetch fetch) {
     UNROLL for (int run = 0; run < kRuns; ++run) {
       if (run == 1) fetch(sizeof group->eights);
-      QuadSums exact[Rows][Vectors];
+      QuadSums exact[Rows][Vectors] = {};
       UNROLL for (int k = run * kInt4Run; k < (run + 1) * kInt4Run; k += 4) {
         if (k % 8 == 0) fetch(k / 8 * sizeof group->eights[0]);
         add_products(

@@ -17,10 +17,12 @@ INLINE float peak_of(const float* values) {
 
 template <int Count, class Integer>
 INLINE void round_all(const float* values, float factor, Integer* integers) {
+  typedef int16_t Middle __attribute__((vector_size(2 * kWidth)));
   typedef Integer Narrow __attribute__((vector_size(sizeof(Integer) * kWidth)));
   UNROLL for (int i = 0; i < Count; i += kWidth) {
     const Ints low_bits = (Ints)(load(values + i) * factor + kRounder);
-    write(integers + i, __builtin_convertvector(low_bits, Narrow));
+    // In one step to bytes, GCC 12 moves the lanes one by one.
+    write(integers + i, __builtin_convertvector(__builtin_convertvector(low_bits, Middle), Narrow));
   }
 }
 

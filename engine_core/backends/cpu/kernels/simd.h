@@ -59,11 +59,13 @@ INLINE void write(void* to, T value) {
 //   load, store              for Half
 //   load_shorts(from)        16 bits for each lane, widened with zeros
 //   load_pairs(bytes)        two signed bytes for each lane, widened to 16 bits
+//   load_bytes(from)         one unsigned byte for each lane
+//   load_small_e4m3(from)    8-bit floats with their bits moved into float16, so 256 times smaller
 //   PairSums                 exact sums of products, two int16 by two int16 in each lane
 //   QuadSums                 the same for four values below 128 by four int8. A lane has two int16
 //                            halves, for its first and last two bytes. They may wrap on the way, as
 //                            long as they end in range. `times` weights each by an int16.
-//   look_up(table, indices)  each byte from a table of 16, which is repeated to fill the vector
+//   look_up(table, indices)  each byte from its own 16 bytes of the table, or 0 for index 128
 #if defined(ISA_AVX512)
 #include "simd_avx512.h"
 #elif defined(ISA_AVX2)

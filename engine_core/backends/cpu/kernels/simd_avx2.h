@@ -16,6 +16,15 @@ INLINE Ints load_pairs(const int8_t* from) {
   return (Ints)_mm256_cvtepi8_epi16(read<__m128i>(from));
 }
 
+INLINE Ints load_bytes(const std::byte* from) {
+  return (Ints)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(read<int64_t>(from)));
+}
+
+INLINE Floats load_small_e4m3(const std::byte* from) {
+  const __m128i codes = _mm_cvtepi8_epi16(_mm_cvtsi64_si128(read<int64_t>(from)));
+  return _mm256_cvtph_ps(_mm_slli_epi16(codes, 7) & _mm_set1_epi16(int16_t(0xbf80)));
+}
+
 // A tile needs all 16 registers. Left to choose the instructions, GCC moves sums between registers
 // and ends up keeping some in memory, at two thirds of the speed.
 INLINE void add_product(Floats& sum, Floats a, Floats b) {
@@ -24,7 +33,7 @@ INLINE void add_product(Floats& sum, Floats a, Floats b) {
 
 struct PairSums {
   Ints sums;
-  INLINE PairSums(int32_t start = 0) : sums(Ints{} + start) {}
+  INLINE void start(int32_t sum) { sums = Ints{} + sum; }
   INLINE void add(Ints a, Ints b) {
     const Ints products = (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
     asm volatile("vpaddd %1, %0, %0" : "+x"(sums) : "x"(products));
@@ -34,7 +43,11 @@ struct PairSums {
 
 struct QuadSums {
   Ints halves;
-  INLINE QuadSums(int32_t start = 0) : halves(Ints{} + start) {}
+  INLINE void start(int32_t pair) { halves = Ints{} + pair; }
+  INLINE void start(Words small, Ints bytes) {
+    halves = (Ints)_mm256_maddubs_epi16((__m256i)small, (__m256i)bytes);
+    asm volatile("" : "+x"(halves));
+  }
   INLINE void add(Words small, Ints bytes) {
     const Ints products = (Ints)_mm256_maddubs_epi16((__m256i)small, (__m256i)bytes);
     asm volatile("vpaddw %1, %0, %0" : "+x"(halves) : "x"(products));

@@ -32,9 +32,18 @@ INLINE Ints load_pairs(const int8_t* from) {
   return (Ints)_mm512_cvtepi8_epi16(read<__m256i>(from));
 }
 
+INLINE Ints load_bytes(const std::byte* from) {
+  return (Ints)_mm512_maskz_cvtepu8_epi32(kAllLanes, read<__m128i>(from));
+}
+
+INLINE Floats load_small_e4m3(const std::byte* from) {
+  const __m256i moved = _mm256_slli_epi16(_mm256_cvtepi8_epi16(read<__m128i>(from)), 7);
+  return _mm512_maskz_cvtph_ps(kAllLanes, moved & _mm256_set1_epi16(int16_t(0xbf80)));
+}
+
 struct PairSums {
   Ints sums;
-  INLINE PairSums(int32_t start = 0) : sums(Ints{} + start) {}
+  INLINE void start(int32_t sum) { sums = Ints{} + sum; }
   INLINE void add(Ints a, Ints b) {
     sums += (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b);
     PIN(sums);
@@ -44,7 +53,11 @@ struct PairSums {
 
 struct QuadSums {
   Ints halves;
-  INLINE QuadSums(int32_t start = 0) : halves(Ints{} + start) {}
+  INLINE void start(int32_t pair) { halves = Ints{} + pair; }
+  INLINE void start(Words small, Ints bytes) {
+    halves = (Ints)_mm512_maddubs_epi16((__m512i)small, (__m512i)bytes);
+    PIN(halves);
+  }
   INLINE void add(Words small, Ints bytes) {
     const __m512i products = _mm512_maddubs_epi16((__m512i)small, (__m512i)bytes);
     halves = (Ints)_mm512_add_epi16((__m512i)halves, products);

@@ -17,10 +17,18 @@ INLINE void store(Half* to, Floats x) { write(to, vcvt_f16_f32(x)); }
 INLINE Words load_shorts(const uint16_t* from) { return vmovl_u16(vld1_u16(from)); }
 INLINE Ints load_pairs(const int8_t* from) { return (Ints)vmovl_s8(vld1_s8(from)); }
 
+INLINE Floats load_small_e4m3(const std::byte* from) {
+  const int16x8_t codes = vmovl_s8((int8x8_t)vdup_n_u32(read<uint32_t>(from)));
+  return vcvt_f32_f16((float16x4_t)((uint16x4_t)vshl_n_s16(vget_low_s16(codes), 7) & 0xbf80));
+}
+INLINE Ints load_bytes(const std::byte* from) {
+  return (Ints)vmovl_u16(vget_low_u16(vmovl_u8((uint8x8_t)vdup_n_u32(read<uint32_t>(from)))));
+}
+
 // NEON's widening multiplies do not add neighbours, so these keep them apart until the end.
 struct PairSums {
   int32x4_t low, high;
-  INLINE PairSums(int32_t start = 0) : low((int32x4_t)vdupq_n_u64(uint32_t(start))), high(low) {}
+  INLINE void start(int32_t sum) { low = high = (int32x4_t)vdupq_n_u64(uint32_t(sum)); }
   INLINE void add(Ints a, Ints b) {
     low = vmlal_s16(low, vget_low_s16((int16x8_t)a), vget_low_s16((int16x8_t)b));
     high = vmlal_high_s16(high, (int16x8_t)a, (int16x8_t)b);
@@ -32,8 +40,13 @@ struct PairSums {
 
 struct QuadSums {
   int16x8_t low, high;
-  INLINE QuadSums(int32_t start = 0)
-      : low(vzip1q_s16((int16x8_t)vdupq_n_s32(start), vdupq_n_s16(0))), high(low) {}
+  INLINE void start(int32_t pair) {
+    low = high = vzip1q_s16((int16x8_t)vdupq_n_s32(pair), vdupq_n_s16(0));
+  }
+  INLINE void start(Words small, Ints bytes) {
+    start(0);
+    add(small, bytes);
+  }
   INLINE void add(Words small, Ints bytes) {
     low = vmlal_s8(low, vget_low_s8((int8x16_t)small), vget_low_s8((int8x16_t)bytes));
     high = vmlal_high_s8(high, (int8x16_t)small, (int8x16_t)bytes);
@@ -41,7 +54,7 @@ struct QuadSums {
     PIN(high);
   }
   INLINE Ints times(Ints factors) const {
-    PairSums weighted;
+    PairSums weighted = {};
     weighted.add((Ints)vpaddq_s16(low, high), factors);
     return weighted.total();
   }

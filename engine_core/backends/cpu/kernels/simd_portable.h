@@ -38,11 +38,22 @@ INLINE Ints load_pairs(const int8_t* from) {
   return (Ints) __builtin_convertvector(read<Bytes>(from), Shorts);
 }
 
+INLINE Ints load_bytes(const std::byte* from) {
+  return Ints{int(from[0]), int(from[1]), int(from[2]), int(from[3])};
+}
+
+INLINE Floats load_small_e4m3(const std::byte* from) {
+  const Ints codes = load_bytes(from);
+  Half halves[kWidth];
+  write(halves, __builtin_convertvector((codes & 0x7f) << 7 | (codes & 0x80) << 8, Halves));
+  return load(halves);
+}
+
 INLINE Ints low_shorts(Ints x) { return (Ints)((Words)x << 16) >> 16; }
 
 struct PairSums {
   Ints sums;
-  INLINE PairSums(int32_t start = 0) : sums(Ints{} + start) {}
+  INLINE void start(int32_t sum) { sums = Ints{} + sum; }
   INLINE void add(Ints a, Ints b) { sums += low_shorts(a) * low_shorts(b) + (a >> 16) * (b >> 16); }
   INLINE Ints total() const { return sums; }
 };
@@ -50,7 +61,11 @@ struct PairSums {
 struct QuadSums {
   using Wrapping = uint16_t __attribute__((vector_size(4 * kWidth)));
   Wrapping halves;
-  INLINE QuadSums(int32_t start = 0) : halves((Wrapping)(Ints{} + start)) {}
+  INLINE void start(int32_t pair) { halves = (Wrapping)(Ints{} + pair); }
+  INLINE void start(Words small, Ints bytes) {
+    start(0);
+    add(small, bytes);
+  }
   INLINE void add(Words small, Ints bytes) {
     const Shorts even = (Shorts)((Words)bytes << 8 & 0xff00ff00) >> 8, odd = (Shorts)bytes >> 8;
     halves += (Wrapping)(((Shorts)small & 0xff) * even + ((Shorts)small >> 8) * odd);
@@ -65,6 +80,6 @@ inline Words look_up(Words table, Words indices) {
   uint8_t entries[16], bytes[16];
   write(entries, table);
   write(bytes, indices);
-  for (uint8_t& byte : bytes) byte = entries[byte];
+  for (uint8_t& byte : bytes) byte = byte < 16 ? entries[byte] : 0;
   return read<Words>(bytes);
 }
