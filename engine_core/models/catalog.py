@@ -294,14 +294,14 @@ def _load_decoder(
     ranks: Ranks[Tensor] | None = None,
 ) -> Decoder[Tensor]:
     names = spec.names
-    loader = Loader(checkpoint, source, config, names, spec.declared_dtype)
+    last_layer = names.layer.format(len(spec.layers) - 1)
+    loader = Loader(checkpoint, source, config, names, spec.declared_dtype, last_layer)
     if spec.tied_embeddings:
         spec = replace(spec, tied_embeddings=loader.settle_tie(names.embedding, names.head))
     if not (generates := pooling is None or bool(pooling.logits)):
         loader.skip(names.head)
     tables = 2 if generates and not spec.tied_embeddings else 1
-    loader.formats = replace(loader.formats, last_layer=names.layer.format(len(spec.layers) - 1))
-    shard = ranks and Shard(spec, ranks, loader.formats)
+    shard = ranks and Shard(spec, ranks, loader.formats(backend))
     own = shard.spec if shard else spec
     held = own if backend.dedicated_memory else spec  # otherwise the ranks share one memory
     count = held.layer_weights(every_expert=True) + tables * spec.vocab_size * spec.hidden_size

@@ -6,13 +6,13 @@ float32. Only weights that it holds as floats are ever rounded, and only when an
 
 import math
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 
-from engine_core.backends.interface import Encoding, HostArray
+from engine_core.backends.interface import Backend, Encoding, HostArray
 from engine_core.models.tensor_sources import STORED_DTYPES, SourceTensor, WeightSource
 from engine_core.proto.config import EngineConfig
 from engine_core.proto.errors import ConfigError
@@ -68,16 +68,19 @@ class Formats:
     stored: Mapping[str, SourceTensor] = field(default_factory=dict)
     replaced: str = ""
     last_layer: str | None = None  # how the names of its modules begin
+    packs: Callable[[Encoding], bool] = lambda _: True  # as the backend's
 
     @classmethod
-    def mixed(cls, config: EngineConfig, tensors: Mapping[str, SourceTensor]) -> Self:
+    def mixed(
+        cls, config: EngineConfig, tensors: Mapping[str, SourceTensor], backend: Backend[Any]
+    ) -> Self:
         floats: Counter[str] = Counter()
         for each in tensors.values():
             if len(each.shape) == 2 and not each.quantized:
                 floats[str(each.encoding)] += math.prod(each.shape)
         own = max(sorted(floats), key=floats.__getitem__, default="float32")
         dtype = own if config.dtype == "auto" or not floats else config.dtype
-        return cls(dtype, own_quantization(config), tensors, own)
+        return cls(dtype, own_quantization(config), tensors, own, backend.packs)
 
     def has(self, module: str) -> bool:
         """For a module that GGUF and quantized checkpoints may hold in a way of their own."""
@@ -87,7 +90,9 @@ class Formats:
         """`role` is the module's in its layer, such as "value", where that is known."""
         tensor = self.stored.get(f"{module}.weight")
         if tensor and tensor.quantized:
-            return "float32" if use in ("transposed", "small") else tensor.encoding
+            own = tensor.encoding
+            is_packed = isinstance(own, Encoding) and self.packs(own)
+            return own if is_packed and use not in ("transposed", "small") else "float32"
         if self.quantization and use == "layer":
             is_last = self.last_layer and module.startswith(self.last_layer)
             is_sensitive = is_last or role in _SENSITIVE_ROLES

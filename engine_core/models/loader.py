@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import xxhash
@@ -49,9 +49,11 @@ class Loader:
         config: EngineConfig,
         naming: Naming,
         declared_dtype: str | None,
+        last_layer: str | None = None,
     ) -> None:
         """With no source, the weights are made up."""
         self._checkpoint, self._config, self._naming = checkpoint, config, naming
+        self._last_layer = last_layer  # as in `Formats`
         self._folders: list[str] = []
         self._aliases: dict[str, str | None] = {}
         self._digests: dict[str, str] = {}
@@ -70,14 +72,14 @@ class Loader:
         self._cache = open_cache(config) if is_slow else None
         self._region: WeightRegion | None = None
 
-    @cached_property
-    def formats(self) -> Formats:
+    def formats(self, backend: Backend[Any]) -> Formats:
         """Ask only once the head is settled."""
         config = self._config
         if self._source and self._source.method:
-            return Formats.mixed(config, self._tensors)
+            formats = Formats.mixed(config, self._tensors, backend)
+            return replace(formats, last_layer=self._last_layer)
         dtype = self._own_dtype if config.dtype == "auto" else config.dtype
-        return Formats(dtype, own_quantization(config))
+        return Formats(dtype, own_quantization(config), last_layer=self._last_layer)
 
     def add_folder(self, folder: str) -> None:
         """Takes in the tensors of a module that has a folder of its own, named after it."""
@@ -103,9 +105,10 @@ class Loader:
         self, backend: Backend[Tensor], count: int, make: Callable[..., Weights[Tensor]] = Weights
     ) -> Weights[Tensor]:
         """Refuses a model of `count` weights that memory cannot hold, before any is allocated."""
-        self._check_room(backend, self.formats.size(count))
+        formats = self.formats(backend)
+        self._check_room(backend, formats.size(count))
         backend.weight_memory.end_region()  # of other models
-        return make(backend, self.formats)
+        return make(backend, formats)
 
     def fill(self, weights: Weights[Any], *context: object) -> str:
         """Returns a digest of the weights and of the `repr` of what else decides a result."""

@@ -26,6 +26,7 @@ from engine_core.backends.cpu.caches import (
 from engine_core.backends.cpu.fitting import fit
 from engine_core.backends.cpu.instruction_sets import best_instruction_set, kernel_module
 from engine_core.backends.cpu.launcher import Launcher
+from engine_core.backends.cpu.layouts import layout_of
 from engine_core.backends.cpu.matrices import (
     ACTIVATIONS,
     FORMATS,
@@ -103,6 +104,9 @@ class CpuBackend:
     ) -> None:
         chosen = np.asarray(rows, np.intp)
         out[chosen] = out[chosen] + x if accumulate else x
+
+    def packs(self, encoding: Encoding) -> bool:
+        return layout_of(encoding) is not None
 
     def new_matrix(self, shape: MatrixShape, format: Format) -> CpuMatrix:
         return CpuMatrix(self._launcher, self._memory, shape, format)

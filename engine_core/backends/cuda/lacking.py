@@ -18,6 +18,9 @@ class LackingOperations:
     def quantize(self, *arguments: object, **options: object) -> NoReturn:
         raise ConfigError("The cuda backend does not quantize. Use --device cpu.")
 
+    def packs(self, encoding: object) -> bool:
+        return False
+
     def new_head_matrices(self, *arguments: object, **options: object) -> NoReturn:
         refuse(Feature.LATENT_ATTENTION)
 

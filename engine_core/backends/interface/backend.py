@@ -100,6 +100,9 @@ class Backend(Protocol[Tensor]):
     ) -> None:
         """Set distinct rows of `out` to those of `x`, or add those to them."""
 
+    def packs(self, encoding: Encoding) -> bool:
+        """Whether it holds such weights at about their own size. If not, it holds float32."""
+
     def new_matrix(self, shape: MatrixShape, format: Format) -> Matrix[Tensor]:
         """Raise ConfigError for a format that it cannot hold."""
 

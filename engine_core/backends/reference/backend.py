@@ -86,6 +86,9 @@ class ReferenceBackend:
     ) -> None:
         out[list(rows)] = out[list(rows)] + x if accumulate else x
 
+    def packs(self, encoding: Encoding) -> bool:
+        return False
+
     def new_matrix(self, shape: MatrixShape, format: Format) -> ReferenceMatrix:
         held = {
             "float32" if isinstance(own, Encoding) else own
