@@ -24,6 +24,8 @@ RUN case "${EXTRAS}" in *cuda*) \
 COPY --from=build /opt/engine-core /opt/engine-core
 RUN useradd --uid 1000 --create-home engine
 USER 1000
+# A new volume that is mounted here takes this folder's owner.
+RUN mkdir /home/engine/.cache
 # GKE mounts NVIDIA's driver under /usr/local/nvidia, and does not tell the loader.
 ENV PATH=/opt/engine-core/bin:$PATH:/usr/local/nvidia/bin \
     LD_LIBRARY_PATH=/usr/local/nvidia/lib64

@@ -180,7 +180,7 @@ class Controls:
         version: int | None = None,
         timeout: float | None = None,
     ) -> Procedure[States]:
-        """From a checkpoint's folder, or from some or all of the named tensors, or with neither
+        """From a checkpoint's path, or from some or all of the named tensors, or with neither
         from the checkpoint that was read last. By default the version goes up by one."""
         return _states((yield from send_weights(targets, weights, version)))
 

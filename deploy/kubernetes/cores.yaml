@@ -61,11 +61,14 @@ spec:
           volumeMounts:
             - {name: secret, mountPath: /etc/engine-core, readOnly: true}
             - {name: shared-memory, mountPath: /dev/shm}
+            - {name: cache, mountPath: /home/engine/.cache}
       volumes:
         - name: secret
           secret: {secretName: engine-core}
         - name: shared-memory # for NCCL, between tensor-parallel ranks; the default is 64 MiB
           emptyDir: {medium: Memory, sizeLimit: 1Gi}
+        - name: cache # downloads and packed weights, so that a restarted container has them
+          emptyDir: {}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget

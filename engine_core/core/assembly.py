@@ -19,7 +19,7 @@ from engine_core.core.ranks.leader import load_on_ranks
 from engine_core.core.ranks.team import Abandon
 from engine_core.core.sizing import Pool, reserve_pool, wanted_context
 from engine_core.kv_cache.layout import num_tables
-from engine_core.models.catalog import open_draft, open_model
+from engine_core.models.catalog import open_draft, open_model, vet_weights
 from engine_core.models.checkpoint import Checkpoint
 from engine_core.models.interface import LoadMtp, ModelDescription
 from engine_core.models.overridden_files import overridden_files, overrides_fingerprint
@@ -117,6 +117,8 @@ def _vet(
     config: EngineConfig, backend: Backend[Any], checkpoint: Checkpoint, draft: bool = False
 ) -> None:
     """Refuses what can be refused without the weights, before they are downloaded."""
+    if config.load_format != "dummy":
+        vet_weights(checkpoint, config, backend)
     if not checkpoint.with_weights:
         config = replace(config, load_format="dummy", quantization=None)
     if draft:

@@ -8,7 +8,6 @@ import ctypes
 import gc
 import os
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Any, Protocol
 
 from engine_core.backends.interface import Backend
@@ -102,10 +101,10 @@ class ModelHost:
         make_pool(self._backend, self._models, self._pool, self._step_tokens)
 
     def begin_update(self, source: list[TensorSpec] | str | None, outdated: bool) -> str | None:
-        """Check the tensors that will be sent, or a folder's, or with None the last checkpoint's.
+        """Check the tensors that will be sent, or a checkpoint's, or with None the last one's.
         Nothing changes yet. If `outdated`, none of the present weights may stay.
 
-        Return the checkpoint's folder, if another core could catch up by reading it.
+        Return the checkpoint's path, if another core could catch up by reading it.
         """
         if not (table := self._models[0].weights):
             raise InvalidRequestError(
@@ -119,7 +118,7 @@ class ModelHost:
             self._reading = self._checkpoint(table, source)
             self._update = CheckpointUpdate(table, table.place_checkpoint(self._reading))
         self._spoiled = set(table.slots) if outdated else self._update.slots
-        return os.path.abspath(self._reading.folder) if self._reading else None
+        return os.path.abspath(self._reading.path) if self._reading else None
 
     def write(self, name: str, first_row: int, content: bytes) -> None:
         if not isinstance(self._update, SentUpdate):
@@ -162,9 +161,11 @@ class ModelHost:
     def _checkpoint(self, table: WeightTable, path: str | None) -> Checkpoint:
         if path is None:
             return self._last_checkpoint or table.origin
-        if not os.path.isdir(path):  # a hub name would hold the loop for a whole download
-            checks.refuse("weights", "a checkpoint's folder on the core's machine", path)
-        return Checkpoint(path, Path(path).absolute())
+        if not (found := Checkpoint.local(path)):  # a hub name would hold the loop for a download
+            checks.refuse(
+                "weights", "a checkpoint's folder or GGUF file on the core's machine", path
+            )
+        return found
 
     def _drop_encodings(self) -> None:
         for drop in self._cache_droppers:

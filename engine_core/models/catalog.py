@@ -18,6 +18,7 @@ from engine_core.models.formats import own_quantization, quantization_of
 from engine_core.models.interface import ModelDescription, Ranks
 from engine_core.models.loader import Loader
 from engine_core.models.mtp import open_mtp
+from engine_core.models.naming import Naming
 from engine_core.models.pooling import HostPooler, LogitPooler, PoolingSpec
 from engine_core.models.pooling_files import read_embedding
 from engine_core.models.pooling_labels import read_classifier, read_decoder_pooling
@@ -56,6 +57,14 @@ def open_draft(
     is_quantized = source and any(each.quantized for each in source.tensors.values())
     own = structs.replace(config, quantization=None if is_quantized else own_quantization(config))
     return _describe(checkpoint, source, own, backend)
+
+
+def vet_weights(checkpoint: Checkpoint, config: EngineConfig, backend: Backend[Any]) -> None:
+    """Before they are downloaded. Only a GGUF file's are listed by then."""
+    if checkpoint.with_weights:
+        Loader(checkpoint, open_source(checkpoint), config, Naming(), None).check_room(backend)
+    elif checkpoint.read_recipe():
+        _require(backend, checkpoint, {Feature.ENCODINGS})
 
 
 def _source(checkpoint: Checkpoint, config: EngineConfig) -> WeightSource | None:

@@ -127,6 +127,15 @@ class Checkpoint:
         file = finding.as_file("model", path) if os.path.isfile(path) else None
         return _open_gguf(path, file, with_weights=True) if file else None
 
+    @property
+    def path(self) -> Path:
+        """What `local` would open."""
+        return self.folder
+
+    def reopened(self) -> "Checkpoint":
+        """For reading its weights later, when its files may have been replaced."""
+        return self
+
     def fetch(self, patterns: Sequence[str], optional: Sequence[str] = ()) -> None:
         """Brings more of a hub model's files into the folder, as `hub.Download` does."""
         if self.download:

@@ -101,6 +101,11 @@ class Loader:
         self._tensors.pop(f"{module}.weight", None)
         self._aliases[f"{module}.weight"] = None
 
+    def check_room(self, backend: Backend[Any]) -> None:
+        """For every tensor of the source, without a model."""
+        count = sum(math.prod(each.shape) for each in self._tensors.values())
+        self._check_room(backend, self.formats(backend).size(count))
+
     def empty_weights(
         self, backend: Backend[Tensor], count: int, make: Callable[..., Weights[Tensor]] = Weights
     ) -> Weights[Tensor]:
@@ -196,7 +201,7 @@ class Loader:
         return {name: DummyTensor(name, s.shape, self._own_dtype) for name, s in slots.items()}
 
     def _list_all(self, checkpoint: Checkpoint) -> Iterator[SourceTensor]:
-        yield from open_source(checkpoint).tensors.values()
+        yield from open_source(checkpoint.reopened()).tensors.values()
         for folder in self._folders:
             yield from _list_folder(checkpoint, folder)
 

@@ -4,7 +4,7 @@ beside it is read."""
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
@@ -33,6 +33,13 @@ class GgufCheckpoint(Checkpoint):
     ) -> "GgufCheckpoint":
         file = GgufFile.open(path, with_weights=with_weights)
         return cls(name, path.parent, None, with_weights, hf_overrides or {}, file=file)
+
+    @property
+    def path(self) -> Path:
+        return self.file.paths[0]
+
+    def reopened(self) -> "GgufCheckpoint":
+        return replace(self, file=GgufFile.open(self.path))
 
     def has(self, name: str) -> bool:
         return name in ("config.json", GENERATION_CONFIG) or (

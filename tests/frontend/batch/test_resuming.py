@@ -97,6 +97,15 @@ def test_a_file_of_version_1_is_refused_under_another_name_or_version(old_batch)
         provenance.check(3)
 
 
+def test_a_quantization_with_a_hyphen_in_its_name_is_recognized_again():
+    info = fake_engine(make_config(model="fake")).info
+    info.fingerprint["quantization"] = "compressed-tensors"
+    written = Provenance("out", [], info, ["fake"], {}).admit("fake", 0)
+    resumed = Provenance("out", [Origin("fake", written, 0)], info, ["fake"], {})
+    resumed.check(0)
+    assert resumed.admit("fake", 0) == written
+
+
 def test_a_kill_while_rows_are_being_removed_loses_nothing(old_batch):
     before = old_batch.target.read_bytes()
     (old_batch.target.parent / ".out.jsonl.tmp").write_bytes(before[:100])  # all that it leaves
