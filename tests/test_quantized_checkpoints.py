@@ -11,11 +11,12 @@ from engine_core import LLMEngine, RequestOutputKind, SamplingParams
 from engine_core.proto.errors import EngineError
 from engine_core.proto.messages import AdapterRef
 from engine_core.runner.drafting.draft_model import ModelDrafter
+from engine_core.runner.drafting.mtp import MtpDrafter
 from tests.client.control.engines import answers, open_engine, tensors_of
 from tests.models.quantized.writers import LINEARS, fp8, gptq, quantize
 from tests.runner.driving import request
 from tests.test_hybrids import driver, text, workload
-from tests.tiny_gguf import write_tiny_gguf
+from tests.tiny_gguf import write_gguf, write_tiny_gguf
 from tests.tiny_models import write_tiny_adapter, write_tiny_model
 from tests.tiny_mtp import write_with_good_head
 
@@ -110,7 +111,7 @@ def distance(one, other):
 )
 def test_a_gguf_draft_guesses_and_changes_no_bit(files, plain, monkeypatch, kind, options):
     def priced_as_small(*arguments):
-        return ModelDrafter(*arguments[:-1], relative_size=0.01)
+        return ModelDrafter(*arguments[:-2], fixed_cost=12, relative_size=0.01)
 
     monkeypatch.setattr("engine_core.runner.assembly.ModelDrafter", priced_as_small)
     draft = {"draft_model": files["Q4_K_M"].model, "num_speculative_tokens": 3}
@@ -131,9 +132,17 @@ def test_a_gguf_draft_guesses_and_changes_no_bit(files, plain, monkeypatch, kind
         assert core.num_steps == 1 + -(-35 // 4)
 
 
-def test_a_quantized_mtp_head_guesses_on_a_first_and_a_second_start(tmp_path):
+@pytest.mark.parametrize("kind", ["GGUF", "FP8"])
+def test_a_quantized_mtp_head_guesses_on_a_first_and_a_second_start(tmp_path, monkeypatch, kind):
+    def priced_as_small(*arguments):
+        return MtpDrafter(*arguments[:-2], fixed_cost=12, relative_size=0.15)
+
+    monkeypatch.setattr("engine_core.runner.assembly.MtpDrafter", priced_as_small)
     floats = write_with_good_head(tmp_path / "plain")
-    model = str(quantize(floats, tmp_path / "fp8", FP8, {f"{LINEARS}|mtp.fc": fp8()}))
+    if kind == "GGUF":
+        model = str(write_gguf(floats, tmp_path / "model.gguf"))
+    else:
+        model = str(quantize(floats, tmp_path / "fp8", FP8, {f"{LINEARS}|mtp.fc": fp8()}))
     requests = [request(text(1, 30), max_tokens=40, temperature=0)]
     unaided = driver(model, num_speculative_tokens=0, weight_cache_bytes=0)
     expected = unaided.together(requests)

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 
 from engine_core.backends.cpu.backend import CpuBackend
 from engine_core.backends.interface import DTYPES, Encoding
-from engine_core.models.catalog import open_model
+from engine_core.models.catalog import open_model, vet_weights
 from engine_core.models.checkpoint import Checkpoint
 from engine_core.models.formats import ROUNDINGS
 from engine_core.proto.config import EngineConfig, choices_of, make_config, split_options
@@ -72,7 +72,7 @@ def test_vllms_options_change_nothing_if_they_agree_with_the_checkpoint(models, 
         ("awq", {"load_format": "gguf"}, "is in safetensors files"),
         ("Q8_0", {"load_format": "safetensors"}, "is a GGUF file"),
         ("awq", {"model_impl": "transformers"}, "cannot read weights in awq"),
-        ("F16", {"model_impl": "transformers"}, "cannot read weights in gguf"),
+        ("F16", {"model_impl": "transformers"}, "run only as native models"),
     ],
 )
 def test_options_that_disagree_are_refused(models, kind, options, message):
@@ -88,6 +88,10 @@ def test_a_backend_without_the_kernels_refuses_before_any_weight_is_read(models,
     config = make_config(model=str(models[kind]))
     with pytest.raises(ConfigError, match=r"cuda backend has no kernels for GGUF .* --device cpu"):
         open_model(Checkpoint.from_config(config), config, Lacking(1, "float16"))
+    if kind == "awq":  # or downloaded
+        bare = Checkpoint.open(config.model, None, with_weights=False)
+        with pytest.raises(ConfigError, match="cuda backend has no kernels"):
+            vet_weights(bare, config, Lacking(1, "float16"))
 
 
 def test_a_gguf_file_of_floats_is_quantized_as_its_safetensors_are(models):
@@ -142,6 +146,9 @@ def test_memory_is_judged_by_the_packed_size_before_any_is_read(tmp_path, monkey
     monkeypatch.setattr("engine_core.models.loader.fill_through", None)
     with pytest.raises(ConfigError, match=r"need 2 MB, and 1 MB are free. Try a checkpoint with"):
         Model(file)
+    config = make_config(model=str(file))
+    with pytest.raises(ConfigError, match="need 2 MB"):  # as before a download
+        vet_weights(Checkpoint.from_config(config), config, CpuBackend(1, "float16"))
 
 
 @pytest.mark.parametrize("family", ["llama", "phi3", "qwen3_moe"])
@@ -160,12 +167,12 @@ def test_ranks_divide_quantized_weights_between_runs(tmp_path, family):
 @pytest.mark.parametrize(
     ("settings", "writer", "cause"),
     [
-        ({"group_size": 64}, gptq(size=64), "in runs of 64 inputs, and .* at input 32"),
+        ({"group_size": 64}, gptq(size=64), "in runs of 64 inputs, and .* at input 96"),
         ({"desc_act": True}, gptq(ordered=True), "whose inputs are in activation order"),
     ],
 )
 def test_a_matrix_that_ranks_cannot_divide_is_named(tmp_path, settings, writer, cause):
-    plain = write_tiny_llama(tmp_path / "plain", intermediate_size=128)
+    plain = write_tiny_llama(tmp_path / "plain", intermediate_size=128, head_dim=48)
     folder = quantize(plain, tmp_path / "gptq", GPTQ | settings, {LINEARS: writer})
     with pytest.raises(ConfigError, match=f"0.self_attn.o_proj cannot be divided so.*{cause}"):
         Divided(folder, 2)
