@@ -13,6 +13,7 @@ from engine_core.proto.messages import AdapterRef
 from engine_core.runner.drafting.draft_model import ModelDrafter
 from engine_core.runner.drafting.mtp import MtpDrafter
 from tests.client.control.engines import answers, open_engine, tensors_of
+from tests.models.decoding import edit_json
 from tests.models.quantized.writers import LINEARS, fp8, gptq, quantize
 from tests.runner.driving import request
 from tests.test_hybrids import driver, text, workload
@@ -132,6 +133,13 @@ def test_a_gguf_draft_guesses_and_changes_no_bit(files, plain, monkeypatch, kind
         assert core.num_steps == 1 + -(-35 // 4)
 
 
+def name_the_head(tensors):
+    """The gguf package may not know that Qwen3.5 has one."""
+    for name in [name for name in tensors if name.startswith("model.layers.2.")]:
+        own = name.removeprefix("model.layers.2.").replace("shared_head.", "shared_head_")
+        tensors[f"blk.2.nextn.{own}"] = tensors.pop(name)
+
+
 @pytest.mark.parametrize("kind", ["GGUF", "FP8"])
 def test_a_quantized_mtp_head_guesses_on_a_first_and_a_second_start(tmp_path, monkeypatch, kind):
     def priced_as_small(*arguments):
@@ -140,7 +148,8 @@ def test_a_quantized_mtp_head_guesses_on_a_first_and_a_second_start(tmp_path, mo
     monkeypatch.setattr("engine_core.runner.assembly.MtpDrafter", priced_as_small)
     floats = write_with_good_head(tmp_path / "plain")
     if kind == "GGUF":
-        model = str(write_gguf(floats, tmp_path / "model.gguf"))
+        edit_json(floats / "config.json", linear_conv_kernel_dim=4)  # which a file must state
+        model = str(write_gguf(floats, tmp_path / "model.gguf", edit=name_the_head))
     else:
         model = str(quantize(floats, tmp_path / "fp8", FP8, {f"{LINEARS}|mtp.fc": fp8()}))
     requests = [request(text(1, 30), max_tokens=40, temperature=0)]

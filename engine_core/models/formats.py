@@ -80,7 +80,7 @@ class Formats:
                 floats[str(each.encoding)] += math.prod(each.shape)
         own = max(sorted(floats), key=floats.__getitem__, default="float32")
         dtype = own if config.dtype == "auto" or not floats else config.dtype
-        return cls(dtype, own_quantization(config), tensors, own, backend.packs)
+        return cls(dtype, own_quantization(config), tensors, own, packs=backend.packs)
 
     def has(self, module: str) -> bool:
         """For a module that GGUF and quantized checkpoints may hold in a way of their own."""

@@ -183,7 +183,7 @@ def test_a_manifests_parts_agree(role):
 
 
 def test_a_core_has_shared_memory_for_nccl():
-    [volume] = [each for each in pod_spec("cores")["volumes"] if "emptyDir" in each]
+    [volume] = [each for each in pod_spec("cores")["volumes"] if each.get("emptyDir")]
     assert volume["emptyDir"]["medium"] == "Memory"
     assert mounts("cores")[volume["name"]] == "/dev/shm"
 
