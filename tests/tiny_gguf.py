@@ -12,6 +12,7 @@ from collections import defaultdict
 import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
+from gguf import GGUFValueType as ValueType
 from safetensors.numpy import load_file, save_file
 
 from tests.tiny_models import write_tiny_model
@@ -26,6 +27,7 @@ ARCHITECTURES = {
     "qwen3_next": "qwen3next",
     "qwen3_5_text": "qwen35",
     "qwen3_5_moe_text": "qwen35moe",
+    "qwen4_exp_text": "qwen4exp",
     "gemma3_text": "gemma3",
     "gpt_oss": "gpt-oss",
     "glm4_moe": "glm4moe",
@@ -55,6 +57,9 @@ SETTINGS = {
     "qwen3_next": _DELTA | {"mlp_only_layers": [], "partial_rotary_factor": 0.25},
     "qwen3_5_text": _DELTA,
     "qwen3_5_moe_text": _DELTA,
+    "qwen4_exp_text": _DELTA
+    | {"ple_layer_ids": [3], "ple_embed_dim": 128, "split_ngram_parts": 1}
+    | {"ngram_size": 3, "ple_conv_kernel_size": 4},
     "gemma2": {"query_pre_attn_scalar": 24},
     "gemma3_text": {"query_pre_attn_scalar": 24, "sliding_window_pattern": 6}
     | {"num_hidden_layers": 6},
@@ -70,10 +75,10 @@ SETTINGS = {
 }
 
 
-def write_tiny_gguf(folder, family="llama", types="Q8_0", metadata=None, **overrides):
+def write_tiny_gguf(folder, family="llama", types="Q8_0", metadata=None, edit=None, **overrides):
     """Returns the file. Beside it, `folder` is the same model as safetensors."""
     write_tiny_model(folder, family, **SETTINGS.get(family, {}) | overrides)
-    return write_gguf(folder, folder / "model.gguf", types, metadata)
+    return write_gguf(folder, folder / "model.gguf", types, metadata, edit)
 
 
 def write_gguf(folder, path, types="Q8_0", metadata=None, edit=None, **writer_options):
@@ -85,6 +90,8 @@ def write_gguf(folder, path, types="Q8_0", metadata=None, edit=None, **writer_op
     """
     config = json.loads((folder / "config.json").read_text())
     weights, architecture = load_file(folder / "model.safetensors"), _architecture(config)
+    whole = {name: weights.pop(name) for name in list(weights) if weights[name].dtype == np.int64}
+    config |= {name.rpartition(".")[2]: each.tolist() for name, each in whole.items()}
     flat = np.concatenate([each.ravel() for each in weights.values()]).astype(np.float32)
     ends = np.cumsum([each.size for each in weights.values()])
     indices = {
@@ -98,8 +105,10 @@ def write_gguf(folder, path, types="Q8_0", metadata=None, edit=None, **writer_op
     writer = gguf.GGUFWriter(path, architecture, **writer_options)
     own = {f"{architecture}.{key}": value for key, value in _metadata(config, tensors).items()}
     for key, value in (own | (metadata or {})).items():
-        if value is not None:
-            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+        if key.endswith("layer_multipliers"):
+            writer.add_key_value(key, value, ValueType.ARRAY, ValueType.UINT64)
+        elif value is not None:
+            writer.add_key_value(key, value, ValueType.get_type(value))
     for name, values in _rope_tensors(config).items():
         writer.add_tensor(name, np.float32(values))
     random = np.random.default_rng(0)
@@ -117,7 +126,7 @@ def write_gguf(folder, path, types="Q8_0", metadata=None, edit=None, **writer_op
     writer.write_tensors_to_file()
     writer.close()
     held = {name: flat[places] for name, places in indices.items()}
-    save_file(held, folder / "model.safetensors", metadata={"format": "pt"})
+    save_file(held | whole, folder / "model.safetensors", metadata={"format": "pt"})
     return path
 
 
@@ -158,8 +167,8 @@ def _architecture(config):
 def _changed(name, values, architecture):
     if name.endswith("ssm_a"):
         return -np.exp(values)
-    centred = architecture in ("gemma2", "gemma3", "qwen3next", "qwen35", "qwen35moe")
-    return values + 1 if centred and re.search(r"(?<!ssm_)norm\.weight$", name) else values
+    centred = re.fullmatch(r"gemma[23]|qwen(3next|35|35moe|4exp)", architecture)
+    return values + 1 if centred and re.search(r"(?<!ssm_)norm", name) else values
 
 
 _RESPELLED = {
@@ -173,21 +182,42 @@ _RESPELLED = {
     r"^mtp\.norm": "model.layers.{}.shared_head.norm",
 }
 _UNMAPPED = {
+    **{f"{each}.weight": f"nextn.{each}.weight" for each in ("eh_proj", "enorm", "hnorm")},
+    "shared_head.norm.weight": "nextn.shared_head_norm.weight",
     "router.scale": "ffn_gate_inp.scale",
     "router.per_expert_scale": "ffn_down_exps.scale",
     "linear_attn.in_proj_qkv.weight": "attn_qkv.weight",
     "linear_attn.in_proj_z.weight": "attn_gate.weight",
 }
+# The package does not know Qwen4's names.
+_QWEN4 = {
+    r"hc_|input_mix_weight_": "",
+    r"model\.hyper_connection_mixer\.": "output_hc_",
+    r"attn_hyper_connection\.": "hc_attn_",
+    r"mlp_hyper_connection\.": "hc_ffn_",
+    r"block_inject_weight": "inject",
+    r"self_attn\.indexer\.(.)_layernorm": r"indexer.\1_norm",
+    r"self_attn\.indexer\.index_": "indexer.",
+    r".*ngram_embedding\.shard_0": "per_layer_token_embd",
+    r"ple\.(\w+?)(_proj)?\.": r"ple_\1.",
+    r"model\.layers": "blk",
+}
 _STACKS = {"w1": "gate", "w3": "up", "w2": "down"}
+
+
+def _respelled(name, changes):
+    for pattern, replacement in changes.items():
+        name = re.sub(pattern, replacement, name)
+    return name
 
 
 def _convert(indices, config, architecture):
     layers = config["num_hidden_layers"]
-    kind = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
+    known = architecture.replace("qwen4exp", "qwen35moe")
+    kind = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == known)
     names, tensors, experts = gguf.get_tensor_name_map(kind, layers + 1), {}, defaultdict(dict)
     for name, whole in indices.items():
-        for pattern, replacement in _RESPELLED.items():
-            name = re.sub(pattern, replacement.format(layers), name)
+        name = _respelled(name, _RESPELLED).format(layers)
         if match := re.search(r"(\d+)\.\w+\.experts\.(\d+)\.(\w+?)(_proj)?\.weight", name):
             stack = f"blk.{match[1]}.ffn_{_STACKS.get(match[3], match[3])}_exps.weight"
             experts[stack][int(match[2])] = whole
@@ -196,8 +226,10 @@ def _convert(indices, config, architecture):
             match = re.search(r"layers\.(\d+)\.(.+)", part)
             if match and match[2] in _UNMAPPED:
                 tensors[f"blk.{match[1]}.{_UNMAPPED[match[2]]}"] = places
+            elif re.search(r"hyper_connection|indexer|\.ple\.", part):
+                tensors[_respelled(part, _QWEN4)] = places
             else:
-                tensors[names.get_name(part, (".weight", ".bias")) or part] = places
+                tensors[names.get_name(part, (".weight", ".bias"))] = places
     stacks = {name: [each[i] for i in sorted(each)] for name, each in experts.items()}
     return tensors | {name: np.stack(matrices) for name, matrices in stacks.items()}
 
@@ -208,15 +240,22 @@ def _laid_out(name, x, config, architecture):
     if pairs and (match := re.search(r"\.([qk])_proj\.", name)):
         heads = config["num_attention_heads" if match[1] == "q" else "num_key_value_heads"]
         return {name: x.reshape(heads, 2, -1, *x.shape[1:]).swapaxes(1, 2).reshape(x.shape)}
-    if re.search(r"conv(1d)?\.weight", name):
+    if re.search(r"\.conv(1d)?\.weight", name):
         x = x[:, 0]
-    if architecture.startswith("qwen35") and "linear_attn" in name and ".norm" not in name:
+    if (
+        architecture.startswith(("qwen35", "qwen4"))
+        and "linear_attn" in name
+        and ".norm" not in name
+    ):
         return {name: _tiled(name, x, config)}
     if "in_proj_qkvz" in name:
         keys, by_head = config["linear_key_head_dim"], np.split(x, config["linear_num_key_heads"])
         edges = [keys, 2 * keys, keys + len(by_head[0]) // 2]
         *qkv, z = map(np.vstack, zip(*(np.split(h, edges) for h in by_head), strict=True))
         return {name.replace("qkvz", "qkv"): np.vstack(qkv), name.replace("qkvz", "z"): z}
+    if "index_qk_proj" in name:
+        queries, key = np.split(x, [-config["indexer_head_dim"]])
+        return {name.replace("qk_", "q_"): queries, name.replace("qk_", "k_"): key}
     if "kv_b_proj" in name:
         by_head = x.reshape(config["num_attention_heads"], -1, x.shape[1])
         keys, values = np.split(by_head, [config["qk_nope_head_dim"]], axis=1)
@@ -283,6 +322,17 @@ _KEYS = {
     **dict.fromkeys(("linear_key_head_dim", "ssm_state_size"), "ssm.state_size"),
     **dict.fromkeys(("linear_num_key_heads", "n_groups"), "ssm.group_count"),
     **dict.fromkeys(("linear_num_value_heads", "mamba_num_heads"), "ssm.time_step_rank"),
+    "hc_count": "hyper_connection.count",
+    "hc_lowrank": "hyper_connection.low_rank",
+    "indexer_n_heads": "attention.indexer.head_count",
+    "indexer_head_dim": "attention.indexer.key_length",
+    "indexer_budget": "attention.indexer.top_k",
+    "ngram_size": "ple.ngram_size",
+    "heads_per_ngram": "ple.heads_per_ngram",
+    "ple_conv_kernel_size": "ple.conv_kernel",
+    "layer_multipliers": "ple.layer_multipliers",
+    "ngram_heads_offsets": "ple.head_offsets",
+    "ngram_heads_vocab_sizes": "ple.head_vocab_sizes",
     "conv_L_cache": "shortconv.l_cache",
     "num_kv_shared_layers": "attention.shared_kv_layers",
     "hidden_size_per_layer_input": "embedding_length_per_layer_input",
@@ -362,6 +412,14 @@ def _own_metadata(config, tensors, keys):
             "attention.head_count_kv": [kv_heads if each else global_heads for each in slides],
             "feed_forward_length": inner,
             "embedding_length_per_layer_input": config.get("hidden_size_per_layer_input", 0),
+        }
+    if family == "qwen4_exp_text":
+        group = config["indexer_compress_ratio"]
+        return {
+            "attention.compress_ratios": [group if each else 0 for each in attending],
+            "ple.layers": [number - 1 for number in config["ple_layer_ids"]],
+            "ple.eos_token_id": config["eos_token_id"],
+            "embedding_length_per_layer_input": tensors["per_layer_token_embd.weight"].shape[1],
         }
     if family == "nemotron_h":
         own = {"attention.head_count_kv": attending, "feed_forward_length": inner}

@@ -36,6 +36,11 @@ class Keys:
         self.layers = range(self.blocks - self.mtp_layers)
         if not self.layers:
             raise ConfigError(f"{self._prefix}block_count leaves the model no layers.")
+        if not any(name.startswith("blk.0.") for name in file.tensors):
+            raise ConfigError(
+                "it has no tensors of blk.0, so it is not a whole model. It may hold only a "
+                "vocabulary or an MTP head."
+            )
 
     def get(self, key: str, kind: Any = Size, default: Any = _REQUIRED) -> Any:
         self._unread.discard(key := self._prefix + key)

@@ -15,8 +15,10 @@ from engine_core.models.gguf.tensors import (
     BlockTensor,
     ComputedTensor,
     Order,
+    computed,
 )
 from engine_core.models.layers.attention import AttentionSpec
+from engine_core.models.layers.indexed_attention import IndexedAttentionSpec
 from engine_core.models.layers.latent_attention import LatentAttentionSpec
 from engine_core.models.layers.mlps import ExpertsSpec
 from engine_core.models.layers.recurrent import GatedDeltaSpec
@@ -97,6 +99,24 @@ def name_halves(tensors: Tensors, spec: LatentAttentionSpec) -> None:
             tensors[f"attn_kv_b.{half}.weight"] = flat
 
 
+def join_indexer(tensors: Tensors, spec: IndexedAttentionSpec) -> None:
+    """Qwen4's indexer makes its queries and its key with one matrix."""
+    queries, key = (tensors.pop(f"indexer.{each}_proj.weight", None) for each in "qk")
+    if isinstance(queries, BlockTensor) and isinstance(key, BlockTensor):
+        inputs = queries.shape[-1]
+        halves = queries.check(spec.index_width - spec.index_dim), key.check(spec.index_dim, inputs)
+        whole = ComputedTensor(queries.name, (spec.index_width, inputs), _one_above_other, halves)
+        tensors["indexer.qk_proj.weight"] = whole
+
+
+def split_mtp_projection(tensors: Tensors) -> None:
+    """Qwen4's has one matrix for the embedding and one for a stream, stored side by side."""
+    if isinstance(both := tensors.get("eh_proj.weight"), BlockTensor):
+        width = both.check(both.shape[0], 2 * both.shape[0]).shape[0]
+        for name, first in (("e_proj.weight", 0), ("eh_proj.weight", width)):
+            tensors[name] = computed(both, (width, width), np.take, first + np.arange(width), 1)
+
+
 def unstack_experts(tensors: Tensors, spec: ExpertsSpec) -> None:
     """Each expert's matrices become `ffn_gate.3.weight` and so on, as in the oldest files."""
     count, inner = spec.shape.count, spec.shape.inner
@@ -117,3 +137,7 @@ def unstack_experts(tensors: Tensors, spec: ExpertsSpec) -> None:
 
 def _by_turns(gates: HostArray, ups: HostArray) -> HostArray:
     return np.stack([gates, ups], axis=-1)
+
+
+def _one_above_other(upper: HostArray, lower: HostArray) -> HostArray:
+    return np.vstack([upper, lower])

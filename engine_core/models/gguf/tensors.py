@@ -141,5 +141,5 @@ def computed(
     function: Callable[..., HostArray] = np.asarray,
     *constants: Any,
 ) -> SourceTensor:
-    """With the same values by default. It must have as many as the source."""
+    """From one source, and by default with its values."""
     return ComputedTensor(source.name, shape, function, (source,), constants)

@@ -63,5 +63,64 @@ def assert_lists_the_original(path):
 def test_every_tensor_has_its_original_name_shape_and_values(tmp_path, family):
     listed = assert_lists_the_original(write_tiny_gguf(tmp_path, family, "Q4_1"))
     for name, tensor in listed.items():
-        if tensor.stored_type == "Q4_1":
+        if tensor.stored_type == "Q4_1" and "indexer" not in name:  # whose inputs are never rounded
             assert str(tensor.encoding) == "Q4_1", name
+
+
+def joined(fused, *modules, axis=0):
+    """An edit that stores some modules as one, as some versions of the converter do."""
+
+    def edit(tensors):
+        for name in [name for name in tensors if f".{modules[-1]}." in name]:
+            pieces = [tensors.pop(name.replace(modules[-1], each)) for each in modules]
+            tensors[name.replace(modules[-1], fused)] = np.concatenate(pieces, axis)
+
+    return edit
+
+
+def a_tensor_for_each_expert(tensors):
+    for name in [name for name in tensors if "_exps" in name]:
+        tensors |= {name.replace("_exps", f".{i}"): x for i, x in enumerate(tensors.pop(name))}
+
+
+def without_axes_of_one(tensors):
+    """As llama-quantize leaves them."""
+    tensors |= {name: x[0] for name, x in tensors.items() if x.ndim > 1 and len(x) == 1}
+
+
+QKV = joined("attn_qkv", "attn_q", "attn_k", "attn_v")
+
+
+@pytest.mark.parametrize(
+    ("family", "edit", "settings"),
+    [
+        ("llama", QKV, {"attention_bias": True}),
+        ("qwen3_5_text", QKV, {}),
+        ("qwen3_5_text", joined("attn_qkv_gate", "attn_qkv", "attn_gate"), {}),
+        ("qwen3_5_text", joined("ssm_beta_alpha", "ssm_beta", "ssm_alpha"), {}),
+        ("qwen4_exp_text", joined("hc_ffn_down_inject", "hc_ffn_down", "hc_ffn_inject"), {}),
+        ("glm4_moe", joined("ffn_gate_up_exps", "ffn_gate_exps", "ffn_up_exps", axis=1), {}),
+        ("mixtral", a_tensor_for_each_expert, {}),
+        ("qwen3_5_moe_text", without_axes_of_one, {}),
+    ],
+)
+def test_other_converters_layouts_list_the_same_tensors(tmp_path, family, edit, settings):
+    assert_lists_the_original(write_tiny_gguf(tmp_path, family, edit=edit, **settings))
+
+
+def test_an_nvfp4_tensor_or_expert_is_multiplied_by_its_own_scale(tmp_path):
+    def add_scales(tensors):
+        some = tensors["output_norm.weight"]
+        tensors["blk.0.attn_q.scale"], tensors["blk.0.attn_q.input_scale"] = some[:1], some[1:2]
+        tensors["blk.1.ffn_up_exps.scale"] = some[:5]
+
+    path = write_tiny_gguf(tmp_path, "mixtral", "NVFP4", edit=add_scales)
+    listed, blocks = open_gguf_source(GgufFile.open(path)).tensors, original_tensors(tmp_path)
+    scales = blocks["model.norm.weight"]
+    for name, scale in {
+        "0.self_attn.q_proj": scales[0],
+        "0.self_attn.k_proj": 1,
+        "1.block_sparse_moe.experts.3.w3": scales[3],
+    }.items():
+        name = f"model.layers.{name}.weight"
+        assert_allclose(listed[name].read(), scale * blocks[name], rtol=1e-6)

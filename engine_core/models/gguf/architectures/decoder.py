@@ -9,7 +9,6 @@ SOFTMAX, SIGMOID = 1, 2  # of expert_gating_func
 
 
 def read_sizes(keys: Keys, model_type: str) -> Config:
-    keys.rows("blk.0.attn_norm.weight")  # a file may hold only a vocabulary, or an MTP head
     return {
         "model_type": model_type,
         "vocab_size": keys.rows("token_embd.weight"),

@@ -1,6 +1,10 @@
 """Qwen's architectures."""
 
-from typing import Any
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Annotated, Any
+
+import msgspec
 
 from engine_core.models.gguf.architectures.decoder import (
     attention_bias,
@@ -8,7 +12,7 @@ from engine_core.models.gguf.architectures.decoder import (
     read_decoder,
     read_experts,
 )
-from engine_core.models.gguf.keys import Architecture, Config, Divisor, Keys, Size
+from engine_core.models.gguf.keys import Architecture, Config, Divisor, Keys, Layers, Size
 
 
 def _qwen2(keys: Keys) -> Config:
@@ -52,6 +56,46 @@ def _qwen_hybrid(keys: Keys, model_type: str, *, experts: bool) -> Config:
     return config | layer_types("linear_attention", linear)
 
 
+def _qwen4_exp(keys: Keys) -> Config:
+    config = _qwen_hybrid(keys, "qwen4_exp_text", experts=True) | keys.sizes(
+        hc_count="hyper_connection.count",
+        hc_lowrank="hyper_connection.low_rank",
+        indexer_n_heads="attention.indexer.head_count",
+        indexer_head_dim="attention.indexer.key_length",
+        indexer_budget="attention.indexer.top_k",
+        indexer_compress_ratio="attention.compress_ratios",
+    )
+    config |= {"indexer_kv_heads": 1, "output_gate_type": "sigmoid"}
+    layers = keys.get("ple.layers", Annotated[list[Layers], msgspec.Meta(max_length=1)], [])
+    return config | (_ngrams(keys, layers[0]) if layers else {"ple_layer_ids": []})
+
+
+def _ngrams(keys: Keys, layer: int) -> Config:
+    """The file has the numbers of the hashing, and not the seed from which a config makes them."""
+    sizes = keys.get("ple.head_vocab_sizes", Annotated[list[Divisor], msgspec.Meta(min_length=1)])
+    keys.expect("ple.head_offsets", list(accumulate(sizes[:-1], initial=0)))
+    keys.ignore("ple.layer_multipliers", "ple.image_token_id")
+    return {
+        "ple_layer_ids": [layer + 1],
+        "ple_embed_dim": len(sizes) * keys.size("embedding_length_per_layer_input"),
+        "ngram_vocab_size_base": sizes[0],
+        "make_ngram_vocab_size_divisible_by": keys.rows("per_layer_token_embd.weight"),
+        "split_ngram_parts": 1,
+        "eos_token_id": keys.get("ple.eos_token_id"),
+        **keys.sizes(
+            ngram_size="ple.ngram_size",
+            heads_per_ngram="ple.heads_per_ngram",
+            ple_conv_kernel_size="ple.conv_kernel",
+        ),
+    }
+
+
+def check_hashing(keys: Keys, multipliers: Sequence[int], sizes: Sequence[int]) -> None:
+    """Against the numbers that the derived config gives."""
+    keys.expect("ple.layer_multipliers", list(multipliers))
+    keys.expect("ple.head_vocab_sizes", list(sizes))
+
+
 ARCHITECTURES: dict[str, Architecture] = {
     "qwen2": _qwen2,
     "qwen3": _qwen3,
@@ -59,4 +103,5 @@ ARCHITECTURES: dict[str, Architecture] = {
     "qwen3next": lambda keys: _qwen_hybrid(keys, "qwen3_next", experts=True),
     "qwen35": lambda keys: _qwen_hybrid(keys, "qwen3_5_text", experts=False),
     "qwen35moe": lambda keys: _qwen_hybrid(keys, "qwen3_5_moe_text", experts=True),
+    "qwen4exp": _qwen4_exp,
 }
