@@ -5,6 +5,7 @@ import json
 import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
+from transformers.modeling_layers import MtpModel
 
 from tests.models.decoding import rewrite, weights_of
 from tests.models.test_decoder import transformers_model
@@ -39,6 +40,21 @@ def write_with_random_head(folder, family):
         main = weights_of(folder)
         head[f"{layer}embed_tokens.weight"] = main["model.embed_tokens.weight"]
         head[f"{layer}shared_head.head.weight"] = main["lm_head.weight"]
+    return rewrite(folder, {name: each.astype(np.float32) for name, each in head.items()})
+
+
+def write_with_stream_head(folder):
+    """A Qwen4, of the one type whose head transformers loads, if its last layer attends."""
+    own = {"model_type": "qwen4_moe_text", "architectures": ["Qwen4MoeForCausalLM"]}
+    own |= {"num_hidden_layers": 2, "ple_layer_ids": [1], "mtp_num_hidden_layers": 1}
+    write_tokenizer(write_tiny_model(folder, "qwen4_exp_text", **own))
+    own = {"seed": 1, "num_hidden_layers": 1, "ple_layer_ids": []} | _ATTENDS
+    lent = weights_of(write_tiny_model(folder / "head", "qwen4_exp_text", **own))
+    head, random = _moved(lent, "model.", "mtp."), np.random.default_rng(2)
+    del head["mtp.embed_tokens.weight"]
+    for name, width in {"embedding": WIDTH, "hidden": 3 * WIDTH}.items():
+        head[f"mtp.pre_fc_norm_{name}.weight"] = random.uniform(-0.5, 0.5, width)
+        head[f"mtp.fc_{name}.weight"] = random.normal(0, 0.1, (WIDTH, WIDTH))
     return rewrite(folder, {name: each.astype(np.float32) for name, each in head.items()})
 
 
@@ -95,6 +111,36 @@ class TorchHead:
             last = self._layer(inputs_embeds=rows[None], use_cache=False).last_hidden_state[0, -1:]
             found.append(last @ self._lm_head.T)
             following, states = [*following, found[-1].argmax().item()], torch.cat([states, last])
+        return torch.cat(found).numpy()
+
+
+class TorchStreamHead:
+    """Transformers' own head, which caches nothing here. Hooks see the streams before a mixer."""
+
+    def __init__(self, folder):
+        self._model = transformers_model(folder)
+        self._head = MtpModel.from_pretrained(self._model)
+        for each in (self._model.model, self._head.layers[0]):
+            each.hyper_connection_mixer.register_forward_pre_hook(self._keep)
+
+    def _keep(self, _, inputs):
+        self._streams = inputs[0][0]
+
+    @torch.no_grad()
+    def hidden_states(self, token_ids):
+        self._model(torch.tensor([token_ids]), use_cache=False)
+        return self._streams
+
+    @torch.no_grad()
+    def logits(self, token_ids, hidden_states, guesses):
+        following, states, found = token_ids[1:], hidden_states[: len(token_ids) - 1], []
+        for _ in range(guesses):
+            positions = torch.arange(len(following))[None]
+            guess, logits, _ = self._head(
+                torch.tensor([following]), states[None], None, positions, None
+            )
+            found.append(logits[0])
+            following, states = [*following, guess.item()], torch.cat([states, self._streams[-1:]])
         return torch.cat(found).numpy()
 
 

@@ -108,6 +108,7 @@ class Mamba2(Recurrence):
     params=[
         (Convolution, 600, 4, "silu"),
         (Convolution, 7, 2, None),
+        (Convolution, 21, 4, "silu", 3),
         (DeltaRule, 1, 2, 128, 64),
         (DeltaRule, 3, 3, 7, 37),
         (Mamba2, 2, 18, 16, 32),
@@ -198,7 +199,7 @@ def test_nan_reaches_no_earlier_row_and_no_other_sequence(make_invariant_backend
     broken, beside = slots.run((x, -1, writes), (other, -1, writes))
     assert_same_bits(broken[:5], healthy[0][:5])
     assert_same_bits(beside, healthy[1])
-    assert np.isnan(broken[5:7]).all()
+    assert np.isnan(broken[[5, 5 + layer.shape.dilation]]).all()
 
 
 def test_a_recorded_pass_follows_the_batchs_slots(backend, layer, random):

@@ -12,6 +12,7 @@ from engine_core.frontend.pipeline.images.processor import ImageProcessor
 from engine_core.frontend.pipeline.tokenizer import load_tokenizer
 from engine_core.models.decoder import Decoder
 from engine_core.models.mtp import MtpHead
+from engine_core.models.mtp_streams import StreamMtpHead
 from engine_core.models.text_files import read_model_files
 from engine_core.runner.drafting.mtp import MtpDrafter
 from engine_core.runner.drafting.pricing import HitRate
@@ -20,7 +21,14 @@ from tests.runner.driving import Driver, request
 from tests.runner.test_adapters import load
 from tests.runner.test_drafting import CASES, run
 from tests.tiny_models import write_tiny_adapter, write_tiny_model
-from tests.tiny_mtp import MTP_FAMILIES, TorchHead, write_with_good_head, write_with_random_head
+from tests.tiny_mtp import (
+    MTP_FAMILIES,
+    TorchHead,
+    TorchStreamHead,
+    write_with_good_head,
+    write_with_random_head,
+    write_with_stream_head,
+)
 from tests.tiny_vision import random_image, write_tiny_qwen3_5
 
 PROMPT, OTHER = random_prompts(70, 41)
@@ -30,7 +38,14 @@ OFF = {"threads": 1, "num_speculative_tokens": 0}
 
 @pytest.fixture(scope="module")
 def random_head(tmp_path_factory):
-    return cache(lambda family: write_with_random_head(tmp_path_factory.mktemp(family), family))
+    @cache
+    def write(family):
+        folder = tmp_path_factory.mktemp(family)
+        if family == "qwen4":
+            return write_with_stream_head(folder)
+        return write_with_random_head(folder, family)
+
+    return write
 
 
 @pytest.fixture(scope="module")
@@ -56,22 +71,24 @@ def always_guessing(monkeypatch, small_head):
 @pytest.fixture
 def head_logits(monkeypatch):
     """Those of each pass of the head."""
-    seen, original = [], MtpHead.logits
+    seen, originals = [], {kind: kind.logits for kind in (MtpHead, StreamMtpHead)}
 
     def logits(head, hidden, rows):
-        result = original(head, hidden, rows)
+        result = originals[type(head)](head, hidden, rows)
         seen.append(np.asarray(result).copy())
         return result
 
-    monkeypatch.setattr(MtpHead, "logits", logits)
+    for kind in originals:
+        monkeypatch.setattr(kind, "logits", logits)
     return seen
 
 
-@pytest.mark.parametrize("family", MTP_FAMILIES)
+@pytest.mark.parametrize("family", [*MTP_FAMILIES, "qwen4"])
 def test_the_logits_of_chained_guesses_are_those_of_a_head_in_torch(
     random_head, always_guessing, head_logits, family
 ):
-    theirs, folder = TorchHead(random_head(family)), random_head(family)
+    folder = random_head(family)
+    theirs = (TorchStreamHead if family == "qwen4" else TorchHead)(folder)
     for backend in ("cpu", "reference"):
         options = {"backend": backend, "kv_cache_dtype": "float32", "max_num_batched_tokens": 23}
         driver = Driver(folder, threads=1, num_speculative_tokens=3, **options)
@@ -83,9 +100,13 @@ def test_the_logits_of_chained_guesses_are_those_of_a_head_in_torch(
         head_logits.clear()
 
 
-@pytest.mark.parametrize("family", ["qwen3_5_text", "glm4_moe_lite"])
+# Qwen4's state takes two pages, so a tight pool has room for fewer guesses.
+@pytest.mark.parametrize(
+    ("family", "memory", "compared"),
+    [("qwen3_5_text", 300_000, 60), ("glm4_moe_lite", 120_000, 60), ("qwen4", 300_000, 25)],
+)
 def test_the_guesses_are_the_same_cold_and_cached_in_company_and_after_preemption(
-    random_head, always_guessing, monkeypatch, family
+    random_head, always_guessing, monkeypatch, family, memory, compared
 ):
     drafts, propose = {}, MtpDrafter.propose
 
@@ -100,7 +121,6 @@ def test_the_guesses_are_the_same_cold_and_cached_in_company_and_after_preemptio
     roomy = Driver(random_head(family), threads=1, num_speculative_tokens=3)
     expected, alone = roomy.alone_and_cold(requests), drafts.copy()
 
-    memory = {"qwen3_5_text": 300_000, "glm4_moe_lite": 120_000}[family]
     small = {"kv_cache_memory_bytes": memory, "max_num_batched_tokens": 19, "max_model_len": 176}
     tight = Driver(random_head(family), threads=1, num_speculative_tokens=3, **small)
     for driver in (roomy, tight):
@@ -109,7 +129,7 @@ def test_the_guesses_are_the_same_cold_and_cached_in_company_and_after_preemptio
         assert answers == expected
         assert any(answer.num_cached_tokens for answer in answers)
         common = drafts.keys() & alone.keys()
-        assert len(common) > 60
+        assert len(common) > compared
         for text in common:
             assert drafts[text] == alone[text][: len(drafts[text])]
     assert tight.num_preemptions
