@@ -50,7 +50,9 @@ void attend_segment(const IndexedPages<Element>& pages, const Task& task, const 
     const int position = task.groups[std::min(i, count - 1)] * group;
     const int block = task.block_ids[position / kBlockSize], slot = position % kBlockSize;
     keys[i] = pages.keys(block, task.head, slot);
-    for (int j = 0; j < group; ++j) values[i * group + j] = pages.values(block, task.head, slot + j);
+    for (int j = 0; j < group; ++j) {
+      values[i * group + j] = pages.values(block, task.head, slot + j);
+    }
   }
 
   Element* const panel = reinterpret_cast<Element*>(room);
