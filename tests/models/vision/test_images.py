@@ -158,7 +158,9 @@ def test_logprobs_agree_with_transformers_in_chunks_and_beside_text(vlm):
     ],
     ids=["batched", "chunked", "scarce encoder", "two in flight", "preempted"],
 )
-@pytest.mark.parametrize("tiny", [name for name in TINY_VLMS if "moe" not in name], indirect=True)
+@pytest.mark.parametrize(
+    "tiny", [name for name in TINY_VLMS if name not in ("qwen3_5_moe", "qwen4_exp")], indirect=True
+)
 def test_the_bits_are_those_of_a_request_alone_and_cold(vlm, workload, options):
     prompts, params, expected = workload
     if vlm.family == "gemma4" and "kv_cache_memory_bytes" in options:  # its prompts are longer
