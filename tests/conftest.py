@@ -160,7 +160,7 @@ def fake_core(new_address):
 
 @pytest.fixture(scope="session")
 def chatless_core(new_address):
-    """A fake core with no chat template, on which a server starts in a third of the time."""
+    """A fake core with no chat template."""
     with Core.fake(new_address(), chats=False) as core:
         yield core
 

@@ -12,7 +12,6 @@ from engine_core.cli.answering import (
 )
 from engine_core.cli.core_choice import open_frontend
 from engine_core.cli.parser import Parser
-from engine_core.frontend.chat.template import preloading_renderer
 from engine_core.frontend.llm import LLM
 from engine_core.proto.errors import (
     ContextLengthError,
@@ -35,7 +34,7 @@ def run(args: argparse.Namespace) -> None:
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401  (gives `input` line editing and history)
 
-    with preloading_renderer(), open_frontend(LLM, args) as llm:
+    with open_frontend(LLM, args) as llm:
         params = sampling_params(llm, args)
         messages = opening_messages(args)
         print("Ctrl-C stops an answer, /clear forgets the chat, Ctrl-D leaves.", file=sys.stderr)

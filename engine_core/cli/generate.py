@@ -1,7 +1,6 @@
 """`engine-core generate PROMPT`: stream one answer."""
 
 import argparse
-from contextlib import nullcontext
 
 from engine_core.cli.answering import (
     add_answer_flags,
@@ -11,7 +10,6 @@ from engine_core.cli.answering import (
 )
 from engine_core.cli.core_choice import open_frontend
 from engine_core.cli.parser import Parser
-from engine_core.frontend.chat.template import preloading_renderer
 from engine_core.frontend.llm import LLM
 from engine_core.proto import checks
 from engine_core.proto.errors import ConfigError
@@ -29,6 +27,6 @@ def run(args: argparse.Namespace) -> None:
     if args.raw and args.system is not None:
         raise ConfigError("--system needs the chat template, which --raw turns off.")
     messages = [*opening_messages(args), {"role": "user", "content": args.prompt}]
-    with nullcontext() if args.raw else preloading_renderer(), open_frontend(LLM, args) as llm:
+    with open_frontend(LLM, args) as llm:
         prompt = args.prompt if args.raw else llm.render_chat(messages)
         print_answer(llm, prompt, sampling_params(llm, args))

@@ -48,7 +48,7 @@ class ServedModel:
         )
         if self.info.labels:
             _try_pair_template(self.prompts, options)
-        elif self.chat.template.exists:  # a model that cannot chat is spared importing transformers
+        elif self.chat.template.exists:
             _try_template(self.chat.template, options)
             _ = self.chat.style  # learned now, so that a bad response template is found at start-up
 
@@ -100,7 +100,7 @@ def _check_size(num_sequences: int, params: SamplingParams) -> None:
 
 
 def _try_template(template: ChatTemplate, options: ModelOptions) -> None:
-    """Find a broken --chat-template now. This also spares the first chat a slow import."""
+    """Find a broken --chat-template now."""
     question = "Is this a chat template?"
     try:
         messages = [{"role": "user", "content": question}]

@@ -1,16 +1,14 @@
-"""Renders a conversation with the model's own template, in transformers' sandbox."""
+"""Renders a conversation with the model's own template."""
 
-import contextlib
 import functools
 import itertools
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Mapping, Sequence
 from datetime import date
-from importlib import import_module
 from typing import Any, NamedTuple
 
 from engine_core.frontend.chat.conversation import Conversation, plain_messages
+from engine_core.frontend.pipeline.sandbox import render_template
 from engine_core.proto import checks
 from engine_core.proto.errors import InvalidRequestError
 from engine_core.proto.model_files import (
@@ -22,7 +20,7 @@ from engine_core.proto.model_files import (
 
 _UNDEFINED = re.compile(r"'(\w+)' is undefined")  # as Jinja words it
 
-# The renderer's own parameters. Passed as a template's variable, one could replace the template.
+# The parameters of transformers' renderer, which are not a template's variables.
 RESERVED_VARIABLES = frozenset(
     {
         "add_generation_prompt",
@@ -35,15 +33,6 @@ RESERVED_VARIABLES = frozenset(
         "tools",
     }
 )
-
-
-@contextlib.contextmanager
-def preloading_renderer() -> Iterator[None]:
-    """Import it while a core loads, which takes about as long. Leaving waits for the import, since
-    one that runs into the interpreter's shutdown fails loudly."""
-    with ThreadPoolExecutor(1) as thread:
-        thread.submit(import_module, "transformers.utils.chat_template_utils")
-        yield
 
 
 class ChatTemplate:
@@ -112,7 +101,7 @@ class ChatTemplate:
         if options.get("tools") is None:
             options["tools"] = [] if needs.tool_list else None
         try:
-            rendered = _render(
+            rendered = render_template(
                 source,
                 messages,
                 add_generation_prompt=add_generation_prompt and not continue_final_message,
@@ -156,9 +145,8 @@ def _render_defining(
     while True:
         try:
             options = _stand_ins(names)
-            return _render(
-                source, messages, tools=tools, add_generation_prompt=True, **options
-            ), names
+            options.update(tools=tools, add_generation_prompt=True)
+            return render_template(source, messages, **options), names
         except Exception as error:  # a template is a program, and may raise anything
             missing = _UNDEFINED.fullmatch(str(error))
             if not missing or missing[1] in names or missing[1] in RESERVED_VARIABLES:
@@ -169,12 +157,6 @@ def _render_defining(
 def _stand_ins(names: Sequence[str]) -> dict[str, Any]:
     """Values for variables that nobody has set. A date has no time, which would defeat caching."""
     return {name: date.today().isoformat() if "date" in name else "" for name in names}
-
-
-def _render(source: str, conversation: list[dict[str, Any]], /, **options: Any) -> str:
-    from transformers.utils.chat_template_utils import render_jinja_template  # a slow import
-
-    return render_jinja_template([conversation], chat_template=source, **options)[0][0]
 
 
 def _with_parts(message: dict[str, Any]) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import tokenizers
 
+from engine_core.frontend.pipeline.sandbox import render_template
 from engine_core.proto.model_files import (
     OPENS_CHAT_WITH_BOS,
     chat_templates,
@@ -56,11 +57,9 @@ def hf_tokenizer(files: dict[str, bytes], model: str) -> "PreTrainedTokenizerFas
 
 def _opening_with(bos: str, template: str, named: dict[str, Any]) -> str:
     """The template, with the BOS in front if a sample chat shows that it writes none."""
-    from transformers.utils.chat_template_utils import render_jinja_template
-
     chat = [{"role": "user", "content": "Hi"}]
     try:
-        text = render_jinja_template([chat], chat_template=template, **named)[0][0]
+        text = render_template(template, chat, **named)
     except Exception:  # a template is a program, and may raise anything
         return template
     return template if text.lstrip().startswith(bos) else "{{ bos_token }}" + template

@@ -11,6 +11,7 @@ import secrets
 from collections.abc import Callable
 from typing import Any
 
+from engine_core.frontend.pipeline.sandbox import render_template
 from engine_core.frontend.pipeline.text_encoder import Encoded, Text, TextEncoder
 from engine_core.frontend.pipeline.tokenizer import LiteralEncoder, Tokenizer
 from engine_core.proto import checks
@@ -119,8 +120,6 @@ class PoolingTexts:
         raise InvalidRequestError(message, "model")
 
     def _render(self, template: str, prompt: str, first: str, second: str | None = None) -> str:
-        from transformers.utils.chat_template_utils import render_jinja_template  # a slow import
-
         turns = {"system": prompt} if prompt else {}
         turns |= {"user": first} if second is None else {"query": first, "document": second}
         flat = self._message.get("format", "flat") == "flat"
@@ -130,11 +129,10 @@ class PoolingTexts:
         ]
         variables: dict[str, Any] = self._special_tokens | self._variables
         try:
-            rendered = render_jinja_template([messages], chat_template=template, **variables)[0][0]
+            return render_template(template, messages, **variables)
         except Exception as error:  # a template is a program, and may raise anything
             message = f"This model reads texts in its chat template, which failed: {error}"
             raise InvalidRequestError(message, "prompt") from None
-        return rendered
 
 
 class _Controls:
