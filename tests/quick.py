@@ -10,6 +10,7 @@ import threading
 import pytest
 
 from engine_core.client.launch.launcher import Launcher
+from engine_core.models import hub_cache
 
 
 class Quick:
@@ -36,6 +37,7 @@ class Quick:
             (subprocess.Popen, "__init__", "it starts a process"),
             (Launcher, "launch", "it launches a core"),
             (huggingface_hub, "snapshot_download", "it needs the hub"),
+            (hub_cache, "find_snapshot", "it needs the hub"),
             (hub, "hf_hub_download", "it needs the hub"),
         ]
         with pytest.MonkeyPatch.context() as patch:

@@ -1,4 +1,4 @@
-"""Files from the Hugging Face hub. Its client takes 0.3 s to import, which a folder never pays.
+"""Files from the Hugging Face hub. Its client takes 0.3 s to import, which only a download pays.
 
 Other programs share the hub's cache, and each leaves only the files that it needed. So a file that
 is not there counts as absent only if the cache says so: by its listing of the commit, or by the
@@ -8,12 +8,12 @@ mark that a failed request for that file leaves. The hub is asked about any othe
 import logging
 import os
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from fnmatch import fnmatchcase
 from http import HTTPStatus
 from pathlib import Path
 from typing import TypeVar
 
+from engine_core.models import hub_cache
 from engine_core.proto.errors import ConfigError
 
 logger = logging.getLogger(__name__)
@@ -65,25 +65,11 @@ class Download:
     def __init__(
         self, kind: str, name: str, revision: str | None, cache_dir: str | None = None
     ) -> None:
-        from huggingface_hub import errors, snapshot_download
-
         self._kind, self.name, self._revision = kind, name, revision
         self._cache_dir = cache_dir and os.path.abspath(os.path.expanduser(cache_dir))
         self.cache_only = False
         self._failure: str | None = None  # once the hub has failed, it is not asked again
-        self._folder: Path | None = None  # it is named after the commit
-        try:
-            self._folder = Path(
-                snapshot_download(
-                    name,
-                    revision=revision,
-                    cache_dir=self._cache_dir,
-                    allow_patterns=[],
-                    local_files_only=True,
-                )
-            )
-        except (errors.LocalEntryNotFoundError, errors.HFValidationError, OSError):
-            logger.debug("The hub's cache does not have %s.", name)
+        self._folder = hub_cache.find_snapshot(name, revision, self._cache_dir)
 
     def __call__(self, patterns: Sequence[str], optional: Sequence[str] = ()) -> Path:
         """Gets the repository's files that match, and gives their folder. If neither the cache
@@ -124,15 +110,13 @@ class Download:
     def listing(self) -> tuple[dict[str, int], bool]:
         """The size of each file, and whether those are all of the repository's. If neither the
         cache nor the hub has a listing, they are the files in the cache."""
-        from huggingface_hub import RepoFile, errors, get_cached_repo_tree, list_repo_tree
-
         folder = self._folder
-        revision = folder.name if folder else self._revision
-        if folder:
-            with suppress(errors.CachedRepoTreeNotFoundError):
-                tree = get_cached_repo_tree(self.name, revision=revision, cache_dir=self._cache_dir)
-                return {each.path: each.size for each in tree}, True
+        if folder and (sizes := hub_cache.read_listing(self.name, folder)) is not None:
+            return sizes, True
         if not self.cache_only and self._failure is None:
+            from huggingface_hub import RepoFile, list_repo_tree
+
+            revision = folder.name if folder else self._revision
             try:
                 asked = list_repo_tree(self.name, revision=revision, recursive=True)
                 return {each.path: each.size for each in asked if isinstance(each, RepoFile)}, True
@@ -182,17 +166,8 @@ class Download:
     def _lacking(self, folder: Path, patterns: Sequence[str], doubted: Sequence[str]) -> list[str]:
         """The listed files that match `patterns` and are not in the folder. If no listing is
         cached, those of `doubted` that are neither there nor marked as absent."""
-        from huggingface_hub import errors, get_cached_repo_tree, try_to_load_from_cache
-
-        try:
-            tree = get_cached_repo_tree(self.name, revision=folder.name, cache_dir=self._cache_dir)
-            listed = [each.path for each in tree]
-        except errors.CachedRepoTreeNotFoundError:
-            return [
-                name
-                for name in doubted
-                if try_to_load_from_cache(self.name, name, self._cache_dir, folder.name) is None
-            ]
+        if (listed := hub_cache.read_listing(self.name, folder)) is None:
+            return [name for name in doubted if not hub_cache.knows(folder, name)]
         matching = (path for path in listed if any(fnmatchcase(path, each) for each in patterns))
         return [path for path in matching if not (folder / path).is_file()]
 
