@@ -136,7 +136,7 @@ def wait_until_ready(server: subprocess.Popen[bytes], port: int) -> None:
             raise BenchError(f"The server exited with status {server.returncode} as it started.")
         if time.monotonic() > deadline:
             raise BenchError(f"The server was not ready after {START_SECONDS} s.")
-        time.sleep(0.1)
+        time.sleep(0.01)
 
 
 def list_models(port: int) -> Any:
