@@ -76,10 +76,18 @@ class CoreClient:
         self._closed = False
 
     @classmethod
-    def launch(cls, config: EngineConfig, options: PoolConfig) -> Self:
+    def launch(
+        cls,
+        config: EngineConfig,
+        options: PoolConfig,
+        meanwhile: Callable[[], object] = lambda: None,
+    ) -> Self:
+        """`meanwhile` is work for this thread while the cores load."""
         client = cls(options, config)
         with client._closed_on_error():
-            for joined in [client.add_core() for _ in range(options.data_parallel_size)]:
+            joining = [client.add_core() for _ in range(options.data_parallel_size)]
+            meanwhile()
+            for joined in joining:
                 client.wait(joined)
         return client
 

@@ -7,8 +7,10 @@ loaded, so several can load at once. The core answers with one `Launched` line.
 """
 
 import contextlib
+import gc
 import os
 import sys
+from collections.abc import Iterator
 from typing import Protocol
 
 import msgspec
@@ -48,3 +50,17 @@ def take_report_pipe() -> Report:
             os.write(reports, msgspec.json.encode(Launched(error, max_model_len)) + b"\n")
 
     return report
+
+
+@contextlib.contextmanager
+def lasting_objects() -> Iterator[None]:
+    """For imports in a process of our own. The garbage collector would walk their objects again and
+    again, and once more at the exit, for a sixth of the time that importing takes."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        if was_enabled:
+            gc.enable()

@@ -55,8 +55,14 @@ def read_text(files: dict[str, bytes], name: str) -> str:
 
 def read_json(files: dict[str, bytes], name: str) -> dict[str, Any]:
     """A file's top-level object, or an empty one if the model has no such file."""
+    return _read_object(files, name, Any)
+
+
+def _read_object(files: dict[str, bytes], name: str, values: Any) -> dict[str, Any]:
+    if name not in files:
+        return {}
     try:
-        return msgspec.json.decode(read_text(files, name), type=dict) if name in files else {}
+        return msgspec.json.decode(read_text(files, name), type=dict[str, values])
     except msgspec.DecodeError as error:
         raise ConfigError(f"The model's {name} is not a JSON object: {error}.") from None
 
@@ -92,8 +98,13 @@ def eos_token_ids(files: dict[str, bytes]) -> set[int]:
         i for i in (declared if isinstance(declared, list) else [declared]) if isinstance(i, int)
     }
     eos_token = special_tokens(files).get("eos_token")
-    added = read_json(files, "tokenizer.json").get("added_tokens", [])
-    return ids | {token["id"] for token in added if token["content"] == eos_token}
+    return ids | {token["id"] for token in _added_tokens(files) if token["content"] == eos_token}
+
+
+def _added_tokens(files: dict[str, bytes]) -> Any:
+    """The rest of tokenizer.json is megabytes, and is left unparsed."""
+    parts = _read_object(files, "tokenizer.json", msgspec.Raw)
+    return msgspec.json.decode(parts.get("added_tokens", b"[]"))
 
 
 class _NamedTemplate(msgspec.Struct):

@@ -10,6 +10,7 @@ from engine_core.cli.parser import Parser
 from engine_core.frontend.api.config import ModelOptions
 from engine_core.frontend.telemetry.terminal import printable
 from engine_core.proto.errors import ConfigError
+from engine_core.proto.launch import lasting_objects
 
 
 def add_arguments(parser: Parser) -> None:
@@ -23,7 +24,8 @@ def add_arguments(parser: Parser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from engine_core.frontend.batch.runner import run_batch  # slow, and --help does not need it
+    with lasting_objects():  # it is slow, and --help does not need it
+        from engine_core.frontend.batch.runner import run_batch
 
     options = read_flags(args, ModelOptions)
     tally = run_batch(lambda: open_core(args), args.input_file, args.output_file, options)

@@ -9,6 +9,7 @@ from engine_core.cli.parser import Parser
 from engine_core.proto.address import is_tcp, resolve_address
 from engine_core.proto.config import SECRET_FILE_HELP, EngineConfig, make_config
 from engine_core.proto.errors import ConfigError
+from engine_core.proto.launch import lasting_objects
 from engine_core.proto.secret import read_keys
 
 
@@ -26,10 +27,11 @@ def add_arguments(parser: Parser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from engine_core.core.assembly import assemble_engine  # slow, and --help does not need it
-    from engine_core.core.loop import run_core
-    from engine_core.core.probes import Probes
-    from engine_core.core.ranks.team import abandon_core
+    with lasting_objects():  # these are slow, and --help does not need them
+        from engine_core.core.assembly import assemble_engine
+        from engine_core.core.loop import run_core
+        from engine_core.core.probes import Probes
+        from engine_core.core.ranks.team import abandon_core
 
     if "model" not in args:
         raise ConfigError("Give --model to start a core, or see `engine-core --help`.")

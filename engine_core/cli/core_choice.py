@@ -1,17 +1,20 @@
 """How a command gets its cores: it launches them with --model, or attaches with --connect."""
 
 import argparse
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from engine_core.cli.options import add_flags, given_flags, list_flags, read_flags
 from engine_core.cli.parser import Parser
 from engine_core.client.core_client import CoreClient
-from engine_core.frontend.base import Frontend
 from engine_core.frontend.telemetry.tracing import check_tracing
 from engine_core.proto.config import EngineConfig, PoolConfig, make_config
 from engine_core.proto.errors import ConfigError
 
-F = TypeVar("F", bound=Frontend)
+if TYPE_CHECKING:  # `serve` launches its cores before it imports all that
+    from engine_core.frontend.base import Frontend
+
+F = TypeVar("F", bound="Frontend")
 
 
 def add_core_choice(parser: Parser) -> None:
@@ -35,11 +38,14 @@ def open_frontend(kind: type[F], args: argparse.Namespace, **keywords: Any) -> F
     return kind.connect(*args.connect or (), **keywords)
 
 
-def open_core(args: argparse.Namespace) -> CoreClient:
+def open_core(
+    args: argparse.Namespace, meanwhile: Callable[[], object] = lambda: None
+) -> CoreClient:
+    """`meanwhile` is called only if there are launched cores to wait for."""
     pool = read_flags(args, PoolConfig)
     check_tracing(pool.otlp_traces_endpoint)
     if options := _launch_options(args):
-        return CoreClient.launch(make_config(**options), pool)
+        return CoreClient.launch(make_config(**options), pool, meanwhile)
     return CoreClient.connect(args.connect or (), None, pool)
 
 

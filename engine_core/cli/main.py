@@ -6,11 +6,11 @@ import os
 import signal
 import sys
 from importlib import import_module
-from importlib.metadata import version
 
+import engine_core
 from engine_core.cli.parser import Parser
 from engine_core.proto.errors import EngineError
-from engine_core.proto.launch import LOG_FORMAT
+from engine_core.proto.launch import LOG_FORMAT, lasting_objects
 
 COMMANDS = {
     "generate": "stream one answer",
@@ -29,7 +29,8 @@ def main() -> int:
     words = sys.argv[1:]
     command = words.pop(0) if words and words[0] in COMMANDS | VLLM_COMMANDS else None
     command = command and VLLM_COMMANDS.get(command, command)
-    module = import_module(f"engine_core.cli.{command or 'core'}")
+    with lasting_objects():
+        module = import_module(f"engine_core.cli.{command or 'core'}")
     parser = _parser(command)
     module.add_arguments(parser)
     logging.basicConfig(format=LOG_FORMAT)
@@ -57,5 +58,13 @@ def _parser(command: str | None) -> Parser:
         description=f"With no command, run a core for frontends to use.\n\ncommands:\n{listing}",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("--version", action="version", version=version("engine-core"))
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     return parser
+
+
+class _Version(argparse.Action):
+    """Looking it up is slow, so it waits until it is asked for."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        print(engine_core.__version__)
+        parser.exit()

@@ -4,13 +4,21 @@ import argparse
 import logging
 import os
 import signal
+import socket
+from collections.abc import Callable
+from functools import partial
 
 from engine_core.cli.core_choice import add_core_choice, open_core
 from engine_core.cli.options import add_flags, read_flags
 from engine_core.cli.parser import Parser
-from engine_core.frontend.api.config import ModelOptions
+from engine_core.client.core_client import CoreClient
+from engine_core.frontend.api.config import ModelOptions, ServingConfig, open_serving
+from engine_core.frontend.http import port
 from engine_core.frontend.http.options import API_KEY_VARIABLES, ServerOptions
 from engine_core.proto.errors import ConfigError
+from engine_core.proto.launch import lasting_objects
+
+Serve = Callable[[socket.socket, CoreClient, ServerOptions, ServingConfig], None]
 
 
 def add_arguments(parser: Parser) -> None:
@@ -21,10 +29,6 @@ def add_arguments(parser: Parser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    # These are slow, and --help does not need them.
-    from engine_core.frontend.http.server import serve
-    from engine_core.frontend.http.worker_pool import serve_with_workers
-
     # An empty variable is refused like an empty flag: it may be a secret that failed to load.
     variable = next((name for name in API_KEY_VARIABLES if name in os.environ), None)
     if "api_key" not in args and variable:
@@ -36,5 +40,26 @@ def run(args: argparse.Namespace) -> None:
     options.check()
     # Until it serves. A container's first process would otherwise ignore the signal.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    start = serve if options.api_server_count == 1 else serve_with_workers
-    start(lambda: open_core(args), options, read_flags(args, ModelOptions))
+    _serve(args, options, read_flags(args, ModelOptions))
+
+
+def _serve(args: argparse.Namespace, options: ServerOptions, model_options: ModelOptions) -> None:
+    """Mistakes that need no model are found before it loads."""
+    import_server = partial(_import_server, options)
+    with (
+        port.bind(options) as listener,
+        open_serving(partial(open_core, args, import_server), model_options) as (client, serving),
+    ):
+        import_server()(listener, client, options, serving)
+
+
+def _import_server(options: ServerOptions) -> Serve:
+    """It is slow, so it is done while the cores load, and --help is spared it."""
+    with lasting_objects():
+        if options.api_server_count == 1:
+            from engine_core.frontend.http.server import serve
+
+            return serve
+        from engine_core.frontend.http.worker_pool import serve_with_workers
+
+        return serve_with_workers

@@ -10,16 +10,18 @@ from typing import BinaryIO
 
 import msgspec
 
-from engine_core.backends.select import place_core
-from engine_core.core.assembly import assemble_engine
-from engine_core.core.engine import EngineCore
-from engine_core.core.loop import run_core
-from engine_core.core.ranks.team import abandon_core
 from engine_core.proto.address import is_tcp, remove_socket_files
 from engine_core.proto.config import EngineConfig
 from engine_core.proto.errors import EngineError
-from engine_core.proto.launch import LOG_FORMAT, Launch, take_report_pipe
+from engine_core.proto.launch import LOG_FORMAT, Launch, lasting_objects, take_report_pipe
 from engine_core.proto.secret import read_keys
+
+with lasting_objects():
+    from engine_core.backends.select import place_core
+    from engine_core.core.assembly import assemble_engine
+    from engine_core.core.engine import EngineCore
+    from engine_core.core.loop import run_core
+    from engine_core.core.ranks.team import abandon_core
 
 
 def main() -> None:

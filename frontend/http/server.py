@@ -1,4 +1,4 @@
-"""The server's life: take the port, serve, drain on a signal, and stop.
+"""The server's life: listen, serve, drain on a signal, and stop.
 
 While it drains it still listens, so probes and scrapes are answered and new work gets a 503.
 """
@@ -19,7 +19,7 @@ import uvloop
 
 from engine_core.client.core_client import CoreClient
 from engine_core.frontend.api.answer_memory import AnswerMemory
-from engine_core.frontend.api.config import ModelOptions, ServingConfig, open_serving
+from engine_core.frontend.api.config import ServingConfig
 from engine_core.frontend.api.response_store import ResponseStore
 from engine_core.frontend.api.service import Service
 from engine_core.frontend.http import port
@@ -41,16 +41,12 @@ FLUSH_SECONDS = 1
 
 
 def serve(
-    open_core: Callable[[], CoreClient], options: ServerOptions, model_options: ModelOptions
+    listener: socket.socket, client: CoreClient, options: ServerOptions, serving: ServingConfig
 ) -> None:
-    """Serve until SIGTERM or SIGINT. Mistakes that need no model are found before it loads."""
-    with (
-        port.bind(options) as listener,
-        open_serving(open_core, model_options) as (client, serving),
-    ):
-        state = open_app_state(client, options, serving)
-        announce = partial(port.announce, listener, options, state.service.model.names[0])
-        Server(state, listener, announce).run_until_stopped()
+    """Serve until SIGTERM or SIGINT."""
+    state = open_app_state(client, options, serving)
+    announce = partial(port.announce, listener, options, state.service.model.names[0])
+    Server(state, listener, announce).run_until_stopped()
 
 
 def open_app_state(

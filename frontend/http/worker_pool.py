@@ -16,7 +16,6 @@ import sys
 import tempfile
 import time
 from asyncio.subprocess import PIPE, Process
-from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
@@ -24,7 +23,7 @@ from msgspec.structs import replace
 
 from engine_core.client.core_client import CoreClient
 from engine_core.client.launch.supervisor import Backoff
-from engine_core.frontend.api.config import ModelOptions, open_serving
+from engine_core.frontend.api.config import ServingConfig
 from engine_core.frontend.http import port, worker
 from engine_core.frontend.http.options import ServerOptions
 from engine_core.frontend.http.server import FLUSH_SECONDS, log_stopping, metrics_folder
@@ -46,22 +45,14 @@ STARTING_SECONDS = 120.0
 
 
 def serve_with_workers(
-    open_core: Callable[[], CoreClient], options: ServerOptions, model_options: ModelOptions
+    listener: socket.socket, client: CoreClient, options: ServerOptions, serving: ServingConfig
 ) -> None:
     """Serve until SIGTERM or SIGINT."""
-    with (
-        port.bind(options) as listener,
-        open_serving(open_core, model_options) as (client, serving),
-    ):
-        config = worker.WorkerConfig(
-            listener.fileno(),
-            client.info,
-            client.options,
-            options,
-            serving,
-            logger.getEffectiveLevel(),
-        )
-        asyncio.run(_WorkerPool(listener, config, client).run())
+    level = logger.getEffectiveLevel()
+    config = worker.WorkerConfig(
+        listener.fileno(), client.info, client.options, options, serving, level
+    )
+    asyncio.run(_WorkerPool(listener, config, client).run())
 
 
 class _WorkerPool:

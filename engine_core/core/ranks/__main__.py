@@ -11,11 +11,13 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from engine_core.proto.errors import EngineError
+from engine_core.proto.launch import lasting_objects
 
 
 def main() -> None:
     threading.Thread(target=_exit_with_parent, daemon=True).start()
-    from engine_core.core.ranks.follower import Follower  # slow, since it imports torch
+    with lasting_objects():  # slow, since it imports torch
+        from engine_core.core.ranks.follower import Follower
 
     follower = Follower(rank=int(sys.argv[1]))
     pipe: Connection[Any, Any] = Connection(sys.stdin.fileno())
