@@ -8,6 +8,7 @@ namespace {
 // Copies what a row has of `count` items from `first` on, and zeros for the rest.
 INLINE void copy_padded(void* to, SourceRows::Bytes from, int row, int first, int count) {
   const int found = std::clamp(from.width - first, 0, count);
+  if (found == count) return void(std::memcpy(to, from[row] + first, count));
   if (found) std::memcpy(to, from[row] + first, found);
   std::memset(static_cast<std::byte*>(to) + found, 0, count - found);
 }
@@ -81,13 +82,17 @@ void EncodedWeights::pack_record(std::byte* to, int lane, const SourceRows& sour
   spread(to + own.zero_points, lane, source.zero_points, row, first_run, own.runs, 1);
   if (encoding_.factor_bits) {
     uint32_t quads[2 * kMostRuns / 4];
-    const int count = 4 * own.factor_quads;
-    copy_padded(quads, source.factors, row, first_run, count);
-    copy_padded(quads + own.factor_quads, source.offset_factors, row, first_run, count);
+    for (int i = 0; i < own.factor_quads; ++i) {
+      copy_padded(quads + i, source.factors, row, first_run + 4 * i, 4);
+      if (!encoding_.offsets) continue;
+      copy_padded(quads + own.factor_quads + i, source.offset_factors, row, first_run + 4 * i, 4);
+    }
     // Within the bits that are kept, this adds the bias.
     for (int i = 0; i < own.factor_quads; ++i) quads[i] ^= factor_bias(encoding_) * kEachByte;
     with_one_of<4, 6, 8>(encoding_.factor_bits, [&](auto bits) {
-      write_quads(to + own.factors + 4 * lane, bits(), own.all_factor_quads(encoding_), quads);
+      with_one_of<1, 2, 3, 4, 6, 8>(own.all_factor_quads(encoding_), [&](auto all) {
+        write_quads(to + own.factors + 4 * lane, bits(), all(), quads);
+      });
     });
   }
 
@@ -118,13 +123,18 @@ void EncodedWeights::unpack_record(const std::byte* from, int lane, const Record
       to[k] = load_small_e4m3(from + own.codes + k * kLanes + base)[lane - base];
     }
   } else {
-    for (int k = 0; k < own.inputs; k += 4) {
-      const std::byte* const unit = from + own.codes + k / kUnit * encoding.bits * kCacheLine;
-      uint32_t quad =
-          read_quad<uint32_t>(unit + 4 * lane, encoding.bits, kUnitQuads, k % kUnit / 4);
-      for (int i = 0; i < 4; ++i, quad >>= 8) {
-        to[k + i] = encoding.levels == Levels::kTable ? encoding.table[quad & 15] : quad & 255;
+    uint32_t quads[kEncodedBlock / 4];
+    with_one_of<1, 2, 3, 4, 5, 6, 7, 8>(encoding.bits, [&](auto bits) {
+      for (int unit = 0; unit < own.inputs / kUnit; ++unit) {
+        const std::byte* const lines = from + own.codes + unit * bits() * kCacheLine + 4 * lane;
+        UNROLL for (int q = 0; q < kUnitQuads; ++q) {
+          quads[unit * kUnitQuads + q] = read_quad<uint32_t>(lines, bits(), kUnitQuads, q);
+        }
       }
+    });
+    const auto* const codes = reinterpret_cast<const uint8_t*>(quads);
+    for (int k = 0; k < own.inputs; ++k) {
+      to[k] = encoding.levels == Levels::kTable ? encoding.table[codes[k]] : codes[k];
     }
   }
   const auto of_run = [&](int place, int first_quad, int run) {

@@ -6,9 +6,12 @@
 //
 //   | scales | offsets | zero points | factors, then offset factors | codes |
 //
-// A *quad* is four adjacent inputs, which a lane holds as one word of four bytes. Codes of fewer
-// than 8 bits are cut into planes of 4, 2 and 1 bits, and several quads share each word of a plane,
-// so that shifts and masks alone give a quad back. Eight quads make a *unit*, of `bits` lines.
+// A *quad* is four adjacent inputs, which a lane holds as one word of four bytes. Eight quads make
+// a *unit*, of `bits` lines. Each byte holds as many whole codes as fit, and the last quads are cut
+// up among the bits that remain. So shifts and masks alone give a quad back. With 6 bits, a lane's
+// first bytes in the six lines hold the first codes of the quads a to h like this:
+//
+//   ggaaaaaa ggbbbbbb ggcccccc hhdddddd hheeeeee hhffffff
 #pragma once
 
 #include "packing.h"
@@ -18,46 +21,47 @@ constexpr int kUnit = 32, kUnitQuads = kUnit / 4;
 constexpr int kShortestRun = 16, kMostRuns = kEncodedBlock / kShortestRun;
 constexpr uint32_t kEachByte = 0x01010101;
 
-constexpr int plane_lines(int width, int quads) { return divide_up(quads * width, 8); }
+constexpr int quad_lines(int bits, int quads) { return divide_up(quads * bits, 8); }
 
-constexpr int quad_lines(int bits, int quads) {
-  return plane_lines(bits & 8, quads) + plane_lines(bits & 4, quads) +
-         plane_lines(bits & 2, quads) + plane_lines(bits & 1, quads);
+// Calls use(a line, a bit in its bytes, that bit in the codes, their mask) for each piece of a
+// quad.
+template <class Use>
+INLINE void for_each_piece(int bits, int quads, int quad, Use use) {
+  const int whole = 8 / bits, spare = 8 % bits, uncut = quad_lines(bits, quads) * whole;
+  if (!spare || quad < uncut) {
+    return use(quad / whole, quad % whole * bits, 0, ((1u << bits) - 1) * kEachByte);
+  }
+  const int first = (quad - uncut) * bits;  // among all the spare bits
+  UNROLL for (int i = 0; i < 7; ++i) {
+    const int line = first / spare + i;
+    const int low = std::max(line * spare - first, 0);
+    const int high = std::min((line + 1) * spare - first, bits);
+    if (low >= high) continue;
+    use(line, 8 - spare + (first + low) % spare, low, ((1u << high) - (1u << low)) * kEachByte);
+  }
 }
 
 // One of `quads` quads, of one lane or of a vector of them. `lines` points at that lane.
 template <class Word>
-INLINE Word read_quad(const std::byte* lines, int bits, int quads, unsigned quad) {
-  if (bits == 8) return read<Word>(lines + quad * kCacheLine);
+INLINE Word read_quad(const std::byte* lines, int bits, int quads, int quad) {
   Word values = {};
-  int low = 0;
-  UNROLL for (int width = 4; width; width /= 2) {
-    if (!(bits & width)) continue;
-    const Word word = read<Word>(lines + quad * width / 8 * kCacheLine);
-    const int at = quad * width % 8;
-    const uint32_t mask = ((1u << width) - 1) * kEachByte << low;
+  for_each_piece(bits, quads, quad, [&](int line, int at, int low, uint32_t mask) INLINE_LAMBDA {
+    const Word word = read<Word>(lines + line * kCacheLine);
     values |= (at >= low ? word >> (at - low) : word << (low - at)) & mask;
-    lines += plane_lines(width, quads) * kCacheLine;
-    low += width;
-  }
+  });
   return values;
 }
 
 // All of one lane's quads.
 INLINE void write_quads(std::byte* lines, int bits, int quads, const uint32_t* values) {
-  int low = 0;
-  UNROLL for (int width = 8; width; width /= 2) {
-    if (!(bits & width)) continue;
-    const int sharing = 8 / width;
-    const uint32_t mask = ((1u << width) - 1) * kEachByte;
-    UNROLL for (int first = 0; first < quads; first += sharing, lines += kCacheLine) {
-      uint32_t word = 0;
-      UNROLL for (int i = 0; i < sharing; ++i) {
-        if (first + i < quads) word |= (values[first + i] >> low & mask) << i * width;
-      }
-      write(lines, word);
-    }
-    low += width;
+  uint32_t words[kUnitQuads] = {};
+  UNROLL for (int quad = 0; quad < quads; ++quad) {
+    for_each_piece(bits, quads, quad, [&](int line, int at, int low, uint32_t mask) INLINE_LAMBDA {
+      words[line] |= (values[quad] & mask) >> low << at;
+    });
+  }
+  UNROLL for (int line = 0; line < quad_lines(bits, quads); ++line) {
+    write(lines + line * kCacheLine, words[line]);
   }
 }
 

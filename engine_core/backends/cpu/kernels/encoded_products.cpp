@@ -94,7 +94,7 @@ Loops choose_loops(const Encoding& encoding, Scheme& scheme) {
 
 using Decode = decltype(&decode_scaled);
 
-// Whole blocks of the K-quants get loops of their own.
+// The K-quants get loops of their own.
 Decode factor_decoder(const Encoding& encoding, const Record& record) {
   const auto is = [&](int bits, int quads, bool offsets) {
     return encoding.scale_type == ScaleType::kFloat16 && encoding.factor_bits == bits &&
@@ -103,6 +103,7 @@ Decode factor_decoder(const Encoding& encoding, const Record& record) {
   if (is(4, 4, true)) return decode_factored<4, 4, true>;
   if (is(6, 4, false)) return decode_factored<6, 4, false>;
   if (is(6, 2, true)) return decode_factored<6, 2, true>;
+  if (is(6, 1, true)) return decode_factored<6, 1, true>;
   if (is(8, 4, false)) return decode_factored<8, 4, false>;
   return decode_factored<>;
 }
@@ -146,38 +147,34 @@ class EncodedPacking final : public EncodedWeights {
     const bool expanding = !on_packed && encoding_.bits < 8;
     const int passes = tiles.count * loops_.passes[tiles.size(0)];
     const int ahead = streaming && !expanding ? kAhead : whole_.bytes;
-    const auto pace = [&](const Record& own) {
-      return divide_up(own.bytes, passes * divide_up(own.inputs, loops_.interval));
-    };
-    const size_t whole_pace = pace(whole_), last_pace = pace(last_);
 
     alignas(kCacheLine) std::byte expanded[2][kEncodedBlock * kLanes];
     StripBlock block;
     block.scheme = &scheme_;
+    block.second = expanding ? sizeof expanded[0] : second_;
+    block.prefetcher.second = second_;
+    block.prefetcher.sparing = streaming && can_spare_caches();
     std::fill_n(block.steps.offset, kStripWidth, 0);
     std::fill_n(products, rows.rows * kStripWidth, 0);
-    for (int index = 0; index < blocks_; ++index) {
-      const Record& own = record(index);
-      const std::byte* const first = data + record_at(strip, 0, index);
-      const bool last = index + 1 == blocks_;
+    const std::byte *first = data + record_at(strip, 0, 0), *inputs = rows.inputs;
+    for (int left = blocks_; left; --left, first += whole_.bytes) {
+      const bool last = left == 1;
+      const Record& own = last ? last_ : whole_;
+      if (last || left == blocks_) measure(own, passes, block);
       (last ? decode_last_ : decode_whole_)(encoding_, own, first, second_, scheme_.centre,
                                             block.steps);
       for (int half = 0; expanding && half < 2; ++half) {
         expand_(first + half * second_ + own.codes, own.inputs, scheme_.table, expanded[half]);
       }
       block.codes = expanding ? expanded[0] : first + own.codes;
-      block.second = expanding ? sizeof expanded[0] : second_;
-      block.inputs = own.inputs;
-      block.runs = own.runs;
-      block.shift_pairs = scheme_.shifted ? 2 * own.factor_quads : 0;
-      block.prefetcher = {first + ahead, second_, last ? last_pace : whole_pace,
-                          streaming && can_spare_caches()};
+      block.prefetcher.next = first + ahead;
       for (int i = 0, row = 0, end; i < tiles.count; ++i, row = end) {
-        end = tiles.count == 1 ? rows.rows : tiles.start(i + 1);
+        end = i + 1 == tiles.count ? rows.rows : tiles.start(i + 1);
         const int count = end - row;
         float* const tile = products + row * kStripWidth;
         if (last && receiver) receiver->expect(row, count);
-        (on_packed ? on_packed : loops_.on_bytes[count])(block, input(rows, index, row), tile);
+        (on_packed ? on_packed : loops_.on_bytes[count])(block, inputs, tile);
+        inputs += count * loops_.input_bytes;
         if (last) scale_outputs(data, strip, count, tile);
         if (last && receiver) receiver->take(row, count);
       }
@@ -188,6 +185,14 @@ class EncodedPacking final : public EncodedWeights {
   // Inputs lie by block and then by row, which is the order in which they are read.
   std::byte* input(RowBlock rows, size_t block, int row) const {
     return rows.inputs + (block * rows.rows + row) * loops_.input_bytes;
+  }
+
+  // Sets what follows from a record's length. Its passes together prefetch one record.
+  void measure(const Record& own, int passes, StripBlock& block) const {
+    block.inputs = own.inputs;
+    block.runs = own.runs;
+    block.shift_pairs = scheme_.shifted ? 2 * own.factor_quads : 0;
+    block.prefetcher.pace = divide_up(own.bytes, passes * divide_up(own.inputs, loops_.interval));
   }
 
   void scale_outputs(const std::byte* data, int strip, int rows, float* products) const {

@@ -21,6 +21,13 @@ INLINE void for_each_vector(const std::byte* first, size_t second, Body body) {
   }
 }
 
+// As read_quad, with no division by a variable.
+INLINE Words read_factors(const std::byte* lines, int bits, int quads, int quad) {
+  if (bits == 6) return read_quad<Words>(lines, 6, quads, quad);
+  return bits == 4 ? read_quad<Words>(lines, 4, quads, quad)
+                   : read<Words>(lines + quad * kCacheLine);
+}
+
 // Bytes `low` and `high` of each lane, as a pair of int16.
 INLINE Shorts pick_bytes(Words quad, int low, int high) {
   const Words lanes = (Words)lane_numbers() % 4 * 0x00040004;
@@ -40,7 +47,7 @@ NOINLINE void decode_factored(const Encoding& encoding, const Record& record,
     const std::byte* const from = first + at / kLanes * second;
     const int lane = at % kLanes;
     const auto quad = [&](int index) INLINE_LAMBDA {
-      return read_quad<Words>(from + factors_at + 4 * lane, bits, (1 + offsets) * quads, index);
+      return read_factors(from + factors_at + 4 * lane, bits, (1 + offsets) * quads, index);
     };
     store(to.scale + at, load_scales(type, from, lane));
     if (offsets) store(to.offset + at, load_scales(type, from + offsets_at, lane));
@@ -73,8 +80,8 @@ inline void decode_floats(const Encoding& encoding, const Record& record, const 
     const std::byte* const from = first + at / kLanes * second + record.factors + at % kLanes * 4;
     const Floats scale = read<Floats>(to[0] + at);
     for (int q = 0; q < record.factor_quads; ++q) {
-      const Words quad = read_quad<Words>(from, encoding.factor_bits,
-                                          record.all_factor_quads(encoding), first_quad + q);
+      const Words quad = read_factors(from, encoding.factor_bits, record.all_factor_quads(encoding),
+                                      first_quad + q);
       UNROLL for (int i = 0; i < 4; ++i) {
         const Ints factor = (Ints)(quad >> 8 * i & 255) - factor_bias(encoding);
         write(to[4 * q + i] + at, scale * to_floats(factor));

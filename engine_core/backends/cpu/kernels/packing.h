@@ -66,7 +66,7 @@ class Packing : public PartShape {
 
   int width() const { return gated ? outputs / 2 : outputs; }
   int strip_width() const { return gated ? 16 : 32; }
-  int strips() const { return (width() - 1) / strip_width() + 1; }
+  int strips() const { return gated ? (outputs / 2 + 15) / 16 : (outputs + 31) / 32; }
   Place locate(int output) const {
     const int column = output % width();
     return {column / strip_width(), gated ? output / width() : column / 16 % 2, column % 16};
