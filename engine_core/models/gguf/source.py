@@ -143,6 +143,8 @@ def _of_layer(
                 layouts.unpair_heads(tensors, mixer)
             if isinstance(mixer, IndexedAttentionSpec):
                 layouts.join_indexer(tensors, mixer)
+            elif spec.streams:  # the file has turned its indexer off
+                _take(tensors, "indexer.")
         case LatentAttentionSpec():
             layouts.name_halves(tensors, mixer)
         case GatedDeltaSpec():

@@ -90,6 +90,7 @@ OLD_ROUTING = dict.fromkeys(("expert_group_count", "expert_group_used_count", "e
         ("gemma3_text", {"rope.freq_base_swa": None}, None, {"rope_local_base_freq": 1e4}),
         ("deepseek_v3", OLD_LATENT | OLD_ROUTING, whole_kv_b, GROUPS_OF_ONE),
         ("qwen3_next", {}, whole_qkvz, {}),
+        ("qwen4_exp_text", {"attention.compress_ratios": [0] * 3}, None, {"indexer_budget": 64}),
     ],
 )
 def test_files_of_older_converters_run(tmp_path, family, keys, edit, settings):

@@ -13,6 +13,7 @@ from engine_core.models.gguf.architectures.decoder import (
     read_experts,
 )
 from engine_core.models.gguf.keys import Architecture, Config, Divisor, Keys, Layers, Size
+from engine_core.proto.errors import ConfigError
 
 
 def _qwen2(keys: Keys) -> Config:
@@ -60,14 +61,26 @@ def _qwen4_exp(keys: Keys) -> Config:
     config = _qwen_hybrid(keys, "qwen4_exp_text", experts=True) | keys.sizes(
         hc_count="hyper_connection.count",
         hc_lowrank="hyper_connection.low_rank",
+    )
+    config |= {"output_gate_type": "sigmoid"} | _indexer(keys, config["layer_types"])
+    layers = keys.get("ple.layers", Annotated[list[Layers], msgspec.Meta(max_length=1)], [])
+    return config | (_ngrams(keys, layers[0]) if layers else {"ple_layer_ids": []})
+
+
+def _indexer(keys: Keys, kinds: list[str]) -> Config:
+    """A layer with a ratio of 0 attends to every token."""
+    ratios = keys.by_layer("attention.compress_ratios", Size, 0)
+    own = {ratio for ratio, kind in zip(ratios, kinds, strict=True) if kind == "full_attention"}
+    if len(own) > 1:
+        raise ConfigError(f"its attention layers differ in compress_ratios: {sorted(own)}.")
+    if not any(own):
+        keys.ignore("attention.indexer.")
+        return {}
+    return {"indexer_kv_heads": 1, "indexer_compress_ratio": own.pop()} | keys.sizes(
         indexer_n_heads="attention.indexer.head_count",
         indexer_head_dim="attention.indexer.key_length",
         indexer_budget="attention.indexer.top_k",
-        indexer_compress_ratio="attention.compress_ratios",
     )
-    config |= {"indexer_kv_heads": 1, "output_gate_type": "sigmoid"}
-    layers = keys.get("ple.layers", Annotated[list[Layers], msgspec.Meta(max_length=1)], [])
-    return config | (_ngrams(keys, layers[0]) if layers else {"ple_layer_ids": []})
 
 
 def _ngrams(keys: Keys, layer: int) -> Config:
