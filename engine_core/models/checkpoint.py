@@ -173,15 +173,14 @@ class Checkpoint:
 
     def read_recipe(self) -> recipe.Recipe | None:
         """How its safetensors files are quantized, if they are. Refuses a way that cannot run."""
-        raw, found = self.read_json("config.json"), {}
-        for name in recipe.SETTINGS_FILES:
-            found[name] = recipe.file_settings(self.read_json(name))
+        raw = self.read_json("config.json")
+        found = {name: recipe.file_settings(self.read_json(name)) for name in recipe.SETTINGS_FILES}
         with self.blaming("config.json"):
             found["config.json"] = recipe.declared_settings(raw)
         if not (names := [name for name, settings in found.items() if settings]):
             return None
         with self.blaming(" or ".join(reversed(names))):
-            return recipe.read_recipe({k: v for name in names for k, v in found[name].items()})
+            return recipe.read_recipe(recipe.merged([found[name] for name in names]))
 
     def weight_files(self) -> list[str]:
         if (self.folder / WEIGHTS_FILE).exists():

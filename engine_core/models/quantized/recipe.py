@@ -5,7 +5,7 @@ that, as they show which modules were left in 16 bits. The config's lists of nam
 trusted to, since they follow whichever version of transformers made the checkpoint.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, NamedTuple, NoReturn
 
@@ -75,6 +75,13 @@ def file_settings(content: Config) -> Config:
         case {"bits": _}:
             return {"quant_method": "gptq"} | content
     return {}
+
+
+def merged(found: Sequence[Config]) -> Config:
+    """The last has the last word. One that names another method is left from an earlier model."""
+    method = found[-1].get("quant_method")
+    agreeing = (each for each in found if not method or each.get("quant_method") == method)
+    return {key: value for each in agreeing for key, value in each.items()}
 
 
 SETTINGS_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")

@@ -262,6 +262,16 @@ def test_an_older_upload_has_its_settings_in_a_file_of_their_own(tmp_path, forma
     assert folder / file in source_of(folder).files
 
 
+def test_such_a_file_completes_a_config_of_the_same_method_only(tmp_path):
+    folder, _ = quantized(tmp_path, "gptq_v2")
+    digest, settings = Model(folder).loaded.weights_digest, FORMATS["gptq_v2"][0]
+    edit_json(folder / "config.json", quantization_config=GPTQ)
+    (folder / "quantize_config.json").write_text(json.dumps(settings))
+    stale = {"w_bit": 4, "q_group_size": 64, "format": "gemm"}
+    (folder / "quant_config.json").write_text(json.dumps(stale))
+    assert Model(folder).loaded.weights_digest == digest
+
+
 def test_a_copy_in_floats_that_kept_its_old_config_runs_as_any_other(tmp_path):
     folder = write_tiny_llama(tmp_path)
     expected = Model(folder).logits(PROMPTS)
