@@ -1,6 +1,7 @@
 """A quantized checkpoint gives the values that its library means, and transformers' logits."""
 
 import json
+import shutil
 from functools import partial
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from safetensors.torch import load_file
 
+from engine_core import LLMEngine, SamplingParams
 from engine_core.backends.interface import Encoding, widened
 from engine_core.core.weight_update import CheckpointUpdate
 from engine_core.models.checkpoint import Checkpoint
@@ -20,6 +22,7 @@ from tests.models.quantized import writers
 from tests.models.quantized.writers import LINEARS, Compressed, awq, fp8, gptq, quantize, save
 from tests.models.test_decoder import logprobs, transformers_logprobs
 from tests.tiny_models import TINY_FAMILIES, write_tiny_llama, write_tiny_model
+from tests.tiny_vision import TINY_VLMS, random_image
 
 PROMPTS = random_prompts(24)
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32}
@@ -205,6 +208,25 @@ def test_the_text_half_of_a_multimodal_model_runs(tmp_path, inside):
     tower, _ = fp8(None)(torch.ones(8, 8))
     change(folder, "language_model.{}".format, {f"vision_tower.q.{k}": tower[k] for k in tower})
     assert_same_bits(Model(folder).logits(PROMPTS), expected)
+
+
+def test_a_quantized_tower_gives_what_its_values_give(tmp_path):
+    write, mark = TINY_VLMS["qwen3_5"]
+    write(plain := tmp_path / "plain")
+    folder = shutil.copytree(plain, tmp_path / "quantized")
+    quantize(plain, folder, FP8, {rf"visual.*(qkv|fc\d)\.weight|{LINEARS}": fp8()})
+    prompt = {"prompt": f"hello {mark} cat", "multi_modal_data": {"image": [random_image()]}}
+    results = []
+    for each in (folder, plain):
+        with LLMEngine.in_process(each, kv_cache_dtype="float32", threads=1) as engine:
+            engine.add_request(
+                "image", prompt, SamplingParams(max_tokens=4, temperature=0, logprobs=0)
+            )
+            while engine.has_unfinished_requests():
+                outputs = engine.step()
+        results.append(outputs[0].outputs[0])
+    assert results[0].token_ids == results[1].token_ids
+    assert results[0].cumulative_logprob == pytest.approx(results[1].cumulative_logprob, abs=1e-2)
 
 
 def test_an_expert_that_was_never_calibrated_stays_packed_among_ordered_ones(tmp_path):
