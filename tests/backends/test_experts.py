@@ -61,9 +61,8 @@ def test_the_likeliest_experts_are_weighted_and_added(backend, traits, random, f
     assert_allclose(actual, expected, atol=5e-5 + traits.slack(format, expected))
 
 
-@pytest.mark.parametrize("format", ["int8", "int4"])
-def test_quantized_experts_are_quantized_matrices(make_invariant_backend, traits, random, format):
-    traits.require(format)
+def test_quantized_experts_are_quantized_matrices(make_invariant_backend, traits, random):
+    traits.require(format := "int8")
     backend, weights = make_invariant_backend(), make_weights(random, SHAPE)
     x, logits = normal(random, 9, SHAPE.hidden), normal(random, 9, SHAPE.count)
     each = []

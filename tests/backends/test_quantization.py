@@ -67,18 +67,15 @@ def test_what_cannot_be_fitted_is_refused(backend):
         quantize(backend, np.ones((2, 96)), rotation=64)
 
 
-@pytest.mark.parametrize("format", ["int8", "int4"])
-def test_zeros_stay_zero(backend, format):
+def test_zeros_stay_zero(backend):
     zeros = np.zeros((3, 70), np.float32)
-    assert_array_equal(held(backend, zeros, format), 0)
-    assert_array_equal(linear(backend, pack(backend, zeros + 1, format), zeros, 3), 0)
+    assert_array_equal(held(backend, zeros, "int8"), 0)
+    assert_array_equal(linear(backend, pack(backend, zeros + 1, "int8"), zeros, 3), 0)
 
 
-@pytest.mark.parametrize(("format", "run", "levels"), [("int8", 64, 32767), ("int4", 32, 127)])
 @pytest.mark.parametrize(("rows", "outputs", "inputs"), [(1, 64, 128), (2, 5, 3), (29, 45, 200)])
-def test_the_product_is_that_of_the_rounded_operands(
-    backend, random, format, run, levels, rows, outputs, inputs
-):
+def test_the_product_is_that_of_the_rounded_operands(backend, random, rows, outputs, inputs):
+    format, run, levels = "int8", 64, 32767
     weights = random.standard_normal((outputs, inputs), np.float32)
     weights[0], weights[1] = 1, -1
     # Whole numbers of a step that differs from run to run, which rounding leaves as they are.

@@ -8,7 +8,7 @@ import pytest
 
 from engine_core.backends.interface import DTYPES
 
-FORMATS = (*DTYPES, "int8", "int4")
+FORMATS = (*DTYPES, "int8")
 
 
 @dataclass(frozen=True)

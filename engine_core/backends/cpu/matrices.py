@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from engine_core.backends.cpu._portable import _Panels, _Update
 
 # `Format` and `Activation` in kernels.h.
-FORMATS = {"float32": 0, "float16": 1, "bfloat16": 2, "int8": 3, "int4": 4}
+FORMATS = {"float32": 0, "float16": 1, "bfloat16": 2, "int8": 3}
 ACTIVATIONS = {None: 0, "silu": 1, "gelu": 2, "gelu_tanh": 3, "relu": 4, "relu2": 5, "sigmoid": 6}
 
 _PANEL = 16

@@ -196,7 +196,6 @@ std::shared_ptr<const Packing> plain_packing(Format format, PartShape shape) {
     case Format::kFloat32: return in_groups<PlainFloats<float>>(shape);
     case Format::kFloat16: return in_groups<PlainFloats<Half>>(shape);
     case Format::kBfloat16: return in_groups<Bfloat16>(shape);
-    case Format::kInt8: return in_groups<Int8>(shape);
-    default: return in_groups<Int4>(shape);
+    default: return in_groups<Int8>(shape);
   }
 }
