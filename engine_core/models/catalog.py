@@ -40,6 +40,7 @@ _EMBEDS = ("Model", "ForMaskedLM", "ForPreTraining")
 # Transformers' modules cannot stand in for these, since they get only our plain attention.
 # Nor can they read quantized weights.
 _ONLY_NATIVE = {Feature.ENCODINGS, Feature.RECURRENCES, Feature.SINKS, Feature.SHARED_KV}
+_SURELY_LOADED = 0.75  # of a checkpoint's bytes. The rest may be a tower or a head that is not used
 
 
 def open_model(
@@ -65,6 +66,11 @@ def vet_weights(checkpoint: Checkpoint, config: EngineConfig, backend: Backend[A
         Loader(checkpoint, open_source(checkpoint), config, Naming(), None).check_room(backend)
     elif checkpoint.read_recipe():
         _require(backend, checkpoint, {Feature.ENCODINGS})
+        if (size := checkpoint.download_bytes()) * _SURELY_LOADED > (free := backend.free_memory()):
+            raise ConfigError(
+                f"The weights of {checkpoint.name!r} take {size / 1e6:,.0f} MB, and "
+                f"{free / 1e6:,.0f} MB are free. Try a smaller model, or one with fewer bits."
+            )
 
 
 def _source(checkpoint: Checkpoint, config: EngineConfig) -> WeightSource | None:

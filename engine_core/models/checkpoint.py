@@ -199,6 +199,12 @@ class Checkpoint:
             f"{self.folder / _WEIGHT_INDEX} must have a weight_map that names files beside it."
         )
 
+    def download_bytes(self) -> int:
+        """The size of its weight files, as the hub lists them."""
+        self.fetch([], optional=[_WEIGHT_INDEX])
+        sizes = self.download.listing()[0] if self.download else {}
+        return sum(sizes.get(name, 0) for name in self.weight_files())
+
     def _stored_json(self, name: str) -> dict[str, Any]:
         return read_object(self.folder / name)
 

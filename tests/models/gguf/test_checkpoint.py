@@ -90,11 +90,14 @@ from engine_core.core.assembly import assemble_engine
 from engine_core.models.adapters import find_adapter
 from engine_core.models.checkpoint import Checkpoint, ConfigError
 from engine_core.proto.config import make_config
+from engine_core.backends import host
 sys.modules["torch"] = sys.modules["transformers"] = None
 for argument in sys.argv[1:]:
     match argument.split():
         case ["online" | "offline"]:
             constants.HF_HUB_OFFLINE = argument == "offline"
+        case ["free", size]:
+            host.free_memory = lambda: int(size)
         case ["leave", model, name]:  # as other programs do, with no listing
             hf_hub_download(model, name)
         case ["adapter", model, folder]:
@@ -178,6 +181,17 @@ def test_what_cannot_run_is_refused_before_its_weights_are_downloaded(hub):
     assert "Cannot read m-Q6_K.gguf: it is cut short" in short
     assert "engine-core[torch]" in torch
     assert hub.downloads == ["config.json"]
+
+
+def test_so_is_a_quantized_checkpoint_that_memory_cannot_hold(hub):
+    config = {"model_type": "llama", "quantization_config": {"quant_method": "fp8"}}
+    shards = {"weight_map": {"a": "1.safetensors", "b": "2.safetensors"}}
+    hub.files["config.json"] = json.dumps(config).encode()
+    hub.files["model.safetensors.index.json"] = json.dumps(shards).encode()
+    hub.files |= {f"{name}.safetensors": bytes(2_000_000) for name in (1, 2, "consolidated")}
+    [refusal] = hub.open_models("free 2000000", "run org/tiny")
+    assert "take 4 MB, and 2 MB are free" in refusal
+    assert not any(name.endswith(".safetensors") for name in hub.downloads)
 
 
 def test_a_file_alone_chats_and_follows_a_grammar_as_its_original_does(tmp_path, own_sockets):
