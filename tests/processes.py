@@ -35,11 +35,14 @@ def wavering_memory(folder, low, high):
     """An environment in which each launched core, once it has loaded its weights, finds some other
     number of bytes free."""
     (folder / "sitecustomize.py").write_text(
-        "import random, sys, types\n"
+        "import random, sys, traceback, types\n"
         "if 'engine_core.core' in sys.orig_argv:\n"
         "    import psutil\n"
-        f"    readings = iter([2**30, random.randint({low}, {high})])\n"
-        "    psutil.virtual_memory = lambda: types.SimpleNamespace(available=next(readings))\n"
+        "    def virtual_memory():\n"
+        "        callers = {frame.f_code.co_name for frame, _ in traceback.walk_stack(None)}\n"
+        f"        free = random.randint({low}, {high}) if 'reserve_pool' in callers else 2**30\n"
+        "        return types.SimpleNamespace(available=free)\n"
+        "    psutil.virtual_memory = virtual_memory\n"
     )
     paths = filter(None, [str(folder), os.environ.get("PYTHONPATH")])
     return mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(paths))
