@@ -12,8 +12,9 @@ import psutil
 import pytest
 
 from engine_core.frontend.http.admission import ApiKey
+from engine_core.models.checkpoint import Checkpoint
 from tests.frontend.http.servers import ENDLESS, Server, ask, parse_events, request_bytes, say
-from tests.processes import COMMAND, PATIENCE, Core, wait_until
+from tests.processes import COMMAND, PATIENCE, REAL_MODEL, Core, wait_until
 
 ORIGIN = "https://app.example"
 
@@ -246,6 +247,15 @@ def test_help_loads_no_model_library(command):
     result = subprocess.run(arguments, capture_output=True, text=True, check=True)
     assert "--chat-template" in result.stdout
     assert "torch" not in result.stderr and "transformers" not in result.stderr
+
+
+def test_a_cached_model_chats_without_the_slow_libraries():
+    Checkpoint.open(REAL_MODEL, None, with_weights=True)
+    with Server("--model", REAL_MODEL, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}) as server:
+        assert server.chat(messages=ask("a"), max_tokens=1).status == 200
+        imported = set(server.log.split())  # by the server and by its core
+    assert {"uvicorn", "engine_core.core.assembly"} <= imported
+    assert not {"transformers", "torch", "huggingface_hub.hf_api"} & imported
 
 
 def test_a_model_with_no_chat_template_is_served_without_transformers(chatless_core):
