@@ -23,6 +23,7 @@ from pathlib import Path
 
 import psutil
 import uvloop
+import zmq
 
 from engine_core import AsyncLLM, RequestOutputKind, SamplingParams, StructuredOutputsParams
 from engine_core.proto.address import socket_folder
@@ -171,8 +172,9 @@ async def check_nothing_is_held(llm, saboteur):
 
 async def run_chaos(model, seed, requests, faults):
     options = {"threads": 1, "max_num_seqs": 8, "data_parallel_size": 3, "recovery_timeout": 120}
-    # The raw clients' context opens descriptors with its first socket, and keeps them.
-    RawClient(f"ipc://{socket_folder()}/nobody", hello=False).socket.close()
+    # The raw clients' context opens descriptors with its first socket, and keeps them. That socket
+    # stays open, since another thread would close its descriptor at some later moment.
+    first_socket = zmq.Context.instance().socket(zmq.DEALER)
     gc.collect()
     me = psutil.Process()
     before = me.children(), me.num_fds()
@@ -189,7 +191,8 @@ async def run_chaos(model, seed, requests, faults):
     assert [index for index in range(requests) if seen[index] != expected[index]] == []
     assert saboteur.done.total() == faults
     assert saboteur.interrupted > 0
-    assert (me.children(), me.num_fds()) == before
+    assert (after := (me.children(), me.num_fds())) == before, (before, after)
+    first_socket.close()
     assert list(socket_folder().iterdir()) == []
     return {
         "requests": requests,

@@ -148,7 +148,8 @@ def lora_core(tiny_model, new_address):
 
 @pytest.fixture(scope="session")
 def tiny_core(tiny_model, new_address):
-    with Core.real(tiny_model, new_address()) as core:
+    """A second thread would only spin: test_same_bits.py runs this model on several."""
+    with Core.real(tiny_model, new_address(), "--threads", "1") as core:
         yield core
 
 

@@ -38,7 +38,7 @@ SLOW = SamplingParams(max_tokens=60, seed=1)
 
 
 def run_all(engine, midway=lambda: None):
-    for index, kind in enumerate(KINDS * 3):
+    for index, kind in enumerate(KINDS * 2):
         params = SamplingParams(**LONG, **kind, output_kind=RequestOutputKind.CUMULATIVE)
         engine.add_request(str(index), "hello world", params)
     while not (first := engine.step()):

@@ -1,6 +1,7 @@
 """The scheduler against a runner that reads back through the block tables, on a virtual clock."""
 
 import random
+from functools import lru_cache
 
 import pytest
 
@@ -31,6 +32,22 @@ def random_request(rng, openings):
     }
 
 
+def openings_of(layout):
+    """A state is kept only some way into a prompt."""
+    return [[]] if layout == "full" else [[], [12] * 9, [12] * 22]
+
+
+@lru_cache(1)
+def solo_runs(layout, seed):
+    """Some requests, each with the bench that ran it alone. Every policy gets the same ones."""
+    rng, runs = random.Random(f"requests {layout} {seed}"), []
+    for name in range(30):
+        request, solo = random_request(rng, openings_of(layout)), Bench(groups=LAYOUTS[layout])
+        solo.add(name, **request)
+        runs.append((request, solo.run()))
+    return runs
+
+
 def held_pages(scheduler):
     """By the running sequences' tables, in a layout that has only a full group."""
     return {
@@ -47,10 +64,8 @@ def held_pages(scheduler):
 def test_every_output_equals_its_solo_run_under_pressure(policy, two_in_flight, layout, seed):
     rng, groups = random.Random(f"{layout} {seed}"), LAYOUTS[layout]
     budget, seats = rng.choice([1, 3, 8, 64]), rng.choice([1, 4, 16])
-    # A state is kept only some way into a prompt.
-    openings = [[]] if layout == "full" else [[], [12] * 9, [12] * 22]
     overshoot = 2 * (seed % 2)  # to end an image
-    least = Footprint(groups, 2, budget + overshoot).pages(28 + len(openings[-1]))
+    least = Footprint(groups, 2, budget + overshoot).pages(28 + len(openings_of(layout)[-1]))
     bench = Bench(
         num_blocks=int(least * rng.choice([1, 1.45, 4.3])),
         groups=groups,
@@ -66,7 +81,7 @@ def test_every_output_equals_its_solo_run_under_pressure(policy, two_in_flight, 
         encoder_cache_tokens=rng.choice([1, 7, 100]),
         images=ImageTerms(lambda feature: range(0, 4 * feature.length, 2), whole=seed % 2 == 1),
     )
-    requests, aborted = {}, set()
+    runs, aborted = solo_runs(layout, seed), set()
 
     def abort_one():
         if rng.random() < 0.1 and bench.scheduler.sequences:
@@ -74,9 +89,8 @@ def test_every_output_equals_its_solo_run_under_pressure(policy, two_in_flight, 
             bench.abort(name)
             aborted.add(name)
 
-    for name in range(30):
-        requests[name] = random_request(rng, openings)
-        bench.add(name, **requests[name])
+    for name, (request, _) in enumerate(runs):
+        bench.add(name, **request)
         for _ in range(rng.randrange(3)):
             computed = bench.step(rng.choice([0.01, 0.09, 0.2]), during=abort_one)
             assert sum(computed.values()) <= budget + overshoot
@@ -92,10 +106,7 @@ def test_every_output_equals_its_solo_run_under_pressure(policy, two_in_flight, 
     bench.run()
 
     assert bench.scheduler.kv_cache.usage == 0
-    for name, request in requests.items():
-        solo = Bench(groups=groups)
-        solo.add(name, **request)
-        solo.run()
+    for name, (_, solo) in enumerate(runs):
         ends = [output.finish_reason for output in bench.outputs[name] if output.finish_reason]
         if name in aborted:
             assert ends == []

@@ -126,7 +126,7 @@ def test_a_file_gets_the_same_answers_when_its_launched_core_is_killed(
     calm.run()
     expected = calm.texts()
     calm.target.unlink()
-    batch = Batch(tmp_path, None, "--model", tiny_model, "--max-num-seqs", "1")
+    batch = Batch(tmp_path, None, "--model", tiny_model, "--max-num-seqs", "1", "--threads", "1")
     with batch.started() as process:
         wait_until(batch.count)
         [core] = psutil.Process(process.pid).children()

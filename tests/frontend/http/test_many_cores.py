@@ -94,7 +94,7 @@ def contents(raw):
 def test_a_stream_has_the_same_content_when_its_core_is_killed(tiny_model):
     body = {"prompt": "hello", "n": 12, "max_tokens": 300, "ignore_eos": True, "seed": 3}
     body |= {"logprobs": 1, "return_token_ids": True, "stream_options": {"include_usage": True}}
-    with Server("--model", tiny_model, "--max-num-seqs", 1) as server:
+    with Server("--model", tiny_model, "--max-num-seqs", 1, "--threads", 1) as server:
         with server.stream(**body) as stream:
             undisturbed = contents(stream.read())
         [victim] = psutil.Process(server.pid).children()

@@ -1,15 +1,22 @@
 """/v1/messages through Anthropic's SDK, which here checks every answer against its own types."""
 
 import json
+from importlib import import_module
 from typing import Literal
 
-import anthropic
 import pytest
 from pydantic import BaseModel
 
 from tests.frontend.batch.batches import Batch, line
 from tests.frontend.http.servers import SLOW, Server, ask, say
 from tests.processes import ROOT
+
+
+@pytest.fixture(scope="module")
+def anthropic():
+    """It takes seconds to import, which every worker would pay as it collects."""
+    return import_module("anthropic")
+
 
 THINKING_TEMPLATE = (
     "{% for m in messages %}[{{ m.role }}] "
@@ -263,7 +270,7 @@ def test_errors_have_anthropics_shape(thinker, method, path, body, headers, stat
     assert reply.json["error"].keys() == {"type", "message"}
 
 
-def test_an_answer_that_a_pause_cuts_off_ends_with_an_error_that_clients_retry(thinker):
+def test_an_answer_that_a_pause_cuts_off_ends_with_an_error_that_clients_retry(anthropic, thinker):
     key = {"x-api-key": "none"}
     fields = {"model": "fake", "max_tokens": 4000, "messages": ask(SLOW), "stream": True}
     with thinker.anthropic.messages.create(**fields) as stream:
@@ -293,7 +300,7 @@ def test_the_sdk_lists_the_model(server):
     assert server.anthropic.models.retrieve("fake") == model
 
 
-def test_a_batch_file_has_messages_and_their_errors_and_is_resumed(fake_core, tmp_path):
+def test_a_batch_file_has_messages_and_their_errors_and_is_resumed(anthropic, fake_core, tmp_path):
     batch = Batch(tmp_path, fake_core)
     spread = call("Oslo").replace('{"city"', '{\n"city"')
     good = {"messages": ask(say(spread)), "max_tokens": 200, "tools": [WEATHER]}
@@ -306,7 +313,7 @@ def test_a_batch_file_has_messages_and_their_errors_and_is_resumed(fake_core, tm
     assert (tally.earlier, tally.failed) == (1, 1)
 
 
-def test_a_real_model_stops_thinking_at_its_budget_and_answers(tiny_core, tmp_path):
+def test_a_real_model_stops_thinking_at_its_budget_and_answers(anthropic, tiny_core, tmp_path):
     batch = Batch(tmp_path, tiny_core)
     body = {"messages": ask("?"), "max_tokens": 40, "seed": 1, "ignore_eos": True}
     budget = {"type": "enabled", "budget_tokens": 6}
