@@ -196,6 +196,19 @@ class Loader:
                 types_of(tensors),
                 f"{4 * sum(math.prod(each.shape) for each in tensors) / 1e6:,.1f}",
             )
+        sizes = {
+            each: each.shape[0] * slot.format.row_bytes(each.shape[-1])
+            for name, slot in slots.items()
+            if (each := self._tensors[name]).recoded and isinstance(slot.format, Encoding)
+        }
+        if sizes:
+            logger.info(
+                "%d tensors of %s (%s) are widened to more bits, in which they take %s MB.",
+                len(sizes),
+                self._checkpoint.name,
+                types_of(sizes),
+                f"{sum(sizes.values()) / 1e6:,.1f}",
+            )
 
     def _dummies(self, slots: Mapping[str, Slot]) -> dict[str, DummyTensor]:
         return {name: DummyTensor(name, s.shape, self._own_dtype) for name, s in slots.items()}

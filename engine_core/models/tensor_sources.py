@@ -62,6 +62,11 @@ class SourceTensor(ABC):
         """Whether a model that has no place for it can do without it. This may read it."""
         return False
 
+    @property
+    def recoded(self) -> bool:
+        """Whether its type has no encoding of its own, so that its rows come in a wider one."""
+        return False
+
     def runs(self) -> Iterator[tuple[int, Rows]]:
         """In order, each with its place on the first axis. Only a matrix's are quantized."""
         if len(self.shape) < 2:

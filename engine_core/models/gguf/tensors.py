@@ -57,6 +57,10 @@ class BlockTensor(SourceTensor):
         return own if self.input_order is None else replace(own, ordered=True)
 
     @property
+    def recoded(self) -> bool:
+        return self.quantized and str(self.encoding) != self.stored_type
+
+    @property
     def _row_bytes(self) -> int:
         length, size = GGML_QUANT_SIZES[self.type]
         return self.shape[-1] // length * size

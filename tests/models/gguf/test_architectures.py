@@ -34,7 +34,7 @@ def assert_runs_as_its_folder(path, **options):
     assert_allclose(ours.logits(prompts), theirs.logits(prompts), atol=2e-4)
 
 
-def test_every_family_that_has_an_architecture_is_tested():
+def test_every_family_that_llama_cpp_converts_is_tested():
     wrappers = {name for name in FAMILIES if f"{name}_text" in FAMILIES} | {"mistral3"}
     assert FAMILIES.keys() - wrappers - ARCHITECTURES.keys() == {"qwen4_text", "qwen4_moe_text"}
 
@@ -146,6 +146,15 @@ def test_an_mtp_head_is_found(tmp_path, family):
     assert model.description.load_mtp(model.backend, model.loaded)
     for name, expected in ends.items():
         assert_allclose(listed[name].read(), expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("kind", ["IQ1_M", "IQ2_XXS", "IQ3_S", "TQ2_0"])
+def test_a_rare_type_runs_packed_in_more_bits_and_says_so(tmp_path, caplog, kind):
+    path = write_tiny_gguf(tmp_path, types=kind, hidden_size=256, num_hidden_layers=1)
+    with caplog.at_level("INFO"):
+        model = Model(path)
+    assert re.search(rf"8 tensors .*\({kind}\) are widened to more bits.* 0\.[23] MB", caplog.text)
+    assert np.median(abs(model.logits(PROMPTS) - Model(tmp_path).logits(PROMPTS))) < 0.06
 
 
 def test_a_file_that_pools_its_last_token_embeds(tmp_path):
