@@ -21,7 +21,13 @@ from engine_core.tools.bench.core_target import CoreTarget
 from engine_core.tools.bench.driver import Report, measure
 from engine_core.tools.bench.summary import LatencyLimits
 from engine_core.tools.bench.target import Deadlines
-from engine_core.tools.bench.workloads import WORKLOADS, PoissonOptions, Workload, poisson
+from engine_core.tools.bench.workloads import (
+    DEFAULT_NAMES,
+    WORKLOADS,
+    PoissonOptions,
+    Workload,
+    poisson,
+)
 
 # Not the server's own variable: that key would go to whichever URL is being measured.
 API_KEY_VARIABLE = "ENGINE_CORE_BENCH_API_KEY"
@@ -39,7 +45,7 @@ class UrlFlags(msgspec.Struct):
 
 def add_arguments(parser: Parser) -> None:
     parser.add_argument(
-        "workloads", nargs="*", metavar="WORKLOAD", help=f"{NAMES} (default: all but poisson)"
+        "workloads", nargs="*", metavar="WORKLOAD", help=f"{NAMES} (default: all but the last two)"
     )
     parser.add_argument("--json", metavar="FILE", help="also write the report here; - for stdout")
     add_flags(parser, PoissonOptions, "the poisson workload, which any of these selects")
@@ -75,7 +81,7 @@ def _choose_workloads(args: argparse.Namespace) -> list[Workload]:
         if name not in known:
             raise ConfigError(f"There is no workload {name!r}. Choose from {NAMES}.")
     deadlines = read_flags(args, Deadlines)
-    return [replace(known[name], deadlines=deadlines) for name in names or WORKLOADS]
+    return [replace(known[name], deadlines=deadlines) for name in names or DEFAULT_NAMES]
 
 
 def _measure_core(

@@ -33,7 +33,7 @@ from engine_core.tools.bench.driver import measure
 from engine_core.tools.bench.http_target import HttpTarget
 from engine_core.tools.bench.summary import LatencyLimits
 from engine_core.tools.bench.target import BenchError
-from engine_core.tools.bench.workloads import WORKLOADS
+from engine_core.tools.bench.workloads import DEFAULT_NAMES, WORKLOADS
 from scripts.harness import COMMAND, SMOLLM2_360M, new_parser, positive
 from scripts.peers.comparison import WEIGHTS, Case, Comparison, Round
 from scripts.peers.roofline import Machine, Shape
@@ -46,6 +46,9 @@ STOP_SECONDS = 10
 
 LLAMA_FLAGS = "-np 16 -c 40960 -fa on"
 """A slot for each stream of `batch`, each long enough for `deep`, and flash attention."""
+
+LLAMA_FLAGS_FOR_TURNS = "-np 1 -c 16384 -fa on"
+"""One long slot. An answer's text may make more tokens than the model wrote."""
 
 SEE_DOCS = "docs/bench.md says how to build llama.cpp and make its GGUF files."
 
@@ -62,11 +65,12 @@ def gguf_path(args: argparse.Namespace, weights: str) -> str:
     return os.path.expanduser(str(args.gguf).replace("{}", WEIGHTS[weights].gguf_type))
 
 
-def find_peers(args: argparse.Namespace) -> dict[str, list[str]]:
+def find_peers(args: argparse.Namespace, usual_flags: str = LLAMA_FLAGS) -> dict[str, list[str]]:
     """Each peer's command without its model, by its name, version and flags."""
-    wanted = {"llama.cpp": [args.llama_server, *args.llama_flags, "--offline"]}
+    common = shlex.split(usual_flags) if args.llama_flags is None else args.llama_flags
+    wanted = {"llama.cpp": [args.llama_server, *common, "--offline"]}
     if args.ik_llama_server:  # it is faster with its weights repacked
-        wanted["ik_llama.cpp"] = [args.ik_llama_server, *args.llama_flags, "--run-time-repack"]
+        wanted["ik_llama.cpp"] = [args.ik_llama_server, *common, "--run-time-repack"]
     peers = {}
     for name, (program, *flags) in wanted.items():
         if not shutil.which(program):
@@ -173,6 +177,8 @@ def run_case(command: list[str], case: Case, shape: Shape) -> dict[str, float]:
         async with HttpTarget(f"http://{HOST}:{port}", vocab_size=shape.vocab_size) as target:
             report = await measure(target, [WORKLOADS[case.workload]], LatencyLimits())
         figures = report.results[0].figures
+        if report.results[0].history == "stand_ins":
+            raise BenchError(f"In {case.workload}, the server could not take its answers back.")
         if None in figures.values():
             raise BenchError(f"In {case.workload}, answers came whole, so no gap could be timed.")
         return {name: value for name, value in figures.items() if value is not None}
@@ -189,7 +195,7 @@ def run_case(command: list[str], case: Case, shape: Shape) -> dict[str, float]:
 
 
 def race(args: argparse.Namespace) -> Comparison:
-    peers = find_peers(args)
+    usual_peers, peers_for_turns = find_peers(args), find_peers(args, LLAMA_FLAGS_FOR_TURNS)
     check_files(args)
     shape = read_shape(args.model)
     machine = measure_machine(args.threads)
@@ -204,6 +210,7 @@ def race(args: argparse.Namespace) -> Comparison:
         case = Case(args.model, weights, name)
         if number == 0 and not args.add_rounds:
             comparison.forget(case)
+        peers = peers_for_turns if WORKLOADS[name].takes_turns else usual_peers
         commands = {OURS: our_command(args, weights)}
         commands |= {peer: [*peers[peer], "-m", gguf_path(args, weights)] for peer in peers}
         figures = {}
@@ -236,9 +243,9 @@ def parse_arguments() -> argparse.Namespace:
     add("--gguf", default="", help="the same model's GGUF files, with {} for the type, as Q4_0")
     add("--llama-server", default="llama-server", type=os.path.expanduser, metavar="PATH")
     add("--ik-llama-server", type=os.path.expanduser, metavar="PATH", help="a second peer")
-    add("--llama-flags", default=LLAMA_FLAGS, type=shlex.split, help="(default: %(default)s)")
+    add("--llama-flags", type=shlex.split, help=f"(default: {LLAMA_FLAGS}; one slot for agent)")
     add("--weights", nargs="+", choices=WEIGHTS, default=list(WEIGHTS))
-    add("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    add("--workloads", nargs="+", choices=WORKLOADS, default=DEFAULT_NAMES)
     add("--rounds", type=int, default=3, help="0 only prints the saved table (default: 3)")
     add("--add-rounds", action="store_true", help="keep the saved rounds of these cases too")
     add("--threads", type=positive, default=usable_cores(), help="for all (default: %(default)s)")

@@ -23,6 +23,7 @@ CAPTIONS = {
     "deep": "decode\nafter 2,048 tokens",
     "batch": "batch\n16 streams",
     "prefix": "shared prefix\n8 streams",
+    "agent": "agent\n10 turns",
 }
 
 

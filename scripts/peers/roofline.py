@@ -106,11 +106,10 @@ class Bits(NamedTuple):
 
 
 def speed_limits(workload: Workload, shape: Shape, bits: Bits, machine: Machine) -> Figures:
-    """The limit of each figure that is a rate. The workload's requests must all be alike."""
+    """The limit of each figure that is a rate. Requests must be alike, unless they are turns."""
     if workload.streams is None:
         return {}
-    prompt_len, output_len, _ = workload.requests[0]
-    count, shared = len(workload.requests), workload.shared_len
+    count, shared, streams = len(workload.requests), workload.shared_len, workload.streams
     weight_bytes = (shape.layer_weights * bits.layers + shape.head_weights * bits.head) / 8
     state_bytes = STATE_BYTES * sum(layer.state_values for layer in shape.layers)
     last = max(index for index, layer in enumerate(shape.layers) if layer.caching_weights)
@@ -126,17 +125,29 @@ def speed_limits(workload: Workload, shape: Shape, bits: Bits, machine: Machine)
     def seconds(operations: float, bytes_read: float) -> float:
         return max(operations / machine.fma_gflop_per_s, bytes_read / machine.read_gb_per_s) / 1e9
 
+    def decoding(prompt_len: int, steps: int) -> tuple[float, float]:
+        """The operations and the bytes for one stream."""
+        # Streams in one step can share a read of the weights, and of a common prefix.
+        bytes_read = steps * (weight_bytes / streams + state_bytes)
+        for layer in shape.layers:
+            seen = layer.seen(prompt_len, prompt_len + steps)
+            common = min(steps * shared, seen)
+            bytes_read += (seen - common + common / streams) * layer.kv_values * KV_BYTES
+        return flops(prompt_len, prompt_len + steps, steps), bytes_read
+
+    if workload.takes_turns:
+        total, cached = 0.0, 0
+        for prompt_len, output_len, _ in workload.requests:
+            total += seconds(flops(cached, prompt_len, 1), weight_bytes)
+            total += seconds(*decoding(prompt_len, output_len - 1))
+            cached = prompt_len + output_len - 1
+        return {"tok_s": sum(each.output_len for each in workload.requests) / total}
+
+    prompt_len, output_len, _ = workload.requests[0]
     steps = output_len - 1  # the first token comes with the prompt
     reading = flops(shared, prompt_len, 1)
-    writing = flops(prompt_len, prompt_len + steps, steps)
-    # Streams in one step can share a read of the weights, and of a common prefix.
-    writing_bytes = steps * (weight_bytes / workload.streams + state_bytes)
-    for layer in shape.layers:
-        seen = layer.seen(prompt_len, prompt_len + steps)
-        common = min(steps * shared, seen)
-        writing_bytes += (seen - common + common / workload.streams) * layer.kv_values * KV_BYTES
-
-    if workload.streams > 1:
+    writing, writing_bytes = decoding(prompt_len, steps)
+    if streams > 1:
         operations = flops(0, shared, 0) + count * (reading + writing)
         return {"tok_s": count * output_len / seconds(operations, count * writing_bytes)}
     reading_speed = prompt_len / seconds(reading, weight_bytes)

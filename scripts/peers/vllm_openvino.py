@@ -25,9 +25,9 @@ from engine_core.tools.bench.driver import Report, measure
 from engine_core.tools.bench.http_target import HttpTarget
 from engine_core.tools.bench.prompts import ordinary_ids
 from engine_core.tools.bench.summary import LatencyLimits
-from engine_core.tools.bench.target import Answer, Deadlines, Description, Target
+from engine_core.tools.bench.target import Answer, Deadlines, Description, Prompt, Target
 from engine_core.tools.bench.timing import Chunk
-from engine_core.tools.bench.workloads import WORKLOADS
+from engine_core.tools.bench.workloads import DEFAULT_NAMES, WORKLOADS
 from scripts.harness import SMOLLM2_360M, new_parser, positive
 from scripts.peers.comparison import WEIGHTS
 from scripts.peers.llama_server import HOST, our_command, read_shape, serving, unwind_on_signals
@@ -61,19 +61,22 @@ class OpenVinoTarget:
     async def describe(self) -> Description:
         return self._description
 
-    async def complete(self, prompt: list[int], output_len: int, deadlines: Deadlines) -> Answer:
+    async def complete(
+        self, prompt: Prompt, output_len: int, deadlines: Deadlines, *, with_content: bool = False
+    ) -> Answer:
         config = self._library.GenerationConfig(max_new_tokens=output_len, ignore_eos=True)
         ids = self._tensor(np.array([prompt], np.int64))
         handle = self._pipeline.add_request(next(self._ids), ids, config)
-        chunks, total = [], 0
-        while total < output_len:
+        chunks = []
+        content: list[int] = []
+        while len(content) < output_len:
             if self._step is None or self._step.done():
                 self._step = asyncio.wrap_future(self._thread.submit(self._pipeline.step))
             await self._step
             while handle.can_read():
-                total += sum(len(output.generated_ids) for output in handle.read().values())
-                chunks.append(Chunk(time.perf_counter(), total))
-        return Answer(chunks, total)
+                content += [each for out in handle.read().values() for each in out.generated_ids]
+                chunks.append(Chunk(time.perf_counter(), len(content)))
+        return Answer(chunks, len(content), content)
 
 
 def vllm_command(args: argparse.Namespace) -> list[str]:
@@ -82,7 +85,8 @@ def vllm_command(args: argparse.Namespace) -> list[str]:
     command = ["env", f"VLLM_CPU_OMP_THREADS_BIND={cpus}", f"VLLM_CPU_KVCACHE_SPACE={KV_GIB}"]
     command += [f"LD_PRELOAD={args.vllm_preload}", args.vllm]
     command += ["-m", "vllm.entrypoints.openai.api_server"]  # vllm-cpu's own command does not start
-    return [*command, "--model", args.model, "--dtype", "float32", "--max-model-len", "4096"]
+    context = max(4096, *(WORKLOADS[name].context_len for name in args.workloads))
+    return [*command, "--model", args.model, "--dtype", "float32", "--max-model-len", str(context)]
 
 
 async def run_side(args: argparse.Namespace, side: str, vocab_size: int) -> Report:
@@ -121,7 +125,12 @@ def main() -> None:
     add("--vllm-preload", default="", metavar="LIBRARIES", help="LD_PRELOAD for vLLM alone")
     formats = [name for name, weights in WEIGHTS.items() if not weights.same_file]
     add("--weights", choices=formats, default="16-bit", help="ours (default: %(default)s)")
-    add("--workloads", nargs="+", choices=RATED, default=RATED)
+    add(
+        "--workloads",
+        nargs="+",
+        choices=RATED,
+        default=[name for name in RATED if name in DEFAULT_NAMES],
+    )
     add("--rounds", type=positive, default=3, help="(default: %(default)s)")
     parser.set_defaults(threads=usable_cores())
     args = parser.parse_args()

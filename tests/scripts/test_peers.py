@@ -39,6 +39,13 @@ def test_limits_agree_with_those_worked_out_apart():
     assert {name: limit(name) for name in expected} == approx(expected, rel=0.01)
 
 
+def test_an_agent_pays_for_each_prompt_token_once():
+    # 7,009 tokens pass 31 layers and the last one's keys and values, and see 3,781 on average.
+    reading = 2 * 7009 * (31 * (9.8304e6 + 1920 * 3781) + 614_400) / 189e9
+    writing = 990 * (2 * 361.8e6 + 32 * 1280 * 6150) / 26.7e9
+    assert limit("agent") == approx(1000 / (reading + writing), rel=0.01)
+
+
 def test_smaller_weights_raise_only_the_limits_that_memory_sets():
     # The sizes of this model's Q8_0 and Q4_0 files, less the quarter of a bit that our int8 saves
     # on each of 361.8 million weights, or of the head's 47.2 million.
@@ -170,6 +177,9 @@ def test_engines_take_turns_and_pieces_add_up(race, tiny_model, tmp_path, monkey
     after = piece("--weights", "gguf", "--workloads", "deep", "--rounds", 1, *fork)
     assert after[-1] == ("deep", 11, 13)
     assert all(str(file) in command for command in commands[10:])
+
+    piece("--workloads", "deep", "agent", "--rounds", 1)
+    assert "-np 16 " in commands[-3] and "-np 1 -c 16384" in commands[-1]
 
 
 def test_a_server_lives_only_for_its_case(fake_core):

@@ -14,7 +14,7 @@ from engine_core.frontend.telemetry.terminal import printable
 from engine_core.proto.errors import ConfigError
 from engine_core.tools.bench.event_stream import EventStream, complaint
 from engine_core.tools.bench.prompts import USUAL_VOCAB_SIZE, ordinary_ids
-from engine_core.tools.bench.target import Answer, BenchError, Deadlines, Description
+from engine_core.tools.bench.target import Answer, BenchError, Deadlines, Description, Prompt
 
 CONNECT_SECONDS = 30
 SILENCE_SECONDS = 900
@@ -77,7 +77,9 @@ class HttpTarget:
         token_ids = ordinary_ids(self._vocab_size or details.n_vocab or USUAL_VOCAB_SIZE)
         return Description(model.id, model.max_model_len or details.n_ctx, token_ids)
 
-    async def complete(self, prompt: list[int], output_len: int, deadlines: Deadlines) -> Answer:
+    async def complete(
+        self, prompt: Prompt, output_len: int, deadlines: Deadlines, *, with_content: bool = False
+    ) -> Answer:
         body = {
             "model": self._model,
             "prompt": prompt,
@@ -88,6 +90,8 @@ class HttpTarget:
             "stream_options": {"include_usage": True, "continuous_usage_stats": True},
             **deadlines.as_params(),
         }
+        if with_content:  # as vLLM names it
+            body["return_token_ids"] = True
         events = EventStream()
         async with self._exchange("POST", "/completions", body) as response:
             async for data in response.content.iter_any():

@@ -40,6 +40,7 @@ class Summary(msgspec.Struct, frozen=True, kw_only=True):
 
     requests: int
     prompt_tokens: int
+    cached_tokens: int | None  # of those, if the target says
     output_tokens: int
     seconds: float  # from the first request to the last token
     requests_per_s: float
@@ -57,9 +58,11 @@ def summarize(timings: Sequence[Timing], limits: LatencyLimits) -> Summary:
     output_tokens = sum(timing.output_len for timing in timings)
     gaps = [gap for timing in timings for gap in timing.token_gaps()]
     good = None if limits == LatencyLimits() else sum(map(limits.met_by, timings))
+    cached = [timing.cached_len for timing in timings if timing.cached_len is not None]
     return Summary(
         requests=len(timings),
         prompt_tokens=sum(timing.prompt_len for timing in timings),
+        cached_tokens=sum(cached) if cached else None,
         output_tokens=output_tokens,
         seconds=seconds,
         requests_per_s=len(timings) / seconds,

@@ -7,11 +7,17 @@ from rich.console import Console
 from rich.table import Table
 
 from engine_core.frontend.telemetry.terminal import printable
-from engine_core.tools.bench.driver import Report, Result
+from engine_core.tools.bench.driver import History, Report, Result
 from engine_core.tools.bench.summary import Percentiles
 
 CLUMPED = 1.1
 """Above this many tokens a delivery, the target itself is sending tokens in clumps."""
+
+_HISTORIES: dict[History, str] = {
+    "token_ids": "answers went back as token ids",
+    "text": "answers went back as text, since the server gives no token ids",
+    "stand_ins": "random tokens stood in for answers, since the server could not take its own back",
+}
 
 
 def print_report(report: Report, console: Console) -> None:
@@ -26,6 +32,15 @@ def print_report(report: Report, console: Console) -> None:
             )
         if None in result.figures.values():
             console.print(f"In {result.workload}, answers came whole, so no gap could be timed.")
+        if result.history:
+            console.print(_describe_history(result, result.history))
+
+
+def _describe_history(result: Result, history: History) -> str:
+    said = f"In {result.workload}, {_HISTORIES[history]}."
+    if (cached := result.summary.cached_tokens) is None:
+        return said
+    return f"{said} {cached:,} of {result.summary.prompt_tokens:,} prompt tokens were cached."
 
 
 def number(value: float | None) -> str:

@@ -35,14 +35,22 @@ class Deadlines(msgspec.Struct, frozen=True, kw_only=True):
         return {name.removeprefix("request_"): ms for name, ms in fields if ms is not None}
 
 
+Prompt = Sequence[int | str]
+"""Token ids. It holds text only where the same target gave an answer as text."""
+
+
 class Answer(NamedTuple):
     chunks: list[Chunk]  # stamped with time.perf_counter
     output_len: int  # by the target's own count
+    content: Prompt = ()  # as a later prompt can hold it
+    cached_len: int | None = None  # of the prompt's tokens, if the target says
 
 
 class Target(Protocol):
     async def describe(self) -> Description:
         """Called once, before any request."""
 
-    async def complete(self, prompt: list[int], output_len: int, deadlines: Deadlines) -> Answer:
+    async def complete(
+        self, prompt: Prompt, output_len: int, deadlines: Deadlines, *, with_content: bool = False
+    ) -> Answer:
         """Stream a greedy answer that does not stop at an end-of-text token."""

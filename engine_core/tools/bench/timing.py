@@ -27,6 +27,7 @@ class Timing:
     prompt_len: int
     sent: float
     deliveries: Sequence[Delivery]  # at least one; times and totals rise strictly
+    cached_len: int | None = None  # of the prompt's tokens, if the target says
 
     @property
     def output_len(self) -> int:

@@ -33,6 +33,7 @@ class Workload:
     figures: Callable[[Sequence[Timing]], Figures]  # given timings in the order of `requests`
     streams: int | None = None  # the most requests in flight; None for no limit
     shared_len: int = 0  # the length of the prefix that all prompts share
+    takes_turns: bool = False  # each prompt begins with the one before it, and that one's answer
     deadlines: Deadlines = field(default_factory=Deadlines)  # sent with every request
     prompt_seed: int | None = None  # to repeat the prompts; the caller must then clear caches
 
@@ -72,6 +73,21 @@ def _disturbance(timings: Sequence[Timing]) -> Figures:
     }
 
 
+# A turn adds 300 tokens, such as a tool's result, to 4,000 and to all the turns before it.
+_TURNS = [Request(4000 + turn * (300 + 100) + 300, 100) for turn in range(10)]
+
+
+def _waits_of_turns(timings: Sequence[Timing]) -> Figures:
+    first, *later = timings
+    speeds = [1 / each.tpot for each in timings if each.tpot]
+    return _throughput(timings) | {
+        "first_ttft_ms": 1e3 * first.ttft,
+        "later_ttft_ms": 1e3 * statistics.median(each.ttft for each in later),
+        "later_turn_ms": 1e3 * statistics.median(each.finished - each.sent for each in later),
+        "decode_tok_s": statistics.median(speeds) if speeds else None,
+    }
+
+
 WARM_UP = Workload("warm-up", [Request(32, 8)], _throughput)
 
 WORKLOADS = {
@@ -83,8 +99,12 @@ WORKLOADS = {
         Workload("batch", [Request(128, 128)] * 32, _throughput, streams=16),
         Workload("prefix", [Request(1024 + 32, 32)] * 16, _throughput, streams=8, shared_len=1024),
         Workload("burst", _WRITING + _LONG + _SHORT, _disturbance),
+        Workload("agent", _TURNS, _waits_of_turns, streams=1, takes_turns=True),
     )
 }
+
+DEFAULT_NAMES = [name for name in WORKLOADS if name != "agent"]
+"""`agent` takes minutes on a CPU, and needs a context that many models do not have."""
 
 
 class PoissonOptions(msgspec.Struct, frozen=True, kw_only=True):

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import pairwise
 
 import pytest
 
@@ -116,7 +117,8 @@ def imitation(models, status, answer):
 
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            self.reply(status, answer(body))
+            reply = answer(body)
+            self.reply(*((400, b"refused") if reply is None else (status, reply)))
 
         def reply(self, status, body):
             self.send_response(status)
@@ -153,6 +155,37 @@ def test_what_a_server_lists_bounds_the_prompts_and_prints_as_text(run):
         report, table = run(*FEW, "--url", url)
     assert work_done(report) == {"poisson": (3, 24, 12)} and max(seen) < 100
     assert "[2J[/red]" in table and "\x1b[2J" not in table
+
+
+def test_an_agent_finds_its_earlier_turns_and_answers_in_the_cache(run, new_address):
+    with Core.fake(new_address(), max_model_len=8000) as core, Server.on(core) as server:
+        for target in (("--connect", core.address), ("--url", server.url, "--vocab-size", 512)):
+            report, table = run("agent", *target)
+            [result] = report["results"]
+            assert work_done(report) == {"agent": (10, 61_000, 1000)}
+            # Every whole block of the turn before, whose last token was never computed.
+            cached = sum((length - 1) // 16 * 16 for length in range(4400, 8000, 400))
+            assert (result["history"], result["summary"]["cached_tokens"]) == ("token_ids", cached)
+            assert "later_ttft_ms" in table and f"{cached:,}" in table
+
+
+@pytest.mark.parametrize("history", ["text", "stand_ins"])
+def test_an_agent_copes_with_a_server_that_gives_no_token_ids(run, history):
+    prompts = []
+
+    def answer(body):
+        prompts.append(body["prompt"])
+        refused = history == "stand_ins" and str in map(type, body["prompt"])
+        return None if refused else stream(body["max_tokens"])
+
+    with imitation([{"id": "any"}], 200, answer) as url:
+        [result] = run("agent", "--url", url)[0]["results"]
+    assert (result["history"], result["summary"]["cached_tokens"]) == (history, None)
+    assert len(prompts[-10]) == 4300
+    for earlier, later in pairwise(prompts[-10:]):
+        said = later[len(earlier) : -300]
+        assert later[: len(earlier)] == earlier
+        assert said == ["a" * 100] if history == "text" else len(said) == 100
 
 
 def test_a_deadline_is_sent_only_when_given(run):

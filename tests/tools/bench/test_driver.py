@@ -85,7 +85,7 @@ def test_a_stream_reads_the_same_wherever_it_is_split():
         events = EventStream()
         events.feed(STREAM[:cut], 7)
         events.feed(STREAM[cut:], 7)
-        assert events.finish() == ([(7, None, True), (7, 3, False)], 4)
+        assert events.finish() == ([(7, None, True), (7, 3, False)], 4, ["é"], None)
 
 
 @pytest.mark.parametrize(

@@ -44,6 +44,19 @@ def test_burst_reports_each_kind_of_request_apart():
     assert burst.figures(timings) == approx(expected)
 
 
+def test_agent_reports_its_first_turn_apart_from_the_later_ones():
+    agent = WORKLOADS["agent"]
+    assert [each[:2] for each in agent.requests] == [(n, 100) for n in range(4300, 7901, 400)]
+    turns = [
+        steady(4300, 101, sent=0, ttft=30, gap=0.01),
+        steady(4700, 101, sent=31, ttft=2, gap=0.02),
+        steady(5100, 101, sent=35, ttft=3, gap=0.02),
+        steady(5500, 101, sent=40, ttft=7, gap=0.03),
+    ]
+    waits = {"first_ttft_ms": 30_000, "later_ttft_ms": 3000, "later_turn_ms": 5000}
+    assert agent.figures(turns) == approx(waits | {"tok_s": 404 / 50, "decode_tok_s": 50})
+
+
 def test_tokens_that_come_together_change_no_rate_but_show_in_the_worst_gap():
     run = steady(32, 129, gap=0.05, clump=4)
     summary = summarize([run], LatencyLimits())
