@@ -1,6 +1,7 @@
 """What the C++ backend owes beyond its arithmetic: safety, threads and memory."""
 
 import dataclasses
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -21,6 +22,7 @@ from engine_core.backends.interface import (
 )
 from tests.backends.batches import Chunk, make_batch
 from tests.backends.operations import assert_same_bits, linear, pack, upload
+from tests.backends.test_attention import Scene
 
 
 @pytest.fixture
@@ -118,35 +120,73 @@ def test_a_recorded_pass_runs_its_python_once_and_follows_the_batch(backend):
     assert len(calls) == 1
 
 
-def test_many_short_jobs_from_several_callers_lose_no_task(random):
-    backend = CpuBackend(7, "float16")
-    matrix = pack(backend, random.standard_normal((200, 16), np.float32), "float32")
+@pytest.mark.parametrize(("threads", "jobs"), [(7, 1500), (64, 100)])
+def test_many_short_jobs_from_several_callers_lose_no_task(random, threads, jobs):
+    weights = random.standard_normal((threads * 70, 16), np.float32)
     x = random.standard_normal((8, 16))
-    expected = linear(backend, matrix, x, 200)
+    alone, backend = CpuBackend(1, "float16"), CpuBackend(threads, "float16")
+    expected = linear(alone, pack(alone, weights, "float32"), x, len(weights))
+    widths = [len(weights), 64, len(weights) // 3]  # more tasks than threads, and fewer
+    matrices = [pack(backend, weights[:width], "float32") for width in widths]
+
+    def check(job):
+        width, matrix = widths[job % 3], matrices[job % 3]
+        assert_same_bits(linear(backend, matrix, x, width), expected[:, :width])
+
     with ThreadPoolExecutor(3) as callers:
-        for result in callers.map(lambda _: linear(backend, matrix, x, 200), range(1500)):
-            assert_same_bits(result, expected)
+        list(callers.map(check, range(jobs)))
+
+
+@pytest.mark.parametrize("window", [None, 100])
+def test_attention_with_more_threads_than_heads_keeps_its_bits(random, window):
+    scene = Scene(random, (6, 2, 16), [530, 20], window=window)
+    steps = [[(0, 0, 526), (1, 0, 19)], [(0, 526, 529)], [(0, 529, 530), (1, 19, 20)]]
+    alone = scene.run(CpuBackend(1, "float16"), scene.whole())
+    for threads in (7, 64):
+        assert_same_bits(scene.run(CpuBackend(threads, "float16"), steps), alone)
+
+
+def thread_ids():
+    return {thread.id for thread in psutil.Process().threads()}
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 20
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
 
 
 def test_idle_threads_sleep_and_end_with_the_backend():
-    def threads():
-        return {thread.id for thread in psutil.Process().threads()}
-
-    def eventually(condition):
-        deadline = time.monotonic() + 20
-        while not condition():
-            assert time.monotonic() < deadline
-            time.sleep(0.01)
-
-    before = threads()
+    before = thread_ids()
     backend = CpuBackend(4, "float16")
-    workers = threads() - before
+    workers = thread_ids() - before
     assert len(workers) == 3
     x = backend.empty(64, 8)
     backend.rms_norm(x, backend.empty(8), 1.0, x)
     eventually(lambda: all(psutil.Process(id).status() == "sleeping" for id in workers))
     del backend
-    eventually(lambda: not workers & threads())
+    eventually(lambda: not workers & thread_ids())
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads each thread's counters")
+@pytest.mark.parametrize(("threads", "rows", "woken"), [(2, 8, 0), (64, 3, 2), (64, 16, 15)])
+def test_rows_wake_only_the_threads_that_they_have_work_for(threads, rows, woken):
+    def sleeps():
+        """How often each worker has gone to sleep, once all have."""
+        eventually(lambda: all(each.status() == "sleeping" for each in workers))
+        return np.array([each.num_ctx_switches().voluntary for each in workers])
+
+    before = thread_ids()
+    backend = CpuBackend(threads, "float16")
+    workers = [psutil.Process(id) for id in thread_ids() - before]
+    x, gain = backend.empty(rows, 8), backend.empty(8)
+    # A thread's state changes a moment before its counter does, so a reading may be one short.
+    first = sleeps()
+    for _ in range(4):
+        backend.rms_norm(x, gain, 1.0, x)
+        last = sleeps()
+    assert sum(last - first > 1) == woken
 
 
 def test_python_runs_while_a_kernel_does():

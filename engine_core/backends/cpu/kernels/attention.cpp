@@ -24,6 +24,11 @@ struct Bundle {
   int segments() const { return end_segment() - first_segment(); }
 };
 
+// Some of a bundle's queries.
+struct Queries {
+  int first, end;
+};
+
 struct Task {
   const Bundle* bundle;
   int first_segment, end_segment;
@@ -142,25 +147,35 @@ class Attending {
                                       : segment_of(*after.bundle, after.first_segment));
         attend_segment(bundle, segment, next, transposed, room,
                        whole ? newest : kept(bundle, segment));
-        if (whole) merge_segment(bundle, segment, newest, merged);
+        if (whole) merge_segment(bundle, {0, queries(bundle)}, segment, newest, merged);
       }
-      if (whole) write_out(bundle, merged);
+      if (whole) write_out(bundle, {0, queries(bundle)}, merged);
     });
 
     if (tasks_.size() == bundles_.size()) return;
-    pool.for_each(int(bundles_.size()), [&](int index, int thread) {
-      const Bundle& bundle = bundles_[index];
+    // There may be far fewer bundles than threads, which then share a bundle's queries.
+    const int pieces = std::min(divide_up(pool.threads(), int(bundles_.size())), most_queries());
+    pool.for_each(int(bundles_.size()) * pieces, [&](int index, int thread) {
+      const Bundle& bundle = bundles_[index / pieces];
       if (bundle.segments() == 1) return;
+      const int piece = index % pieces, count = queries(bundle);
+      const Queries own{count * piece / pieces, count * (piece + 1) / pieces};
       const Partials merged = scratch.from(each * thread);
       for (int segment = bundle.first_segment(); segment < bundle.end_segment(); ++segment) {
-        merge_segment(bundle, segment, kept(bundle, segment), merged);
+        merge_segment(bundle, own, segment, kept(bundle, segment), merged);
       }
-      write_out(bundle, merged);
+      write_out(bundle, own, merged);
     });
   }
 
  private:
   int queries(const Bundle& bundle) const { return bundle.tokens * sharing_; }
+
+  int most_queries() const {
+    int most = 0;
+    for (const Bundle& bundle : bundles_) most = std::max(most, queries(bundle));
+    return most;
+  }
 
   Segment<Element> segment_of(const Bundle& bundle, int index) const {
     return {cache_, bundle.block_ids, bundle.head, bundle.context.end, index};
@@ -275,17 +290,18 @@ class Attending {
     for (int r = 0; r < rows; ++r) add_alone(r, {by_all.end, from[r].seen.end});
   }
 
-  void merge_segment(const Bundle& bundle, int segment, Partials partials, Partials merged) const {
-    for (int query = 0; query < queries(bundle); ++query) {
+  void merge_segment(const Bundle& bundle, Queries own, int segment, Partials partials,
+                     Partials merged) const {
+    for (int query = own.first; query < own.end; ++query) {
       const Slots seen = visible(bundle, query);
       if (within(segment, seen).empty()) continue;
       merge(merged.from(query), partials.from(query), segment == seen.begin / kSegment);
     }
   }
 
-  void write_out(const Bundle& bundle, Partials merged) const {
+  void write_out(const Bundle& bundle, Queries own, Partials merged) const {
     const int dim = cache_.value_dim();
-    for (int query = 0; query < queries(bundle); ++query) {
+    for (int query = own.first; query < own.end; ++query) {
       float* const to = place(out_, dim, bundle, query);
       const float* const sink =
           attention_.sinks ? attention_.sinks + head_of(bundle, query) : nullptr;

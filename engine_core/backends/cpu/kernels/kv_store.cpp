@@ -95,7 +95,7 @@ void rope_and_store(Pool& pool, const KvCache& cache, const Batch& batch, const 
                     const HeadNorm& norm, Rows qkv) {
   const int dim = cache.head_dim, kv_width = cache.heads * dim, stored = cache.stored_width();
   const Turning turning(pool, cache, batch, rotation, norm);
-  for_each_row(pool, batch.rows, [&](int row) {
+  const auto store_row = [&](int row) {
     float *const keys = qkv[row] + qkv.width - stored, *const values = keys + stored - kv_width;
     const float* const next_keys = keys + (row + 1 < batch.rows ? qkv.stride : 0);
     for (int i = 0; i < stored; i += kLanes) __builtin_prefetch(next_keys + i);
@@ -113,6 +113,16 @@ void rope_and_store(Pool& pool, const KvCache& cache, const Batch& batch, const 
                    values + head * dim);
       }
     });
+  };
+  // Every token of a block writes to every cache line of its keys, so one thread stores them all.
+  const auto continues_block = [&](int row) {
+    return 0 < row && row < batch.rows && batch.positions[row] % kBlockSize != 0 &&
+           batch.positions[row] == batch.positions[row - 1] + 1;
+  };
+  for_each_row(pool, batch.rows, [&](int row) {
+    if (continues_block(row)) return;
+    store_row(row);
+    while (continues_block(++row)) store_row(row);
   });
 }
 

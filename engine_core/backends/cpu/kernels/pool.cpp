@@ -1,12 +1,15 @@
 #include "pool.h"
 
 #include <chrono>
-#include <cstdint>
 
 namespace {
 
 // Long enough to span the Python between two steps, since waking a thread costs about as much.
 constexpr auto kSpinTime = std::chrono::microseconds(500);
+
+// A worker leaves a job once it has found this many runs in a row empty. If each looked at all of
+// them, the cache lines that a job moves would grow with the square of the threads.
+constexpr int kPatience = 8;
 
 // Spins for a few microseconds at most, then offers the processor to whoever else wants it.
 template <class Condition>
@@ -25,7 +28,7 @@ bool spin_for(Condition condition) {
 
 }  // namespace
 
-Pool::Pool(int threads) : runs_(threads) {
+Pool::Pool(int threads) : seats_(threads) {
   try {
     for (int thread = 1; thread < threads; ++thread)
       workers_.emplace_back(&Pool::serve, this, thread);
@@ -36,67 +39,87 @@ Pool::Pool(int threads) : runs_(threads) {
 }
 
 void Pool::stop() {
-  {
-    const std::lock_guard lock(sleep_mutex_);
-    stopping_ = true;
-    ++job_;
+  for (Seat& seat : seats_) {
+    seat.state = State::kDismissed;
+    seat.wake();
   }
-  wake_.notify_all();
   for (std::thread& worker : workers_) worker.join();
 }
 
 void Pool::share(int tasks, const void* body, Call call) {
-  if (tasks <= 1 || workers_.empty()) {
+  const Job job{body, call, std::min(tasks, threads())};
+  if (job.team <= 1) {
     for (int task = 0; task < tasks; ++task) call(body, task, 0);
     return;
   }
-  for (int thread = 0; thread < threads(); ++thread) {
-    runs_[thread].next.store(int(int64_t(tasks) * thread / threads()), std::memory_order_relaxed);
-    runs_[thread].end = int(int64_t(tasks) * (thread + 1) / threads());
+  // A worker may look at a run before it is set. It then sees an earlier job's, which is empty.
+  for (int thread = 0; thread < job.team; ++thread) {
+    Seat& seat = seats_[thread];
+    const auto start = [&](int run) { return uint64_t(tasks) * run / job.team; };
+    seat.run.store(start(thread + 1) << 32 | start(thread), std::memory_order_relaxed);
+    if (thread == 0) continue;
+    seat.job = job;
+    seat.state.store(State::kInvited, std::memory_order_release);
   }
-  body_ = body;
-  call_ = call;
-  open_ = true;
-  ++job_;
-  if (sleeping_ > 0) {
-    const std::lock_guard lock(sleep_mutex_);
-    wake_.notify_all();
-  }
-  take_tasks(0);
-  // A worker counts itself in before it looks at open_, so none can slip in after this wait.
-  open_ = false;
-  while (!spin_for([&] { return joined_ == 0; })) continue;
+  // A worker says that it sleeps and then looks at its state, so one of us sees the other's store.
+  std::atomic_thread_fence(std::memory_order_seq_cst);
+  for (int thread = 1; thread < job.team; ++thread) seats_[thread].wake();
+  take_tasks(job, 0, job.team);  // from every run, so no task is left
+  for (int thread = 1; thread < job.team; ++thread) seats_[thread].await_leaving();
 }
 
-void Pool::take_tasks(int thread) {
-  for (int offset = 0; offset < threads(); ++offset) {
-    Run& run = runs_[(thread + offset) % threads()];
-    while (run.next.load(std::memory_order_relaxed) < run.end) {
-      const int task = run.next.fetch_add(1, std::memory_order_relaxed);
-      if (task < run.end) call_(body_, task, thread);
+void Pool::take_tasks(Job job, int thread, int patience) {
+  const auto has_task = [](uint64_t run) { return uint32_t(run) < run >> 32; };
+  for (int offset = 0, empty = 0; offset < job.team && empty < patience; ++offset) {
+    std::atomic<uint64_t>& run = seats_[(thread + offset) % job.team].run;
+    ++empty;
+    while (has_task(run.load(std::memory_order_relaxed))) {
+      const uint64_t taken = run.fetch_add(1, std::memory_order_relaxed);
+      if (has_task(taken)) job.call(job.body, int(uint32_t(taken)), thread);
+      empty = 0;
     }
   }
 }
 
 void Pool::serve(int thread) {
-  for (unsigned job = 0;;) {
-    await_job_after(job);
-    job = job_;
-    if (stopping_) return;
-    ++joined_;
-    if (open_) take_tasks(thread);
-    --joined_;
+  for (Seat& seat = seats_[thread];;) {
+    seat.await_call();
+    State state = State::kInvited;
+    if (seat.state.compare_exchange_strong(state, State::kWorking)) {
+      take_tasks(seat.job, thread, kPatience);
+      seat.state.store(State::kIdle, std::memory_order_release);
+    } else if (state == State::kDismissed) {
+      return;
+    }
   }
 }
 
-void Pool::await_job_after(unsigned job) {
-  const auto arrived = [&] { return job_ != job; };
+bool Pool::Seat::is_called() const { return state != State::kIdle; }
+
+// It also returns if it wakes too late for its job, and so spins for the next.
+void Pool::Seat::await_call() {
   const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
   while (std::chrono::steady_clock::now() < deadline) {
-    if (spin_for(arrived)) return;
+    if (spin_for([&] { return is_called(); })) return;
   }
-  std::unique_lock lock(sleep_mutex_);
-  ++sleeping_;
-  wake_.wait(lock, arrived);
-  --sleeping_;
+  std::unique_lock lock(mutex);
+  asleep = true;
+  if (is_called()) asleep = false;
+  bell.wait(lock, [&] { return !asleep; });
+}
+
+void Pool::Seat::wake() {
+  if (!asleep) return;
+  {
+    const std::lock_guard lock(mutex);
+    asleep = false;
+  }
+  bell.notify_one();
+}
+
+// An invitation that has not been taken is withdrawn.
+void Pool::Seat::await_leaving() {
+  State invited = State::kInvited;
+  if (state == invited && state.compare_exchange_strong(invited, State::kIdle)) return;
+  while (!spin_for([&] { return state == State::kIdle; })) continue;
 }

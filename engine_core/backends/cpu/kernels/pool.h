@@ -1,14 +1,16 @@
 // The threads that share a kernel's tasks, and the scratch memory that kernels borrow.
 //
-// Each thread starts on its own run of adjacent tasks, so that it streams through memory, and then
-// takes from the others' runs. A job does not wait for a thread that never joined it, so losing a
-// processor for a while costs only that processor's share. Idle threads spin briefly, then sleep.
+// A job invites no more threads than it has tasks. Each starts on its own run of adjacent tasks, so
+// that it streams through memory, and then takes from its neighbours' runs. A job does not wait for
+// a thread that never came, so losing a processor for a while costs only that processor's share.
+// No cache line or lock is common to all threads. Idle threads spin briefly, then sleep.
 #pragma once
 
 #include <algorithm>
 #include <atomic>
 #include <condition_variable>
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 #include <mutex>
 #include <thread>
@@ -40,7 +42,7 @@ class Pool {
   explicit Pool(int threads);
   ~Pool() { stop(); }
 
-  int threads() const { return int(runs_.size()); }
+  int threads() const { return int(seats_.size()); }
 
   // Calls body(task, thread) once for each task, and returns when all have ended.
   template <class Body>
@@ -55,34 +57,44 @@ class Pool {
 
  private:
   using Call = void (*)(const void* body, int task, int thread);
-  struct alignas(128) Run {
-    std::atomic<int> next{0};
-    int end = 0;
+  struct Job {
+    const void* body;
+    Call call;
+    int team;  // threads 0 to team - 1 have runs
+  };
+  enum class State { kIdle, kInvited, kWorking, kDismissed };
+
+  // All that passes between the caller and one thread. A job touches only its first cache line.
+  struct alignas(128) Seat {
+    std::atomic<uint64_t> run{0};  // its end in the high half, and its next task in the low
+    std::atomic<State> state{State::kIdle};
+    std::atomic<bool> asleep{false};
+    Job job{};
+    std::mutex mutex;
+    std::condition_variable bell;
+
+    bool is_called() const;
+    void await_call();
+    void wake();
+    void await_leaving();
   };
 
   void share(int tasks, const void* body, Call call);
-  void take_tasks(int thread);
+  void take_tasks(Job job, int thread, int patience);
   void serve(int thread);
-  void await_job_after(unsigned job);
   void stop();
 
-  std::vector<Run> runs_;
+  std::vector<Seat> seats_;  // the first is the caller's
   std::vector<std::thread> workers_;
-  std::mutex sleep_mutex_;
-  std::condition_variable wake_;
-
-  alignas(128) std::atomic<unsigned> job_{0};
-  std::atomic<bool> open_{false}, stopping_{false};
-  std::atomic<int> joined_{0}, sleeping_{0};
-  const void* body_ = nullptr;
-  Call call_ = nullptr;
 };
 
-// For light work on each row: a few rows make a task, so a small batch stays on one thread.
+// For light work on each row. With few threads a task is several rows, so that a small batch stays
+// on one thread. With many it is as little as one, or most of them would wait for a few.
 template <class Body>
 void for_each_row(Pool& pool, int rows, const Body& body) {
-  constexpr int kRows = 8;
-  pool.for_each((rows + kRows - 1) / kRows, [&](int task, int) {
-    for (int row = task * kRows; row < std::min(rows, (task + 1) * kRows); ++row) body(row);
+  constexpr int kMostRows = 8;
+  const int each = std::clamp(std::max(rows, 2 * kMostRows) / pool.threads(), 1, kMostRows);
+  pool.for_each((rows + each - 1) / each, [&](int task, int) {
+    for (int row = task * each; row < std::min(rows, (task + 1) * each); ++row) body(row);
   });
 }
