@@ -25,7 +25,9 @@ class Launch(msgspec.Struct):
     address: str
     log_level: int
     machine_shares: int  # by default the core takes one in this many of the CPUs and the memory
-    seat: int = 0  # on a machine with GPUs, the core takes the one this far after `config.device`
+    # Which of those shares, if the launcher deals them out. It chooses the core's NUMA nodes, or
+    # the GPU that is this far after `config.device`.
+    seat: int | None = None
 
 
 class Launched(msgspec.Struct):

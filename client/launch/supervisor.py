@@ -96,7 +96,7 @@ class Supervisor:
         first: "Supervisor | None",
         machine_shares: int,
         address: str | None = None,
-        seat: int = 0,
+        seat: int | None = None,
     ) -> None:
         """`first` supervises the frontend's first core, whose context every later one inherits."""
         self.address = address or f"ipc://{socket_folder() / secrets.token_hex(6)}.sock"

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import psutil
@@ -13,12 +13,7 @@ ROOT = Path("/")
 def usable_cores(root: Path = ROOT) -> int:
     """Physical cores, since two threads on one core share the units that the kernels saturate."""
     if hasattr(os, "sched_getaffinity"):
-        cpus = root / "sys/devices/system/cpu"
-        cores = {
-            _read(cpus / f"cpu{cpu}/topology/thread_siblings_list") or cpu
-            for cpu in os.sched_getaffinity(0)
-        }
-        count = len(cores)
+        count = physical_cores(os.sched_getaffinity(0), root)
     else:
         count = psutil.cpu_count(logical=False) or 1
     for group in _cgroups(root, "cpu"):
@@ -29,10 +24,21 @@ def usable_cores(root: Path = ROOT) -> int:
     return count
 
 
+def physical_cores(cpus: Iterable[int], root: Path = ROOT) -> int:
+    folder = root / "sys/devices/system/cpu"
+    return len({_read(folder / f"cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in cpus})
+
+
+def memory_limit(root: Path = ROOT) -> float:
+    """That of the tightest cgroup, or infinity."""
+    limits = map(_memory_limit, _cgroups(root, "memory"))
+    return min((int(limit) for limit in limits if limit.isdigit()), default=math.inf)
+
+
 def free_memory(root: Path = ROOT) -> int:
     free: int = psutil.virtual_memory().available
     for group in _cgroups(root, "memory"):
-        limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
+        limit = _memory_limit(group)
         used = _read(group / "memory.current") or _read(group / "memory.usage_in_bytes")
         if limit.isdigit() and used.isdigit():
             # Cached files count as used, the checkpoint among them, but give way when pressed.
@@ -43,6 +49,10 @@ def free_memory(root: Path = ROOT) -> int:
             )
             free = min(free, int(limit) - int(used) + cached)
     return max(free, 0)
+
+
+def _memory_limit(group: Path) -> str:
+    return _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:

@@ -17,6 +17,7 @@ from engine_core.proto.launch import LOG_FORMAT, Launch, lasting_objects, take_r
 from engine_core.proto.secret import read_keys
 
 with lasting_objects():
+    from engine_core.backends.numa import bind_core
     from engine_core.backends.select import place_core
     from engine_core.core.assembly import assemble_engine
     from engine_core.core.engine import EngineCore
@@ -46,7 +47,10 @@ def main() -> None:
 
     try:
         keys = read_keys(None) if is_tcp(launch.address) else None
-        run_core(place_core(launch.config, launch.seat), launch.address, assemble, keys=keys)
+        config = place_core(launch.config, launch.seat or 0)
+        if launch.seat is not None:
+            config = bind_core(config, launch.seat, launch.machine_shares)
+        run_core(config, launch.address, assemble, keys=keys)
     except EngineError as error:
         report(str(error))
         sys.exit(1)

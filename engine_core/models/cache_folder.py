@@ -28,12 +28,12 @@ _POLL_SECONDS = 0.02
 class CacheFolder:
     def __init__(self, path: Path, limit: int, patience: float) -> None:
         """It waits `patience` seconds for another process, which may be frozen."""
-        self.path, self._limit, self._patience = path, limit, patience
+        self.path, self.limit, self._patience = path, limit, patience
 
     def create(self, size: int) -> None:
         """Raises OSError if it could never hold an entry of that size."""
-        if size > self._limit:
-            message = f"they take {size:,} bytes, and weight_cache_bytes is {self._limit:,}"
+        if size > self.limit:
+            message = f"they take {size:,} bytes, and weight_cache_bytes is {self.limit:,}"
             raise OSError(errno.EFBIG, message)
         if not self.path.is_absolute():
             raise OSError(errno.ENOENT, "the user has no home folder")
@@ -70,7 +70,7 @@ class CacheFolder:
         others = sorted(each for each in others if each[1] != entry)
         # Other programs need the disk too, so the cache takes half of what it could.
         used = sum(own for _, _, own in others)
-        room = min(self._limit, (shutil.disk_usage(self.path).free + used) // 2)
+        room = min(self.limit, (shutil.disk_usage(self.path).free + used) // 2)
         for _, other, own in others if size <= room else ():
             if used + size <= room:
                 break

@@ -19,6 +19,7 @@ import msgspec
 import xxhash
 
 from engine_core.backends.interface import WeightRegion
+from engine_core.backends.numa import nodes_for_copy
 from engine_core.models.cache_folder import CacheFolder, reading, writing
 from engine_core.proto.config import WEIGHT_CACHE_VARIABLE, EngineConfig
 
@@ -67,7 +68,8 @@ def fill_through(
         folder.create(region.size)
         stamps = [_stamp(path.stat()) for path in files]
         contents = [_file_digest(folder, *each) for each in zip(files, stamps, strict=True)]
-        key = _key(_code_digest(), contents, layout, region.size)
+        nodes = nodes_for_copy(region.size, folder.limit)
+        key = _key(_code_digest(), contents, layout, region.size, nodes)
         with folder.entry(f"weights-{key}") as entry:
             if found := _map(entry, key, region):
                 logger.info("Mapped the packed weights from %s.", entry)

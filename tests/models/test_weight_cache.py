@@ -56,6 +56,16 @@ def start(tmp_path, monkeypatch):
     return Starts(tmp_path, monkeypatch)
 
 
+def test_cores_share_an_entry_only_with_those_on_their_numa_nodes(start, monkeypatch):
+    packed = []
+    for nodes in [(0,), (1,), (0,), (1,)]:
+        monkeypatch.setattr(weight_cache, "nodes_for_copy", Mock(return_value=nodes))
+        started = start()
+        packed.append(start.packed)
+    assert packed == [True, True, False, False] and len(start.files()) == 2
+    start.assert_right(started)
+
+
 def change_a_weight(folder):
     changed = weights_of(folder)[UP]
     changed[-1] += 1

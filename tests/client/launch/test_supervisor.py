@@ -173,3 +173,31 @@ def test_a_core_that_cannot_load_gives_the_cause(tiny_model, tmp_path, own_socke
 def test_a_bad_option_is_named_before_anything_starts(options):
     with pytest.raises(ConfigError, match=next(iter(options))):
         LLM("any", **options)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has NUMA nodes")
+def test_each_core_keeps_to_its_numa_node_through_a_restart(tiny_model, tmp_path, monkeypatch):
+    cpus = sorted(os.sched_getaffinity(0))[:2]
+    if len(cpus) < 2:
+        pytest.skip("it needs two processors")
+    for number, cpu in enumerate(cpus):
+        (node := tmp_path / f"sys/devices/system/node/node{number}").mkdir(parents=True)
+        (node / "cpulist").write_text(f"{cpu}\n")
+        (node / "meminfo").write_text(f"Node {number} MemTotal: 1000000 kB\n")
+    (tmp_path / "sitecustomize.py").write_text(
+        f"from engine_core.backends import host\nhost.ROOT /= {str(tmp_path)!r}\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+
+    with LLMEngine(tiny_model, data_parallel_size=2) as engine:
+        first, lost = (core.pid for core in engine.get_cores())
+        assert [psutil.Process(pid).cpu_affinity() for pid in (first, lost)] == [cpus[:1], cpus[1:]]
+        os.kill(lost, signal.SIGKILL)
+
+        def restarted():
+            core = engine.get_cores()[1]
+            return core.state == "ready" and core.pid not in (None, lost) and core.pid
+
+        # The pid may change before the client has seen the loss, and so before the core is placed.
+        pid = wait_until(restarted)
+        wait_until(lambda: psutil.Process(pid).cpu_affinity() == cpus[1:])
