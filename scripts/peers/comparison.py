@@ -83,6 +83,12 @@ class Comparison(msgspec.Struct, kw_only=True):
             fma_gflop_per_s=max(known.fma_gflop_per_s, measured.fma_gflop_per_s),
         )
 
+    @property
+    def peer(self) -> str:
+        """What the peer's figures are of."""
+        names = {setup.partition(";")[0] for each in self.rounds for setup in each.peers}
+        return ("the faster of " if len(names) > 1 else "") + " and ".join(sorted(names)[::-1])
+
     def rounds_of(self, case: Case) -> list[Round]:
         return [each for each in self.rounds if each.case == case]
 
@@ -110,7 +116,13 @@ class Comparison(msgspec.Struct, kw_only=True):
             f"{machine.read_gb_per_s} GB/s and reach {machine.fma_gflop_per_s} GFLOP/s."
         ]
         for model in dict.fromkeys(row.case.model for row in rows):
-            lines += ["", f"**{model}**", "", _HEADINGS, "|---|---|---|" + "--:|" * 7]
+            lines += [
+                "",
+                f"**{model}**",
+                "",
+                _HEADINGS.format(self.peer),
+                "|---|---|---|" + "--:|" * 7,
+            ]
             lines += [_markdown_line(row) for row in rows if row.case.model == model]
         return "\n".join(lines)
 
@@ -141,8 +153,8 @@ def _is_time(figure: str) -> bool:
 
 
 _HEADINGS = (
-    "| weights | workload | figure | engine-core | llama.cpp | ratio | in each round | limit "
-    "| engine-core's share | llama.cpp's share |"
+    "| weights | workload | figure | engine-core | {} | ratio | in each round | limit "
+    "| engine-core's share | the peer's share |"
 )
 
 

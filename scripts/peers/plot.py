@@ -37,8 +37,9 @@ def draw_panel(axes: Axes, rows: list[Row], workloads: list[str]) -> None:
         label = f"{number(row.ours)}  ({row.ratio:.1f}\N{MULTIPLICATION SIGN})"
         axes.bar_label(ours, [label], padding=4, color=INK, fontweight="bold")
         axes.bar_label(peer, [number(row.peer)], padding=4, color=FAINT_INK)
-    weights = rows[0].case.weights
-    axes.set_title(f"{weights} against {WEIGHTS[weights].gguf_type}", loc="left", color=INK)
+    weights = WEIGHTS[name := rows[0].case.weights]
+    pairing = "The same file," if weights.same_file else f"{name} against"
+    axes.set_title(f"{pairing} {weights.gguf_type}", loc="left", color=INK)
     axes.set_xlim(0, 1.65)  # room for the labels
     axes.set_ylim(len(workloads) - 0.5, -0.5)
     axes.set_xticks([])
@@ -48,7 +49,7 @@ def draw_panel(axes: Axes, rows: list[Row], workloads: list[str]) -> None:
     axes.spines["left"].set_color(FAINT_INK)
 
 
-def draw(rows: list[Row], title: str) -> Figure:
+def draw(rows: list[Row], title: str, peer: str) -> Figure:
     workloads = [name for name in WORKLOADS if any(row.case.workload == name for row in rows)]
     kinds = list(dict.fromkeys(row.case.weights for row in rows))
     figure = Figure(figsize=(10, 1.4 + 0.6 * len(workloads)))
@@ -57,7 +58,7 @@ def draw(rows: list[Row], title: str) -> Figure:
     for axes, weights in zip(panels, kinds, strict=True):
         draw_panel(axes, [row for row in rows if row.case.weights == weights], workloads)
     figure.suptitle(title, x=0.01, ha="left", color=INK, fontweight="bold")
-    engines = [Patch(color=OURS, label="engine-core"), Patch(color=PEER, label="llama.cpp")]
+    engines = [Patch(color=OURS, label="engine-core"), Patch(color=PEER, label=peer)]
     figure.legend(handles=engines, loc="outside lower left", ncols=2, frameon=False)
     note = "Each pair of bars has its own scale."
     figure.text(0.99, 0.025, note, ha="right", va="bottom", color=FAINT_INK)
@@ -85,7 +86,7 @@ def main() -> None:
     )
     matplotlib.rcParams["svg.hashsalt"] = "engine-core"  # the same figures give the same file
     try:
-        draw(rows, title).savefig(args.chart, dpi=120, metadata={"Date": None})
+        draw(rows, title, comparison.peer).savefig(args.chart, dpi=120, metadata={"Date": None})
     except (OSError, ValueError) as error:
         sys.exit(f"Cannot write {args.chart}: {error}")
 
