@@ -114,7 +114,7 @@ def test_each_head_has_its_own_matrix_and_adapter(backend, random, rows, rest):
         assert_allclose(backend.read(out), expected.reshape(rows, -1), atol=5e-5)
 
 
-@pytest.mark.parametrize("format", ["bfloat16", "int8"])
+@pytest.mark.parametrize("format", ["bfloat16", "int8", "int12"])
 def test_a_head_has_the_bits_of_its_matrix_alone(make_invariant_backend, random, format):
     backend, x = make_invariant_backend(3), normal(random, 30, 2 * 70)
     heads, out = backend.new_head_matrices(2, MatrixShape(40, 70), format), backend.empty(30, 80)

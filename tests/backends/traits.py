@@ -8,7 +8,7 @@ import pytest
 
 from engine_core.backends.interface import DTYPES
 
-FORMATS = (*DTYPES, "int8")
+FORMATS = (*DTYPES, "int8", "int12")
 
 
 @dataclass(frozen=True)

@@ -44,7 +44,13 @@ class Kernels:
     def matrix_bytes(self, parts: _Parts, inputs: int, gated: bool, /) -> int: ...
     def kv_block_bytes(self, format: int, heads: int, head_dim: int, latent: int, /) -> int: ...
     def pack(
-        self, matrix: _Matrix, part: int, first_output: int, source: tuple[_Bytes | None, ...], /
+        self,
+        matrix: _Matrix,
+        part: int,
+        first_output: int,
+        source: tuple[_Bytes | None, ...],
+        floats: int,
+        /,
     ) -> Operation: ...
     def fit(
         self,

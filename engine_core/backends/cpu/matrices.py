@@ -31,10 +31,12 @@ if TYPE_CHECKING:
     from engine_core.backends.cpu._portable import _Panels, _Update
 
 # `Format` and `Activation` in kernels.h.
-FORMATS = {"float32": 0, "float16": 1, "bfloat16": 2, "int8": 3}
+FORMATS = {"float32": 0, "float16": 1, "bfloat16": 2, "int8": 3, "int12": 4}
 ACTIVATIONS = {None: 0, "silu": 1, "gelu": 2, "gelu_tanh": 3, "relu": 4, "relu2": 5, "sigmoid": 6}
 
 _PANEL = 16
+
+_Source = tuple[NDArray[np.uint8] | None, ...]
 
 
 class Arenas:
@@ -56,14 +58,18 @@ class _Part(NamedTuple):
         """An encoding that no kernel can hold is widened."""
         return self.layout or FORMATS[self.format if isinstance(self.format, str) else "float32"]
 
-    def source(self, rows: HostArray | QuantizedRows) -> tuple[NDArray[np.uint8] | None, ...]:
+    def source(self, rows: HostArray | QuantizedRows) -> tuple[_Source, int]:
+        """The rows as bytes, and their type if they are floats."""
         if self.layout is None:
-            dtype = DTYPES.get(str(self.format), DTYPES["float32"])
-            return (as_bytes(widened(rows).astype(dtype, copy=False)),)
+            floats = widened(rows)
+            # An integer format takes any floats, since its kernel widens them faster than numpy.
+            names = (name for name in (str(self.format), floats.dtype.name) if name in DTYPES)
+            dtype = next(names, "float32")
+            return (as_bytes(floats.astype(DTYPES[dtype], copy=False)),), FORMATS[dtype]
         if not isinstance(rows, QuantizedRows) or rows.encoding != self.format:
             given = rows.encoding if isinstance(rows, QuantizedRows) else rows.dtype
             raise ValueError(f"A matrix in {self.format} cannot take rows in {given}.")
-        return source_rows(rows, self.layout)
+        return source_rows(rows, self.layout), 0
 
 
 def _lay_out(format: Format, outputs: int) -> list[_Part]:
@@ -104,7 +110,8 @@ class CpuMatrix:
             first, end = max(start, 0), min(start + part.outputs, len(weights))
             if first < end:
                 source = part.source(weights[first:end])
-                self._launcher.launch(self._kernels.pack(self.packed, index, first - start, source))
+                operation = self._kernels.pack(self.packed, index, first - start, *source)
+                self._launcher.launch(operation)
 
     def adapt(self, slot: int, updates: Sequence[LowRank]) -> None:
         self._adapters += [()] * (slot + 1 - len(self._adapters))

@@ -9,8 +9,9 @@
 
 inline auto bind_pack(Arrays& arrays, PyObject* args) {
   PyObject *packed, *fields;
-  int index, first;
-  parse(args, "OiiO", &packed, &index, &first, &fields);
+  int index, first, floats;
+  parse(args, "OiiOi", &packed, &index, &first, &fields, &floats);
+  require(floats >= 0 && floats < int(Format::kInt8), "unknown type of floats");
   const Matrix matrix = arrays.matrix(packed);
   require(index >= 0 && size_t(index) < matrix.parts.size(), "there is no such part");
   const Part part = matrix.parts[index];
@@ -19,7 +20,7 @@ inline auto bind_pack(Arrays& arrays, PyObject* args) {
   });
   found.resize(9);
   const SourceRows source{found[0], found[1], found[2], found[3], found[4],
-                          found[5], found[6], found[7], found[8]};
+                          found[5], found[6], found[7], found[8], Format(floats)};
   require(first >= 0 && source.codes.rows <= part.packing->outputs - first &&
               part.packing->takes(source),
           "the weights do not fit the matrix");

@@ -6,6 +6,7 @@
 //   prepare        turns one row's activations into an Input
 //   accumulate     adds the group's products to a tile, whose second panel is `stride` groups on,
 //                  and calls fetch(offset) at an even pace for each cache line of the group
+//   decode         if it has one, does once the unpacking that several tiles would each repeat
 #pragma once
 
 #include "tile.h"

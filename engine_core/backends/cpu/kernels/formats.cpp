@@ -4,6 +4,7 @@
 // then their odd groups, and then the same for the second panels: a thread reads four long streams,
 // which a processor prefetches far better than many short ones, and somewhat better than two.
 #include <utility>
+#include <vector>
 
 #include "float_formats.h"
 #include "integer_formats.h"
@@ -11,6 +12,9 @@
 #include "streaming.h"
 
 namespace {
+
+// With fewer, decoding a strip first costs more than it saves.
+constexpr int kLeastDecodingTiles = 3;
 
 struct Panel {
   std::byte *even, *odd;  // where those groups begin
@@ -34,18 +38,29 @@ struct Lookahead {
   int lines;
 };
 
-template <class Group>
+// Copies a group's run of one row, and widens it if its type is not the group's.
+template <class Given, class Taken, int Count>
+INLINE void take_run(const std::byte* from, Taken (&to)[Count]) {
+  if constexpr (std::is_same_v<Given, Taken>) {
+    std::memcpy(to, from, sizeof to);
+  } else {
+    const Given* const given = reinterpret_cast<const Given*>(from);
+    UNROLL for (int i = 0; i < Count; i += kWidth) store(to + i, load(given + i));
+  }
+}
+
+template <class Group, class Given = typename Group::Source>
 void pack_panel(Panel panel, int first_lane, Table<const std::byte> weights) {
   typename Group::Source block[kLanes][Group::kGroup];
-  constexpr int kBytes = sizeof block[0];
+  constexpr int kBytes = Group::kGroup * sizeof(Given);
   for (int first = 0; first < weights.width; first += kBytes) {
-    const int bytes = std::min(kBytes, weights.width - first);
-    if (weights.rows < kLanes || bytes < kBytes) std::memset(block, 0, sizeof block);
     for (int i = 0; i < weights.rows; ++i) {
-      if (bytes == kBytes) {
-        std::memcpy(block[first_lane + i], weights[i] + first, kBytes);
+      if (weights.width - first >= kBytes) {
+        take_run<Given>(weights[i] + first, block[first_lane + i]);
       } else {
-        std::memcpy(block[first_lane + i], weights[i] + first, bytes);
+        alignas(Given) std::byte padded[kBytes] = {};
+        std::memcpy(padded, weights[i] + first, weights.width - first);
+        take_run<Given>(padded, block[first_lane + i]);
       }
     }
     panel.group<Group>(first / kBytes).pack(block, first_lane, first_lane + weights.rows);
@@ -69,9 +84,34 @@ void prepare_tile(const float* const* x, int rows, int inputs, std::byte* to) {
   }
 }
 
-template <int Rows, class Group, int Locality>
+template <class Group, class = void>
+constexpr bool kDecodes = false;
+template <class Group>
+constexpr bool kDecodes<Group, std::void_t<typename Group::Decoded>> = true;
+
+// The first panel's groups, and then the second's. They last until the thread's next call.
+template <class Group>
+const typename Group::Decoded* decode_strip(Strip strip) {
+  thread_local std::vector<typename Group::Decoded> memory;
+  memory.resize(std::max(memory.size(), 2 * size_t(strip.groups)));
+  auto* to = memory.data();
+  for (const Panel panel : {strip.first, strip.first.past(strip.stride * sizeof(Group))}) {
+    for (int i = 0; i < strip.groups; ++i) panel.group<Group>(i).decode(*to++);
+  }
+  return memory.data();
+}
+
+template <class Decoded>
+struct BothPanels {
+  const Decoded* first;
+  int stride;
+  INLINE const Decoded& operator()(int half) const { return first[half * stride]; }
+};
+
+// `decoded` is from `decode_strip`, or absent.
+template <int Rows, class Group, int Locality, class... Decoded>
 NOINLINE void multiply_rows(const typename Group::Input* inputs, Strip strip, Lookahead ahead,
-                            float* products) {
+                            float* products, const Decoded*... decoded) {
   constexpr int kVectors = Group::vectors(Rows), kPasses = kStripVectors / kVectors;
   const int pace = divide_up(2 * ahead.lines, strip.groups * kPasses);
   const std::byte *one = ahead.next.even, *another = ahead.next.odd;
@@ -105,21 +145,22 @@ NOINLINE void multiply_rows(const typename Group::Input* inputs, Strip strip, Lo
         __builtin_prefetch(one + second, 0, 2);
         one = std::exchange(another, one + kCacheLine);
       }
-      Group::accumulate(sums, inputs + i * Rows, group, strip.stride, fetch);
+      Group::accumulate(sums, inputs + i * Rows, group, strip.stride, fetch,
+                        BothPanels<Decoded>{decoded + pass * strip.groups + i, strip.groups}...);
     }
     store_tile(products + pass * kLanes, kStripWidth, sums);
   }
 }
 
-template <class Group>
-void multiply_tile(int rows, const std::byte* inputs, Strip strip, Lookahead ahead,
-                   float* products) {
+template <class Group, class... Decoded>
+void multiply_tile(int rows, const std::byte* inputs, Strip strip, Lookahead ahead, float* products,
+                   const Decoded*... decoded) {
   const auto* const x = reinterpret_cast<const typename Group::Input*>(inputs);
   with_constant_rows<Group::kMostRows>(rows, [&](auto constant) {
-    if constexpr (constant() <= kMostStreamingRows) {
+    if constexpr (constant() <= kMostStreamingRows && !sizeof...(decoded)) {
       if (can_spare_caches()) return multiply_rows<constant(), Group, 0>(x, strip, ahead, products);
     }
-    multiply_rows<constant(), Group, 3>(x, strip, ahead, products);
+    multiply_rows<constant(), Group, 3>(x, strip, ahead, products, decoded...);
   });
 }
 
@@ -132,13 +173,21 @@ class GroupPacking final : public Packing {
   size_t bytes() const override { return 2 * strips_ * panel_bytes(); }
 
   bool takes(const SourceRows& source) const override {
-    return size_t(source.codes.width) == inputs * sizeof(typename Group::Source);
+    const size_t size = source.floats == Format::kFloat32 ? 4 : 2;
+    return size_t(source.codes.width) == inputs * size &&
+           (kWidens || size == sizeof(typename Group::Source));
   }
 
   void pack(std::byte* data, Place place, const SourceRows& source, int first,
             int count) const override {
-    pack_panel<Group>(panel(data, place.strip, place.half), place.lane,
-                      {source.codes[first], count, source.codes.width});
+    const Panel own = panel(data, place.strip, place.half);
+    const Table<const std::byte> rows{source.codes[first], count, source.codes.width};
+    if constexpr (kWidens) {
+      const Format type = source.floats;
+      if (type == Format::kFloat16) return pack_panel<Group, Half>(own, place.lane, rows);
+      if (type == Format::kBfloat16) return pack_panel<Group, Brain>(own, place.lane, rows);
+    }
+    pack_panel<Group>(own, place.lane, rows);
   }
 
   void unpack(const std::byte* data, Place place, float* to) const override {
@@ -162,16 +211,25 @@ class GroupPacking final : public Packing {
     const int lines = tiles.size(0) > kMostStreamingRows ? int(panel_bytes() / 2 / kCacheLine) : 0;
     Lookahead ahead{panel(next_data, next_strip, 0), divide_up(lines, tiles.count)};
     const Strip own{panel(data, strip, 0), groups_, strips_ * groups_};
-    for (int i = 0; i < tiles.count; ++i, ahead.next = ahead.next.past(ahead.lines * kCacheLine)) {
-      const int first = tiles.start(i), rows = tiles.size(i);
-      if (receiver) receiver->expect(first, rows);
-      multiply_tile<Group>(rows, block.inputs + first * prepared_row_bytes(), own, ahead,
-                           products + first * kStripWidth);
-      if (receiver) receiver->take(first, rows);
+    const auto multiply_tiles = [&](auto... decoded) {
+      for (int i = 0; i < tiles.count; ++i) {
+        const int first = tiles.start(i), rows = tiles.size(i);
+        if (receiver) receiver->expect(first, rows);
+        multiply_tile<Group>(rows, block.inputs + first * prepared_row_bytes(), own, ahead,
+                             products + first * kStripWidth, decoded...);
+        if (receiver) receiver->take(first, rows);
+        ahead.next = ahead.next.past(ahead.lines * kCacheLine);
+      }
+    };
+    if constexpr (kDecodes<Group>) {
+      if (tiles.count >= kLeastDecodingTiles) return multiply_tiles(decode_strip<Group>(own));
     }
+    multiply_tiles();
   }
 
  private:
+  static constexpr bool kWidens = std::is_same_v<typename Group::Source, float>;
+
   size_t panel_bytes() const { return sizeof(Group) * groups_; }
 
   Panel panel(const std::byte* data, size_t strip, int half) const {
@@ -196,6 +254,7 @@ std::shared_ptr<const Packing> plain_packing(Format format, PartShape shape) {
     case Format::kFloat32: return in_groups<PlainFloats<float>>(shape);
     case Format::kFloat16: return in_groups<PlainFloats<Half>>(shape);
     case Format::kBfloat16: return in_groups<Bfloat16>(shape);
-    default: return in_groups<Int8>(shape);
+    case Format::kInt8: return in_groups<Int8>(shape);
+    default: return in_groups<Int12>(shape);
   }
 }

@@ -9,7 +9,7 @@
 constexpr int kBlockSize = 16;
 
 // The numbers are shared with matrices.py.
-enum class Format { kFloat32, kFloat16, kBfloat16, kInt8, kCount };
+enum class Format { kFloat32, kFloat16, kBfloat16, kInt8, kInt12, kCount };
 enum class Activation { kNone, kSilu, kGelu, kGeluTanh, kRelu, kRelu2, kSigmoid, kCount };
 
 // A row-major array, or some columns of one.

@@ -37,6 +37,7 @@ struct SourceRows {
   using Bytes = Table<const std::byte>;
   Bytes codes, scales, offsets, factors, offset_factors, zero_points, row_scales;
   Bytes order, column_scales;  // one row each
+  Format floats;               // their type, if they are floats
 };
 
 // Where an output lies.
