@@ -83,7 +83,10 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     ] = False
     dtype: Annotated[
         Literal["auto", "bfloat16", "float16", "float32"],
-        Meta(description="how unquantized weights are held; 'auto' keeps the checkpoint's type"),
+        Meta(
+            description="how unquantized weights are held; 'auto' keeps the checkpoint's type, "
+            "but on a CPU rounds 16 bits to 12, which is faster"
+        ),
     ] = "auto"
     quantization: (
         Annotated[
@@ -120,7 +123,10 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     ] = 64 * 2**30
     kv_cache_dtype: Annotated[
         Literal["auto", "float16", "float32"],
-        Meta(description="how keys and values are held; 'auto' is float16"),
+        Meta(
+            description="how keys and values are held; 'auto' is float16, and float32 also keeps "
+            "the weights exact"
+        ),
     ] = "auto"
     backend: Annotated[
         Literal["auto", "cpu", "cuda", "reference"],

@@ -198,11 +198,13 @@ def _describe(
 ) -> CoreInfo:
     description, model = main
     quantization = description.quantization and description.quantization.name
+    formats = {slot.format for slot in model.weights.slots.values()} if model.weights else set()
+    rounding = backend.fast_format if backend.fast_format in formats else None
     num_blocks = pool.size.num_pages // max(num_tables(pool.layout.groups), 1)  # of every layer
     logger.info(
         "Loaded %s (%s) on the %s backend with %d threads; the KV pool holds %d tokens.",
         config.model,
-        quantization or model.dtype,
+        quantization or (f"{model.dtype} as {rounding}" if rounding else model.dtype),
         backend.name,
         backend.threads,
         max(num_blocks * backend.block_size, pool.size.max_model_len),
@@ -220,6 +222,7 @@ def _describe(
             "kernels": backend.kernel_version,
             "dtype": model.dtype,
             "quantization": quantization or "none",
+            "rounding": rounding or "none",
             "kv_cache_dtype": backend.kv_cache_dtype,
             "tensor_parallel_size": str(config.tensor_parallel_size),
             "logprobs_mode": config.logprobs_mode,

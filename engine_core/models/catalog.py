@@ -14,7 +14,7 @@ from engine_core.models.decoder import Decoder
 from engine_core.models.encoder import Encoder
 from engine_core.models.encoder_families import ENCODERS
 from engine_core.models.families import FAMILIES, read_spec
-from engine_core.models.formats import own_quantization, quantization_of
+from engine_core.models.formats import fast_format, own_quantization, quantization_of
 from engine_core.models.interface import ModelDescription, Ranks
 from engine_core.models.loader import Loader
 from engine_core.models.mtp import open_mtp
@@ -63,7 +63,8 @@ def open_draft(
 def vet_weights(checkpoint: Checkpoint, config: EngineConfig, backend: Backend[Any]) -> None:
     """Before they are downloaded. Only a GGUF file's are listed by then."""
     if checkpoint.with_weights:
-        Loader(checkpoint, open_source(checkpoint), config, Naming(), None).check_room(backend)
+        source, fast = open_source(checkpoint), fast_format(config, backend)
+        Loader(checkpoint, source, config, Naming(), None, fast=fast).check_room(backend)
     elif checkpoint.read_recipe():
         _require(backend, checkpoint, {Feature.ENCODINGS})
         if (size := checkpoint.download_bytes()) * _SURELY_LOADED > (free := backend.free_memory()):
@@ -310,7 +311,9 @@ def _load_decoder(
 ) -> Decoder[Tensor]:
     names = spec.names
     last_layer = names.layer.format(len(spec.layers) - 1)
-    loader = Loader(checkpoint, source, config, names, spec.declared_dtype, last_layer)
+    # Vectors are stored, and compared with those of other engines, so they stay exact.
+    fast = None if pooling else fast_format(config, backend)
+    loader = Loader(checkpoint, source, config, names, spec.declared_dtype, last_layer, fast)
     if spec.tied_embeddings:
         spec = replace(spec, tied_embeddings=loader.settle_tie(names.embedding, names.head))
     if not (generates := pooling is None or bool(pooling.logits)):

@@ -1,7 +1,8 @@
 """Chooses the format in which each matrix is held, from its tensor's encoding and the options.
 
 Weights that a checkpoint has quantized keep their values: they stay packed, or are widened to
-float32. Only weights that it holds as floats are ever rounded, and only when an option asks.
+float32. Only weights that it holds as floats are ever rounded: as an option asks, or by default
+from 16 bits to the backend's fast format.
 """
 
 import math
@@ -32,6 +33,7 @@ ROUNDINGS = {
     "float32": _Rounding(32),
     "bfloat16": _Rounding(16),
     "float16": _Rounding(16, 65504.0),
+    "int12": _Rounding(12.25),
     "int8": _Rounding(8.25, 1e30, vocabulary="int8"),
     "int5": _Rounding(5.5, 1e4),
     "int4": _Rounding(4.5, 1e4, vocabulary="int8"),
@@ -43,12 +45,12 @@ _SENSITIVE_ROLES = ("key", "value", "kv_down")
 Use = Literal["layer", "vocabulary", "transposed", "projection", "small"]
 """What a matrix is for.
 
-    use          floats, with --quantization   quantized in the checkpoint
-    layer        quantized                     packed
-    vocabulary   8 bits                        packed
-    transposed   8 bits                        widened, since its runs would cross its rows
-    projection   floats                        packed
-    small        floats                        widened, so that its inputs are not rounded
+    use         16-bit floats  floats, with --quantization  quantized in the checkpoint
+    layer       fast           quantized                    packed
+    vocabulary  fast           8 bits                       packed
+    transposed  fast           8 bits                       widened, since its runs cross its rows
+    projection  exact          floats                       packed
+    small       exact          floats                       widened, so its inputs are not rounded
 """
 
 
@@ -69,6 +71,7 @@ class Formats:
     replaced: str = ""
     last_layer: str | None = None  # how the names of its modules begin
     packs: Callable[[Encoding], bool] = lambda _: True  # as the backend's
+    fast: str | None = None  # for 16-bit floats, if they need not be exact
 
     @classmethod
     def mixed(
@@ -99,12 +102,14 @@ class Formats:
             return "int5" if self.quantization == "int4" and is_sensitive else self.quantization
         if self.quantization and use in ("vocabulary", "transposed"):
             return str(ROUNDINGS[self.quantization].vocabulary)
-        return tensor.encoding if tensor and tensor.encoding != self.replaced else self.dtype
+        exact = tensor.encoding if tensor and tensor.encoding != self.replaced else self.dtype
+        stays = exact == "float32" or use in ("projection", "small")
+        return exact if stays else self.fast or exact
 
     def size(self, count: int) -> float:
         """About how many bytes a model takes whose large matrices hold `count` weights."""
         if not any(each.quantized for each in self.stored.values()):
-            return count * ROUNDINGS[self.quantization or self.dtype].bits / 8
+            return _size((count,), self.of("", "layer"))
         return sum(
             _size(each.shape, self.of(name.removesuffix(".weight"), "layer"))
             for name, each in self.stored.items()
@@ -114,6 +119,12 @@ class Formats:
 def own_quantization(config: EngineConfig) -> str | None:
     """The option's value, unless that only says what the checkpoint is."""
     return config.quantization if config.quantization in ROUNDINGS else None
+
+
+def fast_format(config: EngineConfig, backend: Backend[Any]) -> str | None:
+    """None if the options ask for exact weights, or for a format of their own."""
+    is_default = config.dtype == "auto" and config.kv_cache_dtype != "float32"
+    return backend.fast_format if is_default and not own_quantization(config) else None
 
 
 def quantization_of(
@@ -160,7 +171,7 @@ def types_of(tensors: Collection[SourceTensor]) -> str:
 
 def convert(weights: HostArray, format: str) -> HostArray:
     """Rows that a matrix of that format can take, or an error if it would spoil them."""
-    if weights.dtype.name == format:
+    if format in (weights.dtype.name, "int12"):  # which takes any floats, and keeps a NaN
         return weights
     widened = weights.astype(np.float32, copy=False)
     # The comparison also fails for NaN, which an integer format would hide.

@@ -10,10 +10,17 @@ from typing import Any
 
 import xxhash
 
-from engine_core.backends.interface import DTYPES, Backend, Encoding, Tensor, WeightRegion
+from engine_core.backends.interface import (
+    DTYPES,
+    Backend,
+    Encoding,
+    HostArray,
+    Tensor,
+    WeightRegion,
+)
 from engine_core.models.cache_folder import CacheFolder
 from engine_core.models.checkpoint import WEIGHTS_FILE, Checkpoint
-from engine_core.models.formats import Formats, own_quantization, types_of
+from engine_core.models.formats import Formats, convert, own_quantization, types_of
 from engine_core.models.interface import VisionTower
 from engine_core.models.naming import Naming
 from engine_core.models.sources import open_source
@@ -50,10 +57,11 @@ class Loader:
         naming: Naming,
         declared_dtype: str | None,
         last_layer: str | None = None,
+        fast: str | None = None,
     ) -> None:
         """With no source, the weights are made up."""
         self._checkpoint, self._config, self._naming = checkpoint, config, naming
-        self._last_layer = last_layer  # as in `Formats`
+        self._last_layer, self._fast = last_layer, fast  # as in `Formats`
         self._folders: list[str] = []
         self._aliases: dict[str, str | None] = {}
         self._digests: dict[str, str] = {}
@@ -77,9 +85,10 @@ class Loader:
         config = self._config
         if self._source and self._source.method:
             formats = Formats.mixed(config, self._tensors, backend)
-            return replace(formats, last_layer=self._last_layer)
-        dtype = self._own_dtype if config.dtype == "auto" else config.dtype
-        return Formats(dtype, own_quantization(config), last_layer=self._last_layer)
+        else:
+            dtype = self._own_dtype if config.dtype == "auto" else config.dtype
+            formats = Formats(dtype, own_quantization(config))
+        return replace(formats, last_layer=self._last_layer, fast=self._fast)
 
     def add_folder(self, folder: str) -> None:
         """Takes in the tensors of a module that has a folder of its own, named after it."""
@@ -137,6 +146,9 @@ class Loader:
         dummies = self._dummies(weights.slots) | (tower.dummies if tower else {})
         of_tower = tower.digests if tower else {}
         slots = {name: _unmapping(self._region, slot) for name, slot in weights.slots.items()}
+        for name, slot in slots.items():
+            if self._fast and slot.format == self._fast:
+                slots[name] = _narrowing(str((self._tensors or dummies)[name].encoding), slot)
         return WeightTable(
             slots=slots | (tower.slots if tower else {}),
             naming=self._naming,
@@ -227,6 +239,15 @@ def _unmapping(region: WeightRegion | None, slot: Slot) -> Slot:
     def write(first: int, rows: object) -> None:
         region.unmap(keep=True)
         slot.write(first, rows)
+
+    return slot._replace(write=write)
+
+
+def _narrowing(dtype: str, slot: Slot) -> Slot:
+    """A trainer's float32 weights give the bits of the 16-bit checkpoint that it would save."""
+
+    def write(first: int, rows: HostArray) -> None:
+        slot.write(first, convert(rows, dtype).astype(DTYPES[dtype]) if rows.itemsize > 2 else rows)
 
     return slot._replace(write=write)
 

@@ -22,6 +22,7 @@ from engine_core.kv_cache.layout import CacheSpec
 from engine_core.models.buffer import Buffer
 from engine_core.models.checkpoint import Checkpoint
 from engine_core.models.decoder import Decoder
+from engine_core.models.formats import fast_format
 from engine_core.models.interface import (
     Adapters,
     Extras,
@@ -154,8 +155,9 @@ def _load(
     decoder: Decoder[Tensor],
 ) -> MtpModel[Tensor]:
     naming = replace(spec.names, ignored=(f"^(?!.*(?:{own.stored}))", *own.ignored))
+    fast = fast_format(config, backend)
     config = msgspec.structs.replace(config, dtype=decoder.dtype)
-    loader = Loader(checkpoint, source, config, naming, spec.declared_dtype)
+    loader = Loader(checkpoint, source, config, naming, spec.declared_dtype, fast=fast)
     weights = loader.empty_weights(backend, own.num_weights(spec.hidden_size, every_expert=True))
     head: MtpModel[Tensor] = (StreamMtpHead if spec.streams else MtpHead)(spec, decoder, weights)
     loader.fill(weights)

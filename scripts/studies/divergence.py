@@ -1,5 +1,9 @@
-"""Measures how far quantized copies of a model are from the original. It prints a line of JSON
+"""Measures how far rounded copies of a model are from the original. It prints a line of JSON
 for each text and copy.
+
+The original runs in float32, with its KV cache too. The copy `default` has the default options.
+`bfloat16-inputs` differs from the original only in that the inputs of its linear layers are
+rounded to bfloat16, which is the least that a GPU rounds.
 
 Each text is cut into windows, and their second halves are scored, as llama-perplexity does.
 `kl` is the mean KL divergence of a copy's next token from the original's, in nats.
@@ -9,7 +13,10 @@ taken over windows. All the models are in memory at once.
 
 import json
 import math
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,31 +24,58 @@ from tokenizers import Tokenizer
 from tqdm import tqdm
 
 from engine_core.backends.batch import Batch, Floats, Ints
-from engine_core.backends.select import create_backend
+from engine_core.backends.cpu.backend import CpuBackend
+from engine_core.backends.cpu.matrices import CpuMatrix
+from engine_core.backends.host import usable_cores
+from engine_core.backends.interface import DTYPES, Format, MatrixShape
 from engine_core.models.catalog import open_model
 from engine_core.models.checkpoint import Checkpoint
 from engine_core.models.pool import plain_places
 from engine_core.proto.config import make_config
-from engine_core.proto.errors import EngineError
+from engine_core.proto.errors import ConfigError, EngineError
 from scripts.harness import new_parser, positive
 
 QUANTIZATIONS = ("int8", "int4")
 
 
+Logprobs = Callable[[Ints], Floats]
+
+
+class RoundingBackend(CpuBackend):
+    """Its linear layers can round their inputs, so that one set of weights serves both ways."""
+
+    recorded_rows = range(0)
+    input_type = "float32"
+
+    def new_matrix(self, shape: MatrixShape, format: Format) -> CpuMatrix:
+        matrix = RoundingMatrix(self._launcher, self._memory, shape, format)
+        matrix.backend = self
+        return matrix
+
+
+class RoundingMatrix(CpuMatrix):
+    backend: RoundingBackend
+
+    def linear(self, x: Floats, out: Floats, **options: Any) -> None:
+        rounded = x.astype(DTYPES[self.backend.input_type], copy=False)
+        super().linear(rounded.astype(np.float32, copy=False), out, **options)
+
+
 class Scorer:
     def __init__(
-        self, model: str, quantization: str | None, window: int, threads: int | None
+        self, model: str, window: int, threads: int, kv_cache_dtype: str = "float16", **options: Any
     ) -> None:
-        config = make_config(model=model, quantization=quantization, threads=threads)
+        config = make_config(model=model, kv_cache_dtype=kv_cache_dtype, **options)
         self.checkpoint = Checkpoint.open(config.model, config.revision, with_weights=True)
-        self._backend = backend = create_backend(config)
-        self._decoder = open_model(self.checkpoint, config).load(backend)
+        self._backend = backend = RoundingBackend(threads, kv_cache_dtype)
+        self.description = open_model(self.checkpoint, config)
+        self._decoder = self.description.load(backend)
         self._blocks = math.ceil(window / backend.block_size)
         self._decoder.reserve(plain_places(backend, self._decoder.caches, self._blocks), window)
 
-    def logprobs(self, tokens: Ints) -> Floats:
+    def logprobs(self, tokens: Ints, input_type: str = "float32") -> Floats:
         """Of every token that could follow each place in the second half, except the last."""
-        window = len(tokens)
+        window, self._backend.input_type = len(tokens), input_type
         batch = Batch(
             token_ids=tokens,
             positions=np.arange(window, dtype=np.int32),
@@ -56,6 +90,16 @@ class Scorer:
         return logits
 
 
+def open_copy(name: str, original: Scorer, model: str, window: int, threads: int) -> Logprobs:
+    if name == "bfloat16-inputs":
+        if original.description.routed_weights:
+            raise ConfigError("bfloat16-inputs cannot round the inputs of experts.")
+        return partial(original.logprobs, input_type="bfloat16")
+    if name in QUANTIZATIONS:
+        return Scorer(model, window, threads, quantization=name).logprobs
+    return Scorer(model if name == "default" else name, window, threads).logprobs
+
+
 def cut(checkpoint: Checkpoint, text: str, window: int) -> Ints:
     tokenizer = Tokenizer.from_buffer(checkpoint.text_files()["tokenizer.json"])
     token_ids = np.array(tokenizer.encode(text, add_special_tokens=False).ids, np.int32)
@@ -65,14 +109,15 @@ def cut(checkpoint: Checkpoint, text: str, window: int) -> Ints:
     return windows
 
 
-def compare(original: Scorer, copies: list[Scorer], tokens: Ints) -> NDArray[np.float64]:
+def compare(original: Scorer, copies: list[Logprobs], tokens: Ints) -> NDArray[np.float64]:
     """For each copy: the divergence, the original's loss, the copy's, and how often they agree."""
     exact, following = original.logprobs(tokens), tokens[len(tokens) // 2 + 1 :]
     chances, true = np.exp(exact), (np.arange(len(following)), following)
     figures = []
     for copy in copies:
-        own = copy.logprobs(tokens)
-        divergence = (chances * (exact - own)).sum(axis=1)
+        own = copy(tokens)
+        # The second term is 0, but for the rounding of each row's total, which it cancels.
+        divergence = (chances * (exact - own)).sum(axis=1) + (np.exp(own) - chances).sum(axis=1)
         agreement = own.argmax(axis=1) == exact.argmax(axis=1)
         figures.append([divergence, -exact[true], -own[true], agreement])
     return np.asarray(np.mean(figures, axis=2, dtype=np.float64))
@@ -87,8 +132,9 @@ def summarize(windows: NDArray[np.float64]) -> dict[str, float]:
     }
     for name, values in (("kl", divergence), ("log_perplexity_rise", loss - exact_loss)):
         figures[name] = values.mean()
-        figures[f"{name}_error"] = values.std(ddof=1) / math.sqrt(len(values))
-    return {"windows": len(windows)} | {k: round(float(v), 5) for k, v in figures.items()}
+        if len(values) > 1:
+            figures[f"{name}_error"] = values.std(ddof=1) / math.sqrt(len(values))
+    return {"windows": len(windows)} | {k: float(f"{v:.6g}") for k, v in figures.items()}
 
 
 def main() -> None:
@@ -99,22 +145,22 @@ def main() -> None:
         "--copy",
         action="append",
         required=True,
-        help="int8, int4, or a quantized model such as a GGUF file; may be repeated",
+        help="default, bfloat16-inputs, int8, int4, or a quantized model such as a GGUF file; "
+        "may be repeated",
     )
     parser.add_argument("--window", type=int, default=512, help="tokens in a window")
     parser.add_argument("--windows", type=positive, help="stop after this many of each text")
-    parser.add_argument("--threads", type=positive)
+    parser.add_argument("--threads", type=positive, default=usable_cores())
     args = parser.parse_args()
     if args.window < 4:
         parser.error("--window must be at least 4")
     try:
         texts = [path.read_text(encoding="utf-8-sig") for path in args.texts]
-        original = Scorer(args.model, None, args.window, args.threads)
+        original = Scorer(args.model, args.window, args.threads, "float32")
         cuts = [cut(original.checkpoint, text, args.window)[: args.windows] for text in texts]
-        if min(map(len, cuts)) < 2:
-            parser.error(f"each text needs at least 2 windows of {args.window} tokens")
-        named = [(args.model, c) if c in QUANTIZATIONS else (c, None) for c in args.copy]
-        copies = [Scorer(model, own, args.window, args.threads) for model, own in named]
+        if not min(map(len, cuts)):
+            parser.error(f"each text needs at least {args.window} tokens")
+        copies = [open_copy(c, original, args.model, args.window, args.threads) for c in args.copy]
     except (EngineError, OSError, UnicodeDecodeError) as error:
         parser.error(str(error))
     for path, windows in zip(args.texts, cuts, strict=True):

@@ -61,8 +61,9 @@ def test_the_likeliest_experts_are_weighted_and_added(backend, traits, random, f
     assert_allclose(actual, expected, atol=5e-5 + traits.slack(format, expected))
 
 
-def test_quantized_experts_are_quantized_matrices(make_invariant_backend, traits, random):
-    traits.require(format := "int8")
+@pytest.mark.parametrize("format", ["int8", "int12"])
+def test_quantized_experts_are_quantized_matrices(make_invariant_backend, traits, random, format):
+    traits.require(format)
     backend, weights = make_invariant_backend(), make_weights(random, SHAPE)
     x, logits = normal(random, 9, SHAPE.hidden), normal(random, 9, SHAPE.count)
     each = []

@@ -378,13 +378,27 @@ def real_prompts():
     [
         ({"kv_cache_dtype": "float32"}, 1e-3),
         ({"kv_cache_dtype": "float32", "backend": "reference"}, 1e-3),
-        ({}, 0.05),
+        ({"dtype": "bfloat16"}, 0.05),
     ],
 )
 def test_the_real_model_matches_transformers(real_prompts, options, tolerance):
     prompts, expected = real_prompts
     actual = Model(REAL_MODEL, **options).logits(prompts, most_chunk=60)
     assert_allclose(logprobs(actual), expected, atol=tolerance)
+
+
+def test_the_default_is_closer_to_float32_than_bfloat16_inputs_are(real_prompts):
+    (prompt, _), expected = real_prompts
+    expected, theirs = expected[: len(prompt)], transformers_model(REAL_MODEL)
+    for linear in (each for each in theirs.modules() if isinstance(each, torch.nn.Linear)):
+        linear.register_forward_pre_hook(lambda _, x: x[0].bfloat16().float())
+    with torch.no_grad():
+        narrowed = theirs(torch.tensor([prompt])).logits[0]
+    ours, baseline = (
+        (np.exp(expected) * (expected - logprobs(logits))).sum(axis=1).mean()
+        for logits in (Model(REAL_MODEL).logits([prompt]), narrowed)
+    )
+    assert ours < baseline / 2
 
 
 @pytest.mark.parametrize(("quantization", "most_nats"), [("int8", 0.005), ("int4", 0.08)])

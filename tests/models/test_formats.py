@@ -109,7 +109,7 @@ def test_dtype_rounds_only_what_the_checkpoint_left_unquantized(models):
 
 def test_a_float32_router_does_not_widen_the_other_matrices(tmp_path):
     model = Model(write_tiny_gguf(tmp_path, "qwen3_moe", "BF16"))
-    wide = [name for name, format in held(model).items() if format != "bfloat16"]
+    wide = [name for name, format in held(model).items() if format != "int12"]
     assert wide == [f"model.layers.{layer}.mlp.gate.weight" for layer in (0, 1)]
 
 
@@ -119,7 +119,7 @@ def test_the_parts_of_one_matrix_keep_their_own_types(tmp_path):
     model, layer = Model(file), "model.layers.0.{}_proj.weight"
     parts = "self_attn.q", "self_attn.k", "self_attn.v", "mlp.gate", "mlp.up"
     found = [held(model)[layer.format(part)] for part in parts]
-    assert found == ["Q8_0", "float16", "Q5_1", "Q4_0", "Q8_0"]
+    assert found == ["Q8_0", "int12", "Q5_1", "Q4_0", "Q8_0"]
     exact = Model(tmp_path).logits(PROMPTS)
     assert abs(model.logits(PROMPTS) - exact).mean() < 0.03 * exact.std()
 

@@ -47,9 +47,9 @@ def test_one_changed_weight_changes_the_digest(tmp_path):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_weights_keep_their_type_and_widen_without_loss(tmp_path, dtype):
-    kept = Model(write_tiny_llama(tmp_path, dtype=dtype))
+    kept = Model(write_tiny_llama(tmp_path, dtype=dtype), dtype=dtype)
     widened = Model(tmp_path, dtype="float32")
-    assert (kept.loaded.dtype, widened.loaded.dtype) == (dtype, "float32")
+    assert (Model(tmp_path).loaded.dtype, widened.loaded.dtype) == (dtype, "float32")
     assert_same_bits(widened.logits(PROMPTS), kept.logits(PROMPTS))
 
 
@@ -60,7 +60,7 @@ def test_narrowing_rounds_the_matrices(tmp_path, dtype, backend):
     rounded = {
         name: x.astype(DTYPES[dtype]) for name, x in weights_of(tmp_path).items() if x.ndim > 1
     }
-    expected = Model(rewrite(tmp_path, rounded), backend=backend)
+    expected = Model(rewrite(tmp_path, rounded), dtype=dtype, backend=backend)
     assert narrowed.loaded.dtype == expected.loaded.dtype == dtype
     assert_same_bits(narrowed.logits(PROMPTS), expected.logits(PROMPTS))
 

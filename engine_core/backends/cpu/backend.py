@@ -64,6 +64,7 @@ _LARGEST_FLOAT = float(np.finfo(np.float32).max)
 class CpuBackend:
     name = "cpu"
     asynchronous = large_steps = dedicated_memory = compiles_kernels = False
+    fast_format: str | None = "int12"
     recorded_rows = range(1, 33)  # longer passes dwarf their Python
     features = frozenset(Feature)
 

@@ -41,6 +41,7 @@ class CudaBackend(LackingOperations):
     name = "cuda"
     block_size = BLOCK_SIZE
     asynchronous = large_steps = dedicated_memory = compiles_kernels = True
+    fast_format: str | None = None
     threads = 1
 
     def __init__(

@@ -67,6 +67,9 @@ class Backend(Protocol[Tensor]):
     # Whether the first run of a kernel or of a recorded pass compiles it, which is slow and takes
     # memory. A core then runs them all before it serves.
     compiles_kernels: bool
+    # A format that it multiplies faster than 16-bit floats, and that moves a model's results less
+    # than rounding its activations to bfloat16 would. It holds such floats in it by default.
+    fast_format: str | None
     features: frozenset[Feature]
 
     @property

@@ -50,6 +50,7 @@ class ReferenceBackend:
     kernel_version = f"torch-{torch.__version__}"
     block_size = BLOCK_SIZE
     asynchronous = large_steps = dedicated_memory = compiles_kernels = False
+    fast_format: str | None = None
     # Recording gains nothing here. The gaps make a model meet spare rows, as it does on a GPU.
     recorded_rows = (1, 2, 4, 8)
     features = frozenset(Feature)
