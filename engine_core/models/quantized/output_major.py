@@ -60,7 +60,8 @@ class _OutputMajor(QuantizedTensor):
 
     def _read_grid(self, grid: StoredTensor, lines: NDArray[np.intp]) -> HostArray:
         width = self.format.runs(self.shape[-1])
-        return read_lines(grid, int(lines[0]), int(lines[-1]) + 1, width)[lines - lines[0]]
+        spanned = read_lines(grid, int(lines[0]), int(lines[-1]) + 1, width)
+        return spanned.take(lines - int(lines[0]), axis=0)
 
     def _read_zeros(self, zeros: StoredTensor, lines: NDArray[np.intp]) -> NDArray[np.uint8]:
         if zeros.stored_dtype == "I8":

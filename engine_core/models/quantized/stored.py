@@ -170,4 +170,5 @@ def unpack(packed: HostArray, bits: int, count: int) -> NDArray[np.uint8]:
     stream = np.pad(stream, ((0, 0), (0, eights * bits - stream.shape[1])))
     wide = np.pad(stream.reshape(rows, eights, bits), ((0, 0), (0, 0), (0, 8 - bits))).view("<u8")
     codes = np.concatenate([(wide >> at).astype(np.uint8) for at in range(0, 8 * bits, bits)], 2)
-    return (codes.reshape(rows, -1) & np.uint8(2**bits - 1))[:, :count]
+    masked: NDArray[np.uint8] = codes.reshape(rows, -1) & np.uint8(2**bits - 1)
+    return masked[:, :count]
