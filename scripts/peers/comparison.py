@@ -17,17 +17,18 @@ from scripts.rounds import median_ratio
 
 
 class Weights(NamedTuple):
-    quantization: str | None
+    flags: str  # engine-core's
     gguf_type: str  # llama.cpp's format of the nearest size
     bits: Bits
     same_file: bool = False  # whether engine-core runs that GGUF file too
 
 
 WEIGHTS = {
-    "16-bit": Weights(None, "F16", Bits(layers=16, head=16)),
-    "int8": Weights("int8", "Q8_0", Bits(layers=8.25, head=8.25)),
-    "int4": Weights("int4", "Q4_0", Bits(layers=4.5, head=8.25)),
-    "gguf": Weights(None, "Q4_K_M", Bits(layers=4.82, head=6.5625), same_file=True),
+    "default": Weights("", "F16", Bits(layers=12.25, head=12.25)),
+    "16-bit": Weights("--dtype bfloat16", "F16", Bits(layers=16, head=16)),
+    "int8": Weights("--quantization int8", "Q8_0", Bits(layers=8.25, head=8.25)),
+    "int4": Weights("--quantization int4", "Q4_0", Bits(layers=4.5, head=8.25)),
+    "gguf": Weights("", "Q4_K_M", Bits(layers=4.82, head=6.5625), same_file=True),
 }
 
 

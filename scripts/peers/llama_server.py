@@ -57,8 +57,7 @@ def our_command(args: argparse.Namespace, weights: str) -> list[str]:
     model = gguf_path(args, weights) if WEIGHTS[weights].same_file else args.model
     command = [COMMAND, "serve", "--model", model]
     command += ["--threads", str(args.threads), "--num-speculative-tokens", "0"]
-    quantization = WEIGHTS[weights].quantization
-    return [*command, "--quantization", quantization] if quantization else command
+    return command + WEIGHTS[weights].flags.split()
 
 
 def gguf_path(args: argparse.Namespace, weights: str) -> str:
