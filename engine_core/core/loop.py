@@ -6,10 +6,13 @@ A `Watchdog` ends the process if this loop is stuck for `step_timeout` seconds.
 import contextlib
 import faulthandler
 import gc
+import os
 import signal
 import socket
+import sys
 import time
 from collections.abc import Callable, Iterator
+from typing import NoReturn
 
 import zmq
 
@@ -59,8 +62,8 @@ def run_core(
     assemble: Callable[[EngineConfig], EngineCore],
     on_ready: Callable[[str], None] = lambda address: None,
     keys: Keys | None = None,
-) -> None:
-    """Serve until SIGTERM or SIGINT."""
+) -> NoReturn:
+    """Serve until SIGTERM or SIGINT, and then end the process."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     # Bind first: a taken address should be refused before the model is loaded, not after.
     with (
@@ -74,6 +77,10 @@ def run_core(
             _loop(listener, sessions, Watchdog(config.step_timeout))
         except KeyboardInterrupt:
             sessions.dismiss_all("it was told to stop")
+    # An ordinary exit waits for other threads. The signal may have left one of their locks held.
+    with contextlib.suppress(OSError):
+        sys.stdout.flush()
+    os._exit(0)
 
 
 def _loop(listener: Listener, sessions: Sessions, watchdog: Watchdog) -> None:

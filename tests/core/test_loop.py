@@ -2,6 +2,7 @@
 
 import signal
 import subprocess
+import sys
 
 import psutil
 import pytest
@@ -81,3 +82,13 @@ def test_an_idle_core_sleeps_and_its_watchdog_with_it(tiny_model, new_address):
             return process.cpu_times() == before
 
         wait_until(used_no_cpu_for_two_seconds)
+
+
+def test_a_core_that_is_told_to_stop_waits_for_no_stuck_thread(new_address):
+    program = (
+        "import runpy, threading; threading.Thread(target=threading.Event().wait).start(); "
+        "runpy.run_module('tests.fake_core', run_name='__main__')"
+    )
+    with Core([sys.executable, "-c", program, new_address()]) as core:
+        core.terminate()
+        assert core.wait(PATIENCE) == 0
