@@ -67,6 +67,7 @@ def test_a_server_of_another_kind():
             LLM.connect(f"tcp://127.0.0.1:{server.getsockname()[1]}", timeout=30)
 
 
+@pytest.mark.slow
 def test_a_zmq_peer_that_never_answers_or_answers_nonsense(new_address):
     address = new_address()
     with zmq.Context() as context, context.socket(zmq.ROUTER) as peer:

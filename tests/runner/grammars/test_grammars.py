@@ -168,6 +168,7 @@ CHAIN = "start: r0\n" + "".join(f"r{i}: r{i + 1}\n" for i in range(16_000)) + 'r
     ],
     ids=["regex", "json", "unsatisfiable", "lark", "overflows the stack", "takes minutes"],
 )
+@pytest.mark.slow
 def test_a_grammar_that_does_not_compile_fails_alone(llm, shape):
     bad, good = llm.generate(["hello"] * 2, [shaped(shape, n=2), shaped(Shape(choice=["ok"]))])
     assert isinstance(bad.error, InvalidRequestError)
