@@ -61,9 +61,9 @@ test: install
 test-quick: install
 	$(PYTEST) --numprocesses 2 --quick
 
-# The part of `make test` that runs the cuda backend in Triton's interpreter, and compiles it.
+# The cuda backend in Triton's interpreter and compiler, with the cases that `make test` leaves out.
 test-triton: install
-	$(PYTEST) tests/backends/cuda
+	ENGINE_CORE_TEST_EXHAUSTIVE=1 $(PYTEST) --timeout 900 tests/backends/cuda
 
 test-gpu: install
 	ENGINE_CORE_TEST_GPU=1 HF_HUB_OFFLINE=1 $(PYTEST) --numprocesses 8 --dist load --timeout 540 tests/backends/cuda

@@ -38,6 +38,7 @@ def pytest_configure(config):
     config.addinivalue_line(
         "markers", "slow: it computes for a second or more, so --quick omits it"
     )
+    config.addinivalue_line("markers", "exhaustive: see tests/backends/cuda/conftest.py")
     if config.option.quick:
         config.pluginmanager.register(Quick())
 

@@ -16,7 +16,12 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 # For each compute capability: processors, and the most shared memory that a program may have.
-GPUS = {80: (108, 163 * 1024), 86: (84, 99 * 1024), 90: (132, 227 * 1024)}
+GPUS = {
+    80: (108, 163 * 1024),
+    86: (84, 99 * 1024),
+    90: (132, 227 * 1024),
+    100: (148, 227 * 1024),
+}
 
 
 class Compiler:
@@ -47,6 +52,12 @@ class Compiler:
 
     def matmul(self, x, weights, out):
         torch.mm(x, weights.T, out=out)
+
+
+def assert_fits(device, most_spilled=0):
+    for kernel in device.kernels.values():
+        assert kernel.metadata.shared <= device.shared_memory, kernel.name
+        assert spilled_bytes(kernel) <= most_spilled, kernel.name
 
 
 def spilled_bytes(kernel):

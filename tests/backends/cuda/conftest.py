@@ -1,4 +1,9 @@
-"""These tests run in Triton's interpreter, or with ENGINE_CORE_TEST_GPU=1 on a real GPU."""
+"""These tests run in Triton's interpreter, or with ENGINE_CORE_TEST_GPU=1 on a real GPU.
+
+The interpreter and the compiler are slow, so `make test` leaves out the *exhaustive* tests: those
+with that mark, and in a module that names its `USUAL` tests or cases, all the others.
+ENGINE_CORE_TEST_EXHAUSTIVE=1 runs them too, and so does a GPU.
+"""
 
 import os
 from functools import partial
@@ -9,9 +14,21 @@ import pytest
 from tests.backends.traits import Traits
 
 ON_GPU = os.environ.get("ENGINE_CORE_TEST_GPU") == "1"
+EXHAUSTIVE = ON_GPU or os.environ.get("ENGINE_CORE_TEST_EXHAUSTIVE") == "1"
 
 collect_ignore_glob = [] if ON_GPU or find_spec("triton") else ["*.py"]
 collect_ignore = [] if ON_GPU else ["test_on_gpu.py"]
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_usual(item):
+        usual = getattr(getattr(item, "module", None), "USUAL", None)
+        named = usual is None or item.name in usual or item.originalname in usual
+        return named and not item.get_closest_marker("exhaustive")
+
+    if not EXHAUSTIVE:
+        config.hook.pytest_deselected(items=[item for item in items if not is_usual(item)])
+        items[:] = filter(is_usual, items)
 
 
 @pytest.fixture
