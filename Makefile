@@ -85,12 +85,12 @@ format: install
 	$(BIN)/ruff check --fix
 	$(BIN)/ruff format
 
-# It needs llama.cpp and the model's GGUF files: see docs/bench.md.
+# It needs llama.cpp and the model's GGUF files, and TEXT for the chart: see docs/bench.md.
 bench: MODEL = HuggingFaceTB/SmolLM2-360M-Instruct
 bench: install
-	$(BIN)/python -m scripts.peers.llama_server --model "$(MODEL)" --gguf "$(GGUF)" \
+	$(BIN)/python -m scripts.peers.race --model "$(MODEL)" --gguf "$(GGUF)" $(if $(TEXT),--text "$(TEXT)") \
 		--llama-server "$(LLAMA_SERVER)" --output "$(RESULTS)" $(BENCH_FLAGS)
-	$(BIN)/python -m scripts.peers.plot --model "$(MODEL)" "$(RESULTS)" "$(CHART)"
+	$(if $(TEXT),$(BIN)/python -m scripts.peers.plot --model "$(MODEL)" "$(RESULTS)" "$(CHART)")
 
 bench-gpu: install
 	$(BIN)/python -m scripts.bench.gpu $(BENCH_FLAGS)

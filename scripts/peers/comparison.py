@@ -1,10 +1,12 @@
-"""The saved results of a comparison with llama.cpp, and their Markdown table.
+"""The saved results of races against other engines, and their Markdown table.
 
-A *case* is one model, weight format and workload. Cases may be measured in separate runs.
+An *entrant* is an engine with its weights in one format. A *round* runs entrants back to back on
+one model and workload. Rounds may come from separate runs, so only entrants of one round are
+compared.
 """
 
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import msgspec
@@ -15,59 +17,89 @@ from engine_core.tools.bench.workloads import WORKLOADS
 from scripts.peers.roofline import Bits, Machine, Shape, speed_limits
 from scripts.rounds import median_ratio
 
+OURS = "engine-core"
+
 
 class Weights(NamedTuple):
-    flags: str  # engine-core's
-    gguf_type: str  # llama.cpp's format of the nearest size
+    """One of our formats, and the peers' formats of the nearest size."""
+
+    name: str
+    flags: str
     bits: Bits
+    gguf_type: str
+    openvino_type: str | None = None
     same_file: bool = False  # whether engine-core runs that GGUF file too
 
 
 WEIGHTS = {
-    "default": Weights("", "F16", Bits(layers=12.25, head=12.25)),
-    "16-bit": Weights("--dtype bfloat16", "F16", Bits(layers=16, head=16)),
-    "int8": Weights("--quantization int8", "Q8_0", Bits(layers=8.25, head=8.25)),
-    "int4": Weights("--quantization int4", "Q4_0", Bits(layers=4.5, head=8.25)),
-    "gguf": Weights("", "Q4_K_M", Bits(layers=4.82, head=6.5625), same_file=True),
+    each.name: each
+    for each in (
+        Weights("default", "", Bits(layers=12.25, head=12.25), "F16", "fp16"),
+        Weights("16-bit", "--dtype bfloat16", Bits(layers=16, head=16), "F16", "fp16"),
+        Weights("int8", "--quantization int8", Bits(layers=8.25, head=8.25), "Q8_0", "int8"),
+        Weights("int4", "--quantization int4", Bits(layers=4.5, head=8.25), "Q4_0", "int4"),
+        Weights("gguf", "", Bits(layers=4.82, head=6.5625), "Q4_K_M", same_file=True),
+    )
 }
 
 
-class Case(msgspec.Struct, frozen=True):
+class Entrant(NamedTuple):
+    engine: str
+    format: str
+
+    def __str__(self) -> str:
+        return f"{self.engine} {self.format}"
+
+
+EXACT = Entrant(OURS, "16-bit")
+
+
+class Run(msgspec.Struct, frozen=True):
+    entrant: Entrant
+    rival_of: list[str]  # the weights of ours that it stands against
+    figures: dict[str, float]
+
+
+class Round(msgspec.Struct, frozen=True):
     model: str
-    weights: str
     workload: str
+    runs: list[Run]
 
+    def figures_of(self, entrant: Entrant) -> dict[str, float]:
+        return next((run.figures for run in self.runs if run.entrant == entrant), {})
 
-class Round(msgspec.Struct, frozen=True, kw_only=True):
-    """Every engine on one case, back to back."""
-
-    case: Case
-    ours: dict[str, float]
-    peers: dict[str, dict[str, float]]  # by each one's name, version and flags
-
-    def best_peer(self, figure: str) -> float:
+    def best_rival(self, weights: str, figure: str) -> Run | None:
+        rivals = [run for run in self.runs if weights in run.rival_of]
         best = min if _is_time(figure) else max
-        return best(figures[figure] for figures in self.peers.values())
+        return best(rivals, key=lambda run: run.figures[figure], default=None)
+
+
+class Distance(msgspec.Struct, frozen=True):
+    model: str
+    entrant: Entrant
+    kl: float
 
 
 class Row(msgspec.Struct, frozen=True, kw_only=True):
-    """One figure of a case: the median over its rounds."""
+    """One figure of ours against another entrant's: the medians over the rounds that had both."""
 
-    case: Case
+    model: str
+    weights: str
+    workload: str
     figure: str
+    against: str  # our exact weights, or each peer that was the best in some round
     ours: float
-    peer: float  # the best peer of each round
+    theirs: float
     ratio: float  # above 1 where we are better, for times as for rates
     ratios: list[float]  # of each round
-    limit: float | None
-    our_share: float | None
-    peer_share: float | None
+    share_of_limit: float | None
 
 
 class Comparison(msgspec.Struct, kw_only=True):
     machine: Machine
     shapes: dict[str, Shape] = {}  # by model
     rounds: list[Round] = []
+    distances: list[Distance] = []
 
     def note_machine(self, measured: Machine) -> None:
         """Keep the best reading of each limit: a low one would flatter every share."""
@@ -84,17 +116,27 @@ class Comparison(msgspec.Struct, kw_only=True):
             fma_gflop_per_s=max(known.fma_gflop_per_s, measured.fma_gflop_per_s),
         )
 
-    @property
-    def peer(self) -> str:
-        """What the peer's figures are of."""
-        names = {setup.partition(";")[0] for each in self.rounds for setup in each.peers}
-        return ("the faster of " if len(names) > 1 else "") + " and ".join(sorted(names)[::-1])
+    def note_distance(self, new: Distance) -> None:
+        kept = [d for d in self.distances if (d.model, d.entrant) != (new.model, new.entrant)]
+        self.distances = [*kept, new]
 
-    def rounds_of(self, case: Case) -> list[Round]:
-        return [each for each in self.rounds if each.case == case]
+    def rounds_of(self, model: str, workload: str, weights: Iterable[str]) -> list[Round]:
+        """Those in which any of these weights of ours ran."""
+        ours = [Entrant(OURS, name) for name in weights]
+        return [
+            each
+            for each in self.rounds
+            if (each.model, each.workload) == (model, workload) and any(map(each.figures_of, ours))
+        ]
 
-    def forget(self, case: Case) -> None:
-        self.rounds = [each for each in self.rounds if each.case != case]
+    def forget(self, rounds: list[Round]) -> None:
+        self.rounds = [each for each in self.rounds if each not in rounds]
+
+    def rate(self, model: str, workload: str, entrant: Entrant) -> float | None:
+        """An entrant's median tokens a second."""
+        rounds = self.rounds_of(model, workload, WEIGHTS)
+        rates = [figures["tok_s"] for each in rounds if (figures := each.figures_of(entrant))]
+        return statistics.median(rates) if rates else None
 
     def rows(self) -> list[Row]:
         return [
@@ -102,7 +144,7 @@ class Comparison(msgspec.Struct, kw_only=True):
             for model in self.shapes
             for weights in WEIGHTS
             for workload in WORKLOADS
-            for row in self._rows_of(Case(model, weights, workload))
+            for row in self._rows_of(model, weights, workload)
         ]
 
     def to_json(self) -> bytes:
@@ -116,37 +158,38 @@ class Comparison(msgspec.Struct, kw_only=True):
             f"{machine.threads} threads of {machine.instruction_set}, which read "
             f"{machine.read_gb_per_s} GB/s and reach {machine.fma_gflop_per_s} GFLOP/s."
         ]
-        for model in dict.fromkeys(row.case.model for row in rows):
-            lines += [
-                "",
-                f"**{model}**",
-                "",
-                _HEADINGS.format(self.peer),
-                "|---|---|---|" + "--:|" * 7,
-            ]
-            lines += [_markdown_line(row) for row in rows if row.case.model == model]
+        for model in dict.fromkeys(row.model for row in rows):
+            lines += ["", f"**{model}**", "", _HEADINGS, "|---" * 4 + "|--:" * 5 + "|"]
+            lines += [_markdown_line(row) for row in rows if row.model == model]
+        if self.distances:
+            lines += ["", "| model | entrant | KL divergence from float32 |", "|---|---|--:|"]
+            lines += [f"| {d.model} | {d.entrant} | {d.kl:.2g} |" for d in self.distances]
         return "\n".join(lines)
 
-    def _rows_of(self, case: Case) -> Iterator[Row]:
-        rounds = self.rounds_of(case)
-        shape, bits = self.shapes[case.model], WEIGHTS[case.weights].bits
-        limits = speed_limits(WORKLOADS[case.workload], shape, bits, self.machine)
-        for figure in rounds[0].ours if rounds else ():
-            sides = [r.ours[figure] for r in rounds], [r.best_peer(figure) for r in rounds]
-            ours, peer = map(statistics.median, sides)
-            ratio, ratios = median_ratio(*sides[:: -1 if _is_time(figure) else 1])
-            limit = limits.get(figure)
-            yield Row(
-                case=case,
-                figure=figure,
-                ours=ours,
-                peer=peer,
-                ratio=ratio,
-                ratios=ratios,
-                limit=limit,
-                our_share=limit and ours / limit,
-                peer_share=limit and peer / limit,
-            )
+    def _rows_of(self, model: str, weights: str, workload: str) -> Iterator[Row]:
+        rounds, us = self.rounds_of(model, workload, [weights]), Entrant(OURS, weights)
+        shape, bits = self.shapes[model], WEIGHTS[weights].bits
+        limits = speed_limits(WORKLOADS[workload], shape, bits, self.machine)
+        for figure in rounds[0].figures_of(us) if rounds else ():
+            peers = [(r, best.entrant) for r in rounds if (best := r.best_rival(weights, figure))]
+            exact = [(r, EXACT) for r in rounds if weights == "default" and r.figures_of(EXACT)]
+            for pairs in filter(None, (peers, exact)):
+                ours = [each.figures_of(us)[figure] for each, _ in pairs]
+                theirs = [each.figures_of(them)[figure] for each, them in pairs]
+                ratio, ratios = median_ratio(*(ours, theirs)[:: -1 if _is_time(figure) else 1])
+                limit = limits.get(figure)
+                yield Row(
+                    model=model,
+                    weights=weights,
+                    workload=workload,
+                    figure=figure,
+                    against=", ".join(dict.fromkeys(str(them) for _, them in pairs)),
+                    ours=statistics.median(ours),
+                    theirs=statistics.median(theirs),
+                    ratio=ratio,
+                    ratios=ratios,
+                    share_of_limit=limit and statistics.median(ours) / limit,
+                )
 
 
 def _is_time(figure: str) -> bool:
@@ -154,21 +197,21 @@ def _is_time(figure: str) -> bool:
 
 
 _HEADINGS = (
-    "| weights | workload | figure | engine-core | {} | ratio | in each round | limit "
-    "| engine-core's share | the peer's share |"
+    "| weights | workload | figure | against | ours | theirs | ratio | in each round "
+    "| our share of the limit |"
 )
 
 
 def _markdown_line(row: Row) -> str:
     cells = [
-        f"{row.case.weights}, {WEIGHTS[row.case.weights].gguf_type}",
-        row.case.workload,
+        row.weights,
+        row.workload,
         row.figure,
+        row.against,
         number(row.ours),
-        number(row.peer),
+        number(row.theirs),
         f"**{row.ratio:.2f}**",
         ", ".join(f"{ratio:.2f}" for ratio in row.ratios),
-        number(row.limit),
-        *("-" if share is None else f"{share:.0%}" for share in (row.our_share, row.peer_share)),
+        "-" if row.share_of_limit is None else f"{row.share_of_limit:.0%}",
     ]
     return f"| {' | '.join(cells)} |"

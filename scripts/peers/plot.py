@@ -1,67 +1,105 @@
-"""Draws one model's speeds from the results of llama_server.py. It needs the `plot` extra."""
+"""Draws each entrant's speed against its distance from float32, from the results of race.py.
+
+It needs the `plot` extra.
+"""
 
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 import matplotlib
-import msgspec
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.patches import Patch
 
-from engine_core.tools.bench.tables import number
-from engine_core.tools.bench.workloads import WORKLOADS
+from engine_core.proto.errors import ConfigError
 from scripts.harness import new_parser
-from scripts.peers.comparison import WEIGHTS, Comparison, Row
+from scripts.peers.comparison import OURS, WEIGHTS, Comparison, Entrant
+from scripts.peers.race import load
 
-OURS, PEER, INK, FAINT_INK = "#1f6feb", "#b6bec8", "#1f2328", "#59636e"
-BAR = 0.36  # as a share of the distance between workloads
-
-CAPTIONS = {
-    "decode": "decode\none stream",
-    "prefill": "prefill\n512 tokens",
-    "deep": "decode\nafter 2,048 tokens",
-    "batch": "batch\n16 streams",
-    "prefix": "shared prefix\n8 streams",
-    "agent": "agent\n10 turns",
+INK, FAINT_INK, GRID = "#1f2328", "#59636e", "#e6e9ed"
+LOOKS = {
+    OURS: ("#1f6feb", "o"),
+    "llama.cpp": ("#d1690e", "s"),
+    "ik_llama.cpp": ("#b08800", "D"),
+    "OpenVINO": ("#8250df", "^"),
+    "vLLM": ("#1a7f37", "v"),
+}
+TITLES = {
+    "decode": "Writing, one stream",
+    "prefill": "Reading a prompt of 512 tokens",
+    "deep": "Writing, after 2,048 tokens",
+    "batch": "16 streams",
+    "prefix": "8 streams with a shared prefix",
+    "agent": "An agent's ten turns",
 }
 
 
-def draw_panel(axes: Axes, rows: list[Row], workloads: list[str]) -> None:
-    """Workloads differ tenfold in speed, so each pair of bars has a scale of its own."""
-    for row in rows:
-        y = workloads.index(row.case.workload)
-        longer = max(row.ours, row.peer)
-        ours = axes.barh(y - BAR / 2, row.ours / longer, BAR * 0.94, color=OURS)
-        peer = axes.barh(y + BAR / 2, row.peer / longer, BAR * 0.94, color=PEER)
-        label = f"{number(row.ours)}  ({row.ratio:.1f}\N{MULTIPLICATION SIGN})"
-        axes.bar_label(ours, [label], padding=4, color=INK, fontweight="bold")
-        axes.bar_label(peer, [number(row.peer)], padding=4, color=FAINT_INK)
-    weights = WEIGHTS[name := rows[0].case.weights]
-    pairing = "The same file," if weights.same_file else f"{name} against"
-    axes.set_title(f"{pairing} {weights.gguf_type}", loc="left", color=INK)
-    axes.set_xlim(0, 1.65)  # room for the labels
-    axes.set_ylim(len(workloads) - 0.5, -0.5)
-    axes.set_xticks([])
-    axes.set_yticks(range(len(workloads)), [CAPTIONS.get(name, name) for name in workloads])
-    axes.tick_params(length=0, labelcolor=INK)
-    axes.spines[["top", "right", "bottom"]].set_visible(False)
-    axes.spines["left"].set_color(FAINT_INK)
+class Point(NamedTuple):
+    kl: float
+    rate: float
+    entrant: Entrant
 
 
-def draw(rows: list[Row], title: str, peer: str) -> Figure:
-    workloads = [name for name in WORKLOADS if any(row.case.workload == name for row in rows)]
-    kinds = list(dict.fromkeys(row.case.weights for row in rows))
-    figure = Figure(figsize=(10, 1.4 + 0.6 * len(workloads)))
+def points_of(comparison: Comparison, model: str, workload: str) -> list[Point]:
+    return sorted(
+        Point(each.kl, rate, each.entrant)
+        for each in comparison.distances
+        if each.model == model and (rate := comparison.rate(model, workload, each.entrant))
+    )
+
+
+def label_of(entrant: Entrant) -> str:
+    weights = WEIGHTS[entrant.format] if entrant.engine == OURS else None
+    return weights.gguf_type if weights and weights.same_file else entrant.format
+
+
+def draw_panel(axes: Axes, title: str, points: list[Point]) -> None:
+    for engine, (colour, marker) in LOOKS.items():
+        own = [point for point in points if point.entrant.engine == engine]
+        if not own:
+            continue
+        ours = engine == OURS
+        kls, rates, _ = zip(*own, strict=True)
+        size = 56 if ours else 30
+        axes.scatter(kls, rates, size, colour, marker=marker, label=engine, zorder=3)
+        for kl, rate, entrant in own:
+            axes.annotate(
+                label_of(entrant),
+                (kl, rate),
+                xytext=(0, 7) if ours else (6, -3),
+                textcoords="offset points",
+                ha="center" if ours else "left",
+                color=colour,
+                fontsize=9 if ours else 7,
+                fontweight="bold" if ours else "normal",
+            )
+    axes.set_title(title, loc="left", color=INK)
+    axes.set_xscale("log")
+    axes.set_xlabel("KL divergence from float32 (left is closer)", color=FAINT_INK)
+    axes.set_ylabel("Tokens a second", color=FAINT_INK)
+    axes.margins(x=0.11)
+    axes.set_ylim(0, 1.12 * max(point.rate for point in points))
+    axes.minorticks_off()
+    axes.grid(color=GRID)
+    axes.tick_params(length=0, labelcolor=FAINT_INK)
+    axes.spines[:].set_visible(False)
+
+
+def draw(comparison: Comparison, model: str, workloads: list[str]) -> Figure:
+    figure, machine = Figure(figsize=(5.2 * len(workloads), 4.8)), comparison.machine
     figure.set_layout_engine("constrained", w_pad=0.1, h_pad=0.1)
-    [panels] = figure.subplots(1, len(kinds), sharey=True, squeeze=False)
-    for axes, weights in zip(panels, kinds, strict=True):
-        draw_panel(axes, [row for row in rows if row.case.weights == weights], workloads)
+    [panels] = figure.subplots(1, len(workloads), squeeze=False)
+    for axes, workload in zip(panels, workloads, strict=True):
+        if not (points := points_of(comparison, model, workload)):
+            raise ConfigError(
+                f"The results have no entrant of {model!r} with both a {workload} speed and a "
+                "distance. Run `make bench` on it, with TEXT."
+            )
+        draw_panel(axes, TITLES[workload], points)
+    title = f"{Path(model).name} on {machine.threads} CPU threads"
     figure.suptitle(title, x=0.01, ha="left", color=INK, fontweight="bold")
-    engines = [Patch(color=OURS, label="engine-core"), Patch(color=PEER, label=peer)]
-    figure.legend(handles=engines, loc="outside lower left", ncols=2, frameon=False)
-    note = "Each pair of bars has its own scale."
-    figure.text(0.99, 0.025, note, ha="right", va="bottom", color=FAINT_INK)
+    legend = panels[0].get_legend_handles_labels()
+    figure.legend(*legend, loc="outside lower left", ncols=len(LOOKS), frameon=False)
     return figure
 
 
@@ -70,25 +108,15 @@ def main() -> None:
     parser.add_argument("results", type=Path)
     parser.add_argument("chart", type=Path, help="an .svg or a .png file")
     parser.add_argument("--model", help="(default: the first in the results)")
+    parser.add_argument("--workloads", nargs="+", choices=TITLES, default=["decode", "prefill"])
     args = parser.parse_args()
-    try:
-        comparison = msgspec.json.decode(args.results.read_bytes(), type=Comparison)
-    except (OSError, ValueError) as error:
-        sys.exit(f"Cannot read {args.results}: {error}")
-    model = args.model or next(iter(comparison.shapes), "")
-    rows = [row for row in comparison.rows() if (row.case.model, row.figure) == (model, "tok_s")]
-    if not rows:
-        sys.exit(f"{args.results} has no speeds of {model!r} to draw. Run `make bench` on it.")
-    machine = comparison.machine
-    title = (
-        f"Tokens a second: {Path(model).name} on {machine.threads} CPU threads "
-        f"({machine.instruction_set.upper()})"
-    )
     matplotlib.rcParams["svg.hashsalt"] = "engine-core"  # the same figures give the same file
     try:
-        draw(rows, title, comparison.peer).savefig(args.chart, dpi=120, metadata={"Date": None})
-    except (OSError, ValueError) as error:
-        sys.exit(f"Cannot write {args.chart}: {error}")
+        comparison = load(args.results)
+        figure = draw(comparison, args.model or next(iter(comparison.shapes), ""), args.workloads)
+        figure.savefig(args.chart, dpi=120, metadata={"Date": None})
+    except (ConfigError, OSError, ValueError) as error:
+        sys.exit(f"plot: {error}")
 
 
 if __name__ == "__main__":

@@ -20,7 +20,8 @@ from engine_core.backends.host import usable_cores
 from engine_core.proto.errors import EngineError
 from engine_core.tools.bench.target import BenchError
 from scripts.harness import COMMAND, SMOLLM2_360M, new_parser, positive
-from scripts.peers.llama_server import HOST, OURS, serving, unwind_on_signals
+from scripts.peers.comparison import OURS
+from scripts.peers.servers import HOST, serving, unwind_on_signals
 from scripts.rounds import alternate, median_ratio
 
 PEER = "llama.cpp"

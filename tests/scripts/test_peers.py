@@ -1,9 +1,11 @@
 """The limits, the record of a comparison, and the script that makes one."""
 
+import asyncio
 import sys
 from types import SimpleNamespace
 
 import msgspec
+import numpy as np
 import psutil
 import pytest
 from pytest import approx
@@ -12,8 +14,8 @@ from engine_core.models.families import FAMILIES
 from engine_core.proto.errors import ConfigError
 from engine_core.tools.bench.target import BenchError
 from engine_core.tools.bench.workloads import WORKLOADS
-from scripts.peers import llama_server, vllm_openvino
-from scripts.peers.comparison import WEIGHTS, Case, Comparison, Round
+from scripts.peers import distance, engines, plot, race, servers
+from scripts.peers.comparison import EXACT, WEIGHTS, Comparison, Distance, Entrant, Round, Run
 from scripts.peers.roofline import Machine, Shape, speed_limits
 from tests.processes import COMMAND
 
@@ -83,37 +85,43 @@ def test_a_token_reads_only_the_keys_in_its_window():
     assert whole - windowed == approx(3 * 2 * 1024 * 2 * (2048 + 64 - 100))
 
 
+US = Entrant("engine-core", "default")
+
+
+def round_of(workload, figure, ours, *peers, exact=None):
+    runs = [Run(US, [], {figure: ours})]
+    runs += [Run(Entrant(f"peer{n}", "F16"), ["default"], {figure: x}) for n, x in enumerate(peers)]
+    runs += [Run(Entrant("peer0", "Q4_0"), ["int4"], {figure: 1000})]
+    return Round("m", workload, runs + [Run(EXACT, [], {figure: exact})] * bool(exact))
+
+
 def comparison_of(*rounds):
-    return Comparison(
-        machine=MACHINE,
-        shapes={"m": SMOLLM2_360M},
-        rounds=[
-            Round(
-                case=Case("m", "16-bit", name),
-                ours={key: ours},
-                peers={str(number): {key: peer} for number, peer in enumerate(peers)},
-            )
-            for name, key, ours, *peers in rounds
-        ],
-    )
+    return Comparison(machine=MACHINE, shapes={"m": SMOLLM2_360M}, rounds=list(rounds))
 
 
 def test_a_ratio_is_taken_within_each_round_and_above_one_is_better():
     comparison = comparison_of(
-        ("burst", "worst_gap_ms", 100, 400),
-        *(("decode", "tok_s", *pair) for pair in [(30, 10), (20, 20), (33, 30)]),
+        round_of("burst", "worst_gap_ms", 100, 400),
+        *(round_of("decode", "tok_s", *pair) for pair in [(30, 10), (20, 20), (33, 30)]),
     )
     decode, burst = msgspec.json.decode(comparison.to_json(), type=Comparison).rows()
-    assert (decode.ours, decode.peer, decode.ratio) == approx((30, 20, 1.1))
-    assert (burst.ratio, burst.limit) == (4, None)
-    line = "| decode | tok_s | 30.0 | 20.0 | **1.10** | 3.00, 1.00, 1.10 | 36.7 | 82% | 54% |"
+    assert (decode.ours, decode.theirs, decode.ratio) == approx((30, 20, 1.1))
+    assert (burst.ratio, burst.share_of_limit) == (4, None)
+    line = "| decode | tok_s | peer0 F16 | 30.0 | 20.0 | **1.10** | 3.00, 1.00, 1.10 | 63% |"
     assert line in comparison.to_markdown()
 
 
 def test_a_ratio_is_to_the_best_peer_of_each_round():
-    rates = [("decode", "tok_s", 30, 10, 15), ("decode", "tok_s", 30, 20, 5)]
-    decode, burst = comparison_of(*rates, ("burst", "worst_gap_ms", 100, 400, 300)).rows()
+    rates = [round_of("decode", "tok_s", 30, 10, 15), round_of("decode", "tok_s", 30, 20, 5)]
+    decode, burst = comparison_of(*rates, round_of("burst", "worst_gap_ms", 100, 400, 300)).rows()
     assert (decode.ratios, burst.ratios) == ([2, 1.5], [3])
+    assert decode.against == "peer1 F16, peer0 F16"
+
+
+def test_the_default_meets_the_exact_weights_only_in_rounds_that_had_both():
+    rounds = [round_of("decode", "tok_s", 30, exact=20), round_of("decode", "tok_s", 50, 10)]
+    rows = [(row.against, row.ratios) for row in comparison_of(*rounds).rows()]
+    assert rows == [("peer0 F16", [5]), ("engine-core 16-bit", [1.5])]
 
 
 def test_pieces_share_the_best_reading_of_one_machine():
@@ -125,43 +133,48 @@ def test_pieces_share_the_best_reading_of_one_machine():
 
 
 @pytest.fixture
-def race(monkeypatch):
-    def race(*words):
-        monkeypatch.setattr(sys, "argv", ["llama_server.py", *map(str, words)])
-        return llama_server.race(llama_server.parse_arguments())
+def run_race(monkeypatch):
+    def run_race(*words):
+        monkeypatch.setattr(sys, "argv", ["race.py", *map(str, words)])
+        return race.race(race.parse_arguments())
 
-    return race
+    return run_race
 
 
 @pytest.mark.parametrize(
     ("words", "message"),
     [
         (("--llama-server", "/no/llama-server"), "LLAMA_SERVER"),
-        (("--llama-server", sys.executable), "GGUF to make"),
+        (("--llama-server", sys.executable), "Give GGUF"),
         (("--llama-server", sys.executable, "--gguf", "/no/m-{}.gguf"), "/no/m-F16.gguf"),
+        (("--openvino", "/no/ov-{}"), "/no/ov-fp16"),
     ],
 )
-def test_a_missing_peer_says_what_to_do(race, words, message):
+def test_a_missing_peer_says_what_to_do(run_race, words, message):
     with pytest.raises(ConfigError, match=f"{message}.*docs/bench.md"):
-        race(*words)
+        run_race(*words)
 
 
-def test_engines_take_turns_and_pieces_add_up(race, tiny_model, tmp_path, monkeypatch):
+def test_engines_take_turns_and_pieces_add_up(run_race, tiny_model, tmp_path, monkeypatch):
     commands = []
 
-    def run_case(command, case, shape):
-        commands.append(" ".join(command))
+    async def time_run(engine, format, workload, shape):
+        engine.start(format, workload, shape)
         return {"tok_s": len(commands)}
 
     def piece(*words):
         peer = ("--llama-server", sys.executable, "--gguf", tmp_path / "{}")
-        race("--model", tiny_model, "--output", output, "--weights", "int4", *peer, *words)
-        rounds = llama_server.load(output).rounds
-        return [(r.case.workload, r.ours["tok_s"], r.best_peer("tok_s")) for r in rounds]
+        run_race("--model", tiny_model, "--output", output, "--weights", "int4", *peer, *words)
+        return [
+            (each.workload, *(run.figures["tok_s"] for run in sorted(each.runs, key=str)))
+            for each in race.load(output).rounds
+        ]
 
-    monkeypatch.setattr(llama_server, "run_case", run_case)
-    monkeypatch.setattr(llama_server, "measure_machine", lambda threads: MACHINE)
-    (tmp_path / "Q4_0").touch()
+    monkeypatch.setattr(engines, "served", lambda command, _: commands.append(" ".join(command)))
+    monkeypatch.setattr(race, "time_run", time_run)
+    monkeypatch.setattr(race, "measure_machine", lambda threads: MACHINE)
+    for gguf_type in ("F16", "Q4_0", "Q4_K_M"):
+        (tmp_path / gguf_type).touch()
     output = tmp_path / "new" / "results.json"
 
     assert piece("--workloads", "decode", "--rounds", 2) == [("decode", 1, 2), ("decode", 4, 3)]
@@ -172,48 +185,60 @@ def test_engines_take_turns_and_pieces_add_up(race, tiny_model, tmp_path, monkey
     after = piece("--workloads", "decode", "--rounds", 1)
     assert after == [("batch", 5, 6), ("batch", 8, 7), ("decode", 9, 10)]
 
-    (file := tmp_path / "Q4_K_M").touch()
     fork = ("--ik-llama-server", sys.executable)
     after = piece("--weights", "gguf", "--workloads", "deep", "--rounds", 1, *fork)
-    assert after[-1] == ("deep", 11, 13)
-    assert all(str(file) in command for command in commands[10:])
+    assert after[-1] == ("deep", 11, 13, 12)
+    assert all(str(tmp_path / "Q4_K_M") in command for command in commands[10:])
 
     piece("--workloads", "deep", "agent", "--rounds", 1)
     assert "-np 16 " in commands[-3] and "-np 1 -c 16384" in commands[-1]
 
+    commands.clear()
+    vllm = ("--vllm", sys.executable)
+    piece("--weights", "default", "16-bit", "--workloads", "prefill", "--rounds", 1, *vllm)
+    exact, default, llama, vllm = commands
+    assert "bfloat16" in exact and "--dtype" not in default and "F16" in llama
+    assert "VLLM_NO_USAGE_STATS=1" in vllm
 
-def test_a_server_lives_only_for_its_case(fake_core):
+
+def test_a_server_lives_only_for_its_run(fake_core):
     command = [COMMAND, "serve", "--connect", fake_core.address]
     shape = msgspec.structs.replace(SMOLLM2_360M, vocab_size=512)
+    engine = SimpleNamespace(start=lambda *_: engines.served(command, shape))
     before = set(psutil.Process().children())
-    assert llama_server.run_case(command, Case("fake", "16-bit", "prefill"), shape).keys() == {
-        "tok_s"
-    }
+    assert asyncio.run(race.time_run(engine, "", WORKLOADS["prefill"], shape)).keys() == {"tok_s"}
     assert set(psutil.Process().children()) <= before
 
 
 def test_a_server_that_does_not_start_shows_its_log():
     command = [sys.executable, "-c", "raise SystemExit('no such'.upper())"]
-    with pytest.raises(BenchError, match=r"(?s)status 1.*NO SUCH"), llama_server.serving(command):
+    with pytest.raises(BenchError, match=r"(?s)status 1.*NO SUCH"), servers.serving(command):
         pass
 
 
-def test_other_peers_take_turns_and_are_rated_round_by_round(tiny_model, monkeypatch, capsys):
-    sides = []
-    rates = iter([30, 10, 40, 20, 100, 50])
+def test_sampled_tokens_give_the_divergence_of_two_known_distributions(monkeypatch):
+    exact, rounded = np.log([0.5, 0.3, 0.2]), np.log([0.45, 0.3, 0.25])
 
-    async def run_side(args, side, vocab_size):
-        sides.append(side)
-        result = SimpleNamespace(workload="decode", figures={"tok_s": next(rates)})
-        return SimpleNamespace(results=[result])
+    async def sample(prompt, output_len, seed):
+        if seed == 1:
+            raise BenchError("a token ended inside a character")
+        token_ids = np.random.default_rng(seed).choice(3, output_len, p=np.exp(rounded))
+        return distance.Sample(token_ids.tolist(), rounded[token_ids].tolist())
 
-    monkeypatch.setattr(vllm_openvino, "run_side", run_side)
-    vllm_openvino.race(SimpleNamespace(model=str(tiny_model), workloads=["decode"], rounds=3))
-    assert sides == ["ours", "peer", "peer", "ours", "ours", "peer"]
-    assert msgspec.json.decode(capsys.readouterr().out) == {
-        "workload": "decode",
-        "ours": 30,
-        "peer": 40,
-        "ratio": 2,
-        "in_each_round": [3, 0.5, 2],
-    }
+    scorer = SimpleNamespace(checkpoint=None, logprobs=lambda _: np.tile(exact, (128, 1)))
+    monkeypatch.setattr(distance, "Scorer", lambda *_: scorer)
+    monkeypatch.setattr(distance, "cut", lambda *_: np.zeros((20, 129), int))
+    estimating = distance.Original("m", "", 1).divergence_of(SimpleNamespace(sample=sample))
+    assert asyncio.run(estimating) == approx(np.exp(rounded) @ (rounded - exact), rel=0.1)
+
+
+def test_the_chart_has_a_point_for_each_entrant_with_a_speed_and_a_distance():
+    comparison = comparison_of(round_of("decode", "tok_s", 30, 10, 15))
+    for engine, format, kl in [(*US, 1), (*US, 1e-5), ("peer0", "F16", 1e-6), ("vLLM", "f", 1)]:
+        comparison.note_distance(Distance("m", Entrant(engine, format), kl))
+    assert [p[:2] for p in plot.points_of(comparison, "m", "decode")] == [(1e-6, 10), (1e-5, 30)]
+    assert [each.get_text() for each in plot.draw(comparison, "m", ["decode"]).axes[0].texts] == [
+        "default"
+    ]
+    with pytest.raises(ConfigError, match="prefill speed"):
+        plot.draw(comparison, "m", ["prefill"])

@@ -1,0 +1,184 @@
+"""The engines of a race, and how each is started. docs/bench.md says how to set the peers up."""
+
+import argparse
+import contextlib
+import os
+import shlex
+import shutil
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager
+from typing import Any, Protocol
+
+from engine_core.proto.errors import ConfigError
+from engine_core.tools.bench.http_target import HttpTarget
+from engine_core.tools.bench.target import Target
+from engine_core.tools.bench.workloads import Workload
+from scripts.harness import COMMAND
+from scripts.peers.comparison import OURS, WEIGHTS, Weights
+from scripts.peers.distance import Sample, Sampler
+from scripts.peers.openvino_target import OpenVinoTarget
+from scripts.peers.roofline import Shape
+from scripts.peers.servers import HOST, list_models, serving
+
+LLAMA_FLAGS = "-np 16 -c 40960 -fa on"
+"""A slot for each stream of `batch`, each long enough for `deep`, and flash attention."""
+
+LLAMA_FLAGS_FOR_TURNS = "-np 1 -c 16384 -fa on"
+"""One long slot. An answer's text may make more tokens than the model wrote."""
+
+KV_GIB = 4
+"""For the peers that take their KV cache's size in bytes."""
+
+SEE_DOCS = "docs/bench.md says how to set the peers up, and make their files."
+
+
+class Running(Target, Sampler, Protocol):
+    """An engine that has loaded the model."""
+
+
+class Engine(Protocol):
+    name: str
+
+    def format_for(self, weights: Weights) -> str | None:
+        """Its own format that stands against these weights of ours, if it has one."""
+
+    def start(
+        self, format: str, workload: Workload, shape: Shape
+    ) -> AbstractAsyncContextManager[Running]: ...
+
+
+class Server(HttpTarget):
+    async def sample(self, prompt: list[int], output_len: int, seed: int) -> Sample:
+        body: dict[str, Any] = {"prompt": prompt, "max_tokens": output_len, "ignore_eos": True}
+        body |= {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "seed": seed}
+        body |= {"logprobs": 1, "return_token_ids": True}
+        async with self._exchange("POST", "/completions", body) as response:
+            [choice] = (await response.json())["choices"]
+        if tokens := choice["logprobs"].get("content"):  # as llama.cpp spells them
+            return Sample([each["id"] for each in tokens], [each["logprob"] for each in tokens])
+        return Sample(choice["token_ids"], choice["logprobs"]["token_logprobs"])
+
+
+@contextlib.asynccontextmanager
+async def served(command: list[str], shape: Shape) -> AsyncIterator[Running]:
+    with serving(command) as port:
+        # MODEL and GGUF are named apart, so it is easy to change only one of them.
+        width = list_models(port)[0].get("meta", {}).get("n_embd", shape.hidden_size)
+        if width != shape.hidden_size:
+            raise ConfigError(
+                f"The GGUF file is of another model: its hidden size is {width}, and the "
+                f"model's is {shape.hidden_size}."
+            )
+        async with Server(f"http://{HOST}:{port}", vocab_size=shape.vocab_size) as target:
+            yield target
+
+
+def path_of(pattern: str, format: str, option: str) -> str:
+    """The file or folder that a pattern such as `360M-{}.gguf` names for a format."""
+    if "{}" not in pattern:
+        raise ConfigError(f"Give {option}, with {{}} in place of a type like {format}. {SEE_DOCS}")
+    if not os.path.exists(path := os.path.expanduser(pattern.replace("{}", format))):
+        raise ConfigError(f"There is no {path}, which {option} names. {SEE_DOCS}")
+    return path
+
+
+def gguf_path(args: argparse.Namespace, gguf_type: str) -> str:
+    return path_of(args.gguf, gguf_type, "GGUF (--gguf)")
+
+
+class EngineCore:
+    name = OURS
+
+    def __init__(self, args: argparse.Namespace) -> None:
+        self._args = args
+
+    def format_for(self, weights: Weights) -> str:
+        return weights.name
+
+    def start(
+        self, format: str, workload: Workload, shape: Shape
+    ) -> AbstractAsyncContextManager[Running]:
+        args, weights = self._args, WEIGHTS[format]
+        model = gguf_path(args, weights.gguf_type) if weights.same_file else args.model
+        command = [COMMAND, "serve", "--model", model, "--threads", str(args.threads)]
+        return served([*command, "--num-speculative-tokens", "0", *weights.flags.split()], shape)
+
+
+class LlamaServer:
+    """llama.cpp, or a fork that takes the same files and flags."""
+
+    def __init__(self, args: argparse.Namespace, name: str, program: str, own_flag: str) -> None:
+        if not shutil.which(program):
+            raise ConfigError(
+                f"There is no program {program!r}. Give llama-server's path as "
+                f"LLAMA_SERVER to make, or as --llama-server. {SEE_DOCS}"
+            )
+        self.name, self._args, self._command = name, args, [program, own_flag]
+
+    def format_for(self, weights: Weights) -> str:
+        gguf_path(self._args, weights.gguf_type)
+        return weights.gguf_type
+
+    def start(
+        self, format: str, workload: Workload, shape: Shape
+    ) -> AbstractAsyncContextManager[Running]:
+        args, usual = self._args, LLAMA_FLAGS_FOR_TURNS if workload.takes_turns else LLAMA_FLAGS
+        flags = shlex.split(usual if args.llama_flags is None else args.llama_flags)
+        flags += ["-t", str(args.threads), "-m", gguf_path(args, format)]
+        return served([*self._command, *flags], shape)
+
+
+class OpenVino:
+    name = "OpenVINO"
+
+    def __init__(self, args: argparse.Namespace) -> None:
+        self._args = args
+
+    def format_for(self, weights: Weights) -> str | None:
+        if weights.openvino_type:
+            self._folder(weights.openvino_type)
+        return weights.openvino_type
+
+    def start(
+        self, format: str, workload: Workload, shape: Shape
+    ) -> AbstractAsyncContextManager[Running]:
+        return OpenVinoTarget(self._folder(format), shape.vocab_size, self._args.threads, KV_GIB)
+
+    def _folder(self, format: str) -> str:
+        return path_of(self._args.openvino, format, "--openvino")
+
+
+class Vllm:
+    name = "vLLM"
+
+    def __init__(self, args: argparse.Namespace) -> None:
+        self._args = args
+
+    def format_for(self, weights: Weights) -> str | None:
+        return self._args.vllm_dtype if weights.gguf_type == "F16" else None
+
+    def start(
+        self, format: str, workload: Workload, shape: Shape
+    ) -> AbstractAsyncContextManager[Running]:
+        """Left alone, it idles a CPU, reports usage, and listens where others can reach it."""
+        args = self._args
+        cpus = ",".join(map(str, sorted(os.sched_getaffinity(0))[: args.threads]))
+        command = ["env", f"VLLM_CPU_OMP_THREADS_BIND={cpus}", f"VLLM_CPU_KVCACHE_SPACE={KV_GIB}"]
+        command += ["VLLM_NO_USAGE_STATS=1", f"VLLM_HOST_IP={HOST}", "GLOO_SOCKET_IFNAME=lo"]
+        command += [f"LD_PRELOAD={args.vllm_preload}", args.vllm]
+        command += ["-m", "vllm.entrypoints.openai.api_server"]  # vllm-cpu's own command fails
+        command += ["--model", args.model, "--dtype", format]
+        return served([*command, "--max-model-len", str(max(4096, workload.context_len))], shape)
+
+
+def chosen_engines(args: argparse.Namespace) -> list[Engine]:
+    engines: list[Engine] = [EngineCore(args)]
+    if args.llama_server:
+        engines.append(LlamaServer(args, "llama.cpp", args.llama_server, "--offline"))
+    if args.ik_llama_server:  # it is faster with its weights repacked
+        engines.append(LlamaServer(args, "ik_llama.cpp", args.ik_llama_server, "--run-time-repack"))
+    if args.openvino:
+        engines.append(OpenVino(args))
+    if args.vllm:
+        engines.append(Vllm(args))
+    return engines
