@@ -125,15 +125,11 @@ def _cuda_backend(config: EngineConfig, index: int, kv_cache_dtype: str) -> Back
     from engine_core.backends.cuda.adapters import AdapterLimits
     from engine_core.backends.cuda.backend import GRAPH_ROWS, CudaBackend
 
-    if config.quantization:
-        raise ConfigError(
-            f"quantization is {config.quantization!r}, but the cuda backend does not quantize. "
-            "Leave it out, or use --device cpu."
-        )
     return CudaBackend(
         gpu.Gpu(index, config.gpu_memory_utilization),
         kv_cache_dtype,
         AdapterLimits(config.max_loras if config.enable_lora else 0, config.max_lora_rank),
+        packed_dtype="bfloat16" if config.dtype == "auto" else config.dtype,
         batch_invariant=config.batch_invariant,
         recorded_rows=() if config.enforce_eager else GRAPH_ROWS,
     )

@@ -85,6 +85,10 @@ class Formats:
         dtype = own if config.dtype == "auto" or not floats else config.dtype
         return cls(dtype, own_quantization(config), tensors, own, packs=backend.packs)
 
+    @property
+    def is_quantized(self) -> bool:
+        return bool(self.quantization) or any(each.quantized for each in self.stored.values())
+
     def has(self, module: str) -> bool:
         """For a module that GGUF and quantized checkpoints may hold in a way of their own."""
         return f"{module}.weight" in self.stored

@@ -110,6 +110,8 @@ class Weights(Generic[Tensor]):
 
     def __init__(self, backend: Backend[Tensor], formats: Formats) -> None:
         self.backend, self.formats, self.dtype = backend, formats, formats.dtype
+        if self.dtype == "float32" and formats.is_quantized:  # a GGUF file names no 16-bit type
+            self.dtype = backend.packed_dtype
         self.slots: dict[str, Slot] = {}
         self.targets: dict[str, Target] = {}
         self.recorded_rows = backend.recorded_rows  # the sizes at which to record passes

@@ -65,6 +65,7 @@ class CpuBackend:
     name = "cpu"
     asynchronous = large_steps = dedicated_memory = compiles_kernels = False
     fast_format: str | None = "int12"
+    packed_dtype = "float32"
     recorded_rows = range(1, 33)  # longer passes dwarf their Python
     features = frozenset(Feature)
 

@@ -46,7 +46,7 @@ class Adapters:
         self._widest = round_up(_FUSED_MODULES * limits.rank, _RANK_STEP.value)
         self._factors: dict[int, tuple[Tensor, Tensor]] = {}
         # For each slot: the addresses of `down` and `up`, and their rank.
-        self._directory = uploaded(staging.device, np.zeros((limits.slots, 3)), torch.int64)
+        self.directory = uploaded(staging.device, np.zeros((limits.slots, 3)), torch.int64)
 
     def install(self, slot: int, updates: Sequence[LowRank]) -> None:
         device, shape = self._staging.device, self._shape
@@ -69,14 +69,14 @@ class Adapters:
         device.upload(downs, factors[0])
         device.upload(ups, factors[1])
         entry = np.array([factors[0].data_ptr(), factors[1].data_ptr(), rank], np.int64)
-        device.upload(entry, self._directory[slot])
+        device.upload(entry, self.directory[slot])
         self._factors[slot] = factors
 
     def shrink(self, batch: Batch, x: Tensor) -> Shrunk:
         device, tile = self._staging.device, tiles_for(self._dtype)[0]
         low = empty(device, (len(x), self._widest), self._dtype)
-        shrunk = Shrunk(low, self._staging.table(_slot_table, batch), self._directory)
-        grid = ceil_div(len(x), tile.rows), len(self._directory), _RANK_PROGRAMS.value
+        shrunk = Shrunk(low, self._staging.table(slot_table, batch), self.directory)
+        grid = ceil_div(len(x), tile.rows), len(self.directory), _RANK_PROGRAMS.value
         _shrink(
             device, grid, x, *shrunk,
             INPUTS=x.shape[1], X_STRIDE=x.stride(0), LOW_STRIDE=low.stride(0),
@@ -86,7 +86,7 @@ class Adapters:
         return shrunk
 
 
-def _slot_table(batch: Batch) -> Ints:
+def slot_table(batch: Batch) -> Ints:
     """How many rows follow, and the slot of each."""
     if batch.adapter_slots is None:
         return np.zeros(1, np.int32)
@@ -95,17 +95,17 @@ def _slot_table(batch: Batch) -> Ints:
 
 
 @triton.jit
-def _slots_of(rows: tl.tensor, row_slots: tl.tensor) -> tl.tensor:
+def slots_of(rows: tl.tensor, row_slots: tl.tensor) -> tl.tensor:
     return tl.load(row_slots + 1 + rows, mask=rows < tl.load(row_slots), other=-1)
 
 
 @triton.jit
-def _factor(entry: tl.tensor, like: tl.tensor) -> tl.tensor:
+def factor_at(entry: tl.tensor, like: tl.tensor) -> tl.tensor:
     return tl.multiple_of(tl.load(entry).to(tl.pointer_type(like.dtype.element_ty)), 16)
 
 
 @triton.jit
-def _rank(entry: tl.tensor) -> tl.tensor:
+def rank_at(entry: tl.tensor) -> tl.tensor:
     return tl.load(entry + 2).to(tl.int32) // _RANK_STEP * _RANK_STEP  # so that loads are wide
 
 
@@ -119,10 +119,10 @@ def _shrink(
         tl.program_id(0).to(tl.int64) * TILE_ROWS + tl.arange(0, TILE_ROWS),
         tl.program_id(1),
     )
-    live = _slots_of(rows, row_slots) == slot
+    live = slots_of(rows, row_slots) == slot
     if tl.max(live.to(tl.int32)) == 0:
         return
-    down, rank = _factor(directory + 3 * slot, x), _rank(directory + 3 * slot)
+    down, rank = factor_at(directory + 3 * slot, x), rank_at(directory + 3 * slot)
     for first in range(tl.program_id(2) * _RANK_STEP, rank, _RANK_PROGRAMS * _RANK_STEP):
         ranks = first + tl.arange(0, _RANK_STEP)
         down_rows = down + ranks * DOWN_STRIDE
@@ -136,10 +136,10 @@ def add_updates(
     low: tl.tensor, row_slots: tl.tensor, directory: tl.tensor, LOW_STRIDE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Takes the tile's slots in turn. To the rows of any other slot, a turn adds exact zeros."""
-    slots = _slots_of(rows, row_slots)
+    slots = slots_of(rows, row_slots)
     slot = tl.max(slots)
     while slot >= 0:
-        up, rank = _factor(directory + 3 * slot + 1, low), _rank(directory + 3 * slot)
+        up, rank = factor_at(directory + 3 * slot + 1, low), rank_at(directory + 3 * slot)
         for first in tl.range(0, rank, 2 * _RANK_STEP, num_stages=1):
             ranks = first + tl.arange(0, 2 * _RANK_STEP)
             own = (slots == slot)[:, None] & (ranks < rank)[None, :]

@@ -14,21 +14,24 @@ from engine_core.backends.cuda import sampling, self_check
 from engine_core.backends.cuda.adapters import AdapterLimits
 from engine_core.backends.cuda.device import Device, empty
 from engine_core.backends.cuda.experts import CudaExperts
+from engine_core.backends.cuda.fitting import fit
 from engine_core.backends.cuda.kv_cache import BLOCK_SIZE, AttentionUse, CudaKvCache
 from engine_core.backends.cuda.lacking import LackingOperations, refuse
+from engine_core.backends.cuda.layouts import packs
 from engine_core.backends.cuda.linear import CudaMatrix, LinearLayers
 from engine_core.backends.cuda.staging import Recording, Staging
 from engine_core.backends.interface import (
     DTYPES,
+    Encoding,
     ExpertsShape,
     Feature,
     Format,
     Forward,
     MatrixShape,
+    QuantizedRows,
 )
 from engine_core.backends.pages import KvPlace
 from engine_core.backends.torch_memory import TorchMemory
-from engine_core.proto.errors import ConfigError
 
 KERNEL_REVISION = 2
 """Raise it with any change that may alter a bit of a result."""
@@ -50,6 +53,7 @@ class CudaBackend(LackingOperations):
         kv_cache_dtype: str,
         adapter_limits: AdapterLimits,
         *,
+        packed_dtype: str = "float32",
         batch_invariant: bool = True,
         recorded_rows: Sequence[int] = GRAPH_ROWS,
     ) -> None:
@@ -60,9 +64,15 @@ class CudaBackend(LackingOperations):
             self.kernel_version += ", cuBLAS"
         self.weight_memory = TorchMemory(partial(empty, device), on_host=False)
         self._staging = Staging(device)
-        self._layers = LinearLayers(self._staging, batch_invariant, adapter_limits)
+        self.packed_dtype, self.adapter_limits = packed_dtype, adapter_limits
+        self.layers = LinearLayers(
+            self._staging,
+            self.weight_memory,
+            batch_invariant,
+            adapter_limits,
+            _torch_dtype(packed_dtype),
+        )
         # What the models have asked for, which is what the self-check tries.
-        self.adapter_limits, self.has_experts = adapter_limits, False
         self.attention_uses: set[AttentionUse] = set()
 
     def free_memory(self) -> int:
@@ -88,16 +98,19 @@ class CudaBackend(LackingOperations):
     ) -> None:
         row_kernels.copy_rows(self.device, x, out, targets=rows, accumulate=accumulate)
 
+    def packs(self, encoding: Encoding) -> bool:
+        return packs(encoding)
+
     def new_matrix(self, shape: MatrixShape, format: Format) -> CudaMatrix:
-        weights = self.weight_memory.new(shape[:2], _torch_dtype(format))
-        return CudaMatrix(self._layers, shape, weights)
+        return CudaMatrix(self.layers, shape, format)
+
+    def quantize(self, weights: Floats, encoding: Encoding, column_scales: Floats) -> QuantizedRows:
+        return fit(self.device, weights, encoding, column_scales)
 
     def new_experts(
         self, shape: ExpertsShape, format: Format, down_format: Format | None = None
     ) -> CudaExperts:
-        dtype = _torch_dtype(format, down_format or format)
-        self.has_experts = True
-        return CudaExperts(self.device, self.weight_memory, shape, dtype)
+        return CudaExperts(self.layers, shape, format, down_format or format)
 
     def kv_block_bytes(self, kv_heads: int, head_dim: int, latent: int = 0) -> int:
         if latent:
@@ -140,12 +153,6 @@ class CudaBackend(LackingOperations):
         return sampling.score(self._staging, logits, token_ids, top)
 
 
-def _torch_dtype(*formats: Format) -> torch.dtype:
-    held: set[Format] = set()
-    for format in formats:
-        held.update([part.format for part in format] if isinstance(format, tuple) else [format])
-    if len(held) > 1 or not held <= DTYPES.keys():
-        names = " and ".join(sorted(map(str, held)))
-        raise ConfigError(f"The cuda backend cannot hold a matrix in {names}. Use --backend cpu.")
-    dtype: torch.dtype = getattr(torch, str(held.pop()))
+def _torch_dtype(name: str) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, name)
     return dtype

@@ -61,6 +61,10 @@ def as_array(tensor: Tensor) -> HostArray:
     return tensor.numpy()
 
 
+def dtype_name(tensor: Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
 def round_up(count: int, step: int) -> int:
     return ceil_div(count, step) * step
 

@@ -3,7 +3,6 @@
 from typing import NoReturn
 
 from engine_core.backends.interface import Feature
-from engine_core.proto.errors import ConfigError
 
 
 def refuse(feature: Feature) -> NoReturn:
@@ -13,13 +12,7 @@ def refuse(feature: Feature) -> NoReturn:
 class LackingOperations:
     """The operations of `Backend` that have no kernel here."""
 
-    features: frozenset[Feature] = frozenset()
-
-    def quantize(self, *arguments: object, **options: object) -> NoReturn:
-        raise ConfigError("The cuda backend does not quantize. Use --device cpu.")
-
-    def packs(self, encoding: object) -> bool:
-        return False
+    features: frozenset[Feature] = frozenset({Feature.EXPERT_VARIANTS, Feature.ENCODINGS})
 
     def new_head_matrices(self, *arguments: object, **options: object) -> NoReturn:
         refuse(Feature.LATENT_ATTENTION)

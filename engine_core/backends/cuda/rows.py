@@ -1,4 +1,4 @@
-"""The operations that treat each row by itself: lookups, copies, norms and the softcap."""
+"""The operations that treat each row by itself: copies, norms and the softcap."""
 
 from collections.abc import Sequence
 
@@ -9,8 +9,7 @@ from torch import Tensor
 
 from engine_core.backends.batch import Batch, Ints
 from engine_core.backends.cuda.device import Device, ceil_div, empty, power_of_two, uploaded
-from engine_core.backends.cuda.language import Kernel, put, resolved, tanh
-from engine_core.backends.cuda.staging import Staging
+from engine_core.backends.cuda.language import Kernel, put, tanh
 
 _PIECE = tl.constexpr(1024)
 
@@ -19,44 +18,9 @@ def _pieces(rows: int, width: int) -> tuple[int, int]:
     return rows, ceil_div(width, _PIECE.value)
 
 
-def embed(
-    staging: Staging,
-    batch: Batch,
-    weights: Tensor,
-    gated: bool,
-    out: Tensor,
-    scale: float,
-    accumulate: bool,
-) -> None:
-    tokens = staging.table(_token_table, batch)
-    _embed(
-        staging.device, _pieces(*out.shape), tokens, staging.picks(), weights, out, float(scale),
-        WIDTH=out.shape[1], WEIGHT_STRIDE=weights.stride(0), OUT_STRIDE=out.stride(0),
-        GATES=len(weights) // 2 if gated else 0, ACCUMULATE=accumulate,
-    )  # fmt: skip
-
-
-def _token_table(batch: Batch) -> Ints:
+def token_table(batch: Batch) -> Ints:
+    """How many tokens follow, and their ids."""
     return np.concatenate([[len(batch.token_ids)], batch.token_ids], dtype=np.int32)
-
-
-@Kernel
-def _embed(
-    tokens: tl.tensor, picks: tl.tensor, weights: tl.tensor, out: tl.tensor, scale: float,
-    WIDTH: tl.constexpr, WEIGHT_STRIDE: tl.constexpr, OUT_STRIDE: tl.constexpr,
-    GATES: tl.constexpr, ACCUMULATE: tl.constexpr,
-) -> None:  # fmt: skip
-    row = tl.program_id(0).to(tl.int64)
-    if row >= tl.load(tokens):
-        return
-    source = resolved(tl.load(tokens + 1 + row), picks).to(tl.int64)
-    if GATES:
-        source = source % GATES * 2 + source // GATES
-    columns = tl.program_id(1) * _PIECE + tl.arange(0, _PIECE)
-    values = tl.load(weights + source * WEIGHT_STRIDE + columns, mask=columns < WIDTH)
-    put(
-        out + row * OUT_STRIDE + columns, values.to(tl.float32) * scale, columns < WIDTH, ACCUMULATE
-    )
 
 
 def copy_rows(

@@ -13,12 +13,13 @@ import numpy as np
 import torch
 
 from engine_core.backends.batch import Add, Allow, Batch, Draw, Floats, Shrink, picked
-from engine_core.backends.cuda.adapters import Shrunk
 from engine_core.backends.cuda.attention_plan import SEGMENT
 from engine_core.backends.cuda.device import ceil_div
 from engine_core.backends.cuda.kv_cache import AttentionUse
-from engine_core.backends.cuda.tiles import tiles_for
-from engine_core.backends.interface import Backend, ExpertsShape, LowRank, MatrixShape, Rotation
+from engine_core.backends.cuda.linear import PackedUse
+from engine_core.backends.cuda.matrix_trials import by_each_tile, distinct, mixture, packed_matrix
+from engine_core.backends.cuda.trials import chunk, normal, tensor_of
+from engine_core.backends.interface import Backend, LowRank, MatrixShape, Rotation
 from engine_core.backends.reference import ReferenceBackend
 from engine_core.proto.errors import ConfigError
 
@@ -53,43 +54,32 @@ def check_kernels(backend: "CudaBackend", dtype: str) -> None:
         same = np.array_equal(first, second) or not backend.batch_invariant
         demand(same, f"{name} depends on the batch", "--no-batch-invariant")
 
+    # The trials add uses of their own.
+    packed, mixtures = distinct(list(backend.layers.packed_uses)), list(backend.layers.mixture_uses)
     adapted = backend.adapter_limits.slots > 0
     compare("a recorded pass", partial(_recorded_pass, dtype=dtype, adapted=adapted), tolerance)
     compare("sampling", _sampling, 1e-5)
-    if backend.has_experts:
-        compare("a mixture of experts", partial(_experts, dtype=dtype), tolerance)
     for use in list(backend.attention_uses):
         results = compare("attention", partial(_attention, use=use), tolerance)
         if use.attention.causal:
             demand_equal("attention", results[-1], results[-2])
-    first, *others = _linear_by_each_tile(backend, dtype)
-    for other in others:
-        demand_equal("a linear layer", first, other)
-
-
-def _normal(*shape: int, seed: int = 0) -> Floats:
-    return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
-
-
-def _tensor(backend: Backend[Any], values: Floats, dtype: str = "float32") -> Any:
-    tensor = backend.empty(*values.shape, at_least=dtype)
-    backend.write(tensor, values)
-    return tensor
-
-
-def _batch(token_ids: list[int], first_position: int = 0, blocks: int = 1) -> Batch:
-    ints = partial(np.array, dtype=np.int32)
-    positions = ints(range(first_position, first_position + len(token_ids)))
-    table = ints(range(blocks)[::-1])
-    return Batch(ints(token_ids), positions, ints([0, len(token_ids)]), table, ints([0]), ints([0]))
+    for matrix in [PackedUse((dtype,), False, dtype), *packed]:
+        name = f"a linear layer in {' and '.join(dict.fromkeys(map(str, matrix.formats)))}"
+        if matrix in packed:
+            compare(name, partial(packed_matrix, use=matrix), _TOLERANCES[matrix.dtype])
+        first, *others = by_each_tile(backend, matrix)
+        for other in others:
+            demand_equal(name, first, other)
+    for experts in mixtures:
+        compare("a mixture of experts", partial(mixture, use=experts), _TOLERANCES[experts.dtype])
 
 
 def _recorded_pass(backend: Backend[Any], dtype: str, adapted: bool) -> Floats:
     matrix = backend.new_matrix(_GATED, dtype)
-    matrix.write(0, _normal(*_GATED[:2]) / _WIDTH**0.5)
+    matrix.write(0, normal(*_GATED[:2]) / _WIDTH**0.5)
     if adapted:
-        matrix.adapt(0, [LowRank(_WIDTH, _normal(1, _WIDTH), _normal(_WIDTH, 1), 0.05)])
-    gain, bias = _tensor(backend, _normal(_WIDTH)), _tensor(backend, _normal(2 * _WIDTH))
+        matrix.adapt(0, [LowRank(_WIDTH, normal(1, _WIDTH), normal(_WIDTH, 1), 0.05)])
+    gain, bias = tensor_of(backend, normal(_WIDTH)), tensor_of(backend, normal(2 * _WIDTH))
     hidden, normed = backend.empty(4, _WIDTH), backend.empty(4, _WIDTH, at_least=dtype)
 
     def forward(batch: Batch) -> None:
@@ -100,22 +90,10 @@ def _recorded_pass(backend: Backend[Any], dtype: str, adapted: bool) -> Floats:
         )
 
     replay = backend.record(forward)
-    replay(_batch([1, 2, 3, 4]))
-    backend.sample(_tensor(backend, _normal(1, _WIDTH)), [Draw(0, 0, 0, 0, 0, 1, 0)])
-    replay(_batch([9, picked(0), 7]))
+    replay(chunk([1, 2, 3, 4]))
+    backend.sample(tensor_of(backend, normal(1, _WIDTH)), [Draw(0, 0, 0, 0, 0, 1, 0)])
+    replay(chunk([9, picked(0), 7]))
     return backend.read(hidden[:3])
-
-
-def _linear_by_each_tile(backend: "CudaBackend", dtype: str) -> list[Floats]:
-    matrix = backend.new_matrix(_GATED, dtype)
-    matrix.write(0, _normal(*_GATED[:2]))
-    x, bias = _tensor(backend, _normal(20, _WIDTH), dtype), _tensor(backend, _normal(2 * _WIDTH))
-    results = []
-    for tile in tiles_for(x.dtype):
-        out = _tensor(backend, _normal(20, _WIDTH))
-        matrix.multiply(tile, len(x), x, out, bias, True, Shrunk())
-        results.append(backend.read(out))
-    return results
 
 
 def _attention(backend: Backend[Any], use: AttentionUse) -> Floats:
@@ -123,14 +101,14 @@ def _attention(backend: Backend[Any], use: AttentionUse) -> Floats:
     heads, kv_heads, head_dim, attention, held = use
     dtype, blocks = str(held).removeprefix("torch."), ceil_div(_CONTEXT, backend.block_size)
     cache = backend.new_kv_cache(blocks, kv_heads, head_dim)
-    inputs = _normal(_CONTEXT, (heads + 2 * kv_heads) * head_dim)
+    inputs = normal(_CONTEXT, (heads + 2 * kv_heads) * head_dim)
     inputs[:, : heads * head_dim] /= attention.scale * head_dim**0.5
-    angles = _normal(_CONTEXT, head_dim // 2)
-    rotation = Rotation(_tensor(backend, np.hstack([np.cos(angles), np.sin(angles)])))
+    angles = normal(_CONTEXT, head_dim // 2)
+    rotation = Rotation(tensor_of(backend, np.hstack([np.cos(angles), np.sin(angles)])))
     results = []
     for first in (0, _CONTEXT - 1) if attention.causal else (0,):
-        batch = _batch([0] * (_CONTEXT - first), first, blocks)
-        qkv = _tensor(backend, inputs[first:], dtype)
+        batch = chunk([0] * (_CONTEXT - first), first, blocks)
+        qkv = tensor_of(backend, inputs[first:], dtype)
         out = backend.empty(_CONTEXT - first, heads * head_dim, at_least=dtype)
         cache.rope_and_store(batch, qkv, rotation)
         cache.attend(batch, qkv, attention, out)
@@ -138,22 +116,12 @@ def _attention(backend: Backend[Any], use: AttentionUse) -> Floats:
     return np.vstack(results)
 
 
-def _experts(backend: Backend[Any], dtype: str) -> Floats:
-    experts = backend.new_experts(ExpertsShape(4, 64, 32, 2, True, "silu"), dtype)
-    for index, (widen, narrow) in enumerate(zip(experts.gate_and_up, experts.down, strict=True)):
-        widen.write(0, _normal(64, 64, seed=index) / 8)
-        narrow.write(0, _normal(64, 32, seed=index))
-    x, out = _tensor(backend, _normal(9, 64), dtype), _tensor(backend, _normal(9, 64, seed=1))
-    experts.mix(x, _tensor(backend, _normal(9, 4)), out)
-    return backend.read(out)
-
-
 def _sampling(backend: Backend[Any]) -> Floats:
     """The picked tokens' logprobs, and those of the likeliest."""
     vocab_size, every_third = 5000, np.arange(0, 5000, 3, dtype=np.int32)
     edits = (
         Shrink(every_third, 1.5),
-        Add(every_third, _normal(len(every_third))),
+        Add(every_third, normal(len(every_third))),
         Allow(np.full(ceil_div(vocab_size, 32), 0x55555555, np.int32)),
     )
     draws = [
@@ -162,7 +130,7 @@ def _sampling(backend: Backend[Any]) -> Floats:
         Draw(3, 0, 0, 0.8, 0, 0.5, 0.01),
         Draw(4, 0, 0, 2, 20, 0.9, 0),
     ]
-    logits = _tensor(backend, _normal(len(draws), vocab_size))
+    logits = tensor_of(backend, normal(len(draws), vocab_size))
     backend.sample(logits, draws)
     scores = backend.score(logits, [picked(row) for row in range(len(draws))], 2)()
     return np.column_stack([scores.logprobs, scores.top_logprobs])

@@ -5,7 +5,7 @@ split between programs. So the tile may suit the batch without changing a bit.
 """
 
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
@@ -15,8 +15,12 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from engine_core.backends.cuda.device import Device, ceil_div, round_up
 from engine_core.backends.cuda.language import put
+from engine_core.backends.cuda.layouts import Layout
+from engine_core.backends.cuda.widening import weights_tile
 
 _BARRIER_BYTES = 1024  # of shared memory, beside the steps
+_MOST_SUMS = 128 * 256  # that a program's registers hold
+_MANY_ROWS = 16384  # more rows take the same tile
 
 
 class Tile(NamedTuple):
@@ -26,15 +30,13 @@ class Tile(NamedTuple):
     warps: int
     stages: int  # how many steps of the loop are held in shared memory, if there is room
 
-    def constants(self, device: Device, dtype: torch.dtype) -> dict[str, Any]:
-        step_bytes = (self.rows + self.outputs) * self.inputs * dtype.itemsize
-        return {
-            "TILE_ROWS": self.rows,
-            "TILE_OUTPUTS": self.outputs,
-            "TILE_INPUTS": self.inputs,
-            "num_warps": self.warps,
-            "num_stages": min(self.stages, (device.shared_memory - _BARRIER_BYTES) // step_bytes),
-        }
+    def stages_on(self, device: Device, layout: Layout, dtype: torch.dtype) -> int:
+        bits = max(part.bits for part in layout.parts)
+        step_bytes = (self.rows * dtype.itemsize + self.outputs * bits / 8) * self.inputs
+        # Some GPUs take widened weights from shared memory.
+        widened = 0 if layout.floats else self.outputs * self.inputs * dtype.itemsize
+        room = device.shared_memory - _BARRIER_BYTES - widened
+        return max(min(self.stages, int(room // step_bytes)), 1)
 
 
 # A narrow tile spreads a small batch's weights over every processor, and a deep one keeps enough
@@ -49,21 +51,54 @@ _TENSOR_CORE_TILES = (
     Tile(128, 256, 64, 8, 4),
 )
 _FLOAT32_TILES = (Tile(16, 32, 32, 4, 3), Tile(64, 64, 16, 4, 3))
+# No two warps widen the same weight: each has 8 or 16 outputs, and all the rows.
+_PACKED_TILES = (
+    Tile(16, 32, 512, 4, 5),
+    Tile(16, 64, 256, 4, 4),
+    Tile(32, 64, 256, 4, 4),
+    Tile(64, 128, 128, 8, 5),
+    Tile(128, 128, 128, 8, 4),
+)
+_PACKED_FLOAT32_TILES = (Tile(16, 32, 128, 4, 2),)
 
 
-def tiles_for(dtype: torch.dtype) -> tuple[Tile, ...]:
-    return _FLOAT32_TILES if dtype == torch.float32 else _TENSOR_CORE_TILES
+def tiles_for(dtype: torch.dtype, layout: Layout | None = None) -> tuple[Tile, ...]:
+    """By default, for floats."""
+    if layout and not layout.floats:
+        return _PACKED_FLOAT32_TILES if dtype == torch.float32 else _PACKED_TILES
+    tiles = _FLOAT32_TILES if dtype == torch.float32 else _TENSOR_CORE_TILES
+    most = _MOST_SUMS // 2 if layout and layout.halves else _MOST_SUMS
+    return tuple(tile for tile in tiles if tile.rows * tile.outputs <= most)
+
+
+class TileChoice:
+    """For each number of rows, the tile with which the busiest processor has least to do."""
+
+    def __init__(self, layout: Layout, dtype: torch.dtype, processors: int) -> None:
+        across = tuple((tile, sum(layout.tiles(tile.outputs))) for tile in tiles_for(dtype, layout))
+        self._tiles = _best_tiles(across, not layout.floats, processors)
+
+    def __call__(self, rows: int) -> Tile:
+        return self._tiles[ceil_div(min(rows, _MANY_ROWS), 16)]
+
+    def among(self, rows: range) -> list[Tile]:
+        return sorted({self(count) for count in (*rows[:_MANY_ROWS:16], *rows[-1:])})
 
 
 @cache
-def choose_tile(rows: int, outputs: int, dtype: torch.dtype, processors: int) -> Tile:
-    """The one with which the busiest processor loads least."""
+def _best_tiles(across: tuple[tuple[Tile, int], ...], packed: bool, processors: int) -> list[Tile]:
+    def best(rows: int) -> Tile:
+        def work(option: tuple[Tile, int]) -> float:
+            tile, count = option
+            turns = ceil_div(ceil_div(rows, tile.rows) * count, processors)
+            if not packed:
+                return turns * (tile.rows + tile.outputs)  # what it loads
+            # A Hopper processor's cycles for 16 inputs: to widen, to multiply and to load x.
+            return turns * (tile.outputs / 2 + tile.outputs * tile.rows / 256 + 0.8 * tile.rows)
 
-    def loads(tile: Tile) -> int:
-        count = ceil_div(rows, tile.rows) * ceil_div(outputs, tile.outputs)
-        return ceil_div(count, processors) * (tile.rows + tile.outputs)
+        return min(across, key=work)[0]
 
-    return min(tiles_for(dtype), key=loads)
+    return [best(rows) for rows in range(0, _MANY_ROWS + 1, 16)]
 
 
 def tiled(matrix: Tensor, rows: int, inputs: int) -> TensorDescriptor:
@@ -108,40 +143,98 @@ def product(
             x_mask = x_mask & (inputs[None, :] < INPUTS - first)
             weight_mask = weight_mask & (inputs[:, None] < INPUTS - first)
         left, right = tl.load(x, x_mask, other=0), tl.load(weights, weight_mask, other=0)
-        sums = tl.dot(left, right, sums, input_precision="ieee")
+        sums = tl.dot(left, right.to(left.dtype), sums, input_precision="ieee")
         x += TILE_INPUTS
         weights += TILE_INPUTS
     return sums
 
 
 @triton.jit
+def packed_product(
+    x_rows: tl.tensor, live: tl.tensor, words: tl.tensor, outputs: tl.tensor, held: tl.tensor,
+    PART: tl.constexpr, TILE_INPUTS: tl.constexpr, WARPS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """`product`, bit for bit, with the weights of a packed part rounded to the type of x.
+
+    The reshapes move nothing. They name each weight's row so that the thread that loaded the weight
+    is the one from which the tensor core takes it.
+    """
+    ROWS: tl.constexpr = x_rows.shape[0]
+    OUTPUTS: tl.constexpr = outputs.shape[0]
+    # Hopper's large instruction takes only its left operand from registers.
+    ON_THE_LEFT: tl.constexpr = ROWS > 16
+    inputs = tl.arange(0, TILE_INPUTS)[None, :]
+    x = x_rows[:, None] + inputs
+    sums = tl.full((OUTPUTS, ROWS) if ON_THE_LEFT else (ROWS, OUTPUTS), 0, tl.float32)
+    for first in range(0, PART.inputs, TILE_INPUTS):
+        inside = live[:, None]
+        if PART.inputs % TILE_INPUTS:
+            inside = inside & (inputs < PART.inputs - first)
+        values = tl.load(x, inside, other=0)
+        tile = weights_tile(words, outputs, held, first, PART, TILE_INPUTS, values.dtype)
+        if ON_THE_LEFT:
+            tile = tl.permute(tl.reshape(tile, (2, WARPS, 8, TILE_INPUTS)), (1, 0, 2, 3))
+            sums = tl.dot(tl.reshape(tile, (OUTPUTS, TILE_INPUTS)), values.T, sums)
+        else:
+            # A plain transpose would go through shared memory.
+            tile = tl.permute(tl.reshape(tile, (OUTPUTS, 2, TILE_INPUTS // 2)), (1, 2, 0))
+            tile = tl.reshape(tile, (TILE_INPUTS, OUTPUTS))
+            sums = tl.dot(values, tile, sums, input_precision="ieee")
+        x += TILE_INPUTS
+    if ON_THE_LEFT:
+        sums = tl.permute(tl.reshape(sums, (WARPS, 2, 8, ROWS)), (3, 1, 0, 2))
+        sums = tl.reshape(sums, (ROWS, OUTPUTS))
+    return sums
+
+
+@triton.jit
 def finish(
     sums: tl.tensor, first_output: tl.tensor, bias: tl.tensor, out_rows: tl.tensor, live: tl.tensor,
-    OUTPUTS: tl.constexpr, GATED: tl.constexpr, ACTIVATION: tl.constexpr, ACCUMULATE: tl.constexpr,
+    END: tl.constexpr, LAYOUT: tl.constexpr, ACCUMULATE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Adds the bias, activates, gates and stores. Each gate lies just before what it gates."""
+    """Adds the bias, activates, gates and stores, for the outputs before END.
+
+    Each gate lies just before what it gates.
+    """
     ROWS: tl.constexpr = sums.shape[0]
     WIDTH: tl.constexpr = sums.shape[1]
     outputs = first_output + tl.arange(0, WIDTH)
     if bias is not None:
-        places = outputs % 2 * (OUTPUTS // 2) + outputs // 2 if GATED else outputs
-        sums += tl.load(bias + places, mask=outputs < OUTPUTS).to(tl.float32)[None, :]
-    if GATED:
+        places = outputs % 2 * (END // 2) + outputs // 2 if LAYOUT.gated else outputs
+        sums += tl.load(bias + places, mask=outputs < END).to(tl.float32)[None, :]
+    if LAYOUT.gated:
         gates, values = tl.split(tl.reshape(sums, (ROWS, WIDTH // 2, 2)))
-        values = _activated(gates, ACTIVATION) * values
+        if LAYOUT.activation == "clamp":
+            gates, values = _at_most(gates, LAYOUT.limit), _at_most(values, LAYOUT.limit)
+            opening = activated(LAYOUT.alpha * gates, "sigmoid")
+            values = gates * opening * (1 - _at_most(-values, LAYOUT.limit))
+        else:
+            values = activated(gates, LAYOUT.activation) * values
         columns = tl.multiple_of(first_output // 2, WIDTH // 2) + tl.arange(0, WIDTH // 2)
-        inside = columns < OUTPUTS // 2
+        inside = columns < END // 2
     else:
-        values, columns, inside = _activated(sums, ACTIVATION), outputs, outputs < OUTPUTS
+        values, columns, inside = activated(sums, LAYOUT.activation), outputs, outputs < END
     put(out_rows[:, None] + columns[None, :], values, live[:, None] & inside[None, :], ACCUMULATE)
 
 
 @triton.jit
-def _activated(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+def _at_most(x: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
+    return tl.where(x > LIMIT, LIMIT, x)  # `minimum` would drop a NaN
+
+
+@triton.jit
+def activated(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    """NaN stays NaN."""
     if ACTIVATION == "silu":
         x = x / (1 + tl.exp(-x))
     elif ACTIVATION == "gelu":
         x = 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
     elif ACTIVATION == "gelu_tanh":
         x = x / (1 + tl.exp(-1.5957691216057308 * (x + 0.044715 * x * x * x)))
+    elif ACTIVATION == "sigmoid":
+        x = 1 / (1 + tl.exp(-x))
+    elif ACTIVATION == "relu":
+        x = tl.where(x < 0, 0, x)
+    elif ACTIVATION == "relu2":
+        x = tl.where(x < 0, 0, x * x)
     return x

@@ -70,6 +70,8 @@ class Backend(Protocol[Tensor]):
     # A format that it multiplies faster than 16-bit floats, and that moves a model's results less
     # than rounding its activations to bfloat16 would. It holds such floats in it by default.
     fast_format: str | None
+    # The type to which float32 rows may be rounded before quantized weights multiply them.
+    packed_dtype: str
     features: frozenset[Feature]
 
     @property

@@ -51,6 +51,7 @@ class ReferenceBackend:
     block_size = BLOCK_SIZE
     asynchronous = large_steps = dedicated_memory = compiles_kernels = False
     fast_format: str | None = None
+    packed_dtype = "float32"
     # Recording gains nothing here. The gaps make a model meet spare rows, as it does on a GPU.
     recorded_rows = (1, 2, 4, 8)
     features = frozenset(Feature)

@@ -16,8 +16,11 @@ from tests.backends.traits import Traits
 ON_GPU = os.environ.get("ENGINE_CORE_TEST_GPU") == "1"
 EXHAUSTIVE = ON_GPU or os.environ.get("ENGINE_CORE_TEST_EXHAUSTIVE") == "1"
 
-collect_ignore_glob = [] if ON_GPU or find_spec("triton") else ["*.py"]
-collect_ignore = [] if ON_GPU else ["test_on_gpu.py"]
+collect_ignore_glob = ["test_compile*.py"] if ON_GPU else ["test_on_gpu.py"]
+collect_ignore_glob += [] if ON_GPU or find_spec("triton") else ["*.py"]
+
+# Time on a GPU is limited, so whole models go first, and the hundreds of small encodings last.
+_PLACES = {"on_gpu": -4, "engine": -3, "families": -2, "formats": -1, "encodings": 1}
 
 
 def pytest_collection_modifyitems(config, items):
@@ -29,6 +32,8 @@ def pytest_collection_modifyitems(config, items):
     if not EXHAUSTIVE:
         config.hook.pytest_deselected(items=[item for item in items if not is_usual(item)])
         items[:] = filter(is_usual, items)
+    if ON_GPU:
+        items.sort(key=lambda item: _PLACES.get(item.path.stem.removeprefix("test_"), 0))
 
 
 @pytest.fixture
@@ -70,5 +75,5 @@ def make_invariant_backend(make_backend):
 
 @pytest.fixture
 def traits():
-    formats = ("float16", "float32", *["bfloat16"] * ON_GPU)
+    formats = ("float16", "float32", *["bfloat16"] * ON_GPU, *["int8"] * EXHAUSTIVE)
     return Traits(formats, narrows=True, slow=not ON_GPU)

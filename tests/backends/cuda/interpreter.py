@@ -10,6 +10,7 @@ import weakref
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cache, partial
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import numpy as np
@@ -42,7 +43,8 @@ class Interpreter:
         return max(self.memory - sum(each.nbytes for each in self._allocations.values()), 0)
 
     def allocate(self, shape, dtype):
-        tensor = torch.full(shape, torch.nan if dtype.is_floating_point else -(2**30), dtype=dtype)
+        rubbish = torch.nan if dtype.is_floating_point else -(2**30) if dtype.itemsize > 2 else 127
+        tensor = torch.full(shape, rubbish, dtype=dtype)
         self._allocations[tensor.data_ptr()] = tensor
         return tensor
 
@@ -127,6 +129,8 @@ def _interpreting(extents):
                 create_masked_load=checked(BUILDER.create_masked_load, 1),
                 create_masked_store=checked(BUILDER.create_masked_store, 2),
                 create_dot=_dot,
+                create_fma=_fma,
+                create_inline_asm=_assembly,
                 cast_impl=partial(_cast, BUILDER.cast_impl),
             )
         )
@@ -145,6 +149,32 @@ def _dot(a, b, sums, *_):
     for first in range(0, len(right), 16):
         total = (total + left[:, first : first + 16] @ right[first : first + 16]).astype(np.float32)
     return interpreter.TensorHandle(total, tl.float32)
+
+
+def _fma(x, y, z):
+    """Triton's rounds the product."""
+    exact = x.data.astype(np.float64) * y.data + z.data
+    return interpreter.TensorHandle(exact.astype(z.data.dtype), z.dtype.scalar)
+
+
+def _assembly(text, _, operands, *__):
+    """The PTX instructions that the kernels name, as NVIDIA's manual defines them."""
+    name, *arguments = text.rstrip(";").replace(",", "").split()
+    a, b, c = (operands[int(each[1:]) - 1].data for each in arguments[1:4])
+    result = np.zeros_like(a)
+    if name in ("fma.rn.f16x2", "fma.rn.bf16x2"):
+        half = DTYPES["bfloat16" if "bf" in name else "float16"]
+        x, y, z = (np.ascontiguousarray(each).view(half).astype(np.float64) for each in (a, b, c))
+        result = (x * y + z).astype(half).view(np.int32)
+    elif name == "lop3.b32":
+        for row in (row for row in range(8) if int(arguments[4], 16) >> row & 1):
+            result |= (a if row & 4 else ~a) & (b if row & 2 else ~b) & (c if row & 1 else ~c)
+    else:
+        assert name == "prmt.b32" and not (c & 0x8888).any()  # which would spread a sign
+        for place in range(4):
+            choice = c >> 4 * place & 7
+            result |= (np.where(choice < 4, a, b) >> 8 * (choice % 4) & 255) << 8 * place
+    return SimpleNamespace(get_result=lambda _: interpreter.TensorHandle(result, tl.int32))
 
 
 def _cast(original, source, to):

@@ -8,16 +8,16 @@ import pytest
 
 from engine_core.backends import cuda
 from engine_core.backends.batch import Allow, Draw
-from engine_core.backends.cuda import experts, linear
+from engine_core.backends.cuda import tiles
 from engine_core.backends.cuda.adapters import AdapterLimits
 from engine_core.backends.cuda.backend import CudaBackend
-from engine_core.backends.cuda.tiles import tiles_for
 from engine_core.backends.interface import Attention, ExpertsShape, HeadNorm, MatrixShape, Rotation
 from tests.backends.batches import Chunk, make_batch
 from tests.backends.cuda.compiler import Compiler, spilled_bytes
-from tests.backends.cuda.conftest import ON_GPU
+from tests.backends.cuda.conftest import EXHAUSTIVE
 
 HIDDEN, INNER, VOCAB = 4096, 14336, 128256
+COMPILED_ELSEWHERE = {"fitting", "transforms", "weights"}  # by the other test_compile files
 DRAW = Draw(0, 0, 0, 1, 0, 1, 0, (Allow(np.zeros(VOCAB // 32, np.int32)),))
 
 
@@ -47,12 +47,11 @@ def run_step(device, dtype, rows):
     backend.score(logits, [0] * rows, top=rows % 20)
 
 
-@pytest.mark.parametrize(("capability", "dtype"), [(90, "bfloat16"), (80, "bfloat16")])
-def test_every_kernel_compiles_once_and_fits(capability, dtype, monkeypatch):
-    if not ON_GPU:  # the smallest and the largest, to save time
-        for module in linear, experts:
-            monkeypatch.setattr(module, "tiles_for", lambda dtype: tiles_for(dtype)[::6])
-    device = Compiler(capability)
+@pytest.mark.parametrize("capability", [90, 80, pytest.param(100, marks=pytest.mark.exhaustive)])
+def test_every_kernel_compiles_once_and_fits(capability, monkeypatch):
+    if not EXHAUSTIVE:  # the smallest and the largest, to save time
+        monkeypatch.setattr(tiles, "_TENSOR_CORE_TILES", tiles._TENSOR_CORE_TILES[::6])
+    device, dtype = Compiler(capability), "bfloat16"
     run_step(device, dtype, rows=1)
     compiled = dict(device.kernels)
     for rows in 3, 16, 8192:
@@ -68,7 +67,7 @@ def test_every_kernel_compiles_once_and_fits(capability, dtype, monkeypatch):
             by_tiles = capability >= 90 and kernel.name == "_linear"
             wide_loads_ahead = "cp.async.bulk.tensor" if by_tiles else "cp.async.cg"
             assert wide_loads_ahead in ptx, kernel.name
-            assert "mma.sync" in ptx or "wgmma" in ptx, kernel.name
+            assert re.search(r"mma\.sync|wgmma|tcgen05\.mma", ptx), kernel.name
 
 
 def test_float32_stays_off_the_tensor_cores():
@@ -84,5 +83,6 @@ def test_float32_stays_off_the_tensor_cores():
 
 
 def declared_kernels():
-    sources = (path.read_text() for path in Path(cuda.__file__).parent.glob("*.py"))
+    paths = Path(cuda.__file__).parent.glob("*.py")
+    sources = (path.read_text() for path in paths if path.stem not in COMPILED_ELSEWHERE)
     return {name for source in sources for name in re.findall(r"@Kernel\ndef (\w+)", source)}

@@ -122,8 +122,6 @@ def test_a_model_that_does_not_fit_is_refused_with_the_numbers(drive, device, un
     device.memory = 10**6  # enough for the weights, and not for a step's tables
     with pytest.raises(ConfigError, match=r"one block of 8,192.*max_num_batched_tokens \(6\)"):
         drive(model, **SMALL)
-    with pytest.raises(ConfigError, match="does not quantize"):
-        drive(model, quantization="int8")
 
 
 def test_memory_is_measured_before_the_self_check_frees_the_largest_steps_scratch(
@@ -157,12 +155,11 @@ def test_the_self_check_stops_wrong_attention(make_backend, monkeypatch):
 
 def test_the_self_check_stops_tiles_that_round_differently(make_backend, monkeypatch):
     backend, multiply = make_backend(), CudaMatrix.multiply
-    backend.new_experts(self_check.ExpertsShape(2, 16, 16, 1, True, "silu"), "float16")
 
-    def uneven(matrix, tile, rows, x, out, *rest):
-        multiply(matrix, tile, rows, x, out, *rest)
+    def uneven(matrix, tile, widened, rows, product):
+        multiply(matrix, tile, widened, rows, product)
         if tile.rows == 128 and rows == 20:
-            out *= 1 + 2**-23
+            product.out.mul_(1 + 2**-23)
 
     monkeypatch.setattr(CudaMatrix, "multiply", uneven)
     with pytest.raises(ConfigError, match=r"depends on the batch.*--no-batch-invariant"):

@@ -1,6 +1,7 @@
 """What only a real GPU can show. `make test-gpu` runs these, and nothing else does."""
 
 import random
+from functools import partial
 
 import numpy as np
 import pytest
@@ -70,11 +71,15 @@ def test_a_family_matches_the_reference(drive, tmp_path, family):
     assert_allclose(actual, expected, atol=1e-3)
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize(
+    ("dtype", "quantization"),
+    [("bfloat16", None), ("bfloat16", "int4"), ("float16", None), ("float16", "int8")],
+)
 def test_bits_are_the_same_in_any_company_with_no_compilation_or_sync(
-    drive, tmp_path, monkeypatch, dtype
+    drive, tmp_path, monkeypatch, dtype, quantization
 ):
     model = write_tiny_model(tmp_path, "llama", dtype=dtype, **WIDE)
+    drive = partial(drive, quantization=quantization)
     requests = workload([3000, 1100, 257, *range(1, 300, 4)], WIDE["vocab_size"], max_tokens=12)
     plain = {"enforce_eager": True, "async_scheduling": False, "num_speculative_tokens": 0}
     expected = drive(model, **plain).alone_and_cold(requests)
