@@ -17,6 +17,7 @@ S = TypeVar("S", bound=msgspec.Struct)
 
 SECRET_FILE_HELP = "a file with the shared secret for tcp (default: $ENGINE_CORE_SECRET)"
 WEIGHT_CACHE_VARIABLE = "ENGINE_CORE_WEIGHT_CACHE"
+STORE_PASSWORD_VARIABLE = "ENGINE_CORE_KV_STORE_PASSWORD"
 
 
 SEVERAL = {"action": "extend", "nargs": "+"}
@@ -182,6 +183,15 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     enable_prefix_caching: Annotated[
         bool, Meta(description="reuse the keys and values of a prefix seen before")
     ] = True
+    kv_store: (  # it may hold a password
+        Annotated[str, _name("also keep cached blocks in this folder, or at this redis:// URL")]
+        | None
+    ) = None
+    kv_store_bytes: Annotated[int, _count("the most that the store's folder holds")] = 32 * 2**30
+    kv_store_loads: Annotated[
+        Literal["faster", "always"],
+        Meta(description="load stored blocks only where that is faster than computing, or always"),
+    ] = "faster"
     scheduling_policy: Annotated[
         Literal["deadline", "fifo", "slai"],
         Meta(description="when prompts are read, and in what order"),

@@ -23,3 +23,6 @@ MAX_TOOLS_CHARS = 2**21
 
 MAX_MARKER_TOKENS = 64
 MAX_LEAD_CHARS = 4096
+
+FLUSH_SECONDS = 5.0
+"""A core that stops or sleeps waits at most this long for its blocks to reach their store."""

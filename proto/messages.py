@@ -127,6 +127,10 @@ class SchedulerStats(Record):
     ttft_deadlines_missed: int = 0
     running_adapters: tuple[str, ...] = ()  # the digests that running requests use, each once
     waiting_adapters: tuple[str, ...] = ()
+    external_prefix_cache_queries: int = 0  # with a block store: the tokens that the pool lacked
+    external_prefix_cache_hits: int = 0  # those that the store had
+    kv_store_saved_bytes: int = 0
+    kv_store_errors: int = 0  # damaged entries, and times that the store failed
 
 
 class CoreInfo(msgspec.Struct, frozen=True, kw_only=True):

@@ -57,7 +57,7 @@ REFUSED = {
         headless data_parallel_address= data_parallel_rpc_port= data_parallel_rank=
         data_parallel_start_rank= data_parallel_size_local= data_parallel_hybrid_lb
         data_parallel_external_lb""",
-    "keys and values never leave their core": "kv_transfer_config= kv_events_config=",
+    "cores share keys and values only through --kv-store": "kv_transfer_config= kv_events_config=",
     "all weights stay on the device": "cpu_offload_gb=0",
     "only transformers' config and tokenizer files are read": """
         tokenizer_mode=auto|hf|slow config_format=auto|hf""",
@@ -143,7 +143,7 @@ _SPECULATION_TUNING = (
 )
 
 _SIZE = re.compile(r"(\d+)([KMGT])|(\d+(?:\.\d+)?)([kmgt])")
-_SIZED = ("max_model_len", "max_num_batched_tokens", "kv_cache_memory_bytes")
+_SIZED = ("max_model_len", "max_num_batched_tokens", "kv_cache_memory_bytes", "kv_store_bytes")
 
 
 class Option(NamedTuple):

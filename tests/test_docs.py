@@ -41,7 +41,9 @@ def test_a_pages_examples_run_in_order_on_a_running_core(page, tmp_path, running
     run_examples(page, tmp_path, address, env=environment)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/deployment.md", "docs/cache.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/deployment.md", "docs/cache.md", "docs/store.md"]
+)
 def test_a_pages_examples_launch_their_own_cores(page, tmp_path, own_sockets):
     run_examples(page, tmp_path)
 

@@ -30,10 +30,12 @@ from engine_core.client.launch.supervisor import (
     exit_reason,
     send_line,
     spawn_core,
+    stop_gently,
 )
 from engine_core.proto.config import EngineConfig
 from engine_core.proto.errors import ConfigError, EngineDeadError, EngineError
 from engine_core.proto.launch import Launched
+from engine_core.proto.limits import FLUSH_SECONDS
 from engine_core.proto.secret import SECRET_VARIABLE, derive_keys
 
 logger = logging.getLogger(__name__)
@@ -139,6 +141,9 @@ class CoreActor:
             return msgspec.json.decode(line, type=Launched)
         return Launched(f"The core did not start: {exit_reason(self._process)}.")
 
+    def stop(self) -> None:
+        stop_gently(self._process)
+
     def end(self) -> str:
         """Say what became of a core that no longer answers. A frozen one must be killed, since it
         would not see its pipe close."""
@@ -163,6 +168,8 @@ class RaySupervisor(Supervisor):
                 continue
             if os.path.exists(path) or os.path.isdir(path.rpartition(":")[0]):  # folder:Q4_K_M
                 config = replace(config, **{name: os.path.abspath(path)})
+        if (store := config.kv_store) and ":" not in store and not store.startswith("~"):
+            config = replace(config, kv_store=os.path.abspath(store))
         config = replace(config, threads=self._resources.cpus)
         super().__init__(config, state_sync, first, size, f"ray://{secrets.token_hex(4)}")
 
@@ -214,6 +221,8 @@ class RaySupervisor(Supervisor):
             if not self.started.done():
                 self.started.set_result(ready_at - launched_at)
             self._await_loss(heartbeat)
+        if self._stopping.is_set() and launch.config.kv_store and self._ray.is_initialized():
+            self._ray.wait([actor.stop.remote()], timeout=FLUSH_SECONDS + 2 * EXIT_SECONDS)
         served = time.monotonic() - ready_at
         self.exit_reason = self._end(actor)
         return served

@@ -28,6 +28,7 @@ from engine_core.proto.address import remove_socket_files, socket_folder
 from engine_core.proto.config import EngineConfig
 from engine_core.proto.errors import ConfigError, EngineDeadError, EngineError
 from engine_core.proto.launch import Launch, Launched
+from engine_core.proto.limits import FLUSH_SECONDS
 from engine_core.proto.messages import Reply
 from engine_core.proto.secret import Keys
 
@@ -72,6 +73,13 @@ def send_line(process: CoreProcess, line: bytes) -> None:
     assert process.stdin
     with contextlib.suppress(BrokenPipeError):  # it has exited, and `exit_reason` will say why
         process.stdin.write(line + b"\n")
+
+
+def stop_gently(process: CoreProcess) -> None:
+    """So that a core with a block store saves the blocks that are left. It may still be running."""
+    process.terminate()
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        process.wait(FLUSH_SECONDS + EXIT_SECONDS)
 
 
 def exit_reason(process: CoreProcess) -> str:
@@ -120,11 +128,12 @@ class Supervisor:
         return self._stopping.is_set()
 
     def stop(self) -> None:
-        # A core holds nothing that needs saving, and a kill also ends one that is frozen.
         with self._spawning:
             self._stopping.set()
             if self._process:
-                self._process.kill()
+                if self._launch.config.kv_store:
+                    stop_gently(self._process)
+                self._process.kill()  # which also ends one that is frozen
         if threading.current_thread() is not self._thread:  # a collection may run on any thread
             self._thread.join()
 

@@ -18,7 +18,9 @@ from engine_core.core.model_host import ModelHost
 from engine_core.core.ranks.leader import load_on_ranks
 from engine_core.core.ranks.team import Abandon
 from engine_core.core.sizing import Pool, reserve_pool, wanted_context
+from engine_core.core.stored_blocks import join_store
 from engine_core.kv_cache.layout import num_tables
+from engine_core.kv_store.select import open_store
 from engine_core.models.catalog import open_draft, open_model, vet_weights
 from engine_core.models.checkpoint import Checkpoint
 from engine_core.models.interface import LoadMtp, ModelDescription
@@ -52,7 +54,7 @@ def assemble_engine(
     create_policy(config)
     if (size := config.tensor_parallel_size) > 1:
         require_torch("A tensor_parallel_size above 1")
-    extension = Extension(config.worker_extension_cls)
+    extension, store = Extension(config.worker_extension_cls), open_store(config)
     threads = config.threads or usable_cores() // machine_shares
     config = replace(config, threads=max(1, threads // size))
     backend = create_backend(config)
@@ -99,6 +101,8 @@ def assemble_engine(
     info = _describe(config, backend, main, pool, scheduler, files, eos)
     extension.offer(model=main.model, backend=backend, config=config)
     host = ModelHost(backend, models, pool, scheduler.token_budget, extension, parts.cache_droppers)
+    if store:
+        join_store(config, store, info, host, scheduler)
     engine = EngineCore(
         info,
         scheduler,

@@ -234,7 +234,11 @@ class Control:
 
     def collective_rpc(self, method: str, args: list[Any], kwargs: dict[str, Any]) -> object:
         self._drain()
-        return self._host.call_extension(method, args, kwargs)
+        self._engine.scheduler.store.flush()
+        try:
+            return self._host.call_extension(method, args, kwargs)
+        finally:
+            self._engine.scheduler.store.reset()
 
     def execute_dummy_batch(self) -> None:
         self._check_awake("weights", "kv_cache")
@@ -267,6 +271,7 @@ class Control:
     def _sleep(self, level: SleepLevel) -> None:
         self._check_sleep(level)
         if level:
+            self._engine.scheduler.store.flush()
             self._engine.scheduler.forget_computed()
             self._host.sleep(level)
             self._count_missing()

@@ -130,7 +130,8 @@ class EngineCore:
 
     @property
     def has_work(self) -> bool:
-        return self.scheduler.has_work or bool(self._in_flight or self._preparing or self._checks)
+        own = bool(self._in_flight or self._preparing or self._checks)
+        return own or self.scheduler.has_work or self.scheduler.store.has_work
 
     def warm_up(self) -> None:
         """Call it before the first request."""
@@ -177,10 +178,13 @@ class EngineCore:
 
     def step(self) -> OutputsByClient:
         refusals = self._queue_prepared() if self._preparing else []
+        self.scheduler.store.advance()
         plan = self.scheduler.schedule(self.clock())
         if plan.is_step:
             self._runner.submit(plan)
             self._in_flight.append(plan)
+        elif not self._in_flight and (self.scheduler.has_work or self.scheduler.store.has_work):
+            self.scheduler.store.wait(PREPARING_WAIT_SECONDS)
         outputs: OutputsByClient = defaultdict(list)
         if len(self._in_flight) >= (self.scheduler.steps_in_flight if plan.is_step else 1):
             outputs = self.finish_step()

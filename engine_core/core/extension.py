@@ -17,6 +17,7 @@ class Extension:
     def __init__(self, class_name: str | None) -> None:
         self._object: Any = None
         self._methods: list[str] = []
+        self.has_run = False
         if class_name is None:
             return
         try:
@@ -43,6 +44,7 @@ class Extension:
                 remedy = "Launch the core with --worker-extension-cls"
             message = f"The core has no method {reprlib.repr(method)}. {remedy}."
             raise InvalidRequestError(message, "method")
+        self.has_run = True
         try:
             result = getattr(self._object, method)(*args, **kwargs)
         except Exception as error:

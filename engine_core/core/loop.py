@@ -20,6 +20,7 @@ from engine_core.core.engine import EngineCore
 from engine_core.core.listener import Listener
 from engine_core.core.sessions import PROBE_SECONDS, Sessions
 from engine_core.proto.config import EngineConfig
+from engine_core.proto.limits import FLUSH_SECONDS
 from engine_core.proto.secret import Keys
 
 MAX_READING_SECONDS = 0.02
@@ -76,6 +77,7 @@ def run_core(
         try:
             _loop(listener, sessions, Watchdog(config.step_timeout))
         except KeyboardInterrupt:
+            Watchdog(FLUSH_SECONDS).feed()  # saving may meet a lock that the signal left held
             sessions.dismiss_all("it was told to stop")
     # An ordinary exit waits for other threads. The signal may have left one of their locks held.
     with contextlib.suppress(OSError):

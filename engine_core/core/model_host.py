@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
 from engine_core.backends.interface import Backend
+from engine_core.backends.pages import PageCopier
 from engine_core.core.extension import Extension
 from engine_core.core.ranks.leader import LeadingModel
 from engine_core.core.sizing import Pool, PoolSize, give_places, make_pool
@@ -51,11 +52,41 @@ class ModelHost:
         table = models[0].weights
         # Of each tensor that may be served with. One that was dropped or half written has none.
         self._digests = dict(table.launch_digests) if table else {}
+        self._head_digests: dict[str, str] = {}  # of what updates have written to an MTP head
         self._last_checkpoint: Checkpoint | None = None
         self._drafts_dropped = False
         self._update: WeightUpdate | None = None
         self._reading: Checkpoint | None = None
         self._spoiled: set[str] = set()  # what the update's first row will make missing
+
+    @property
+    def is_batch_invariant(self) -> bool:
+        return self._backend.batch_invariant
+
+    @property
+    def page_layout(self) -> object:
+        """What lies where in a page."""
+        return self._pool.layout, [list(model.caches) for model in self._models]
+
+    def copier(self) -> PageCopier:
+        """Of the pool's present memory. Any thread may ask."""
+        main, own = self._models[0], self._backend.pages
+        assert own
+        return main.every_ranks_pages(own) if isinstance(main, LeadingModel) else own
+
+    def weights_identity(self) -> list[object] | None:
+        """Names the present weights of each model. None if some are missing, or if the extension
+        may have changed them."""
+        main, *guessers = self._models
+        if self._extension.has_run or self.missing():
+            return None
+        identity: list[object] = [
+            main.weights.model_digest(self._digests) if main.weights else main.weights_digest
+        ]
+        for each in guessers:
+            launched = each.weights.launch_digests if each.weights else {}
+            identity += each.weights_digest, sorted({**launched, **self._head_digests}.items())
+        return identity
 
     def missing(self) -> list[str]:
         """The tensors that must be written before the model may run."""
@@ -76,7 +107,7 @@ class ModelHost:
         give_places(self._backend, self._models, self._pool.layout, PoolSize(1, 1))
         gc.collect()
         if level == 2:
-            self._digests, self._drafts_dropped = {}, True
+            self._digests, self._head_digests, self._drafts_dropped = {}, {}, True
         for memory in self._memories:
             memory.release(keep=level == 1)
         with contextlib.suppress(AttributeError):  # only glibc has it, and only glibc needs it
@@ -148,6 +179,7 @@ class ModelHost:
         assert self._update
         self._spoil()
         self._digests |= self._update.digests()
+        self._head_digests |= self._update.head_digests()
         self._last_checkpoint = self._reading or self._last_checkpoint
         self.cancel_update()
 

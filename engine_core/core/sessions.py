@@ -71,12 +71,13 @@ class Sessions:
         scheduler, profiler = engine.scheduler, engine.profiler
         methods: dict[str, Callable[..., object]] = {
             **self._control.calls,
+            "flush_kv_store": scheduler.store.flush,
             "get_model_files": lambda: engine.model_files,
             "get_stats": self._stats,
             "get_step_time_model": self._step_time_model,
             "load_adapter": self._load_adapter,
             "reset_encoder_cache": scheduler.reset_encoder_cache,
-            "reset_prefix_cache": scheduler.kv_cache.reset_prefix_cache,
+            "reset_prefix_cache": scheduler.reset_prefix_cache,
             "start_profile": profiler.start,
             "stop_profile": profiler.stop,
             "unload_adapter": self._unload_adapter,
@@ -149,6 +150,7 @@ class Sessions:
     def dismiss_all(self, reason: str) -> None:
         """The core's last act. Their requests are left as they are, because a signal may have
         interrupted a change to the scheduler's queues."""
+        self._engine.scheduler.store.flush()  # first, for the cores that take the requests over
         for client in self._sessions:
             self._send_frame(client, wire.encode(Goodbye(reason)))
         self._sessions.clear()

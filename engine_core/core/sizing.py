@@ -100,9 +100,11 @@ def give_places(
     backend: Backend[Any], models: Sequence[Model[Any]], layout: CacheLayout, size: PoolSize
 ) -> None:
     """In new memory. The old is freed once all the models have let go of it."""
-    places = iter(new_places(backend, _caches(models), layout, size.num_pages))
+    places = new_places(backend, _caches(models), layout, size.num_pages)
+    left = iter(places)
     for model in models:
-        model.reserve(list(islice(places, len(model.caches))), size.max_model_len)
+        model.reserve(list(islice(left, len(model.caches))), size.max_model_len)
+    backend.attach_pool(places)
 
 
 def _caches(models: Sequence[Model[Any]]) -> list[CacheSpec]:

@@ -55,6 +55,11 @@ class WeightUpdate:
                 raise InvalidRequestError(message, "weights")
         return {slot: digest for slot, digest in found.items() if slot in self._table.slots}
 
+    def head_digests(self) -> dict[str, str]:
+        """The same of an MTP head's slots, which `digests` leaves out."""
+        head = self._table.optional.slots if self._table.optional else ()
+        return {part.slot: str(part.digest) for part in self._parts if part.slot in head}
+
     def _write(self, part: _Progress, rows: Rows) -> None:
         self._table.slot(part.slot).write(part.rows, rows)
         part.digest.update(rows)

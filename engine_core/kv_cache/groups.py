@@ -37,12 +37,20 @@ class Group:
     """`own` is always the number of blocks that the sequence has computed itself."""
 
     def __init__(self, spec: CacheGroup, pool: BlockPool, block_size: int, tag: bytes) -> None:
-        self._pool, self._size, self._block_size = pool, spec.pages, block_size
-        self._tag = tag  # ends its keys, which other groups have too
+        self._pool, self.size, self._block_size = pool, spec.pages, block_size
+        self.tag = tag  # ends its keys, which other groups have too
 
     def usable_hit(self, table: BlockTable, token_ids: list[int], own: int, most: int) -> int:
         """The longest hit from `own` to `most` that this group can go on from."""
         raise NotImplementedError
+
+    def needs(self, hit: int) -> range:
+        """The indices of the blocks that must be cached for a hit."""
+        raise NotImplementedError
+
+    def is_passing(self, key: bytes) -> bool:
+        """Whether that block will leave the cache as soon as its sequence has filled another."""
+        return False
 
     def estimate(self, table: BlockTable, token_ids: list[int], guess: int, most: int) -> int:
         """About the usable hit of a sequence that has computed nothing."""
@@ -81,7 +89,7 @@ class Group:
         """The owners have taken the step's tokens, and those that ended still hold their blocks."""
 
     def _find(self, table: BlockTable, token_ids: list[int], blocks: int) -> int | None:
-        return self._pool.lookup(table.key_of(token_ids, blocks) + self._tag)
+        return self._pool.lookup(table.key_of(token_ids, blocks) + self.tag)
 
 
 class FullGroup(Group):
@@ -108,6 +116,9 @@ class FullGroup(Group):
             own += 1
         return own
 
+    def needs(self, hit: int) -> range:
+        return range(self._first(hit * self._block_size), hit)
+
     def estimate(self, table: BlockTable, token_ids: list[int], guess: int, most: int) -> int:
         """In time that follows the change from the guess."""
         while guess and self._find(table, token_ids, guess) is None:
@@ -118,7 +129,7 @@ class FullGroup(Group):
         found = self._hits(table, token_ids, own, hit)
         end = self._end(hit * self._block_size, len(token_ids))
         unfinished = max(len(table.rows[self._row]) - own, 0)
-        return self._size * (sum(map(self._pool.is_free, found)) + end - hit - unfinished)
+        return self.size * (sum(map(self._pool.is_free, found)) + end - hit - unfinished)
 
     def adopt(self, table: BlockTable, token_ids: list[int], own: int, hit: int) -> None:
         found = self._hits(table, token_ids, own, hit)
@@ -131,7 +142,7 @@ class FullGroup(Group):
             row[replaced] = array("i", pages)
 
     def grow(self, table: BlockTable, start: int, end: int) -> bool:
-        pool, size, first = self._pool, self._size, table.rows[self._row]
+        pool, size, first = self._pool, self.size, table.rows[self._row]
         for _ in range(self._end(start, end) - len(first)):
             if pool.num_free < size:
                 return False
@@ -143,7 +154,7 @@ class FullGroup(Group):
         return True
 
     def publish(self, table: BlockTable, token_ids: list[int], index: int) -> None:
-        key = table.key_of(token_ids, index + 1) + self._tag
+        key = table.key_of(token_ids, index + 1) + self.tag
         self._pool.publish(table.rows[self._row][index], key)
 
     def release(self, table: BlockTable, *, spoiled: bool, current: bool) -> None:
@@ -153,7 +164,7 @@ class FullGroup(Group):
         pool, blocks = self._pool, table.rows[self._row]
         known = min(table.num_published, len(blocks)) if current else 0
         for index in range(known if spoiled or self._replaces_twins else 0):
-            key = table.keys[index + 1] + self._tag
+            key = table.keys[index + 1] + self.tag
             if spoiled:
                 pool.unpublish(key)
             elif index >= first and not pool.is_published(blocks[index]):
@@ -178,11 +189,11 @@ class FullGroup(Group):
         return [block for block in found if block is not None]
 
     def _rows(self, table: BlockTable) -> "list[array[int]]":
-        return table.rows[self._row : self._row + self._size]
+        return table.rows[self._row : self._row + self.size]
 
     def _pages(self, blocks: list[int]) -> Iterable[Iterable[int]]:
         """Row by row."""
-        return [blocks] if self._size == 1 else zip(*map(self._pool.pages_of, blocks), strict=True)
+        return [blocks] if self.size == 1 else zip(*map(self._pool.pages_of, blocks), strict=True)
 
 
 class WindowGroup(FullGroup):

@@ -21,9 +21,9 @@ class KVCacheManager:
         groups, self.block_size, _ = footprint
         self.caching = enable_prefix_caching
         self._epoch, self._num_tables = 0, num_tables(groups)
-        self._groups = [self._new_group(groups, index) for index in range(len(groups))]
+        self.groups = [self._new_group(groups, index) for index in range(len(groups))]
         # A full group accepts every hit that is shorter than one that it accepts.
-        self._choosy = self._groups[groups[0].kind == "full" :]
+        self._choosy = self.groups[groups[0].kind == "full" :]
 
     @property
     def usage(self) -> float:
@@ -37,13 +37,13 @@ class KVCacheManager:
         if not self.caching:
             return 0
         most = max_cached // self.block_size
-        hit = self._groups[0].estimate(table, token_ids, min(guess // self.block_size, most), most)
+        hit = self.groups[0].estimate(table, token_ids, min(guess // self.block_size, most), most)
         return self._agree(table, token_ids, 0, hit) * self.block_size
 
     def should_wait(self, table: BlockTable, token_ids: list[int], max_cached: int) -> bool:
         """Whether a running sequence will soon let this one's claim reuse much more."""
         most = max_cached // self.block_size
-        promised = self._groups[-1].promised_hit(table, token_ids, most) - NEAR_BLOCKS
+        promised = self.groups[-1].promised_hit(table, token_ids, most) - NEAR_BLOCKS
         tokens = promised * self.block_size
         return tokens > 0 and tokens > self.estimate(table, token_ids, max_cached, tokens)
 
@@ -75,7 +75,7 @@ class KVCacheManager:
     def grow(self, table: BlockTable, start: int, end: int) -> bool:
         """Make room for the chunk that goes from `start` towards `end`, and free what lies too far
         behind it. Return False if the pool runs out first."""
-        for group in self._groups:  # noqa: SIM110, since a generator would take twice as long
+        for group in self.groups:  # noqa: SIM110, since a generator would take twice as long
             if not group.grow(table, start, end):
                 return False
         return True
@@ -84,25 +84,25 @@ class KVCacheManager:
         """Offer the full blocks among the first `num_computed` tokens to later sequences."""
         while (index := table.num_published) < num_computed // self.block_size:
             if self.caching and table.epoch == self._epoch:
-                for group in self._groups:
+                for group in self.groups:
                     group.publish(table, token_ids, index)
             table.num_published += 1
 
     def begin_step(self, owners: Sequence[Owner], chunks: Sequence[PlannedChunk]) -> None:
         """Once a step's chunks are chosen. It completes them, and may lower their lookahead."""
-        for group in self._groups:
+        for group in self.groups:
             group.begin_step(owners, chunks)
 
     def end_step(self, owners: Sequence[Owner], chunks: Sequence[PlannedChunk]) -> None:
         """Once the owners have the step's tokens, and before those that ended are released."""
-        for group in self._groups:
+        for group in self.groups:
             group.end_step(owners, chunks)
 
     def release(self, table: BlockTable, *, spoiled: bool = False) -> None:
         """Empty a table. Spoiled blocks leave the cache too."""
         if table.claimed:
             # The full group last, since the others' blocks are of no use without its own.
-            for group in reversed(self._groups):
+            for group in reversed(self.groups):
                 group.release(table, spoiled=spoiled, current=self._is_current(table))
             table.rows, table.claimed = [], False
 
@@ -118,7 +118,7 @@ class KVCacheManager:
         """The longest hit that all groups accept, and the longest that the first one does."""
         if most <= own or not self._is_current(table):
             return own, own
-        shared = self._groups[0].usable_hit(table, token_ids, own, most)
+        shared = self.groups[0].usable_hit(table, token_ids, own, most)
         return self._agree(table, token_ids, own, shared), shared
 
     def _agree(self, table: BlockTable, token_ids: list[int], own: int, hit: int) -> int:
@@ -131,7 +131,7 @@ class KVCacheManager:
         return hit
 
     def _adopt(self, table: BlockTable, token_ids: list[int], own: int, hit: int) -> bool:
-        groups = self._groups
+        groups = self.groups
         if sum(max(g.cost(table, token_ids, own, hit), 0) for g in groups) > self.pool.num_free:
             return False
         for group in groups:
@@ -141,7 +141,7 @@ class KVCacheManager:
 
     def _expect(self, table: BlockTable, token_ids: list[int], hit: int, shared: int) -> None:
         if self._is_current(table):
-            self._groups[-1].expect(table, token_ids, hit, shared)
+            self.groups[-1].expect(table, token_ids, hit, shared)
 
     def _new_group(self, specs: Sequence[CacheGroup], index: int) -> Group:
         spec, first_row = specs[index], num_tables(specs[:index])

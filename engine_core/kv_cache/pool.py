@@ -14,6 +14,9 @@ class BlockPool:
     def __init__(self, num_pages: int) -> None:
         self.num_pages = self.num_free = num_pages
         self._holders: list[int] = []  # by page, for those used so far
+        # By page, how often it has been taken as a block. Until the next time, a published block's
+        # contents stay as they are.
+        self.takes: list[int] = []
         self._wide: dict[int, array[int]] = {}  # the pages of each block that has several
         # Free, with nothing worth keeping, by size. Wide ones stay whole until pages are needed.
         self._blank: dict[int, list[int]] = {1: []}
@@ -41,6 +44,7 @@ class BlockPool:
             pages = array("i", [self._take_page() for _ in range(size)])
             self._wide[block := pages[0]] = pages
         self._holders[block] = 1
+        self.takes[block] += 1
         self.num_free -= size
         return block
 
@@ -93,6 +97,7 @@ class BlockPool:
             block = blank.pop()
         elif len(self._holders) < self.num_pages:
             self._holders.append(0)
+            self.takes.append(0)
             return len(self._holders) - 1
         else:
             block, _ = self._evictable.popitem(last=False)

@@ -68,21 +68,27 @@ class StateGroup(Group):
             most -= 1
         return most
 
+    def needs(self, hit: int) -> range:
+        return range(max(hit - 1, 0), hit)
+
+    def is_passing(self, key: bytes) -> bool:
+        return key in self._passing
+
     def cost(self, table: BlockTable, token_ids: list[int], own: int, hit: int) -> int:
         snapshot = self._find(table, token_ids, hit) if hit else None
         found = snapshot is not None and self._pool.is_free(snapshot)
-        return self._size * (found + (table not in self._held))
+        return self.size * (found + (table not in self._held))
 
     def adopt(self, table: BlockTable, token_ids: list[int], own: int, hit: int) -> None:
         held = self._held.setdefault(table, _Held())
         if hit and (snapshot := self._find(table, token_ids, hit)) is not None:
             self._go_on_from(snapshot, held)
-            held.used.append(table.key_of(token_ids, hit) + self._tag)
+            held.used.append(table.key_of(token_ids, hit) + self.tag)
             self._settle(table, held, hit)
 
     def grow(self, table: BlockTable, start: int, end: int) -> bool:
         if (held := self._held[table]).own is None:
-            held.own = self._pool.take(self._size)  # only on a claim, which has counted it
+            held.own = self._pool.take(self.size)  # only on a claim, which has counted it
         return True
 
     def expect(self, table: BlockTable, token_ids: list[int], hit: int, shared: int) -> None:
@@ -106,7 +112,7 @@ class StateGroup(Group):
         return max(promised, default=0)
 
     def begin_step(self, owners: Sequence[Owner], chunks: Sequence[PlannedChunk]) -> None:
-        pool, size = self._pool, self._size
+        pool, size = self._pool, self.size
         # A slot is held until the next step has read it. Before that, each sequence may need a
         # block, and would preempt another for it.
         reserved = self._kv_pages * len(self._held)
@@ -179,13 +185,13 @@ class StateGroup(Group):
             if blocks * size > len(token_ids) or self._find(table, token_ids, blocks) is None:
                 lengths.append(blocks * size)
             elif blocks in held.marks:
-                self._passing.discard(held.marks[blocks] + self._tag)
+                self._passing.discard(held.marks[blocks] + self.tag)
         return lengths
 
     def _keep(self, owner: Owner, held: _Held, blocks: int, slot: int) -> None:
         if not self._is_current(table := owner.table):
             return
-        key = table.key_of(owner.token_ids, blocks) + self._tag
+        key = table.key_of(owner.token_ids, blocks) + self.tag
         self._publish_kv(table, owner.token_ids, blocks * self._block_size)
         self._pool.publish(slot, key)
         if blocks in held.marks or not blocks % self._grid:

@@ -31,6 +31,7 @@ from engine_core.scheduling.select import create_policy
 from engine_core.scheduling.sequence import Sequence, Terms
 from engine_core.scheduling.step import Step
 from engine_core.scheduling.step_time import StepTimes, Timekeeper
+from engine_core.scheduling.stored_prefixes import Readiness, StoredPrefixes
 
 OutputsByClient = defaultdict[bytes, list[EngineCoreOutput]]
 
@@ -53,6 +54,7 @@ class Scheduler:
         """With `whole_prompts` a token sees those after it, so nothing is chunked or cached."""
         caching = config.enable_prefix_caching and not whole_prompts
         self.kv_cache = KVCacheManager(num_pages, footprint, caching)
+        self.store = StoredPrefixes()
         self._encoder_cache = EncoderCache(config.encoder_cache_tokens, images or ImageTerms())
         self.step_times = StepTimes()
         self.sequences: dict[SequenceKey, Sequence] = {}
@@ -82,6 +84,7 @@ class Scheduler:
         return bool(self.sequences)
 
     def stats(self) -> SchedulerStats:
+        self.store.count(self._totals)
         return replace(
             self._totals,
             num_running_reqs=len(self._running),
@@ -100,17 +103,23 @@ class Scheduler:
             sequence.num_computed = sibling.num_computed
         sequence.num_computed, self._newest = self._num_cached(sequence), sequence
         self._waiting.push_back(sequence)
+        self.store.arrived(sequence)
 
     def abort(self, key: SequenceKey) -> None:
         if key in self.sequences:
             self._end(self.sequences[key])
+
+    def reset_prefix_cache(self) -> None:
+        """The pool's. What the block store has stays there."""
+        self.store.reset()
+        self.kv_cache.reset_prefix_cache()
 
     def reset_encoder_cache(self) -> None:
         self._encoder_cache.reset()
 
     def forget_computed(self) -> None:
         """Empty the caches, and have every sequence start afresh. No step may be in flight."""
-        self.kv_cache.reset_prefix_cache()
+        self.reset_prefix_cache()
         self._encoder_cache.reset()
         while self._running:
             self._preempt_last()
@@ -189,6 +198,7 @@ class Scheduler:
             if output.finish_reason:
                 finished.append(sequence)
         self.kv_cache.end_step(owners, plan.chunks)
+        self.store.committed(owners, plan.chunks)
         for sequence in finished:
             self._end(sequence)
         self._totals.num_generation_tokens += made
@@ -246,11 +256,13 @@ class Scheduler:
                 )
             elif self.kv_cache.should_wait(each.table, each.token_ids, each.max_cached):
                 continue
-            elif seats and self._admit(each, budget, now):
-                seats -= 1
             else:
-                seats = 0  # or small ones could overtake for ever one that does not fit
-                continue
+                readiness = self._admit(each, budget, now) if seats else Readiness.NO_ROOM
+                # One that is loading keeps its seat. None goes past one that does not fit, or small
+                # ones could overtake it for ever.
+                seats = 0 if readiness is Readiness.NO_ROOM else seats - 1
+                if readiness is not Readiness.READY:
+                    continue
             count = step.read(each, step.reach(each, budget))
             budget -= count
             if each is front:
@@ -260,12 +272,15 @@ class Scheduler:
         if self._policy.requeues_deferred:
             self._waiting.move_to_front([each for each in line if each in self._waiting])
 
-    def _admit(self, sequence: Sequence, budget: int, now: float) -> bool:
+    def _admit(self, sequence: Sequence, budget: int, now: float) -> Readiness:
+        """Start it, if it is ready."""
         if (self._whole_prompts and sequence.num_tokens > budget) or not self._has_slot(sequence):
-            return False
+            return Readiness.NO_ROOM
+        if (readiness := self.store.prepare(sequence)) is not Readiness.READY:
+            return readiness
         cached = self.kv_cache.claim(sequence.table, sequence.token_ids, sequence.max_cached)
         if cached is None:
-            return False
+            return Readiness.NO_ROOM
         self._waiting.remove(sequence)
         self._running.add(sequence)
         sequence.num_computed = cached
@@ -274,7 +289,8 @@ class Scheduler:
             sequence.start(PrefillReport(hits, queued, sequence.prompt_logprobs))
             self._totals.prefix_cache_queries += sequence.num_tokens
             self._totals.prefix_cache_hits += cached
-        return True
+        self.store.admitted(sequence)
+        return Readiness.READY
 
     def _has_slot(self, sequence: Sequence) -> bool:
         """Whether its adapter can join those that are running."""
@@ -283,13 +299,16 @@ class Scheduler:
         return len({*self._running.adapters, sequence.adapter}) <= self._max_loras
 
     def _num_cached(self, sequence: Sequence) -> int:
-        return self.kv_cache.estimate(
+        in_pool = self.kv_cache.estimate(
             sequence.table, sequence.token_ids, sequence.max_cached, sequence.num_computed
         )
+        return max(in_pool, self.store.expected(sequence))
 
     def _make_room(self, sequence: Sequence, end: int) -> bool:
         """Preempt the least important until its next chunk towards `end` fits, or return False."""
         while not self.kv_cache.grow(sequence.table, sequence.num_computed, end):
+            if self.store.give_way():
+                continue
             running = sequence.awaits_token if sequence.is_decoding else self._in_flight
             if self._running.last is sequence and running:
                 return False  # going now, it would lose that step's work each time it came back
@@ -301,6 +320,7 @@ class Scheduler:
     def _preempt_last(self) -> Sequence:
         self._running.remove(victim := self._running.last)
         self.kv_cache.release(victim.table)
+        self.store.released(victim)
         victim.is_decoding, victim.num_computed = False, self._num_cached(victim)
         self._waiting.move_to_front([victim])
         return victim
@@ -325,6 +345,7 @@ class Scheduler:
         else:
             self._running.remove(sequence)
         self.kv_cache.release(sequence.table, spoiled=spoiled)
+        self.store.released(sequence, spoiled=spoiled)
         if sequence.request.mm_features:
             self._encoder_cache.abandon(sequence.key)
         del self.sequences[sequence.key]

@@ -24,6 +24,10 @@ COUNTERS = {
     "tbt_deadlines_missed": "Gaps between tokens that were longer than their deadline.",
     "ttft_deadlines_met": "First tokens that came within their deadline.",
     "ttft_deadlines_missed": "First tokens that came after their deadline.",
+    "external_prefix_cache_queries": "Tokens that the KV pool lacked, if there is a block store.",
+    "external_prefix_cache_hits": "Tokens loaded from the block store.",
+    "kv_store_saved_bytes": "Bytes saved to the block store.",
+    "kv_store_errors": "Damaged entries in the block store, and times that it failed.",
 }
 """By their names in `SchedulerStats`."""
 

@@ -43,6 +43,7 @@ class Load(msgspec.Struct):
     prefix_cache_hit_rate: float | None  # since it started; None before its first prompt
     tokens_per_second: float | None  # generated; None until there are two reports
     age_seconds: float  # a core reports between steps, so this grows during a long one
+    kv_store_hits: int = 0  # tokens since it started, which the hit rate counts too
 
 
 class CoreReport(msgspec.Struct):
@@ -99,6 +100,7 @@ class Reporter:
             stats.prefix_cache_hits / queries if queries else None,
             _speed(self._readings[core.info.boot_id], now),
             round(now - core.reported_at, 3),
+            stats.external_prefix_cache_hits,
         )
 
 

@@ -36,6 +36,7 @@ from engine_core.backends.cpu.matrices import (
     CpuMatrix,
 )
 from engine_core.backends.cpu.memory import reserve
+from engine_core.backends.cpu.pages import CpuPages, Plane
 from engine_core.backends.interface import (
     Activation,
     Encoding,
@@ -49,7 +50,7 @@ from engine_core.backends.interface import (
     QuantizedRows,
     StateShape,
 )
-from engine_core.backends.pages import KvPlace, StatePlace
+from engine_core.backends.pages import KvPlace, PageCopier, Place, StatePlace, memories_of
 
 if TYPE_CHECKING:
     from engine_core.backends.cpu._portable import Kernels
@@ -68,6 +69,8 @@ class CpuBackend:
     packed_dtype = "float32"
     recorded_rows = range(1, 33)  # longer passes dwarf their Python
     features = frozenset(Feature)
+    batch_invariant = True
+    pages: PageCopier | None = None
 
     def __init__(
         self, threads: int, kv_cache_dtype: str, instruction_set: str | None = None
@@ -82,6 +85,7 @@ class CpuBackend:
         self._launcher = Launcher(self._kernels)
         self._memory = Arenas()
         self.weight_memory = self._memory.matrices
+        self._shelves: dict[int, tuple[int, int]] = {}  # by a memory's id: its heads and their size
 
     def free_memory(self) -> int:
         return max(host.free_memory() - self.weight_memory.mapped_bytes, 0)
@@ -132,13 +136,22 @@ class CpuBackend:
         return self._kernels.kv_block_bytes(format, kv_heads, head_dim, latent)
 
     def new_pages(self, count: int, page_bytes: int) -> NDArray[np.uint8]:
-        return reserve(count * page_bytes).reshape(count, page_bytes)
+        memory = reserve(count * page_bytes).reshape(count, page_bytes)
+        self._shelves.pop(id(memory), None)
+        return memory
+
+    def attach_pool(self, places: Sequence[Place]) -> None:
+        planes = [Plane(each, *self._shelves.get(id(each), ())) for each in memories_of(places)]
+        self.pages = CpuPages(planes)
 
     def new_kv_cache(
         self, place: KvPlace | int, kv_heads: int, head_dim: int, latent: int = 0
     ) -> CpuKvCache:
+        block_bytes = self.kv_block_bytes(kv_heads, head_dim, latent)
         if isinstance(place, int):
-            place = KvPlace(self.new_pages(place, self.kv_block_bytes(kv_heads, head_dim, latent)))
+            place = KvPlace(self.new_pages(place, block_bytes))
+        if place.offset is None:
+            self._shelves[id(place.memory)] = kv_heads, block_bytes // kv_heads
         return CpuKvCache(self._launcher, place, kv_heads, head_dim, latent, self.kv_cache_dtype)
 
     def new_state_cache(self, places: Sequence[StatePlace], shape: StateShape) -> CpuStateCache:

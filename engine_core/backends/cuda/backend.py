@@ -19,6 +19,7 @@ from engine_core.backends.cuda.kv_cache import BLOCK_SIZE, AttentionUse, CudaKvC
 from engine_core.backends.cuda.lacking import LackingOperations, refuse
 from engine_core.backends.cuda.layouts import packs
 from engine_core.backends.cuda.linear import CudaMatrix, LinearLayers
+from engine_core.backends.cuda.pages import CudaPages
 from engine_core.backends.cuda.staging import Recording, Staging
 from engine_core.backends.interface import (
     DTYPES,
@@ -30,7 +31,7 @@ from engine_core.backends.interface import (
     MatrixShape,
     QuantizedRows,
 )
-from engine_core.backends.pages import KvPlace
+from engine_core.backends.pages import KvPlace, PageCopier, Place, memories_of
 from engine_core.backends.torch_memory import TorchMemory
 
 KERNEL_REVISION = 2
@@ -46,6 +47,7 @@ class CudaBackend(LackingOperations):
     asynchronous = large_steps = dedicated_memory = compiles_kernels = True
     fast_format: str | None = None
     threads = 1
+    pages: PageCopier | None = None
 
     def __init__(
         self,
@@ -120,6 +122,9 @@ class CudaBackend(LackingOperations):
     def new_pages(self, count: int, page_bytes: int) -> Tensor:
         dtype = _torch_dtype(self.kv_cache_dtype)
         return self.device.allocate((count, page_bytes // dtype.itemsize), dtype).view(torch.uint8)
+
+    def attach_pool(self, places: Sequence[Place]) -> None:
+        self.pages = CudaPages(self.device, memories_of(places))
 
     def new_kv_cache(
         self, place: KvPlace | int, kv_heads: int, head_dim: int, latent: int = 0

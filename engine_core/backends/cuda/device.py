@@ -27,6 +27,9 @@ class Device(Protocol):
     def upload(self, values: HostArray, out: Tensor) -> None:
         """Queue a copy, rounded to the tensor's type. The caller may reuse `values` at once."""
 
+    def stage(self, values: HostArray) -> Callable[[], Tensor]:
+        """The host's part of an upload, on any thread. Calling the result queues the rest."""
+
     def download(self, tensor: Tensor) -> Callable[[], HostArray]:
         """Queue a copy. Calling the result waits for it, and for nothing that was queued later."""
 

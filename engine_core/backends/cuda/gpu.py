@@ -68,6 +68,11 @@ class Gpu:
         as_array(pinned)[...] = values
         out.copy_(pinned, non_blocking=True)
 
+    def stage(self, values: HostArray) -> Callable[[], Tensor]:
+        with torch.cuda.device(self._device):  # a new thread would use the first GPU
+            pinned = torch.from_numpy(values).pin_memory()
+        return lambda: pinned.to(self._device, non_blocking=True)
+
     def download(self, tensor: Tensor) -> Callable[[], HostArray]:
         pinned = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
         pinned.copy_(tensor, non_blocking=True)

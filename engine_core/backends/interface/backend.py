@@ -25,7 +25,7 @@ from engine_core.backends.interface.matrices import (
 )
 from engine_core.backends.interface.quantized import QuantizedRows
 from engine_core.backends.interface.tensors import Activation, Tensor
-from engine_core.backends.pages import KvPlace, StatePlace
+from engine_core.backends.pages import KvPlace, PageCopier, Place, StatePlace
 
 Forward = Callable[[Batch], None]
 
@@ -73,6 +73,8 @@ class Backend(Protocol[Tensor]):
     # The type to which float32 rows may be rounded before quantized weights multiply them.
     packed_dtype: str
     features: frozenset[Feature]
+    batch_invariant: bool  # whether a row's bits are the same in any batch, and on any such core
+    pages: PageCopier | None  # of the pool that was attached last, if it can copy them
 
     @property
     def recorded_rows(self) -> Sequence[int]:
@@ -128,6 +130,9 @@ class Backend(Protocol[Tensor]):
 
     def new_pages(self, count: int, page_bytes: int) -> Any:
         """Memory for caches, as bytes of that shape. It holds rubbish."""
+
+    def attach_pool(self, places: Sequence[Place]) -> None:
+        """These are all of a pool's places, and their caches have been made."""
 
     def new_kv_cache(
         self, place: KvPlace | int, kv_heads: int, head_dim: int, latent: int = 0

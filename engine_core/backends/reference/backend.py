@@ -28,7 +28,7 @@ from engine_core.backends.interface import (
     StateShape,
     parts_of,
 )
-from engine_core.backends.pages import KvPlace, StatePlace
+from engine_core.backends.pages import KvPlace, PageCopier, Place, StatePlace
 from engine_core.backends.reference.attention import BLOCK_SIZE, ReferenceKvCache
 from engine_core.backends.reference.indexed_attention import ReferenceIndexedCache, part_bytes
 from engine_core.backends.reference.matrices import (
@@ -55,6 +55,8 @@ class ReferenceBackend:
     # Recording gains nothing here. The gaps make a model meet spare rows, as it does on a GPU.
     recorded_rows = (1, 2, 4, 8)
     features = frozenset(Feature)
+    batch_invariant = False
+    pages: PageCopier | None = None
 
     def __init__(self, threads: int, kv_cache_dtype: str) -> None:
         self.threads = threads
@@ -123,6 +125,9 @@ class ReferenceBackend:
 
     def new_pages(self, count: int, page_bytes: int) -> Tensor:
         return torch.empty(count, page_bytes, dtype=torch.uint8)
+
+    def attach_pool(self, places: Sequence[Place]) -> None:
+        pass
 
     def new_kv_cache(
         self, place: KvPlace | int, kv_heads: int, head_dim: int, latent: int = 0

@@ -19,7 +19,7 @@ def main() -> None:
     with lasting_objects():  # slow, since it imports torch
         from engine_core.core.ranks.follower import Follower
 
-    follower = Follower(rank=int(sys.argv[1]))
+    follower = Follower(rank=int(sys.argv[1]), page_pipe=Connection(int(sys.argv[2])))
     pipe: Connection[Any, Any] = Connection(sys.stdin.fileno())
     try:
         while True:

@@ -3,11 +3,13 @@
 import sys
 import time
 from collections.abc import Sequence
+from multiprocessing.connection import Connection
 from typing import Any, NamedTuple, NoReturn
 
 from engine_core.backends.batch import Batch, Floats
 from engine_core.backends.pages import Place
 from engine_core.backends.select import create_backend
+from engine_core.core.ranks.pages import FollowersPages
 from engine_core.core.ranks.sums import OrderedSums, ProcessGroup
 from engine_core.core.ranks.team import FROZEN_SECONDS
 from engine_core.kv_cache.layout import CacheSpec
@@ -26,8 +28,8 @@ class Share(NamedTuple):
 class Follower:
     """`load` is called first."""
 
-    def __init__(self, rank: int) -> None:
-        self.rank = rank
+    def __init__(self, rank: int, page_pipe: "Connection[Any, Any]") -> None:
+        self.rank, self._page_pipe = rank, page_pipe
 
     def load(self, config: EngineConfig, checkpoint: Checkpoint, store: int) -> Share:
         backend = self._backend = create_backend(config)
@@ -40,17 +42,26 @@ class Follower:
 
     def join(self) -> None:
         self._group.join(self._backend)
+        self._pages = FollowersPages(self._backend, self._page_pipe)
 
     def free_memory(self) -> int:
         return self._backend.free_memory()
 
     def reserve(
         self, shapes: dict[int, tuple[int, int]], places: Sequence[Place], max_model_len: int
-    ) -> None:
-        """Each place has a key of `shapes` for its memory."""
+    ) -> int:
+        """Each place has a key of `shapes` for its memory. Returns the width of a copied page."""
         memories = {key: self._backend.new_pages(*shape) for key, shape in shapes.items()}
         own = [place._replace(memory=memories[place.memory]) for place in places]
         self._model.reserve(own, max_model_len)
+        self._backend.attach_pool(own)
+        return self._backend.pages.width if self._backend.pages else 0
+
+    def read_pages(self, ticket: int, pages: Sequence[int]) -> None:
+        self._pages.read(ticket, pages)
+
+    def write_pages(self, ticket: int) -> None:
+        self._pages.write(ticket)
 
     def forward(self, batch: Batch, images: Sequence[tuple[range, list[Floats]]]) -> None:
         """An image comes as its embeddings, and then its features for the early layers."""

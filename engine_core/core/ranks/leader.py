@@ -14,8 +14,9 @@ import numpy as np
 
 from engine_core.backends.batch import Batch
 from engine_core.backends.interface import Backend
-from engine_core.backends.pages import Place
+from engine_core.backends.pages import PageCopier, Place
 from engine_core.backends.select import place_ranks
+from engine_core.core.ranks.pages import EveryRanksPages
 from engine_core.core.ranks.team import Abandon, Team
 from engine_core.kv_cache.layout import CacheSpec
 from engine_core.models.checkpoint import Checkpoint
@@ -71,6 +72,7 @@ class LeadingModel:
         self.adapters: Adapters | None = own.adapters and _EveryRanksAdapters(own.adapters, team)
         self.weights = own.weights and self._every_ranks(own.weights)
         self.others_memory = _OthersMemory(team)
+        self._page_widths: list[int] = []
 
     def free_memory(self) -> int:
         with self._team.asked("free_memory") as others:
@@ -80,8 +82,11 @@ class LeadingModel:
     def reserve(self, places: Sequence[Place], max_model_len: int) -> None:
         shapes = {id(place.memory): tuple(place.memory.shape) for place in places}
         outlines = [place._replace(memory=id(place.memory)) for place in places]
-        with self._team.asked("reserve", shapes, outlines, max_model_len):
+        with self._team.asked("reserve", shapes, outlines, max_model_len) as self._page_widths:
             self._own.reserve(places, max_model_len)
+
+    def every_ranks_pages(self, own: PageCopier) -> PageCopier:
+        return EveryRanksPages(own, self._page_widths, self._team)
 
     def forward(self, batch: Batch, extras: Extras[Any] | None = None) -> Any:
         images = [

@@ -46,6 +46,7 @@ class Team:
         self._giving_up = threading.Lock()
         self._store = tempfile.TemporaryFile(dir=socket_folder())  # noqa: SIM115
         self.store = self._store.fileno()  # where the ranks find each other
+        self.page_pipes: list[Connection[Any, Any]] = []  # for the block store's threads
         self._pipes = [self._start(rank) for rank in range(1, size)]
 
     def tell(self, method: str, *arguments: Any) -> None:
@@ -87,13 +88,15 @@ class Team:
             self.broken(repr(error))
 
     def _start(self, rank: int) -> "Connection[Any, Any]":
-        ours, theirs = Pipe()
-        with theirs:
+        (ours, theirs), (our_pages, their_pages) = Pipe(), Pipe()
+        self.page_pipes.append(our_pages)
+        with theirs, their_pages:
+            arguments = map(str, (rank, their_pages.fileno()))
             process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "engine_core.core.ranks", str(rank)],
+                [sys.executable, "-P", "-m", "engine_core.core.ranks", *arguments],
                 stdin=theirs.fileno(),
                 stdout=sys.stderr,
-                pass_fds=[self.store],
+                pass_fds=[self.store, their_pages.fileno()],
                 process_group=0,
             )
         threading.Thread(target=self._watch, args=(rank, process), daemon=True).start()

@@ -28,6 +28,8 @@ def render(report: Report) -> Group:
         table.add_row(str(core.rank), state, *_figures(core.load), plain(core.address))
     title = [plain(report.model, "bold")] if report.model else []
     notes = [plain(f"Core {core.rank}: {note}.") for core in report.cores if (note := _note(core))]
+    if stored := sum(core.load.kv_store_hits for core in report.cores if core.load):
+        notes.append(plain(f"Tokens loaded from the block store: {stored:,}."))
     if report.waiting:
         notes.append(plain(f"Requests that the server holds for a core: {report.waiting}."))
     return Group(*title, table, *notes)

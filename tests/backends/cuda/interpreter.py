@@ -53,6 +53,9 @@ class Interpreter:
         with np.errstate(over="ignore"):
             as_array(out)[...] = values
 
+    def stage(self, values):
+        return torch.from_numpy(values.copy()).clone
+
     def download(self, tensor):
         assert self._captured is None, "a capture cannot wait"
         return as_array(tensor.clone()).copy
