@@ -20,6 +20,23 @@ from engine_core.proto.config import EngineConfig
 LOG_FORMAT = "%(asctime)s %(levelname)s %(message)s"
 
 
+class Board(msgspec.Struct, frozen=True):
+    """Where the cores of several models tell each other that they are busy."""
+
+    descriptor: int  # of a file of 8-byte slots, which the core inherits
+    processors: int  # how many they divide
+
+
+class Share(msgspec.Struct, frozen=True):
+    """What a core gets of a machine that it shares with other models."""
+
+    board: Board | None = None
+    pool_bytes: int | None = None  # the most that each rank's KV pool takes by default
+
+
+WHOLE_MACHINE = Share()
+
+
 class Launch(msgspec.Struct):
     config: EngineConfig
     address: str
@@ -28,6 +45,7 @@ class Launch(msgspec.Struct):
     # Which of those shares, if the launcher deals them out. It chooses the core's NUMA nodes, or
     # the GPU that is this far after `config.device`.
     seat: int | None = None
+    share: Share = WHOLE_MACHINE
 
 
 class Launched(msgspec.Struct):

@@ -12,6 +12,7 @@ from engine_core.backends.interface import Backend
 from engine_core.proto.config import EngineConfig
 from engine_core.proto.errors import ConfigError
 from engine_core.proto.extras import missing, require_torch, torch_obstacle
+from engine_core.proto.launch import Board
 
 logger = logging.getLogger(__name__)
 
@@ -19,7 +20,7 @@ _DRIVER_LIBRARY = "libcuda.so.1"
 _DRIVER_DEVICE = Path("/dev/nvidiactl")
 
 
-def create_backend(config: EngineConfig) -> Backend[Any]:
+def create_backend(config: EngineConfig, board: Board | None = None) -> Backend[Any]:
     kv_cache_dtype = "float16" if config.kv_cache_dtype == "auto" else config.kv_cache_dtype
     if (index := _choose_gpu(config)) is not None:
         return _cuda_backend(config, index, kv_cache_dtype)
@@ -33,7 +34,10 @@ def create_backend(config: EngineConfig) -> Backend[Any]:
 
     from engine_core.backends.cpu.backend import CpuBackend
 
-    return CpuBackend(threads, kv_cache_dtype)
+    backend = CpuBackend(threads, kv_cache_dtype)
+    if board:
+        backend.share_processors(board)
+    return backend
 
 
 def place_core(config: EngineConfig, seat: int) -> EngineConfig:

@@ -41,7 +41,9 @@ def main() -> None:
 
     def assemble(config: EngineConfig) -> EngineCore:
         abandon = partial(abandon_core, launch.address, report)
-        engine = assemble_engine(config, launch.machine_shares, abandon, context.result)
+        engine = assemble_engine(
+            config, launch.machine_shares, abandon, context.result, launch.share
+        )
         report(None, engine.info.max_model_len)
         return engine
 

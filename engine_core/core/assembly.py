@@ -28,6 +28,7 @@ from engine_core.models.overridden_files import overridden_files, overrides_fing
 from engine_core.proto.config import EngineConfig, ResolvedConfig, resolve_defaults
 from engine_core.proto.errors import ConfigError
 from engine_core.proto.extras import require_torch
+from engine_core.proto.launch import WHOLE_MACHINE, Share
 from engine_core.proto.limits import MAX_N
 from engine_core.proto.messages import CoreInfo
 from engine_core.proto.model_files import eos_token_ids
@@ -44,8 +45,10 @@ def assemble_engine(
     machine_shares: int = 1,
     abandon: Abandon | None = None,
     inherited_context: Callable[[], int | None] = lambda: None,
+    share: Share = WHOLE_MACHINE,
 ) -> EngineCore:
-    """By default the engine takes one in `machine_shares` of the CPUs and the free memory.
+    """By default the engine takes one in `machine_shares` of the CPUs and the free memory. Beside
+    other models it also keeps to its `share`.
 
     Only a core that is a process of its own can `abandon` that, and so have more than one rank.
     `inherited_context` waits for the `max_model_len` that other cores have, if there are any.
@@ -57,19 +60,21 @@ def assemble_engine(
     extension, store = Extension(config.worker_extension_cls), open_store(config)
     threads = config.threads or usable_cores() // machine_shares
     config = replace(config, threads=max(1, threads // size))
-    backend = create_backend(config)
+    backend = create_backend(config, share.board)
 
-    checkpoint = Checkpoint.from_config(config, partial(_vet, config, backend))
+    checkpoint = Checkpoint.from_config(config, partial(vet_checkpoint, config, backend))
     description = open_model(checkpoint, config, backend)
     context = wanted_context(config, description.max_model_len)
-    guessers = _open_draft(config, backend, description, context)
-    load_mtp = _open_mtp(config, backend, description)
+    guessers = open_guessers(config, backend, description, context)
+    load_mtp = choose_mtp(config, backend, description)
     pools = "generate" not in description.supported_tasks
     files = checkpoint.text_files(pools=pools)
     files |= overridden_files(checkpoint, config)
     eos = frozenset(token for token in eos_token_ids(files) if 0 <= token < description.vocab_size)
 
-    leading = load_on_ranks(config, checkpoint, description, backend, abandon) if size > 1 else None
+    leading = None
+    if size > 1:
+        leading = load_on_ranks(config, checkpoint, description, backend, abandon, share.board)
     config = resolve_defaults(config, gpu=backend.large_steps, pools=pools)
     main = Loaded(description, leading or description.load(backend))
     drafts = [Loaded(each, each.load(backend)) for each in guessers]
@@ -86,6 +91,7 @@ def assemble_engine(
         whole_prompts=description.whole_prompts,
         whole_images=bool(description.image_tokens and description.image_tokens.see_each_other),
         free_memory=leading.free_memory if leading else None,
+        allowance=share.pool_bytes,
     )
 
     scheduler = Scheduler(
@@ -117,7 +123,7 @@ def assemble_engine(
     return engine
 
 
-def _vet(
+def vet_checkpoint(
     config: EngineConfig, backend: Backend[Any], checkpoint: Checkpoint, draft: bool = False
 ) -> None:
     """Refuses what can be refused without the weights, before they are downloaded."""
@@ -139,7 +145,7 @@ def _image_terms(main: Loaded) -> ImageTerms | None:
     return ImageTerms(model.tower.work, 2 * description.num_weights, tokens.see_each_other)
 
 
-def _open_mtp(
+def choose_mtp(
     config: EngineConfig, backend: Backend[Any], main: ModelDescription
 ) -> LoadMtp | None:
     if config.speculative_method == "ngram" or config.draft_model:
@@ -158,7 +164,7 @@ def _open_mtp(
     return main.load_mtp
 
 
-def _open_draft(
+def open_guessers(
     config: EngineConfig, backend: Backend[Any], main: ModelDescription, context: int
 ) -> list[ModelDescription]:
     if config.draft_model is None:
@@ -175,7 +181,7 @@ def _open_draft(
     own = replace(own, enable_lora=False, tensor_parallel_size=1)
     own = replace(own, load_format="dummy" if config.load_format == "dummy" else "auto")
     own = replace(own, tokenizer=None, tokenizer_revision=None, hf_overrides=None)
-    vet = partial(_vet, own, backend, draft=True)
+    vet = partial(vet_checkpoint, own, backend, draft=True)
     draft = open_draft(Checkpoint.from_config(own, vet), own, backend)
     if draft.vocab_size != main.vocab_size:
         raise ConfigError(

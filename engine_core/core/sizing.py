@@ -1,7 +1,8 @@
 """How large the KV pool is, and how long a context that allows.
 
 In a device's dedicated memory, the pool takes what is left of the core's share after the largest
-step has run once. In the host's memory, it leaves room for other programs.
+step has run once. In the host's memory, it leaves room for other programs. Beside other models, it
+keeps within an allowance that their launcher has worked out.
 """
 
 import logging
@@ -63,6 +64,7 @@ def reserve_pool(
     whole_prompts: bool = False,
     whole_images: bool = False,
     free_memory: Callable[[], int] | None = None,
+    allowance: int | None = None,
 ) -> Pool:
     """Sizes and makes the models' pool. Kernels that need it are also compiled and checked."""
     dedicated = backend.dedicated_memory
@@ -80,7 +82,7 @@ def reserve_pool(
     footprint = Footprint(layout.groups, backend.block_size, longest_chunk)
     free_bytes = (free_memory or backend.free_memory)() // (1 if dedicated else machine_shares)
     sizes = context, footprint, layout.page_bytes, free_bytes
-    size = size_pool(config, *sizes, dedicated=dedicated, inherited=inherited)
+    size = size_pool(config, *sizes, dedicated=dedicated, inherited=inherited, allowance=allowance)
     backend.check_kernels(models[0].dtype)
     make_pool(backend, models, pool := Pool(layout, footprint, size), step_tokens)
     return pool
@@ -143,6 +145,26 @@ def _blank_batch(layout: CacheLayout, rows: int, longest: int, block_size: int) 
     )
 
 
+def wanted_pool_bytes(
+    config: ResolvedConfig, context: int, footprint: Footprint, page_bytes: int, *, dedicated: bool
+) -> int:
+    """What a pool takes by default where memory is ample."""
+    useful = page_bytes * _useful_pages(config, context, footprint)
+    if dedicated:
+        return useful
+    return max(min(useful, DEFAULT_POOL_BYTES), page_bytes * footprint.pages(context))
+
+
+def _useful_pages(config: ResolvedConfig, context: int, footprint: Footprint) -> int:
+    # What windows let go of is still of use to the prefix cache.
+    kept = footprint._replace(longest_chunk=context).pages(context)
+    return config.max_num_seqs * kept + SPARE_STATES * _state_pages(footprint)
+
+
+def _state_pages(footprint: Footprint) -> int:
+    return sum(each.pages for each in footprint.groups if each.kind == "state")
+
+
 def size_pool(
     config: ResolvedConfig,
     context: int,
@@ -152,6 +174,7 @@ def size_pool(
     *,
     dedicated: bool = False,
     inherited: bool = False,
+    allowance: int | None = None,
 ) -> PoolSize:
     """The pool always holds one whole context, so pressure on it never ends a request.
 
@@ -160,11 +183,13 @@ def size_pool(
     """
     pool_bytes, remedy = config.kv_cache_memory_bytes, "Raise kv_cache_memory_bytes"
     context_bytes = footprint.pages(context) * page_bytes
-    # What windows let go of is still of use to the prefix cache.
-    kept = footprint._replace(longest_chunk=context).pages(context)
-    state_bytes = page_bytes * sum(each.pages for each in footprint.groups if each.kind == "state")
-    useful = config.max_num_seqs * kept * page_bytes + SPARE_STATES * state_bytes
-    if pool_bytes is None and dedicated:
+    state_bytes = page_bytes * _state_pages(footprint)
+    useful = page_bytes * _useful_pages(config, context, footprint)
+    if pool_bytes is None and allowance is not None and allowance <= free_bytes:
+        wanted = wanted_pool_bytes(config, context, footprint, page_bytes, dedicated=dedicated)
+        pool_bytes = min(wanted, allowance)
+        remedy = "That is its share beside the other models. To insist on more, set max_model_len"
+    elif pool_bytes is None and dedicated:
         pool_bytes = min(useful, free_bytes)
         remedy = (
             "That is what the weights and the largest step leave of gpu_memory_utilization "

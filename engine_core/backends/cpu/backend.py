@@ -17,6 +17,7 @@ from engine_core.backends.batch import (
     noise_key,
     resolve_picked,
 )
+from engine_core.backends.cpu.board import join_board
 from engine_core.backends.cpu.caches import (
     CpuIndexedCache,
     CpuKvCache,
@@ -51,6 +52,7 @@ from engine_core.backends.interface import (
     StateShape,
 )
 from engine_core.backends.pages import KvPlace, PageCopier, Place, StatePlace, memories_of
+from engine_core.proto.launch import Board
 
 if TYPE_CHECKING:
     from engine_core.backends.cpu._portable import Kernels
@@ -86,6 +88,9 @@ class CpuBackend:
         self._memory = Arenas()
         self.weight_memory = self._memory.matrices
         self._shelves: dict[int, tuple[int, int]] = {}  # by a memory's id: its heads and their size
+
+    def share_processors(self, board: Board) -> None:
+        join_board(self._kernels, board)
 
     def free_memory(self) -> int:
         return max(host.free_memory() - self.weight_memory.mapped_bytes, 0)

@@ -18,6 +18,7 @@ from engine_core.models.checkpoint import Checkpoint
 from engine_core.models.interface import Adapter, EncodedImage, Extras
 from engine_core.models.tensor_sources import Rows
 from engine_core.proto.config import EngineConfig
+from engine_core.proto.launch import Board
 
 
 class Share(NamedTuple):
@@ -31,8 +32,10 @@ class Follower:
     def __init__(self, rank: int, page_pipe: "Connection[Any, Any]") -> None:
         self.rank, self._page_pipe = rank, page_pipe
 
-    def load(self, config: EngineConfig, checkpoint: Checkpoint, store: int) -> Share:
-        backend = self._backend = create_backend(config)
+    def load(
+        self, config: EngineConfig, checkpoint: Checkpoint, store: int, board: Board | None = None
+    ) -> Share:
+        backend = self._backend = create_backend(config, board)
         size, description = config.tensor_parallel_size, open_model(checkpoint, config, backend)
         self._group = ProcessGroup(self.rank, size, store, self._broken)
         sums = OrderedSums(backend, description.hidden_size, self.rank, size, self._group.gather)

@@ -25,6 +25,7 @@ from engine_core.models.tensor_sources import Rows
 from engine_core.models.weight_table import WeightTable
 from engine_core.proto.config import EngineConfig
 from engine_core.proto.errors import ConfigError
+from engine_core.proto.launch import Board
 
 
 def load_on_ranks(
@@ -33,6 +34,7 @@ def load_on_ranks(
     description: ModelDescription,
     backend: Backend[Any],
     abandon: Abandon | None,
+    board: Board | None = None,
 ) -> "LeadingModel":
     if abandon is None or sys.platform != "linux":
         raise ConfigError(
@@ -40,8 +42,9 @@ def load_on_ranks(
             "which LLMEngine.in_process does not have."
         )
     size, (_, *others) = config.tensor_parallel_size, place_ranks(config)
-    team = Team(size, abandon)
-    with team.each_asked("load", [(own, checkpoint, team.store) for own in others]) as shares:
+    team = Team(size, abandon, [board.descriptor] if board else [])
+    arguments = [(own, checkpoint, team.store, board) for own in others]
+    with team.each_asked("load", arguments) as shares:
         from engine_core.core.ranks.sums import OrderedSums, ProcessGroup  # it imports torch
 
         group = ProcessGroup(0, size, team.store, team.broken)

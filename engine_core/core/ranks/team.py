@@ -41,8 +41,9 @@ def abandon_core(address: str, report: Callable[[str], None] | None, reason: str
 
 
 class Team:
-    def __init__(self, size: int, abandon: Abandon) -> None:
-        self._abandon = abandon
+    def __init__(self, size: int, abandon: Abandon, inherited: Sequence[int] = ()) -> None:
+        """The children get the `inherited` descriptors."""
+        self._abandon, self._inherited = abandon, inherited
         self._giving_up = threading.Lock()
         self._store = tempfile.TemporaryFile(dir=socket_folder())  # noqa: SIM115
         self.store = self._store.fileno()  # where the ranks find each other
@@ -96,7 +97,7 @@ class Team:
                 [sys.executable, "-P", "-m", "engine_core.core.ranks", *arguments],
                 stdin=theirs.fileno(),
                 stdout=sys.stderr,
-                pass_fds=[self.store, their_pages.fileno()],
+                pass_fds=[self.store, their_pages.fileno(), *self._inherited],
                 process_group=0,
             )
         threading.Thread(target=self._watch, args=(rank, process), daemon=True).start()

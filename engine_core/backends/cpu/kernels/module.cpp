@@ -19,6 +19,7 @@ struct Operation {
 
 struct Runner {
   explicit Runner(int threads) : pool(threads) {}
+  Arrays board;
   Pool pool;
   std::mutex in_use;
 };
@@ -86,6 +87,23 @@ PyObject* run(PyObject* self, PyObject* args) {
     }
     return Py_NewRef(Py_None);
   });
+}
+
+PyObject* join_board(PyObject* self, PyObject* args) {
+  return translating_errors([&] {
+    PyObject* array;
+    int own, processors;
+    parse(args, "Oii", &array, &own, &processors);
+    Runner& runner = *reinterpret_cast<KernelsObject*>(self)->runner;
+    const Table<uint64_t> slots = runner.board.table<uint64_t>(array);
+    require(slots.rows == 1 && own >= 0 && own < slots.width, "the board has no such slot");
+    runner.pool.join_board(slots.data, slots.width, own, processors);
+    return Py_NewRef(Py_None);
+  });
+}
+
+PyObject* allowed_threads(PyObject* self, PyObject*) {
+  return PyLong_FromLong(reinterpret_cast<KernelsObject*>(self)->runner->pool.allowed());
 }
 
 PyObject* measure_matrix(PyObject*, PyObject* args) {
@@ -178,6 +196,8 @@ PyMethodDef kernel_methods[] = {
     {"mamba2", make_operation<bind_mamba2>, METH_VARARGS, nullptr},
     {"sample", make_operation<bind_sample>, METH_VARARGS, nullptr},
     {"score", make_operation<bind_score>, METH_VARARGS, nullptr},
+    {"join_board", join_board, METH_VARARGS, nullptr},
+    {"allowed_threads", allowed_threads, METH_NOARGS, nullptr},
     {"run", run, METH_VARARGS, nullptr},
     {},
 };

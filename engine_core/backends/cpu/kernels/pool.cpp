@@ -28,7 +28,57 @@ bool spin_for(Condition condition) {
 
 }  // namespace
 
-Pool::Pool(int threads) : seats_(threads) {
+// Each pool has a slot, in which it says how many threads it has and until when it is busy. If the
+// busy ones have more threads than there are processors, each takes its proportion, and at least
+// one. Nobody waits for anybody, and the claim of a process that is killed or frozen lapses.
+class Board {
+ public:
+  Board(uint64_t* slots, int count, int own, int processors, int threads)
+      : slots_(reinterpret_cast<std::atomic<uint64_t>*>(slots)),
+        count_(count),
+        own_(own),
+        threads_(threads),
+        processors_(std::max(processors, threads)) {}
+
+  // Says that a job is running, and gives the number of threads that it may use.
+  int claim() {
+    const uint64_t now = microseconds();
+    if (busy_until_ < now + kJobMicroseconds / 2) post(now + kJobMicroseconds);
+    int before = 0, all = 0;
+    for (int slot = 0; slot < count_; ++slot) {
+      const uint64_t posted = slots_[slot].load(std::memory_order_relaxed);
+      if (slot == own_) before = all;
+      if (posted >> kThreadBits > now) all += int(posted & ((1 << kThreadBits) - 1));
+    }
+    if (all <= processors_) return threads_;
+    // Rounding the running totals, and not each share, leaves no processor out.
+    return std::max(1, (before + threads_) * processors_ / all - before * processors_ / all);
+  }
+
+  void end_job() { post(microseconds() + kGapMicroseconds); }
+
+ private:
+  static constexpr int kThreadBits = 16;                 // a slot's time is in the bits above
+  static constexpr uint64_t kJobMicroseconds = 200'000;  // longer than a task
+  static constexpr uint64_t kGapMicroseconds = 2'000;    // longer than the Python between two steps
+
+  // The steady clock is the same in every process.
+  static uint64_t microseconds() {
+    const auto now = std::chrono::steady_clock::now().time_since_epoch();
+    return uint64_t(std::chrono::duration_cast<std::chrono::microseconds>(now).count());
+  }
+
+  void post(uint64_t until) {
+    busy_until_ = until;
+    slots_[own_].store(until << kThreadBits | uint64_t(threads_), std::memory_order_relaxed);
+  }
+
+  std::atomic<uint64_t>* slots_;
+  int count_, own_, threads_, processors_;
+  uint64_t busy_until_ = 0;
+};
+
+Pool::Pool(int threads) : seats_(threads), allowed_(threads) {
   try {
     for (int thread = 1; thread < threads; ++thread)
       workers_.emplace_back(&Pool::serve, this, thread);
@@ -36,6 +86,19 @@ Pool::Pool(int threads) : seats_(threads) {
     stop();
     throw;
   }
+}
+
+Pool::~Pool() { stop(); }
+
+void Pool::join_board(uint64_t* slots, int count, int own, int processors) {
+  board_ = std::make_unique<Board>(slots, count, own, processors, threads());
+}
+
+int Pool::renew_share() {
+  if (!board_) return threads();
+  const int share = board_->claim();
+  if (share != allowed_.load(std::memory_order_relaxed)) allowed_ = share;
+  return share;
 }
 
 void Pool::stop() {
@@ -47,9 +110,13 @@ void Pool::stop() {
 }
 
 void Pool::share(int tasks, const void* body, Call call) {
-  const Job job{body, call, std::min(tasks, threads())};
+  const Job job{body, call, std::min(tasks, renew_share())};
   if (job.team <= 1) {
-    for (int task = 0; task < tasks; ++task) call(body, task, 0);
+    for (int task = 0; task < tasks; ++task) {
+      if (task) renew_share();
+      call(body, task, 0);
+    }
+    if (board_) board_->end_job();
     return;
   }
   // A worker may look at a run before it is set. It then sees an earlier job's, which is empty.
@@ -66,6 +133,7 @@ void Pool::share(int tasks, const void* body, Call call) {
   for (int thread = 1; thread < job.team; ++thread) seats_[thread].wake();
   take_tasks(job, 0, job.team);  // from every run, so no task is left
   for (int thread = 1; thread < job.team; ++thread) seats_[thread].await_leaving();
+  if (board_) board_->end_job();
 }
 
 void Pool::take_tasks(Job job, int thread, int patience) {
@@ -74,6 +142,9 @@ void Pool::take_tasks(Job job, int thread, int patience) {
     std::atomic<uint64_t>& run = seats_[(thread + offset) % job.team].run;
     ++empty;
     while (has_task(run.load(std::memory_order_relaxed))) {
+      // A long job gives up threads to another process at once, and not at its end.
+      if (thread == 0) renew_share();
+      if (thread >= allowed_.load(std::memory_order_relaxed)) return;
       const uint64_t taken = run.fetch_add(1, std::memory_order_relaxed);
       if (has_task(taken)) job.call(job.body, int(uint32_t(taken)), thread);
       empty = 0;

@@ -4,6 +4,8 @@
 // that it streams through memory, and then takes from its neighbours' runs. A job does not wait for
 // a thread that never came, so losing a processor for a while costs only that processor's share.
 // No cache line or lock is common to all threads. Idle threads spin briefly, then sleep.
+//
+// Pools of several processes divide the processors through a `Board`, in memory that they share.
 #pragma once
 
 #include <algorithm>
@@ -37,12 +39,21 @@ class Scratch {
   size_t capacity_ = 0;
 };
 
+class Board;
+
 class Pool {
  public:
   explicit Pool(int threads);
-  ~Pool() { stop(); }
+  ~Pool();
 
+  // The most that a job may use. It never changes.
   int threads() const { return int(seats_.size()); }
+
+  // `slots` must outlive the pool, and no other pool may have the `own` one.
+  void join_board(uint64_t* slots, int count, int own, int processors);
+
+  // How many threads the latest job was allowed.
+  int allowed() const { return allowed_; }
 
   // Calls body(task, thread) once for each task, and returns when all have ended.
   template <class Body>
@@ -81,11 +92,14 @@ class Pool {
 
   void share(int tasks, const void* body, Call call);
   void take_tasks(Job job, int thread, int patience);
+  int renew_share();
   void serve(int thread);
   void stop();
 
   std::vector<Seat> seats_;  // the first is the caller's
   std::vector<std::thread> workers_;
+  std::unique_ptr<Board> board_;
+  alignas(128) std::atomic<int> allowed_;  // workers read it often, and it seldom changes
 };
 
 // For light work on each row. With few threads a task is several rows, so that a small batch stays
