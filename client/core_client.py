@@ -3,6 +3,9 @@
 The client joins three parts that do the work. The pool keeps the connections, the dispatcher
 decides which core has each request, and the state sync keeps restarted cores in step. Nothing here
 blocks but `wait`, `await_a_core` and `poll`, so the blocking and the asyncio frontends share it.
+
+If the model takes turns in memory with others, requests and calls hold it through a `Link`, and
+wait while it is away. The frontend need not know.
 """
 
 import contextlib
@@ -11,6 +14,7 @@ import logging
 import math
 import os
 import selectors
+import socket
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
@@ -22,16 +26,18 @@ from msgspec.structs import replace
 from engine_core.client.connection import Transport
 from engine_core.client.control import weights
 from engine_core.client.control.fan_out import FanOutCall, Procedure, Procedures, Targets
-from engine_core.client.control.state_sync import StateSync
+from engine_core.client.control.state_sync import RunState, StateSync
 from engine_core.client.discovery import AddressBook, CoreAddress, locate
 from engine_core.client.dispatcher import Dispatcher, Sends
 from engine_core.client.launch.launcher import Launcher
 from engine_core.client.pool import CoreStatus, Joined, Left, Pool, PoolEntry, RecoveryTimer
+from engine_core.client.residency.link import Change, Link, Residence
 from engine_core.proto import checks, wire
 from engine_core.proto.address import resolve_address
 from engine_core.proto.config import EngineConfig, PoolConfig
 from engine_core.proto.errors import (
     ConfigError,
+    ControlTimeoutError,
     EngineDeadError,
     EngineUnavailableError,
     InvalidRequestError,
@@ -69,10 +75,12 @@ class CoreClient:
         self._dispatcher = Dispatcher()
         self._state_sync = StateSync()
         self._procedures = Procedures()
-        self._launcher = config and Launcher(config, options, self._state_sync)
+        self.launcher = config and Launcher(config, options, self._state_sync)
         troubles = self.address_book.troubles
         self._recovery = RecoveryTimer(self._pool, options.recovery_timeout, troubles)
         self._outputs: list[tuple[int, EngineCoreOutputs]] = []
+        self._link: Link | None = None
+        self._files: dict[str, bytes] | None = None
         self._closed = False
 
     @classmethod
@@ -142,6 +150,26 @@ class CoreClient:
         in."""
         return replace(self._options, recovery_timeout=self._recovery.timeout)
 
+    @property
+    def residence(self) -> Residence:
+        return self._pool.residence
+
+    @property
+    def run_state(self) -> RunState:
+        """As last known. A core that starts now will take it."""
+        return self._state_sync.run_state
+
+    def name_in_logs(self, name: str) -> None:
+        self._pool.model_name = name
+        if self.launcher:
+            self.launcher.name = name
+
+    def follow_keeper(self, line: socket.socket) -> None:
+        """Over a line from `Launcher.open_link`, which this client then owns."""
+        self._link = Link(line)
+        self._pool.selector.register(self._link, selectors.EVENT_READ)
+        self.advance()
+
     def cores(self) -> list[CoreStatus]:
         return list(map(self._status, self._pool.cores.values()))
 
@@ -154,13 +182,26 @@ class CoreClient:
         """Attach to a core, or with no address launch one. The future gives its rank."""
         self.check_open()
         _check_timeout(timeout)
+        if address is not None and self._link:
+            raise ConfigError("This model is loaded on demand, so it uses only its own cores.")
         if address is not None:
             located = locate(address, self._options.secret_file)
             return self._pool.add(*located, timeout=timeout).joined
-        if not self._launcher:
+        if not self.launcher:
             raise ConfigError("This frontend launched no core, so add_core needs an address.")
-        supervisor = self._launcher.launch()
-        return self._pool.add(supervisor.address, supervisor.keys, supervisor=supervisor).joined
+        if not self._link:
+            return self._launch_core()
+
+        def procedure() -> Procedure[int]:
+            joined = self._launch_core()
+            while not joined.done():
+                yield None
+            return joined.result()
+
+        added = self._procedures.start(self._holding(procedure))
+        if not added.done():  # the model must be held until the core has started
+            added.set_running_or_notify_cancel()
+        return added
 
     def remove_core(self, rank: int) -> None:
         """Move a core's requests elsewhere, and stop the core if we launched it."""
@@ -198,7 +239,8 @@ class CoreClient:
             raise InvalidRequestError(
                 f"The request encodes to {len(frame)} bytes; the limit is {limit}."
             )
-        self._dispatcher.add(handle, request, self.info.max_model_len)
+        self._dispatcher.add(handle, request, self.info.max_model_len, held=bool(self._link))
+        self._tell_keeper()
         self._send(self._dispatcher.place(time.monotonic()), (message, frame))
         if len(self._pool.cores) > 1:
             self.ask_for_stats(STALE_REPORT_SECONDS)
@@ -208,6 +250,7 @@ class CoreClient:
         if handles and not self._closed:
             self._send(self._dispatcher.abort(handles))
             self._place()
+            self._tell_keeper()
 
     def rank_of(self, handles: Iterable[int]) -> int | None:
         """The rank of a core that has one of these requests."""
@@ -229,19 +272,27 @@ class CoreClient:
             return (yield FanOutCall(method, {rank: session}, []))[rank]
 
         self.check_health()
-        return self.wait(self._procedures.start(procedure()))
+        return self.wait(self._procedures.start(self._holding(procedure)))
+
+    def model_files(self) -> dict[str, bytes]:
+        """The tokenizer and the like. The first call blocks."""
+        if self._files is None:
+            self._files = self.ask("get_model_files")
+        return self._files
 
     def control(self, procedure: Callable[[Targets], Procedure[T]], timeout: float) -> Future[T]:
         """Start a procedure on every ready core."""
         self.check_health()
-        return self._procedures.start(procedure(self._targets(timeout)), timeout)
+        held = self._holding(lambda: procedure(self._targets(timeout)), timeout)
+        return self._procedures.start(held, timeout)
 
     def load_adapter(self, path: str) -> Future[AdapterRef]:
         """Have every ready core read it. Like a request, this waits for a core and outlasts one.
         A core that comes later reads the adapter when a request names it."""
         check_takes_adapters(self.info)
         self._begin_waiting()
-        loaded = self._procedures.start(weights.load_adapter(self._await_targets, path))
+        read = self._holding(lambda: weights.load_adapter(self._await_targets, path))
+        loaded = self._procedures.start(read)
         if not loaded.done():  # several requests may wait for it, so none may cancel it
             loaded.set_running_or_notify_cancel()
         return loaded
@@ -257,7 +308,8 @@ class CoreClient:
         if so, call it again."""
         self.check_open()
         now, stirred = time.monotonic(), self._follow_address_book()
-        changed = False
+        changed, was_away = False, self._link and self._pool.is_away
+        stirred |= self._read_link(now)
         for rank, event in self._pool.advance(now):
             stirred = True
             match event:
@@ -275,6 +327,8 @@ class CoreClient:
                     self._leave(rank, event.died)
         if changed:
             self._review_states()
+        if self._link and stirred:
+            self._follow_residence(self._link, bool(was_away))
         if stirred:
             self._place()
         if self._recovery.time_left_since(self._dispatcher.stranded_since, now) <= 0:
@@ -284,6 +338,7 @@ class CoreClient:
         stirred |= self._procedures.advance(now)
         if not self._procedures:
             self._state_sync.settle()
+        self._tell_keeper()
         return stirred
 
     def poll(self, block: bool) -> list[tuple[int, EngineCoreOutputs]]:
@@ -310,7 +365,7 @@ class CoreClient:
         """Block until some core is ready, and now and then log why none is."""
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)
         notice_at = time.monotonic() + FIRST_NOTICE_SECONDS
-        while not self._pool.ready():
+        while not (self._pool.ready() or self._pool.is_away):
             if (now := time.monotonic()) >= deadline:
                 self._recovery.fail(f"No core was ready in {timeout:g} s.")
             if now >= notice_at:
@@ -345,14 +400,15 @@ class CoreClient:
         self._recovery.check_in_time()
 
     def check_health(self) -> None:
-        """Raise `EngineDeadError` unless some core is ready."""
+        """Raise `EngineDeadError` unless some core is ready, or the model is only away."""
         self.check_open()
         self._recovery.check_some_ready()
 
     def check_serving(self) -> None:
         """Raise unless some core would take a request."""
         self.check_health()
-        if all(core.rank in self._dispatcher.unfit for core in self._pool.ready()):
+        unfit = [core.rank in self._dispatcher.unfit for core in self._pool.ready()]
+        if unfit and all(unfit):
             raise EngineUnavailableError("Every core is asleep, or lacks the newest weights.")
 
     def close(self) -> None:
@@ -362,6 +418,10 @@ class CoreClient:
             self._pool.close()
             self._procedures.advance(time.monotonic())  # each has lost its cores, and ends
             self.address_book.close()
+            if self._link:
+                self._link.close()
+            if self.launcher:
+                self.launcher.cleanup.close()
 
     @property
     def _anything_waits(self) -> bool:
@@ -374,6 +434,62 @@ class CoreClient:
         except BaseException:
             self.close()
             raise
+
+    def _launch_core(self) -> Future[int]:
+        assert self.launcher
+        supervisor = self.launcher.launch()
+        return self._pool.add(supervisor.address, supervisor.keys, supervisor=supervisor).joined
+
+    def _holding(
+        self, start: Callable[[], Procedure[T]], timeout: float = math.inf
+    ) -> Procedure[T]:
+        """That procedure, begun once the model is loaded, which then stays until its end."""
+        return self._once_loaded(self._link, start, timeout) if self._link else start()
+
+    def _once_loaded(
+        self, link: Link, start: Callable[[], Procedure[T]], timeout: float
+    ) -> Procedure[T]:
+        ticket, deadline = link.want(urgent=True), time.monotonic() + timeout
+        try:
+            while not link.is_granted(ticket) or self._pool.is_away:
+                self.check_open()
+                if time.monotonic() >= deadline:
+                    message = f"The model was not loaded within {timeout:g} s (timeout)."
+                    raise ControlTimeoutError(message, {})
+                yield None
+            self.check_health()
+            return (yield from start())
+        finally:
+            link.release(ticket)
+
+    def _read_link(self, now: float) -> bool:
+        """One message at a time, so that the pool acts on each change."""
+        message = self._link and self._link.receive()
+        if isinstance(message, Change):
+            self._pool.set_residence(message.residence, message.reason, now)
+            if message.newest.weights_version > self._state_sync.newest.weights_version:
+                self._state_sync.newest = message.newest
+        return message is not None
+
+    def _follow_residence(self, link: Link, was_away: bool) -> None:
+        if self._pool.is_away:
+            self._recovery.end()
+        elif was_away:
+            self._recovery.begin()
+        if self._pool.is_away and self.residence == "loaded":
+            return  # until all of its cores have answered, or the first would get every request
+        try:
+            if link.admits_requests():
+                self._dispatcher.admit_held()
+        except EngineUnavailableError as refusal:
+            self._report(
+                next(iter(self._pool.cores), 0), self._dispatcher.refuse_held(str(refusal))
+            )
+
+    def _tell_keeper(self) -> None:
+        if self._link:
+            held = self._dispatcher.num_held
+            self._link.follow_requests(held > 0, len(self._dispatcher.entries) > held)
 
     def _targets(self, timeout: float = math.inf) -> Targets:
         version = self._state_sync.newest.weights_version
@@ -402,7 +518,7 @@ class CoreClient:
     def _follow_address_book(self) -> bool:
         leaving, arriving = self.address_book.changes(self._pool.cores.values())
         for core in leaving:
-            logger.info("Core %d on %s is no longer listed.", core.rank, core.address)
+            logger.info("%s is no longer listed.", self._pool.label(core))
             self._remove(core)
         for listed in arriving:
             self._pool.add(*listed).expect()

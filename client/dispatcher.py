@@ -52,6 +52,7 @@ class _Entry:
     answered: bool = False  # by that core
     expects_refusal: bool = False  # since that core was unfit, and no other would take it
     displaced: bool = False  # it has lost a core, so it waits where a new request is refused
+    held: bool = False  # it waits for its model to be in memory
     deaths: int = 0  # of its cores, since its last token
     weights_version: int | None = None  # that it must resume on, if any
 
@@ -96,7 +97,8 @@ class Dispatcher:
         self.unfit: set[int] = set()  # asleep or behind: they get a request only to refuse it
         self._states: dict[int, ControlState] = {}  # by rank
 
-        # An entry that no core has is in one of these, by its deaths.
+        # An entry that no core has is in one of these: held, or else by its deaths.
+        self._held: dict[int, _Entry] = {}
         self._homeless: dict[int, _Entry] = {}
         self._on_probation: dict[int, _Entry] = {}
         self._suspects: dict[int, _Entry] = {}
@@ -106,7 +108,11 @@ class Dispatcher:
 
     @property
     def num_waiting(self) -> int:
-        return len(self._homeless) + len(self._on_probation) + len(self._suspects)
+        return sum(map(len, (self._held, self._homeless, self._on_probation, self._suspects)))
+
+    @property
+    def num_held(self) -> int:
+        return len(self._held)
 
     @property
     def is_paused(self) -> bool:
@@ -121,11 +127,26 @@ class Dispatcher:
         """Since when some request has been too long for every ready core. Infinity if none is."""
         return min(self._stranded.values(), default=math.inf)
 
-    def add(self, handle: int, request: EngineCoreRequest, max_model_len: int) -> None:
-        """Queue a request until the next `place`. Its `n` samples take the handles from `handle`
-        up."""
+    def add(
+        self, handle: int, request: EngineCoreRequest, max_model_len: int, held: bool = False
+    ) -> None:
+        """Queue a request until the next `place`, or if it is `held`, until `admit_held`. Its `n`
+        samples take the handles from `handle` up."""
         for own, sample in enumerate(request.samples(), handle):
-            self.entries[own] = self._homeless[own] = _Entry(own, handle, sample, max_model_len)
+            entry = self.entries[own] = _Entry(own, handle, sample, max_model_len, held=held)
+            self._queue_of(entry)[own] = entry
+
+    def admit_held(self) -> None:
+        for entry in self._held.values():
+            entry.held = False
+        self._homeless |= self._held
+        self._held = {}
+
+    def refuse_held(self, reason: str) -> list[EngineCoreOutput]:
+        refused = list(self._held.values())
+        for entry in refused:
+            self._end(entry)
+        return [each.failure(Failure("unavailable", reason)) for each in refused]
 
     def abort(self, handles: list[int]) -> Sends:
         by_rank: dict[int, list[int]] = {}
@@ -302,6 +323,8 @@ class Dispatcher:
         return rank, Add(first.handle, request, self.weights_version, first.weights_version)
 
     def _queue_of(self, entry: _Entry) -> dict[int, _Entry]:
+        if entry.held:
+            return self._held
         if entry.deaths >= SUSPECT_AFTER_DEATHS:
             return self._suspects
         return self._on_probation if entry.deaths >= PROBATION_AFTER_DEATHS else self._homeless

@@ -18,6 +18,7 @@ import zmq
 from engine_core.client.connection import Connection, Transport
 from engine_core.client.control.state_sync import Activity
 from engine_core.client.launch.supervisor import Supervisor
+from engine_core.client.residency.link import Residence
 from engine_core.client.session import Session
 from engine_core.proto.errors import ConfigError, EngineDeadError
 from engine_core.proto.messages import ControlState, CoreInfo, EngineCoreOutputs, SchedulerStats
@@ -31,8 +32,11 @@ REACH_SECONDS = 5.0
 WELCOME_SECONDS = 120.0
 """By default, how long a live core may take to answer, since it may be loading or in a step."""
 
-CoreState = Literal["starting", "ready", "down", "refused"]
+CoreState = Literal["starting", "ready", "down", "refused", "unloaded", "loading"]
 """Whether a client can reach a core. Only a "ready" one has an `Activity`."""
+
+AWAY: tuple[CoreState, ...] = ("unloaded", "loading")
+"""The states of a core whose model takes turns in memory with others. Neither is a fault."""
 
 RETRY_SECONDS: dict[CoreState, float] = {"down": 0.1, "refused": 5.0}
 JOINING_TICK_SECONDS = 0.01
@@ -156,6 +160,19 @@ class Pool:
         self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
         self._ranks = count()
         self._has_served = False
+        self.model_name: str | None = None  # for the log of a server with several models
+        self.residence: Residence = "loaded"
+        self._why_away: str | None = None
+        self._due_back = 0.0  # when the cores of a model that has loaded should have answered
+
+    @property
+    def is_away(self) -> bool:
+        """Whether the model is not loaded, or has just loaded and its cores are being dialled."""
+        return self.residence != "loaded" or any(c.state in AWAY for c in self.cores.values())
+
+    def set_residence(self, residence: Residence, reason: str | None, now: float) -> None:
+        """It takes effect in the next `advance`."""
+        self.residence, self._why_away, self._due_back = residence, reason, now + REACH_SECONDS
 
     def ready(self) -> list[PoolEntry]:
         return [core for core in self.cores.values() if core.state == "ready"]
@@ -198,12 +215,15 @@ class Pool:
 
     def next_timer(self, now: float) -> float | None:
         """Seconds until `advance` must be called even if no socket is readable, or None."""
+        if self.residence != "loaded":
+            return None
         timers = [
             JOINING_TICK_SECONDS if not core.joined.done() else max(0.0, core.dial_at - now)
             for core in self.cores.values()
             if not core.session or not core.joined.done()
         ]
-        if any(each.supervisor and each.state != "ready" for each in self.cores.values()):
+        unready = (each for each in self.cores.values() if each.state != "ready")
+        if any(each.supervisor or each.state in AWAY for each in unready):
             timers.append(RETRY_SECONDS["down"])  # it may come back on another address
         return min(timers, default=None)
 
@@ -214,12 +234,25 @@ class Pool:
                 yield from ((core.rank, event) for event in self._read(core, core.session, now))
             if core.rank not in self.cores:
                 continue
-            if not core.joined.done() and (error := core.failure_to_join(now)):
+            if self.residence != "loaded":
+                was_ready = core.state == "ready"
+                self._hang_up(core)
+                core.state, core.reason, core.stats = self.residence, self._why_away, None
+                if was_ready:
+                    yield core.rank, Left(died=False)
+            elif core.state in AWAY and now > self._due_back:
+                self._lose(core, "down", "it has not answered since its model was loaded", now)
+                yield core.rank, None
+            elif not core.joined.done() and (error := core.failure_to_join(now)):
                 self.remove(core, error)
                 yield core.rank, None
             elif core.may_dial(now) or core.has_moved():
                 self._dial(core, now)
                 yield core.rank, None
+
+    def label(self, core: PoolEntry) -> str:
+        model = f" of {self.model_name}" if self.model_name else ""
+        return f"Core {core.rank}{model} on {core.address}"
 
     def _dial(self, core: PoolEntry, now: float) -> None:
         self._hang_up(core)
@@ -264,17 +297,16 @@ class Pool:
 
     def _accept(self, core: PoolEntry, info: CoreInfo) -> None:
         self.info = self.info or info
-        core.state, core.reason = "ready", None
-        if core.joined.done():
-            news = "back" if core.has_served else "ready"
-            logger.info("Core %d on %s is %s.", core.rank, core.address, news)
-        else:
+        if not core.joined.done():
             core.joined.set_result(core.rank)
+        elif core.state not in AWAY:
+            logger.info("%s is %s.", self.label(core), "back" if core.has_served else "ready")
+        core.state, core.reason = "ready", None
         core.has_served = self._has_served = True
 
     def _lose(self, core: PoolEntry, state: CoreState, reason: str, now: float) -> None:
-        if core.joined.done() and core.state != state:
-            logger.warning("Core %d on %s is %s: %s.", core.rank, core.address, state, reason)
+        if core.joined.done() and core.state != state and self.residence == "loaded":
+            logger.warning("%s is %s: %s.", self.label(core), state, reason)
         core.state, core.reason, core.stats = state, reason, None
         core.dial_at = now + RETRY_SECONDS[state]
         self._hang_up(core)
@@ -298,8 +330,8 @@ class RecoveryTimer:
         self._began_at: float | None = None  # while no core is ready
 
     def begin(self) -> None:
-        """Start the clock afresh, unless some core is ready."""
-        if not self._pool.ready():
+        """Start the clock afresh, unless some core is ready or the model is away."""
+        if not (self._pool.ready() or self._pool.is_away):
             self._began_at = time.monotonic()
 
     def end(self) -> None:
@@ -310,7 +342,7 @@ class RecoveryTimer:
         if self._timeout is not None:
             return self._timeout
         launches = [
-            core.supervisor.started.result()
+            core.supervisor.first_started.result()
             for core in self._pool.cores.values()
             if core.supervisor and core.joined.done()
         ]

@@ -17,6 +17,7 @@ from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, get_args, over
 import msgspec
 
 from engine_core.client.control.fan_out import Procedure, Targets, check_sendable
+from engine_core.client.control.state_sync import RunState
 from engine_core.client.control.weights import Weights, send_weights
 from engine_core.client.pool import CoreStatus
 from engine_core.frontend.pipeline.async_pipeline import AsyncPipeline
@@ -32,6 +33,14 @@ States = dict[int, ControlState]
 """Each core's state after a call, by rank."""
 
 DEFAULT_TIMEOUT = 600.0
+
+_WHILE_UNLOADED: dict[str, Callable[[RunState], Any]] = {
+    "is_sleeping": lambda state: bool(state.asleep),
+    "is_paused": lambda state: state.paused,
+    "reset_prefix_cache": lambda state: True,
+    "reset_encoder_cache": lambda state: None,
+}
+"""The results of the calls that are no reason to load a model."""
 
 
 class _Method(Generic[P, T]):
@@ -64,6 +73,8 @@ def _procedure(procedure: Callable[Concatenate[Targets, P], Procedure[T]]) -> _M
         timeout = inspect.signature(procedure).bind(None, *args, **kwargs).arguments.get("timeout")
         timeout = DEFAULT_TIMEOUT if timeout is None else timeout
         seconds = checks.number("timeout", timeout, 0, 1e6, exclude_low=True)
+        if pipeline.client.residence == "unloaded" and procedure.__name__ in _WHILE_UNLOADED:
+            return _done(_WHILE_UNLOADED[procedure.__name__](pipeline.client.run_state))
         return pipeline.client.control(lambda cores: procedure(cores, *args, **kwargs), seconds)
 
     return _Method(start)

@@ -10,7 +10,7 @@ import contextlib
 import gc
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Protocol
 
 import msgspec
@@ -37,7 +37,7 @@ class Share(msgspec.Struct, frozen=True):
 WHOLE_MACHINE = Share()
 
 
-class Launch(msgspec.Struct):
+class Launch(msgspec.Struct, tag=True):
     config: EngineConfig
     address: str
     log_level: int
@@ -57,19 +57,25 @@ class Report(Protocol):
     def __call__(self, error: str | None, max_model_len: int = 0) -> None: ...
 
 
-def take_report_pipe() -> Report:
-    """Keep standard output for the `Launched` line, and return the function that writes it.
+def take_answer_pipe() -> Callable[[msgspec.Struct], None]:
+    """Keep standard output for the answer to the launcher, and return the function that writes it.
 
     What a library may print goes to standard error from here on.
     """
     reports = os.dup(sys.stdout.fileno())
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
 
-    def report(error: str | None, max_model_len: int = 0) -> None:
+    def answer(message: msgspec.Struct) -> None:
         with contextlib.suppress(BrokenPipeError):  # the launcher has gone, and we are about to
-            os.write(reports, msgspec.json.encode(Launched(error, max_model_len)) + b"\n")
+            os.write(reports, msgspec.json.encode(message) + b"\n")
 
-    return report
+    return answer
+
+
+def take_report_pipe() -> Report:
+    """The same, for an answer that is a `Launched`."""
+    answer = take_answer_pipe()
+    return lambda error, max_model_len=0: answer(Launched(error, max_model_len))
 
 
 @contextlib.contextmanager

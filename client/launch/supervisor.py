@@ -14,7 +14,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import closing
 
@@ -27,7 +27,7 @@ from engine_core.client.session import Session
 from engine_core.proto.address import remove_socket_files, socket_folder
 from engine_core.proto.config import EngineConfig
 from engine_core.proto.errors import ConfigError, EngineDeadError, EngineError
-from engine_core.proto.launch import Launch, Launched
+from engine_core.proto.launch import WHOLE_MACHINE, Launch, Launched, Share
 from engine_core.proto.limits import FLUSH_SECONDS
 from engine_core.proto.messages import Reply
 from engine_core.proto.secret import Keys
@@ -57,7 +57,12 @@ class Backoff:
         return delay
 
 
-def spawn_core(*, env: Mapping[str, str] | None = None, own_session: bool = False) -> CoreProcess:
+def spawn_core(
+    *,
+    env: Mapping[str, str] | None = None,
+    own_session: bool = False,
+    inherited: Sequence[int] = (),
+) -> CoreProcess:
     """Start a core's process. It waits for the lines that `proto/launch.py` describes."""
     return subprocess.Popen(
         [sys.executable, "-P", "-m", "engine_core.core"],
@@ -65,6 +70,7 @@ def spawn_core(*, env: Mapping[str, str] | None = None, own_session: bool = Fals
         stdout=subprocess.PIPE,
         bufsize=0,
         env=env,
+        pass_fds=inherited,
         start_new_session=own_session,
     )
 
@@ -96,6 +102,7 @@ def exit_reason(process: CoreProcess) -> str:
 
 class Supervisor:
     keys: Keys | None = None  # what it takes to reach the core
+    model_name: str | None = None  # for the log of a server with several models
 
     def __init__(
         self,
@@ -105,29 +112,41 @@ class Supervisor:
         machine_shares: int,
         address: str | None = None,
         seat: int | None = None,
+        share: Share = WHOLE_MACHINE,
     ) -> None:
         """`first` supervises the frontend's first core, whose context every later one inherits."""
         self.address = address or f"ipc://{socket_folder() / secrets.token_hex(6)}.sock"
-        self.started: Future[float] = Future()  # how many seconds the first launch took
+        self.started: Future[float] = Future()  # how many seconds the launch took
+        self.first_started = self.started  # `reload` replaces that one
+        self.stopped = False
         self.exit_reason: str | None = None  # why the last core ended
         self.pid: int | None = None
         self.seat = seat
         level = logging.getLogger("engine_core").getEffectiveLevel()
-        self._launch = Launch(config, self.address, level, machine_shares, seat)
+        self._launch = Launch(config, self.address, level, machine_shares, seat, share)
         self._state_sync = state_sync
         self._context: Future[int] = first._context if first else Future()
         self._is_first = first is None
         self._process: CoreProcess | None = None
         self._stopping = threading.Event()
         self._spawning = threading.Lock()
-        self._thread = threading.Thread(target=self._supervise, name="supervisor", daemon=True)
-        self._thread.start()
-
-    @property
-    def stopped(self) -> bool:
-        return self._stopping.is_set()
+        self._start_thread()
 
     def stop(self) -> None:
+        self.stopped = True
+        self.unload()
+
+    def reload(self) -> Future[float]:
+        """Undo `unload`. As at first, a core that fails to start is not tried again."""
+        with self._spawning:
+            if self.stopped:
+                raise EngineDeadError("The engine has been closed.")
+            self.started, self.exit_reason = Future(), None
+            self._stopping.clear()
+            self._start_thread()
+            return self.started
+
+    def unload(self) -> None:
         with self._spawning:
             self._stopping.set()
             if self._process:
@@ -136,6 +155,10 @@ class Supervisor:
                 self._process.kill()  # which also ends one that is frozen
         if threading.current_thread() is not self._thread:  # a collection may run on any thread
             self._thread.join()
+
+    def _start_thread(self) -> None:
+        self._thread = threading.Thread(target=self._supervise, name="supervisor", daemon=True)
+        self._thread.start()
 
     def _supervise(self) -> None:
         backoff = Backoff()
@@ -149,7 +172,8 @@ class Supervisor:
                 served, self.exit_reason = 0.0, f"it did not start again: {error}"
             delay = backoff.delay_after(served)
             if not self._stopping.is_set():
-                logger.warning("Restarting a core in %g s: %s.", delay, self.exit_reason)
+                core = f"core of {self.model_name}" if self.model_name else "core"
+                logger.warning("Restarting a %s in %g s: %s.", core, delay, self.exit_reason)
             if self._stopping.wait(delay):
                 return
 
@@ -160,7 +184,9 @@ class Supervisor:
             if self._stopping.is_set():
                 raise EngineDeadError("The engine has been closed.")
             # In a session of its own, so that Ctrl-C ends a request and not the engine.
-            process = self._process = spawn_core(own_session=True)
+            board = self._launch.share.board
+            inherited = [board.descriptor] if board else []
+            process = self._process = spawn_core(own_session=True, inherited=inherited)
         self.pid = process.pid
         try:
             with (

@@ -13,8 +13,15 @@ import msgspec
 from engine_core.proto.address import is_tcp, remove_socket_files
 from engine_core.proto.config import EngineConfig
 from engine_core.proto.errors import EngineError
-from engine_core.proto.launch import LOG_FORMAT, Launch, lasting_objects, take_report_pipe
+from engine_core.proto.launch import (
+    LOG_FORMAT,
+    Launch,
+    lasting_objects,
+    take_answer_pipe,
+    take_report_pipe,
+)
 from engine_core.proto.secret import read_keys
+from engine_core.proto.survey import SurveyOrder
 
 with lasting_objects():
     from engine_core.backends.numa import bind_core
@@ -30,8 +37,10 @@ def main() -> None:
     orders = open(sys.stdin.fileno(), "rb", buffering=0, closefd=False)  # noqa: SIM115
     if not (line := orders.readline()):
         return
-    launch = msgspec.json.decode(line, type=Launch)
+    launch = msgspec.json.decode(line, type=Launch | SurveyOrder)
     logging.basicConfig(format=LOG_FORMAT)
+    if isinstance(launch, SurveyOrder):
+        return _answer_survey(launch, orders)
     logging.getLogger("engine_core").setLevel(launch.log_level)
     context: Future[int | None] = Future()
     arguments = orders, context, launch.address
@@ -56,6 +65,14 @@ def main() -> None:
     except EngineError as error:
         report(str(error))
         sys.exit(1)
+
+
+def _answer_survey(order: SurveyOrder, orders: BinaryIO) -> None:
+    """It logs only warnings, since each model's core will say the rest."""
+    from engine_core.core.survey import survey
+
+    threading.Thread(target=lambda: orders.read() or os._exit(0), daemon=True).start()
+    take_answer_pipe()(survey(order.models))
 
 
 def _follow_launcher(orders: BinaryIO, context: Future[int | None], address: str) -> None:

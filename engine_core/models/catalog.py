@@ -1,6 +1,7 @@
 """Chooses how a checkpoint is run, and refuses one that cannot be, before any weight is read."""
 
 import logging
+import math
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,7 +16,7 @@ from engine_core.models.encoder import Encoder
 from engine_core.models.encoder_families import ENCODERS
 from engine_core.models.families import FAMILIES, read_spec
 from engine_core.models.formats import fast_format, own_quantization, quantization_of
-from engine_core.models.interface import ModelDescription, Ranks
+from engine_core.models.interface import Measure, ModelDescription, Ranks
 from engine_core.models.loader import Loader
 from engine_core.models.mtp import open_mtp
 from engine_core.models.naming import Naming
@@ -230,6 +231,7 @@ def _open_decoder(
         load=load,
         routed_weights=spec.routed_weights,
         load_share=load,
+        measure=partial(_measure_decoder, checkpoint, source, config, spec, pooling, wrapper),
         load_mtp=None if pooling else open_mtp(checkpoint, source, config, spec),
         whole_prompts=pooling is not None and pooling.modes != ("lasttoken",),
         image_tokens=wrapper.tokens if wrapper else None,
@@ -260,12 +262,19 @@ def _open_encoder(
     else:
         pooling, naming = read_embedding(checkpoint, "mean"), spec.names.headless()
 
-    def load(backend: Backend[Tensor]) -> Encoder[Tensor]:
+    def build(backend: Backend[Tensor]) -> tuple[Loader, Weights[Tensor], Encoder[Tensor]]:
         declared = str(raw.get("dtype") or raw.get("torch_dtype"))
         loader = Loader(checkpoint, source, config, naming, declared)
         count = spec.layer_weights + spec.vocab_size * spec.hidden_size
         weights = loader.empty_weights(backend, count)
-        encoder = Encoder(spec, weights)
+        return loader, weights, Encoder(spec, weights)
+
+    def measure(backend: Backend[Any]) -> Measure:
+        *_, encoder = build(backend)
+        return Measure(_built_bytes(backend), encoder.caches)
+
+    def load(backend: Backend[Tensor]) -> Encoder[Tensor]:
+        loader, weights, encoder = build(backend)
         encoder.pooler = _pooler(pooling, spec.hidden_size, loader, weights)
         encoder.weights_digest = loader.fill(weights, spec, pooling)
         encoder.weights = loader.table(weights)
@@ -279,6 +288,7 @@ def _open_encoder(
         supported_tasks=(),
         num_weights=spec.layer_weights,
         load=load,
+        measure=measure,
         whole_prompts=True,
         num_token_types=spec.num_token_types,
     )
@@ -299,16 +309,16 @@ def _pooled(model: ModelDescription, config: EngineConfig, spec: PoolingSpec) ->
     )
 
 
-def _load_decoder(
+def _build_decoder(
     checkpoint: Checkpoint,
     source: WeightSource | None,
     config: EngineConfig,
     spec: ModelSpec,
     pooling: PoolingSpec | None,
-    wrapper: VisionWrapper | None,
     backend: Backend[Tensor],
     ranks: Ranks[Tensor] | None = None,
-) -> Decoder[Tensor]:
+) -> tuple[Loader, Weights[Tensor], Decoder[Tensor], ModelSpec]:
+    """On empty weights. The spec that it returns says whether the head turned out to be tied."""
     names = spec.names
     last_layer = names.layer.format(len(spec.layers) - 1)
     # Vectors are stored, and compared with those of other engines, so they stay exact.
@@ -324,7 +334,46 @@ def _load_decoder(
     held = own if backend.dedicated_memory else spec  # otherwise the ranks share one memory
     count = held.layer_weights(every_expert=True) + tables * spec.vocab_size * spec.hidden_size
     weights = loader.empty_weights(backend, count, shard.weights if shard else Weights)
-    decoder = Decoder(own, weights, generates=generates)
+    return loader, weights, Decoder(own, weights, generates=generates), spec
+
+
+def _measure_decoder(
+    checkpoint: Checkpoint,
+    source: WeightSource | None,
+    config: EngineConfig,
+    spec: ModelSpec,
+    pooling: PoolingSpec | None,
+    wrapper: VisionWrapper | None,
+    backend: Backend[Any],
+) -> Measure:
+    *_, decoder, spec = _build_decoder(checkpoint, source, config, spec, pooling, backend)
+    size = _built_bytes(backend)
+    tensors = source.tensors.values() if source and wrapper else ()
+    tower = [each for each in tensors if wrapper and each.name.startswith(wrapper.prefixes)]
+    mtp = spec.mtp.num_weights(spec.hidden_size, every_expert=True) if spec.mtp else 0
+    count = spec.layer_weights(every_expert=True) + spec.vocab_size * spec.hidden_size
+    mtp_bytes = size * mtp // count
+    return Measure(size, decoder.caches, sum(math.prod(each.shape) for each in tower), mtp_bytes)
+
+
+def _built_bytes(backend: Backend[Any]) -> int:
+    region = backend.weight_memory.end_region()
+    assert region, "the backend must say how large its matrices are"
+    return region.size
+
+
+def _load_decoder(
+    checkpoint: Checkpoint,
+    source: WeightSource | None,
+    config: EngineConfig,
+    spec: ModelSpec,
+    pooling: PoolingSpec | None,
+    wrapper: VisionWrapper | None,
+    backend: Backend[Tensor],
+    ranks: Ranks[Tensor] | None = None,
+) -> Decoder[Tensor]:
+    built = _build_decoder(checkpoint, source, config, spec, pooling, backend, ranks)
+    loader, weights, decoder, spec = built
     if pooling and pooling.logits:
         decoder.pooler = LogitPooler(pooling, backend, decoder.logits)
     elif pooling:

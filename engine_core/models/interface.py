@@ -169,6 +169,15 @@ class Ranks(Protocol[Tensor]):
         """
 
 
+class Measure(NamedTuple):
+    """What a model will take, found without reading a weight."""
+
+    weight_bytes: int
+    caches: Sequence[CacheSpec]
+    tower_weights: int = 0
+    mtp_bytes: int = 0  # besides, if its MTP head is used
+
+
 @dataclass(frozen=True, kw_only=True)
 class ModelDescription:
     """What is known of a model before its weights are read."""
@@ -181,6 +190,7 @@ class ModelDescription:
     load: Callable[[Backend[Any]], Model[Any]]
     routed_weights: int = 0  # of those, the ones that differ from token to token
     load_share: Callable[[Backend[Any], Ranks[Any]], Model[Any]] | None = None  # of one rank
+    measure: Callable[[Backend[Any]], Measure] | None = None  # on a backend whose memory is lazy
     load_mtp: LoadMtp | None = None  # if the checkpoint has an MTP head
     implementation: Literal["native", "transformers"] = "native"
     quantization: Quantization | None = None

@@ -30,7 +30,7 @@ class Pipeline:
         config: RequestConfig | None = None,
     ) -> None:
         self.client = client
-        files: dict[str, bytes] = client.ask("get_model_files")
+        files = client.model_files()
         self.files = files
         self.tokenizer = load_tokenizer(self.files)
         self.prompts = PromptReader(client.info, files, self.tokenizer, config)

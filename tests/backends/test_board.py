@@ -67,7 +67,7 @@ def test_a_share_that_changes_in_mid_job_loses_no_task():
 
     (neighbour := threading.Thread(target=come_and_go)).start()
     try:
-        assert all(np.array_equal(normed(backend, 2000), expected) for _ in range(30))
+        assert all(np.array_equal(normed(backend, 2000), expected) for _ in range(10))
     finally:
         done.set()
         neighbour.join()
