@@ -42,20 +42,19 @@ def build_loops(instruction_set: str) -> ctypes.CDLL:
     return loops
 
 
-def best_rate(threads: int, work: Callable[[int], float]) -> float:
-    """The most work a second in several tries. ctypes releases the GIL, so the threads overlap."""
-    rates = []
+def rates(threads: int, work: Callable[[int], float]) -> list[float]:
+    """The work a second in each of several tries. ctypes releases the GIL, so threads overlap."""
+    found = []
     with ThreadPoolExecutor(threads) as pool:
         for _ in range(8):
             start = time.perf_counter()
             done = sum(pool.map(work, range(threads)))
-            rates.append(done / (time.perf_counter() - start))
-    return max(rates)
+            found.append(done / (time.perf_counter() - start))
+    return found
 
 
-def measure(threads: int, megabytes: int) -> dict[str, str | float]:
-    instruction_set = runnable_instruction_sets()[0]
-    loops = build_loops(instruction_set)
+def reading(loops: ctypes.CDLL, threads: int, megabytes: int) -> list[Callable[[int], float]]:
+    """Ways for a thread to read its share of some memory. Each returns the bytes that it read."""
     share = megabytes * 2**20 // threads // 4096 * 4096
     memory = reserve(share * threads)
     memory[:] = 1  # pages that were never written all map to one page of zeros
@@ -64,16 +63,23 @@ def measure(threads: int, megabytes: int) -> dict[str, str | float]:
         loops.read_memory(memory.ctypes.data + thread * share, share, streams)
         return share
 
+    return [partial(read, streams) for streams in (1, 2, 4, 8)]
+
+
+def measure(threads: int, megabytes: int) -> dict[str, str | float]:
+    instruction_set = runnable_instruction_sets()[0]
+    loops = build_loops(instruction_set)
+
     def multiply_add(thread: int) -> float:
         values = np.full(16, 0.5, np.float32)
         return float(loops.multiply_add(30_000_000, values.ctypes.data))
 
-    bandwidth = max(best_rate(threads, partial(read, streams)) for streams in (1, 2, 4, 8))
+    bandwidth = max(max(rates(threads, read)) for read in reading(loops, threads, megabytes))
     return {
         "instruction_set": instruction_set,
         "threads": threads,
         "read_gb_per_s": round(bandwidth / 1e9, 1),
-        "fma_gflop_per_s": round(best_rate(threads, multiply_add) / 1e9, 1),
+        "fma_gflop_per_s": round(max(rates(threads, multiply_add)) / 1e9, 1),
     }
 
 
