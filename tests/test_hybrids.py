@@ -139,12 +139,11 @@ def test_a_quantized_hybrids_snapshots_belong_to_their_adapter(models, tmp_path)
     assert [each.num_cached_tokens for each in again] == [0, 64]
 
 
-@pytest.mark.parametrize("family", WITH_STATE)
-def test_a_killed_cores_streams_go_on(models, family):
+def check_that_streams_outlive_their_core(model, length):
     def run(kill):
         for index in range(3):
             params = SamplingParams(
-                max_tokens=300, seed=index, logprobs=1, ignore_eos=True, output_kind=cumulative
+                max_tokens=length, seed=index, logprobs=1, ignore_eos=True, output_kind=cumulative
             )
             engine.add_request(str(index), [*text(0, 60), 10 + index], params)
         last = {}
@@ -155,9 +154,14 @@ def test_a_killed_cores_streams_go_on(models, family):
         return {name: output.outputs for name, output in last.items()}
 
     cumulative = RequestOutputKind.CUMULATIVE
-    with LLMEngine(models[family], threads=1, max_num_seqs=2) as engine:
+    with LLMEngine(model, threads=1, max_num_seqs=2) as engine:
         victim = engine.get_cores()[0].pid
         assert run(kill=False) == run(kill=True)
+
+
+@pytest.mark.parametrize("family", WITH_STATE)
+def test_a_killed_cores_streams_go_on(models, family):
+    check_that_streams_outlive_their_core(models[family], 300)
 
 
 def test_sleep_and_new_weights_leave_no_state_behind(models, tmp_path):

@@ -1,13 +1,10 @@
 """The promise, adapters, speculation, sleep and updates, on GGUF and quantized safetensors."""
 
-import os
-import signal
 from pathlib import Path
 from typing import NamedTuple
 
 import pytest
 
-from engine_core import LLMEngine, RequestOutputKind, SamplingParams
 from engine_core.proto.errors import EngineError
 from engine_core.proto.messages import AdapterRef
 from engine_core.runner.drafting.draft_model import ModelDrafter
@@ -16,7 +13,7 @@ from tests.client.control.engines import answers, open_engine, tensors_of
 from tests.models.decoding import edit_json
 from tests.models.quantized.writers import LINEARS, fp8, gptq, quantize
 from tests.runner.driving import request
-from tests.test_hybrids import driver, text, workload
+from tests.test_hybrids import check_that_streams_outlive_their_core, driver, text, workload
 from tests.tiny_gguf import write_gguf, write_tiny_gguf
 from tests.tiny_models import write_tiny_adapter, write_tiny_model
 from tests.tiny_mtp import write_with_good_head
@@ -209,20 +206,4 @@ def test_a_gguf_file_that_was_replaced_is_read_by_its_new_header(tmp_path):
 
 @each_container
 def test_a_killed_cores_streams_go_on(files, kind):
-    def run(kill):
-        for index in range(3):
-            params = SamplingParams(
-                max_tokens=200, seed=index, logprobs=1, ignore_eos=True, output_kind=cumulative
-            )
-            engine.add_request(str(index), [*text(0, 60), 10 + index], params)
-        last = {}
-        while engine.has_unfinished_requests():
-            last |= {output.request_id: output for output in engine.step()}
-            if kill and last:
-                kill = os.kill(victim, signal.SIGKILL)
-        return {name: output.outputs for name, output in last.items()}
-
-    cumulative = RequestOutputKind.CUMULATIVE
-    with LLMEngine(files[kind].model, threads=1, max_num_seqs=2) as engine:
-        victim = engine.get_cores()[0].pid
-        assert run(kill=False) == run(kill=True)
+    check_that_streams_outlive_their_core(files[kind].model, 200)

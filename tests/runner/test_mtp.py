@@ -11,8 +11,7 @@ from engine_core import ConfigError, InvalidRequestError, LLMEngine, SamplingPar
 from engine_core.frontend.pipeline.images.processor import ImageProcessor
 from engine_core.frontend.pipeline.tokenizer import load_tokenizer
 from engine_core.models.decoder import Decoder
-from engine_core.models.mtp import MtpHead
-from engine_core.models.mtp_streams import StreamMtpHead
+from engine_core.models.mtp_heads import MtpHead, StreamMtpHead
 from engine_core.models.text_files import read_model_files
 from engine_core.runner.drafting.mtp import MtpDrafter
 from engine_core.runner.drafting.pricing import HitRate
