@@ -88,7 +88,7 @@ def report(part: str, **figures: Any) -> None:
 def main() -> None:
     parser = new_parser(__doc__, SMOLLM2_135M)
     parser.add_argument("--tokens", type=positive, default=4000, help="(default: %(default)s)")
-    parser.add_argument("--rounds", type=positive, default=9, help="(default: %(default)s)")
+    parser.add_argument("--rounds", type=positive, default=12, help="(default: %(default)s)")
     parser.add_argument("--folder", help="where the store is made (default: the temporary folder)")
     args = parser.parse_args()
     logging.getLogger("engine_core").setLevel(logging.ERROR)

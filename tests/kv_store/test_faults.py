@@ -4,6 +4,8 @@ import errno
 import os
 import shutil
 import threading
+import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -121,7 +123,8 @@ def hang(monkeypatch):
 
 @pytest.mark.parametrize("method", ["has", "get"])
 def test_a_store_that_hangs_is_left_alone(core, expected, hang, method, monkeypatch, caplog):
-    monkeypatch.setattr(loader, "PATIENCE_SECONDS", 0.05 if method == "has" else 0.5)
+    clock = SimpleNamespace(monotonic=lambda: time.monotonic() + 10 * hang.calls)
+    monkeypatch.setattr(health, "time", clock)
     hang(method)
     assert [core.from_store(), core.from_store()] == [expected] * 2
     assert "cannot be read: it has not answered" in caplog.text

@@ -5,16 +5,20 @@ The fake cache fails on any page that is read where it does not belong.
 
 import pickle
 import random
+import threading
 from concurrent.futures import Future
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+from engine_core.kv_cache.pool import BlockPool
 from engine_core.kv_store import fetches, loader, saver
 from engine_core.kv_store.entries import Roots
 from engine_core.kv_store.prefixes import PrefixesInStore
 from engine_core.proto.config import make_config
 from tests.fake_cache import LAYOUTS
+from tests.processes import PATIENCE
 from tests.scheduling.bench import Bench
 
 
@@ -138,3 +142,17 @@ def test_no_order_of_events_changes_an_answer_or_loses_a_block(
         assert scheduler.stats().kv_cache_usage == 0
         hits += scheduler.stats().external_prefix_cache_hits
     assert hits > 100 and "cannot be" not in caplog.text
+
+
+def test_a_block_that_is_evicted_and_planned_again_while_it_is_copied_is_not_saved():
+    def read(pages):
+        pool.release(block)
+        pool.publish(pool.take(), b"key")  # its step has not run yet
+        return lambda: np.zeros((1, 8), np.uint8)
+
+    pool, store, done = BlockPool(1), Store(), threading.Event()
+    pool.publish(block := pool.take(), b"key")
+    copier = SimpleNamespace(width=8, batch_bytes=8, concurrent=True, read=read)
+    save = saver.Save(bytes(32), 0, b"key", block, pool.takes[block], [block])
+    saver.Saver(store, pool, lambda: copier, done).offer([save])
+    assert done.wait(PATIENCE) and pool.lookup(b"key") == block and not store

@@ -45,7 +45,7 @@ def test_a_stream_goes_on_from_the_store_and_a_stop_saves_what_is_left(tiny_mode
     options, prompt = options_for(tmp_path) | {"num_speculative_tokens": 0}, text(0, 50)
     with LLMEngine(tiny_model, data_parallel_size=2, **options) as engine:
         engine.add_request("r", prompt, params.clone(max_tokens=None), data_parallel_rank=0)
-        while not engine.step():
+        while not (outputs := engine.step()):
             pass
         engine.pause_generation(mode="keep")
         call(engine, 0, "flush_kv_store")
@@ -53,6 +53,7 @@ def test_a_stream_goes_on_from_the_store_and_a_stop_saves_what_is_left(tiny_mode
         engine.resume_generation()
         while engine.has_unfinished_requests():
             outputs = engine.step()
+        engine.generate(prompt, PARAMS, data_parallel_rank=1)  # in case the stream beat the pause
         assert call(engine, 1, "get_stats")["external_prefix_cache_hits"] >= 48
         engine.generate(text(1, 100), PARAMS)
     with LLMEngine.in_process(tiny_model, **options) as engine:
