@@ -36,10 +36,14 @@ def check_request(request: EngineCoreRequest, info: CoreInfo) -> None:
         check_features(request.mm_features, len(request.prompt_token_ids), n)
 
 
-def check_task(task: str, info: CoreInfo) -> None:
+def can_do(task: str, info: CoreInfo) -> bool:
     """A model that scores also classifies, with one label."""
     enough = {task, "score"} if task == "classify" else {task}
-    if enough.isdisjoint(info.supported_tasks):
+    return not enough.isdisjoint(info.supported_tasks)
+
+
+def check_task(task: str, info: CoreInfo) -> None:
+    if not can_do(task, info):
         can = " and ".join(map(repr, info.supported_tasks))
         remedy = "Use a model that is made for it, or choose with the runner option."
         raise InvalidRequestError(

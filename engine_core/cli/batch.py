@@ -4,10 +4,8 @@ import argparse
 import sys
 from pathlib import Path
 
-from engine_core.cli.core_choice import add_core_choice, open_core
-from engine_core.cli.options import add_flags, read_flags
+from engine_core.cli.core_choice import add_models, models_opener
 from engine_core.cli.parser import Parser
-from engine_core.frontend.api.config import ModelOptions
 from engine_core.frontend.telemetry.terminal import printable
 from engine_core.proto.errors import ConfigError
 from engine_core.proto.launch import lasting_objects
@@ -19,16 +17,14 @@ def add_arguments(parser: Parser) -> None:
         ("-o", "--output-file", "where rows go; ids that it has answers for are not run again"),
     ):
         parser.add_argument(short, name, type=Path, required=True, metavar="FILE", help=meaning)
-    add_flags(parser, ModelOptions, "the model, as requests see it")
-    add_core_choice(parser)
+    add_models(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     with lasting_objects():  # it is slow, and --help does not need it
         from engine_core.frontend.batch.runner import run_batch
 
-    options = read_flags(args, ModelOptions)
-    tally = run_batch(lambda: open_core(args), args.input_file, args.output_file, options)
+    tally = run_batch(models_opener(args), args.input_file, args.output_file)
     earlier = f" ({tally.earlier} in an earlier run)" if tally.earlier else ""
     print(f"{tally.answered} answered{earlier}, {tally.failed} failed.", file=sys.stderr)
     if tally.first_failure:

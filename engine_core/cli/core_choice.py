@@ -2,11 +2,14 @@
 
 import argparse
 from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from engine_core.cli.options import add_flags, given_flags, list_flags, read_flags
 from engine_core.cli.parser import Parser
-from engine_core.client.core_client import CoreClient
+from engine_core.frontend.api.config import ModelOptions, ModelPlan
+from engine_core.frontend.api.opening import OpenedModel, open_models
 from engine_core.frontend.telemetry.tracing import check_tracing
 from engine_core.proto.config import EngineConfig, PoolConfig, make_config
 from engine_core.proto.errors import ConfigError
@@ -15,6 +18,20 @@ if TYPE_CHECKING:  # `serve` launches its cores before it imports all that
     from engine_core.frontend.base import Frontend
 
 F = TypeVar("F", bound="Frontend")
+
+_LAUNCH_OPTIONS = (*EngineConfig.__struct_fields__, "data_parallel_size", "data_parallel_backend")
+
+
+def add_models(parser: Parser) -> None:
+    """The last flags of a frontend that takes several models."""
+    parser.model_options = {
+        *ModelOptions.__struct_fields__,
+        *PoolConfig.__struct_fields__,
+        "connect",
+    }
+    parser.launch_options = _LAUNCH_OPTIONS
+    add_flags(parser, ModelOptions, "each model, as requests see it")
+    add_core_choice(parser)
 
 
 def add_core_choice(parser: Parser) -> None:
@@ -38,21 +55,32 @@ def open_frontend(kind: type[F], args: argparse.Namespace, **keywords: Any) -> F
     return kind.connect(*args.connect or (), **keywords)
 
 
-def open_core(
+def models_opener(
     args: argparse.Namespace, meanwhile: Callable[[], object] = lambda: None
-) -> CoreClient:
-    """`meanwhile` is called only if there are launched cores to wait for."""
-    pool = read_flags(args, PoolConfig)
-    check_tracing(pool.otlp_traces_endpoint)
-    if options := _launch_options(args):
-        return CoreClient.launch(make_config(**options), pool, meanwhile)
-    return CoreClient.connect(args.connect or (), None, pool)
+) -> Callable[[], AbstractContextManager[list[OpenedModel]]]:
+    """Check the flags of `add_models`. What it returns launches the cores, or attaches to them."""
+    plans = [_plan(each) for each in vars(args).get("models", [args])]
+    return partial(open_models, plans, meanwhile)
+
+
+def _plan(args: argparse.Namespace) -> ModelPlan:
+    try:
+        options, pool = read_flags(args, ModelOptions), read_flags(args, PoolConfig)
+        check_tracing(pool.otlp_traces_endpoint)
+        launch = _launch_options(args)
+        return ModelPlan(
+            options, pool, make_config(**launch) if launch else None, args.connect or ()
+        )
+    except ConfigError as error:
+        if "place" not in args:
+            raise
+        raise ConfigError(f"{args.place}: {error}") from None
 
 
 def _launch_options(args: argparse.Namespace) -> dict[str, Any]:
     """Empty if the flags ask for running cores."""
     options = given_flags(args, EngineConfig)
-    launching = [*options, *({"data_parallel_size", "data_parallel_backend"} & vars(args).keys())]
+    launching = [name for name in _LAUNCH_OPTIONS if name in args]
     if launching and (args.connect or "model" not in options):
         flags = list_flags(launching)
         raise ConfigError(f"Only a launched core takes {flags}: use --model, and not --connect.")

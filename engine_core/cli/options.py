@@ -30,6 +30,9 @@ def add_flags(parser: Parser, struct: type[msgspec.Struct], title: str) -> None:
         parsing = _parsing(annotated.type) | (annotated.extra or {})
         if field.name == "max_model_len":
             parsing["type"] = _integer_or_auto
+        if field.name == "model" and parser.model_options:
+            parsing["action"] = "append"
+            description += "; repeatable"
         group.add_argument(
             flag_of(field.name), default=argparse.SUPPRESS, help=description, **parsing
         )

@@ -1,17 +1,24 @@
 """The commands' argument parser. It reads a command line as vLLM does, with two exceptions: a flag
 cannot be abbreviated, and where argparse would keep a flag's last value, this refuses the pair.
+
+With several models, each is read as a command line of its own. Typed flags beat a model's entry in
+the file of `--config`, which beats the options at the file's top.
 """
 
 import argparse
 import difflib
 import json
 import re
-from collections.abc import Iterator, Sequence
-from typing import Any, NoReturn
+from collections.abc import Collection, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from engine_core.proto import vllm_options
 from engine_core.proto.config import unknown_choices
 from engine_core.proto.errors import ConfigError
+from engine_core.proto.vllm_options import Translation
+
+if TYPE_CHECKING:
+    from engine_core.cli.config_file import Entry, Section
 
 _SECRETS = ("api_key", "hf_token")
 
@@ -41,6 +48,10 @@ class Parser(argparse.ArgumentParser):
         self.register("action", argparse.BooleanOptionalAction, _Switch)
         self.choices: dict[str, tuple[Any, ...]] = {}  # checked once vLLM's values are renamed
         self._own: set[str] | None = None  # the command's options, if it takes vLLM's as well
+        # Of a command that takes several models: what each may set, and what only launched ones do.
+        self.model_options: Collection[str] = ()
+        self.launch_options: Collection[str] = ()
+        self._place = ""  # of the model that is being read, for an error
 
     def add_vllm_flags(self) -> None:
         """Also take `--config` and vLLM's flags. Call it after adding the command's own."""
@@ -62,11 +73,66 @@ class Parser(argparse.ArgumentParser):
                 self.add_argument(flag_of(name), type=_json_or_text, **hidden)
 
     def read(self, words: Sequence[str]) -> argparse.Namespace:
-        """The command's own options, with vLLM's turned into those."""
+        """The command's own options, with vLLM's turned into those. If there are several models,
+        `models` has such a namespace for each, with a `place` for messages."""
         typed = list(self._standard_words(words))
-        args, unknown = self.parse_known_args([*self._words_from_file(typed), *typed])
+        entries, sections = self._read_file(typed)
+        words = [*self._file_words(entries, typed), *typed]
+        common = self._translate(words, typed, is_listed=bool(sections))
+        options, names = common.options, common.options.get("model")
+        if sections:
+            if names or options.get("connect"):
+                self.error(
+                    f"{sections[0].place}: the file lists its models, so --model and --connect "
+                    "belong in that list, and nowhere else."
+                )
+            options["models"] = [
+                self._read_model(each, entries, typed, common) for each in sections
+            ]
+        elif isinstance(names, list):
+            del options["model"]
+            options["models"] = [argparse.Namespace(**options, model=n, place=n) for n in names]
+        common.log_ignored()
+        return argparse.Namespace(**options)
+
+    def error(self, message: str) -> NoReturn:
+        """Without the usage, which would fill the screen."""
+        self.exit(2, f"{self.prog}: error: {self._place}{message}\nSee `{self.prog} --help`.\n")
+
+    def _read_model(
+        self, section: "Section", entries: list["Entry"], typed: list[str], common: Translation
+    ) -> argparse.Namespace:
+        for name, _, place in section.entries:
+            dest = self._action(self._entry_flag(name, place)).dest
+            if dest in (self._own or ()) and dest not in {
+                *self.model_options,
+                *self.launch_options,
+            }:
+                self.error(f"{place}: {name} is for all models at once. Move it to the file's top.")
+        own = self._file_words(section.entries, typed)
+        words = [*self._file_words(entries, own + typed), *own, *typed]
+        self._place = f"{section.place}: "
+        result = self._translate(words, typed, is_listed=True)
+        options = result.options
+        if ("model" in options) == bool(options["connect"]) or isinstance(
+            options.get("model"), list
+        ):
+            self.error("each of the models needs either one `model`, or `connect`.")
+        self._place = ""
+        common.ignored += [name for name in result.ignored if name not in common.ignored]
+        if options["connect"]:  # the common options for launching are for the other models
+            for name in self.launch_options:
+                if name in common.options and options.get(name) == common.options[name]:
+                    del options[name]
+        return argparse.Namespace(**options, place=section.place)
+
+    def _translate(self, words: list[str], typed: list[str], is_listed: bool) -> Translation:
+        for action in self._actions:
+            if isinstance(action, _Value | _Switch):
+                action.given = None
+        args, unknown = self.parse_known_args(words)
         given = vars(args)
-        self._settle_model(given, typed)
+        self._settle_model(given, typed, is_listed)
         own = given.keys() if self._own is None else self._own
         result = vllm_options.translate(given, own, flag_of)
         problems = result.refusals + unknown_choices(result.options, self.choices, flag_of)
@@ -77,12 +143,7 @@ class Parser(argparse.ArgumentParser):
             problems.append(self._describe_unknown(unknown))
         if problems:
             self.error("\n  ".join(problems))
-        result.log_ignored()
-        return argparse.Namespace(**result.options)
-
-    def error(self, message: str) -> NoReturn:
-        """Without the usage, which would fill the screen."""
-        self.exit(2, f"{self.prog}: error: {message}\nSee `{self.prog} --help`.\n")
+        return result
 
     def _standard_words(self, words: Sequence[str]) -> Iterator[str]:
         """Spells each flag as argparse knows it. `--x.key 1` becomes `--x={"key": 1}`."""
@@ -125,29 +186,35 @@ class Parser(argparse.ArgumentParser):
         flags = {word.partition("=")[0] for word in words} & self._option_string_actions.keys()
         return {self._action(flag).dest for flag in flags}
 
-    def _words_from_file(self, typed: list[str]) -> list[str]:
-        """The flags in the file of `--config`, less those that are also `typed`."""
-        named = self._named(typed)
-        if "config" not in named:
-            return []
+    def _read_file(self, typed: list[str]) -> tuple[list["Entry"], list["Section"]]:
+        if "config" not in self._named(typed):
+            return [], []
         from engine_core.cli.config_file import read_config_file  # few runs need YAML
 
         finder = Parser(self.prog, add_help=False)
         finder.add_argument("--config")
         try:
-            entries = read_config_file(finder.parse_known_args(typed)[0].config)
+            file = read_config_file(finder.parse_known_args(typed)[0].config)
         except ConfigError as error:
             self.error(str(error))
-        words = []
+        if file.models and not self.model_options:
+            self.error(f"{file.models[0].place}: only serve and batch take a list of models.")
+        return file
+
+    def _file_words(self, entries: list["Entry"], stronger: list[str]) -> list[str]:
+        """The entries as flags, less those that the `stronger` words also have."""
+        named, words = self._named(stronger), []
         for name, values, place in entries:
-            flag = self._known_flag(name if name.startswith("-") else f"--{name}")
-            flag = flag or self._known_flag(f"-{name}")
-            if flag in (None, "--config", "--help", "-h"):
-                self.error(f"{place}: there is no option {name!r}.{self._suggestion(name)}")
-            assert flag
-            if self._action(flag).dest not in named:
+            if self._action(flag := self._entry_flag(name, place)).dest not in named:
                 words += self._entry_words(flag, values, place)
         return words
+
+    def _entry_flag(self, name: str, place: str) -> str:
+        flag = self._known_flag(name if name.startswith("-") else f"--{name}")
+        flag = flag or self._known_flag(f"-{name}")
+        if flag is None or flag in ("--config", "--help", "-h"):
+            self.error(f"{place}: there is no option {name!r}.{self._suggestion(name)}")
+        return flag
 
     def _entry_words(self, flag: str, values: list[str], place: str) -> list[str]:
         action = self._action(flag)
@@ -159,15 +226,22 @@ class Parser(argparse.ArgumentParser):
             self.error(f"{place}: {flag[2:]} must be true or false, but got {' '.join(values)!r}.")
         return [flag] if on else [each for each in action.option_strings if each != flag]
 
-    def _settle_model(self, given: dict[str, Any], typed: list[str]) -> None:
-        """A positional MODEL stands for `--model`, and beats that of a file."""
+    def _settle_model(self, given: dict[str, Any], typed: list[str], is_listed: bool) -> None:
+        """A positional MODEL stands for `--model`, and beats that of a file. `model` stays a list
+        only if it has several. `is_listed` says that the file has a list of models."""
+        if isinstance(given.get("model"), list):
+            names = list(dict.fromkeys(given["model"]))
+            given["model"] = names if len(names) > 1 else names[0]
         if "positional_model" not in given:
             return
         if (model := given.pop("positional_model")) is not None:
             if "model" in self._named(typed) and given["model"] != model:
-                self.error(f"The model is both {model!r} and {given['model']!r}. Leave one out.")
+                self.error(
+                    f"The model is both {model!r} and {given['model']!r}. Leave one out, or to "
+                    "serve several, give each with --model."
+                )
             given["model"] = model
-        elif "model" not in given and not given.get("connect"):
+        elif not ("model" in given or given.get("connect") or is_listed):
             # The model's name would become a key or an alias, for whatever core is running.
             for flag in ("--api-key", "--served-model-name"):
                 if len(given.get(self._action(flag).dest, ())) > 1 and typed.count(flag) == 1:
@@ -200,15 +274,15 @@ def _json_or_text(text: str) -> Any:
 
 
 class _Value(argparse.Action):
-    """It remembers what it was given, so its parser reads one command line."""
+    """It remembers what it was `given`, until its parser begins another reading."""
 
-    _given: Any = None
+    given: Any = None
 
     def __call__(self, _: Any, args: argparse.Namespace, value: Any, flag: Any = None) -> None:
-        if self._given is not None and value != self._given:
-            both = "two values" if self.dest in _SECRETS else f"both '{self._given}' and '{value}'"
+        if self.given is not None and value != self.given:
+            both = "two values" if self.dest in _SECRETS else f"both '{self.given}' and '{value}'"
             raise argparse.ArgumentError(self, f"takes one value, but got {both}. Leave one out.")
-        self._given = value
+        self.given = value
         setattr(args, self.dest, value)
 
 
@@ -241,10 +315,10 @@ class _JsonList(argparse.Action):
 
 
 class _Switch(argparse.BooleanOptionalAction):
-    _given: str | None = None
+    given: str | None = None
 
     def __call__(self, parser: Any, args: argparse.Namespace, value: Any, flag: Any = None) -> None:
-        if self._given not in (None, flag):
+        if self.given not in (None, flag):
             raise argparse.ArgumentError(self, "is turned both on and off. Leave one out.")
-        self._given = flag
+        self.given = flag
         super().__call__(parser, args, value, flag)

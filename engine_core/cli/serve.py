@@ -8,24 +8,22 @@ import socket
 from collections.abc import Callable
 from functools import partial
 
-from engine_core.cli.core_choice import add_core_choice, open_core
+from engine_core.cli.core_choice import add_models, models_opener
 from engine_core.cli.options import add_flags, read_flags
 from engine_core.cli.parser import Parser
-from engine_core.client.core_client import CoreClient
-from engine_core.frontend.api.config import ModelOptions, ServingConfig, open_serving
+from engine_core.frontend.api.opening import OpenedModel
 from engine_core.frontend.http import port
 from engine_core.frontend.http.options import API_KEY_VARIABLES, ServerOptions
 from engine_core.proto.errors import ConfigError
 from engine_core.proto.launch import lasting_objects
 
-Serve = Callable[[socket.socket, CoreClient, ServerOptions, ServingConfig], None]
+Serve = Callable[[socket.socket, list[OpenedModel], ServerOptions], None]
 
 
 def add_arguments(parser: Parser) -> None:
     parser.add_argument("positional_model", nargs="?", metavar="MODEL", help="the same as --model")
     add_flags(parser, ServerOptions, "the server")
-    add_flags(parser, ModelOptions, "the model, as clients see it")
-    add_core_choice(parser)
+    add_models(parser)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -40,17 +38,15 @@ def run(args: argparse.Namespace) -> None:
     options.check()
     # Until it serves. A container's first process would otherwise ignore the signal.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    _serve(args, options, read_flags(args, ModelOptions))
+    _serve(args, options)
 
 
-def _serve(args: argparse.Namespace, options: ServerOptions, model_options: ModelOptions) -> None:
-    """Mistakes that need no model are found before it loads."""
+def _serve(args: argparse.Namespace, options: ServerOptions) -> None:
+    """Mistakes that need no model are found before one loads."""
     import_server = partial(_import_server, options)
-    with (
-        port.bind(options) as listener,
-        open_serving(partial(open_core, args, import_server), model_options) as (client, serving),
-    ):
-        import_server()(listener, client, options, serving)
+    open_models = models_opener(args, import_server)
+    with port.bind(options) as listener, open_models() as models:
+        import_server()(listener, models, options)
 
 
 def _import_server(options: ServerOptions) -> Serve:

@@ -1,18 +1,15 @@
 """How a model is offered to API clients. The server and batch files share these options."""
 
-import contextlib
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Annotated, Literal
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated, Literal, NamedTuple
 
 import msgspec
 from msgspec import Meta
 
-from engine_core.client.core_client import CoreClient
 from engine_core.frontend.chat.formats import REASONING_PARSERS, TOOL_CALL_PARSERS
-from engine_core.frontend.pipeline.lora import read_adapter
 from engine_core.proto import checks
-from engine_core.proto.config import SEVERAL, RequestConfig
-from engine_core.proto.errors import ConfigError, InvalidRequestError
+from engine_core.proto.config import SEVERAL, EngineConfig, PoolConfig, RequestConfig
+from engine_core.proto.errors import ConfigError
 from engine_core.proto.messages import AdapterRef
 
 Text = Annotated[str, Meta(min_length=1)]
@@ -103,24 +100,23 @@ class ServingConfig(msgspec.Struct, frozen=True):
     adapters: dict[str, AdapterRef] = {}  # by name
 
 
-@contextlib.contextmanager
-def open_serving(
-    open_core: Callable[[], CoreClient], options: ModelOptions
-) -> Iterator[tuple[CoreClient, ServingConfig]]:
-    """Mistakes that need no model are found before it loads."""
-    template, paths = options.read_chat_template(), options.adapter_paths()
-    with contextlib.closing(open_core()) as client:
-        adapters = {}
-        for name, path in paths.items():
-            try:
-                check_adapter_name(name, options.names(client.info.model))
-                adapters[name] = client.wait(read_adapter(client, path))
-            except InvalidRequestError as error:
-                raise ConfigError(f"--lora-modules {name}={path}: {error}") from None
-        yield client, ServingConfig(options, template, adapters)
+class ModelPlan(NamedTuple):
+    """One model as the operator listed it."""
+
+    options: ModelOptions
+    pool: PoolConfig
+    engine: EngineConfig | None = None  # of the cores to launch
+    addresses: Sequence[str] = ()  # or else of those to attach to; none means the default
+
+    @property
+    def known_names(self) -> list[str]:
+        """Running cores have yet to say what their model is called."""
+        if self.engine:
+            return self.options.names(self.engine.model)
+        return self.options.served_model_name or []
 
 
 def check_adapter_name(name: str, model_names: list[str]) -> None:
     # The metrics list names with commas between them.
     if checks.phrase("lora_name", name) in model_names or "," in name:
-        checks.refuse("lora_name", "unlike the model's own names, and free of commas", name)
+        checks.refuse("lora_name", "unlike any model's own names, and free of commas", name)

@@ -7,11 +7,12 @@ batch files can both run it, on any thread.
 import json
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeGuard, TypeVar
 
 import msgspec
 
+from engine_core.frontend.api.catalog import Catalog
 from engine_core.frontend.api.errors import StatusError
 from engine_core.frontend.api.response_store import OwnResponses, Record
 from engine_core.frontend.api.served_model import ServedModel
@@ -100,13 +101,20 @@ Step: TypeAlias = T | NeedsImages[T] | NeedsStore[T]
 
 Endpoint = Callable[[ServedModel, Body], Step[Job]]
 Lookup = Callable[[ServedModel, Body], Step[Body]]
+Listing = Callable[[Catalog, Body], Step[Body]]
 
 
 @dataclass(frozen=True, slots=True)
 class Dialect:
     endpoints: Mapping[str, Endpoint]  # by path; each is a POST
-    lookups: Mapping[tuple[str, str], Lookup]  # by method and path; they need no core
+    lookups: Mapping[tuple[str, str], Lookup]  # by method and path; they need a tokenizer only
     error_body: Callable[[StatusError], Body]
+    listings: Mapping[tuple[str, str], Listing] = field(default_factory=dict)  # of no one model
+    pooling_tasks: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # by endpoint
+
+    def tasks(self, path: str) -> tuple[str, ...]:
+        """A model must support one of these to answer an endpoint."""
+        return self.pooling_tasks.get(path, ("generate",))
 
 
 def read_body(raw: bytes) -> Body:

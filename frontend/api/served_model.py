@@ -34,6 +34,7 @@ class ServedModel:
         options = serving.options
         self.info = pipeline.client.info
         self.names = options.names(self.info.model)
+        self.name = self.names[0]  # in answers, metrics and messages
         self.adapters = serving.adapters
         self.created = int(time.time())
         self.inputs = pipeline.inputs
@@ -56,9 +57,9 @@ class ServedModel:
         """What to call the model in an answer, and the adapter that this name stands for."""
         adapter = self.adapters.get(asked or "")
         if asked and not adapter and asked not in self.names:
-            message = f"There is no model {reprlib.repr(asked)} here. Use {self.names[0]!r}."
+            message = f"There is no model {reprlib.repr(asked)} here. Use {self.name!r}."
             raise StatusError(404, "model_not_found", message, "model")
-        return asked or self.names[0], adapter
+        return asked or self.name, adapter
 
     def prepare(
         self,

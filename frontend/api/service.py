@@ -1,4 +1,4 @@
-"""Runs a dialect's jobs on the core. The server and batch files are shells over this."""
+"""Runs a dialect's jobs on one model's cores. The server and batch files are shells over this."""
 
 import asyncio
 import contextlib
@@ -10,6 +10,7 @@ import msgspec
 
 from engine_core.client.core_client import CoreClient
 from engine_core.client.pool import CoreStatus
+from engine_core.frontend.api.answer_memory import AnswerMemory
 from engine_core.frontend.api.config import ServingConfig
 from engine_core.frontend.api.dialect import (
     Job,
@@ -49,11 +50,13 @@ class Service:
         serving: ServingConfig,
         stat_logger: StatLogger | None,
         store: ResponseStore,
+        files: dict[str, bytes] | None = None,
     ) -> None:
-        self._pipeline = Pipeline(client, stat_logger, serving.options)
+        self._pipeline = Pipeline(client, stat_logger, serving.options, files)
         self._store = store
         self.model = ServedModel(self._pipeline, serving)
         self.driver = AsyncPipeline(self._pipeline)
+        self.memory = AnswerMemory(client.info, serving.options.max_answer_bytes)
 
     async def interpret(self, size: int, work: Callable[[], Step[T]], owner: str = "") -> T:
         """Do the work of reading a request of `size` bytes. It may be started more than once."""

@@ -1,4 +1,4 @@
-"""Keeps the answers in one output file to one model and one set of weights. It has no I/O.
+"""Keeps each model's answers in an output file to one set of weights. It has no I/O.
 
 Each answer records what made it, as its `system_fingerprint`. That covers contents and no names or
 paths, and leaves out the machine, the kernels and the sizes of the pool and the context.
@@ -7,6 +7,8 @@ paths, and leaves out the machine, the kernels and the sizes of the pool and the
 from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple, Self
 
+from engine_core.frontend.api.catalog import Catalog
+from engine_core.frontend.api.served_model import ServedModel
 from engine_core.proto.errors import ConfigError
 from engine_core.proto.messages import AdapterRef, ControlState, CoreInfo
 
@@ -29,6 +31,12 @@ class _Fingerprint(NamedTuple):
     adapter: str
 
     @classmethod
+    def of(cls, info: CoreInfo) -> Self:
+        given = (info.fingerprint.get(name, "none") for name in cls._fields)
+        parts = (part.replace("-", "_") for part in given)  # as in compressed-tensors
+        return cls(*(part[:DIGEST_CHARS] for part in parts))
+
+    @classmethod
     def parse(cls, text: str) -> Self:
         parts = text.removeprefix("fp_").split("-") + ["unknown"] * len(cls._fields)
         return cls(*parts[: len(cls._fields)])
@@ -37,7 +45,17 @@ class _Fingerprint(NamedTuple):
         return "fp_" + "-".join(self)
 
 
+def maker(origin: Origin, catalog: Catalog) -> ServedModel:
+    """The model that must agree with an earlier answer. It is the one of that name, or else the one
+    that has been renamed, or else the first, which will say how it differs."""
+    then = _Fingerprint.parse(origin.system_fingerprint or "")._replace(adapter="none")
+    alike = (model for model in catalog.models if _Fingerprint.of(model.info) == then)
+    return catalog.find(origin.model) or next(alike, catalog.models[0])
+
+
 class Provenance:
+    """Of one model's answers."""
+
     def __init__(
         self,
         file_name: str,
@@ -48,9 +66,7 @@ class Provenance:
     ) -> None:
         """`names` are those of the model itself, and `adapters` are by name."""
         self._file_name, self._origins = file_name, set(earlier)
-        given = (info.fingerprint.get(name, "none") for name in _Fingerprint._fields)
-        parts = (part.replace("-", "_") for part in given)  # as in compressed-tensors
-        self._launched = _Fingerprint(*(part[:DIGEST_CHARS] for part in parts))
+        self._launched = _Fingerprint.of(info)
         self._adapters = dict.fromkeys(names, "none")
         self._adapters |= {name: each.digest[:DIGEST_CHARS] for name, each in adapters.items()}
         self._weights = {0: self._launched.weights}  # by version

@@ -14,6 +14,7 @@ from starlette.routing import Route
 from engine_core.frontend.api.config import check_adapter_name
 from engine_core.frontend.api.dialect import Body, convert, read_body
 from engine_core.frontend.api.errors import StatusError
+from engine_core.frontend.api.models import Models
 from engine_core.frontend.api.service import Service
 from engine_core.frontend.http import exchange
 from engine_core.frontend.http.options import ServerOptions
@@ -32,12 +33,13 @@ class _Unload(msgspec.Struct):
 class _Load(_Unload):
     lora_path: str
     load_inplace: bool = False
+    model: str | None = None
 
 
-def adapter_routes(service: Service, options: ServerOptions) -> list[Route]:
+def adapter_routes(models: Models, options: ServerOptions) -> list[Route]:
     changes = {"/v1/load_lora_adapter": _load, "/v1/unload_lora_adapter": _unload}
     return [
-        Route(path, partial(_answer, options, partial(change, service)), methods=["POST"])
+        Route(path, partial(_answer, options, partial(change, models)), methods=["POST"])
         for path, change in changes.items()
     ]
 
@@ -52,17 +54,23 @@ async def _answer(
     return PlainTextResponse(await change(read_body(raw)))
 
 
-async def _load(service: Service, body: Body) -> str:
+async def _load(models: Models, body: Body) -> str:
     """Requests that have begun keep the adapter that the name stood for."""
-    model, request = service.model, convert(body, _Load)
+    catalog, request = models.catalog, convert(body, _Load)
     name = request.lora_name
+    check_adapter_name(name, [each for listed in catalog.models for each in listed.names])
+    # An adapter that is loaded already says which model is meant.
+    asked = request.model or (name if catalog.find(name) else None)
+    service = models.service(catalog.for_call(asked, lambda info: info.max_loras))
 
     def check_free() -> None:
-        if name in model.adapters and not request.load_inplace:
+        if (holder := catalog.find(name)) and holder is not service.model:
+            message = f"{name!r} is an adapter of {holder.name!r}. Unload it, or use another name."
+            raise InvalidRequestError(message, "lora_name")
+        if holder and not request.load_inplace:
             message = f"{name!r} is loaded already. Unload it first, or set load_inplace."
             raise InvalidRequestError(message, "lora_name")
 
-    check_adapter_name(name, model.names)
     check_free()
     with service.driver.client() as client:
         read = read_adapter(client, request.lora_path)
@@ -72,12 +80,12 @@ async def _load(service: Service, body: Body) -> str:
     return f"Loaded the adapter {name!r}."
 
 
-async def _unload(service: Service, body: Body) -> str:
+async def _unload(models: Models, body: Body) -> str:
     name = convert(body, _Unload).lora_name
-    if name not in service.model.adapters:
+    if (model := models.catalog.find(name)) is None or name in model.names:
         message = f"There is no adapter {reprlib.repr(name)} here."
         raise StatusError(404, "model_not_found", message, "lora_name")
-    _replace(service, name, {})
+    _replace(models.service(model), name, {})
     return f"Unloaded the adapter {name!r}."
 
 

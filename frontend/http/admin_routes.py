@@ -1,11 +1,10 @@
 """The routes of `--enable-admin-api`. Each is a call of `Controls`, with its arguments in the
-query or in a JSON body.
+query or in a JSON body. A call is for one model, which it must name if there are several.
 
 What they change lives in the cores, which tell every client, so any server process may take a call.
 Only the set of cores belongs to one process.
 """
 
-from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
@@ -16,13 +15,16 @@ from starlette.routing import Route
 
 from engine_core.frontend.api.dialect import Body, convert, read_body
 from engine_core.frontend.api.errors import StatusError
+from engine_core.frontend.api.models import Models
 from engine_core.frontend.controls import AsyncControls
 from engine_core.frontend.http import exchange
 from engine_core.frontend.http.options import ServerOptions
 from engine_core.frontend.pipeline.async_pipeline import AsyncPipeline
+from engine_core.proto import checks
 
 
 class _Call(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
+    model: str | None = None
     timeout: float | None = None
 
 
@@ -78,44 +80,48 @@ class _Admin(AsyncControls):
             raise StatusError(409, "not_allowed", message)
 
 
-def admin_routes(driver: AsyncPipeline, options: ServerOptions) -> list[Route]:
+def admin_routes(models: Models, options: ServerOptions) -> list[Route]:
     if not options.enable_admin_api:
         return []
-    admin = _Admin(driver, options)
     # Each path's method, its call and arguments, and the key of the answer that holds its result.
-    table: dict[str, tuple[str, Callable[..., Awaitable[object]], type[_Call], str | None]] = {
-        "/sleep": ("POST", admin.sleep, _Sleep, "cores"),
-        "/wake_up": ("POST", admin.wake_up, _WakeUp, "cores"),
-        "/is_sleeping": ("GET", admin.is_sleeping, _Call, "is_sleeping"),
-        "/pause": ("POST", admin.pause_generation, _Pause, "cores"),
-        "/resume": ("POST", admin.resume_generation, _Call, "cores"),
-        "/is_paused": ("GET", admin.is_paused, _Call, "is_paused"),
-        "/update_weights": ("POST", admin.update_weights, _UpdateWeights, "cores"),
-        "/collective_rpc": ("POST", admin.collective_rpc, _Rpc, "results"),
-        "/execute_dummy_batch": ("POST", admin.execute_dummy_batch, _Call, None),
-        "/start_profile": ("POST", admin.start_profile, _Call, None),
-        "/stop_profile": ("POST", admin.stop_profile, _Call, "traces"),
-        "/reset_prefix_cache": ("POST", admin.reset_prefix_cache, _Call, "success"),
-        "/reset_encoder_cache": ("POST", admin.reset_encoder_cache, _Call, None),
-        "/add_core": ("POST", admin.add, _AddCore, "rank"),
-        "/remove_core": ("POST", admin.remove, _RemoveCore, "rank"),
+    table: dict[str, tuple[str, str, type[_Call], str | None]] = {
+        "/sleep": ("POST", "sleep", _Sleep, "cores"),
+        "/wake_up": ("POST", "wake_up", _WakeUp, "cores"),
+        "/is_sleeping": ("GET", "is_sleeping", _Call, "is_sleeping"),
+        "/pause": ("POST", "pause_generation", _Pause, "cores"),
+        "/resume": ("POST", "resume_generation", _Call, "cores"),
+        "/is_paused": ("GET", "is_paused", _Call, "is_paused"),
+        "/update_weights": ("POST", "update_weights", _UpdateWeights, "cores"),
+        "/collective_rpc": ("POST", "collective_rpc", _Rpc, "results"),
+        "/execute_dummy_batch": ("POST", "execute_dummy_batch", _Call, None),
+        "/start_profile": ("POST", "start_profile", _Call, None),
+        "/stop_profile": ("POST", "stop_profile", _Call, "traces"),
+        "/reset_prefix_cache": ("POST", "reset_prefix_cache", _Call, "success"),
+        "/reset_encoder_cache": ("POST", "reset_encoder_cache", _Call, None),
+        "/add_core": ("POST", "add", _AddCore, "rank"),
+        "/remove_core": ("POST", "remove", _RemoveCore, "rank"),
     }
     return [
-        Route(path, partial(_answer, options, call, arguments, key), methods=[method])
+        Route(path, partial(_answer, models, options, call, arguments, key), methods=[method])
         for path, (method, call, arguments, key) in table.items()
     ]
 
 
 async def _answer(
+    models: Models,
     options: ServerOptions,
-    call: Callable[..., Awaitable[object]],
+    call: str,
     arguments: type[_Call],
     key: str | None,
     request: Request,
 ) -> Response:
     raw = await exchange.receive_body(request, options.max_body_bytes)
     given = _query(request) | (read_body(raw) if raw else {})
-    result = await call(**msgspec.structs.asdict(convert(given, arguments, strict=False)))
+    keywords = msgspec.structs.asdict(convert(given, arguments, strict=False))
+    model = models.catalog.for_call(name := keywords.pop("model"))
+    if name in model.adapters:  # the call would reach far more than the adapter
+        checks.refuse("model", f"the name of a model, such as {model.name!r}, and no adapter", name)
+    result = await getattr(_Admin(models.service(model).driver, options), call)(**keywords)
     return exchange.json_response({key: result} if key else {})
 
 

@@ -1,6 +1,6 @@
 """Which requests the server lets in. The caller must hold an API key, if there are any, and a web
-page must be the server's own or a listed one. The queue must have room, and the server must not be
-draining."""
+page must be the server's own or a listed one. The model's queue must have room, and the server must
+not be draining."""
 
 import asyncio
 import contextlib
@@ -9,7 +9,7 @@ import hmac
 import ipaddress
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 
 from starlette.datastructures import Headers
@@ -17,6 +17,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from engine_core.frontend.api.dialect import Body, Job
 from engine_core.frontend.api.errors import StatusError
+from engine_core.frontend.api.served_model import ServedModel
 from engine_core.frontend.http.exchange import error_response
 from engine_core.frontend.http.options import ServerOptions
 from engine_core.proto import checks
@@ -170,11 +171,14 @@ def _quoted(header: str) -> str:
 
 
 class Admission:
-    def __init__(self, max_sequences: int) -> None:
+    """Each model has a queue of its own, so one that is stuck turns no other's requests away."""
+
+    def __init__(self, max_sequences: int, models: Iterable[ServedModel]) -> None:
         self._max_sequences = max_sequences
         self.leaving = False  # it is not ready, though it may still admit
         self._draining = False
-        self._num_in_flight = self._num_sequences = 0
+        self._num_in_flight = 0
+        self._num_sequences = dict.fromkeys(models, 0)
         self.drained = asyncio.Event()
 
     def drain(self) -> None:
@@ -188,11 +192,11 @@ class Admission:
 
     @contextlib.contextmanager
     def in_flight(self) -> Iterator[None]:
-        """Count a request from its arrival to its answer. A full queue refuses it before its body
-        is read."""
+        """Count a request from its arrival to its answer. If every queue is full, it is refused
+        before its body is read."""
         if self._draining:
             raise _shutting_down()
-        self._check_room(1)
+        self._check_room(min(self._num_sequences.values()), 1)
         self._num_in_flight += 1
         try:
             yield
@@ -201,7 +205,7 @@ class Admission:
             self._check_drained()
 
     @contextlib.contextmanager
-    def room_for(self, job: Job) -> Iterator[None]:
+    def room_for(self, job: Job, model: ServedModel) -> Iterator[None]:
         """Hold places in the queue for all of a job's sequences. They are held until the whole job
         is answered, since its outputs stay in memory that long."""
         count = sum(each.request.sampling_params.n for each in job.requests)
@@ -211,19 +215,19 @@ class Admission:
                 f"{self._max_sequences} (--max-num-queued-reqs). Split it up.",
                 "n",
             )
-        self._check_room(count)
-        self._num_sequences += count
+        self._check_room(self._num_sequences[model], count)
+        self._num_sequences[model] += count
         try:
             yield
         finally:
-            self._num_sequences -= count
+            self._num_sequences[model] -= count
 
-    def _check_room(self, count: int) -> None:
-        if self._num_sequences + count > self._max_sequences:
+    def _check_room(self, taken: int, count: int) -> None:
+        if taken + count > self._max_sequences:
             raise StatusError(
                 429,
                 "queue_full",
-                f"{self._num_sequences} sequences are in flight, and the limit is "
+                f"{taken} sequences are in flight, and the limit is "
                 f"{self._max_sequences} (--max-num-queued-reqs). Try again shortly.",
             )
 

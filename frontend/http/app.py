@@ -6,7 +6,6 @@ from functools import partial
 from importlib.metadata import version
 from urllib.parse import quote
 
-from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.applications import Starlette
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
@@ -16,11 +15,11 @@ from starlette.responses import HTMLResponse, RedirectResponse, Response
 from starlette.routing import BaseRoute, Route, WebSocketRoute
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from engine_core.frontend.api.answer_memory import AnswerMemory
 from engine_core.frontend.api.dialect import (
     Body,
     Endpoint,
     Job,
+    Listing,
     Lookup,
     Step,
     StreamedJob,
@@ -29,6 +28,7 @@ from engine_core.frontend.api.dialect import (
 )
 from engine_core.frontend.api.dialects import DIALECTS
 from engine_core.frontend.api.errors import StatusError, with_status
+from engine_core.frontend.api.models import Models
 from engine_core.frontend.api.responses.routes import PATH as RESPONSES_PATH
 from engine_core.frontend.api.service import Service
 from engine_core.frontend.http import exchange
@@ -42,12 +42,12 @@ from engine_core.frontend.http.admission import (
     StripRootPath,
     salted,
 )
+from engine_core.frontend.http.monitoring_routes import monitoring_routes
 from engine_core.frontend.http.options import ServerOptions
 from engine_core.frontend.http.page import Page, build_page
 from engine_core.frontend.http.websocket import ResponseSocket
 from engine_core.frontend.pipeline.input_processor import read_trace_headers
 from engine_core.frontend.telemetry.metrics import Metrics
-from engine_core.frontend.telemetry.status import LoadWatch
 from engine_core.proto import checks
 from engine_core.proto.errors import EngineError
 
@@ -58,11 +58,9 @@ RANK_HEADER = "X-data-parallel-rank"
 class AppState:
     """What the routes work with."""
 
-    service: Service
+    models: Models
     admission: Admission
-    memory: AnswerMemory
     metrics: Metrics
-    load: LoadWatch
     options: ServerOptions
 
 
@@ -70,21 +68,20 @@ def build_app(state: AppState, address: str) -> ASGIApp:
     """`address` is the IP address that it is served on."""
     routes: list[BaseRoute] = [
         Route("/", partial(_page, build_page())),
-        Route("/status", partial(_status, state)),
-        Route("/health", partial(_health, state)),
-        Route("/ping", partial(_health, state), methods=["GET", "POST"]),  # SageMaker's probe
-        Route("/ready", partial(_ready, state)),
-        Route("/metrics", partial(_metrics, state)),
+        *monitoring_routes(state.models, state.admission, state.metrics),
         Route("/version", partial(_version, version("engine-core"))),
         WebSocketRoute(RESPONSES_PATH, _Converse(state)),
-        *adapter_routes(state.service, state.options),
-        *admin_routes(state.service.driver, state.options),
+        *adapter_routes(state.models, state.options),
+        *admin_routes(state.models, state.options),
     ]
     for dialect in DIALECTS:
         for path, endpoint in dialect.endpoints.items():
-            routes.append(Route(path, _Generate(state, endpoint), methods=["POST"]))
+            generate = _Generate(state, endpoint, dialect.tasks(path))
+            routes.append(Route(path, generate, methods=["POST"]))
         for (method, path), lookup in dialect.lookups.items():
             routes.append(Route(path, partial(_look_up, state, lookup), methods=[method]))
+        for (method, path), listing in dialect.listings.items():
+            routes.append(Route(path, partial(_list, state, listing), methods=[method]))
     handlers = {HTTPException: _unrouted, EngineError: _refused, ClientDisconnect: _abandoned}
     routed = Starlette(routes=routes, exception_handlers=handlers)
     routed.router.redirect_slashes = False  # it would build a URL from the client's Host header
@@ -118,6 +115,7 @@ class _Generate:
 
     state: AppState
     endpoint: Endpoint
+    tasks: tuple[str, ...]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -127,28 +125,31 @@ class _Generate:
             await exchange.error_response(scope, error)(scope, receive, send)
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        service, owner = self.state.service, _owner(scope)
+        owner = _owner(scope)
         raw = await exchange.receive_body(
             Request(scope, receive), self.state.options.max_body_bytes
         )
         async with exchange.until_hangup(receive):
+            service = await self.state.models.route(raw, self.tasks)
             job = await service.interpret(
                 len(raw), lambda: self.endpoint(service.model, salted(read_body(raw), scope)), owner
             )
             _apply_headers(scope, service, job)
-            with self.state.admission.room_for(job):
+            with self.state.admission.room_for(job, service.model):
                 if is_streamed(job):
-                    await self._stream(job, exchange.Reply(send), owner)
+                    await self._stream(service, job, exchange.Reply(send), owner)
                 else:
-                    await self._send_whole(job, exchange.Reply(send), owner)
+                    await self._send_whole(service, job, exchange.Reply(send), owner)
 
-    async def _stream(self, job: StreamedJob, reply: exchange.Reply, owner: str) -> None:
+    async def _stream(
+        self, service: Service, job: StreamedJob, reply: exchange.Reply, owner: str
+    ) -> None:
         """An error has its own status if nothing was sent yet, and is the last event otherwise.
         A stream that was ended inside an event loses its connection."""
         try:
             with reply.kept_alive(job.keep_alive):
-                async with self.state.memory.room_for(job) as states:
-                    events = self.state.service.stream(job, reply.turn, states, owner)
+                async with service.memory.room_for(job) as states:
+                    events = service.stream(job, reply.turn, states, owner)
                     await reply.send_events(events)
             return
         except EngineError as error:
@@ -158,11 +159,13 @@ class _Generate:
         if not reply.inside_event:  # by now the error, and the outputs that it holds, are freed
             await reply.send_last(last_events)
 
-    async def _send_whole(self, job: Job, reply: exchange.Reply, owner: str) -> None:
+    async def _send_whole(
+        self, service: Service, job: Job, reply: exchange.Reply, owner: str
+    ) -> None:
         """An answer that is ended for its size part of the way loses its connection."""
         try:
-            async with self.state.memory.room_for(job) as states:
-                await reply.send_json(await self.state.service.answer(job, states, owner))
+            async with service.memory.room_for(job) as states:
+                await reply.send_json(await service.answer(job, states, owner))
         except StatusError:
             if not reply.started:
                 raise
@@ -173,11 +176,8 @@ class _Converse:
     state: AppState
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        state = self.state
-        headers = partial(_apply_headers, scope, state.service)
-        socket = ResponseSocket(
-            state.service, state.admission, state.memory, _owner(scope), headers
-        )
+        state, headers = self.state, partial(_apply_headers, scope)
+        socket = ResponseSocket(state.models, state.admission, _owner(scope), headers)
         await socket(scope, receive, send)
 
 
@@ -207,35 +207,21 @@ def _pin(job: Job, headers: Headers, service: Service) -> None:
 
 async def _look_up(state: AppState, lookup: Lookup, request: Request) -> Response:
     def work() -> Step[Body]:
-        if posted:
-            return lookup(state.service.model, salted(read_body(raw), request.scope))
-        return lookup(state.service.model, {**request.query_params, **request.path_params})
+        return lookup(service.model, salted(read_body(raw), request.scope) if posted else query)
 
-    posted = request.method == "POST"
+    models, query, posted = state.models, _query(request), request.method == "POST"
     raw = await exchange.receive_body(request, state.options.max_body_bytes) if posted else b""
-    answer = await state.service.interpret(len(raw), work, _owner(request.scope))
+    service = await models.route(raw, None) if posted else models.choose(query, None)
+    return exchange.json_response(await service.interpret(len(raw), work, _owner(request.scope)))
+
+
+async def _list(state: AppState, listing: Listing, request: Request) -> Response:
+    answer = await state.models.answer(listing, _query(request), _owner(request.scope))
     return exchange.json_response(answer)
 
 
-async def _health(state: AppState, _: Request) -> Response:
-    state.service.driver.check_health()
-    return Response()
-
-
-async def _ready(state: AppState, _: Request) -> Response:
-    state.admission.check_ready()
-    with state.service.driver.client() as client:
-        client.check_serving()
-    return Response()
-
-
-async def _metrics(state: AppState, _: Request) -> Response:
-    scraped = state.metrics.render(await state.load.fresh_cores(), state.service.model.adapters)
-    return Response(scraped, media_type=CONTENT_TYPE_LATEST)
-
-
-async def _status(state: AppState, _: Request) -> Response:
-    return exchange.json_response(await state.load.report(state.service.model.names[0]))
+def _query(request: Request) -> Body:
+    return {**request.query_params, **request.path_params}
 
 
 async def _page(page: Page, _: Request) -> Response:

@@ -77,7 +77,7 @@ class ServerOptions(msgspec.Struct, frozen=True, kw_only=True):
     ] = False
     max_body_bytes: Annotated[int, Meta(ge=1, description="a larger request gets 413")] = 16 * 2**20
     max_num_queued_reqs: Annotated[
-        int, Meta(ge=1, description="the most sequences in flight; more get 429")
+        int, Meta(ge=1, description="the most sequences in flight for a model; more get 429")
     ] = 4096
     responses_store_bytes: Annotated[
         int, Meta(ge=0, description="the space for stored /v1/responses; 0 stores none")

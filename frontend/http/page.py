@@ -14,6 +14,7 @@ SCRIPTS = (
     "storage.js",
     "api.js",
     "settings.js",
+    "models.js",
     "conversation.js",
     "inline.js",
     "blocks.js",

@@ -4,7 +4,7 @@ import contextlib
 import errno
 import socket
 import ssl
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from engine_core.frontend.http.options import ServerOptions
 from engine_core.proto.errors import ConfigError
@@ -28,9 +28,9 @@ def listen(listener: socket.socket, options: ServerOptions) -> None:
         listener.listen(BACKLOG)
 
 
-def announce(listener: socket.socket, options: ServerOptions, model_name: str) -> None:
+def announce(listener: socket.socket, options: ServerOptions, model_names: Iterable[str]) -> None:
     scheme = "https" if options.ssl_certfile else "http"
-    print(f"Serving {model_name} on {scheme}://{_address(listener)}", flush=True)
+    print(f"Serving {', '.join(model_names)} on {scheme}://{_address(listener)}", flush=True)
 
 
 def tls_context(options: ServerOptions) -> ssl.SSLContext | None:

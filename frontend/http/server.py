@@ -17,19 +17,16 @@ from pathlib import Path
 import uvicorn
 import uvloop
 
-from engine_core.client.core_client import CoreClient
-from engine_core.frontend.api.answer_memory import AnswerMemory
-from engine_core.frontend.api.config import ServingConfig
+from engine_core.frontend.api.models import Models
+from engine_core.frontend.api.opening import OpenedModel
 from engine_core.frontend.api.response_store import ResponseStore
-from engine_core.frontend.api.service import Service
 from engine_core.frontend.http import port
 from engine_core.frontend.http.admission import Admission
 from engine_core.frontend.http.app import AppState, build_app
 from engine_core.frontend.http.options import ServerOptions
 from engine_core.frontend.http.protocol import UNREAD_SECONDS, BoundedProtocol
 from engine_core.frontend.http.websocket import UpgradingProtocol
-from engine_core.frontend.telemetry.metrics import Metrics
-from engine_core.frontend.telemetry.status import LoadWatch
+from engine_core.frontend.telemetry.metrics import Metrics, ModelStatLogger, ThroughputLog
 
 logger = logging.getLogger(__name__)
 
@@ -40,33 +37,32 @@ FLUSH_SECONDS = 1
 """For the error that ends a request at shutdown to reach its client."""
 
 
-def serve(
-    listener: socket.socket, client: CoreClient, options: ServerOptions, serving: ServingConfig
-) -> None:
+def serve(listener: socket.socket, opened: list[OpenedModel], options: ServerOptions) -> None:
     """Serve until SIGTERM or SIGINT."""
-    state = open_app_state(client, options, serving)
-    announce = partial(port.announce, listener, options, state.service.model.names[0])
+    state = open_app_state(opened, options)
+    announce = partial(port.announce, listener, options, [model.names[0] for model in opened])
     Server(state, listener, announce).run_until_stopped()
 
 
 def open_app_state(
-    client: CoreClient,
-    options: ServerOptions,
-    serving: ServingConfig,
-    shared_folder: Path | None = None,
+    opened: list[OpenedModel], options: ServerOptions, shared_folder: Path | None = None
 ) -> AppState:
     """`shared_folder` holds what several server processes have in common."""
-    name = serving.options.names(client.info.model)[0]
-    counts = metrics_folder(shared_folder) if shared_folder else None
-    metrics = Metrics(name, client.cores, options.log_stats_interval, counts)
+
+    def stat_logger(model: OpenedModel) -> ModelStatLogger:
+        name, interval = model.names[0], options.log_stats_interval
+        prefix = f"{name}: " if len(opened) > 1 else ""
+        log = ThroughputLog(interval, prefix) if interval else None
+        return ModelStatLogger(metrics, name, model.client.cores, log)
+
+    metrics = Metrics(metrics_folder(shared_folder) if shared_folder else None)
     store_path = shared_folder / "responses.sqlite" if shared_folder else None
     store = ResponseStore(
         options.responses_store_bytes, options.responses_store_seconds, store_path
     )
-    service = Service(client, serving, metrics, store)
-    admission = Admission(options.max_num_queued_reqs)
-    memory = AnswerMemory(client.info, serving.options.max_answer_bytes)
-    return AppState(service, admission, memory, metrics, LoadWatch(service.driver.client), options)
+    models = Models(opened, store, stat_logger)
+    admission = Admission(options.max_num_queued_reqs, models.catalog.models)
+    return AppState(models, admission, metrics, options)
 
 
 def metrics_folder(shared_folder: Path) -> Path:
@@ -127,10 +123,10 @@ class Server(uvicorn.Server):
 
     async def main_loop(self) -> None:
         state = self._state
-        state.service.driver.watch()
+        state.models.watch()
         self._on_ready()
         await state.admission.drained.wait()
-        state.service.close()
+        state.models.close()
 
     def _on_signal(self) -> None:
         if self._signalled:

@@ -12,9 +12,10 @@ from typing import NamedTuple
 
 from starlette.types import Message, Receive, Scope, Send
 
-from engine_core.frontend.api.answer_memory import AnswerMemory
 from engine_core.frontend.api.dialect import Body, Job, read_body
 from engine_core.frontend.api.errors import StatusError, with_status
+from engine_core.frontend.api.models import Models
+from engine_core.frontend.api.responses.routes import PATH, RESPONSES
 from engine_core.frontend.api.responses.session import Session, SocketJob, WarmUp, refusal
 from engine_core.frontend.api.service import Service
 from engine_core.frontend.http.admission import Admission, salted
@@ -69,13 +70,12 @@ class _Create(NamedTuple):
 class ResponseSocket:
     def __init__(
         self,
-        service: Service,
+        models: Models,
         admission: Admission,
-        memory: AnswerMemory,
         owner: str,
-        apply_headers: Callable[[Job], None],
+        apply_headers: Callable[[Service, Job], None],
     ) -> None:
-        self._service, self._admission, self._memory = service, admission, memory
+        self._models, self._admission = models, admission
         self._owner = owner
         self._apply_headers = apply_headers
         self._session = Session()
@@ -103,7 +103,7 @@ class ResponseSocket:
         while (message := await receive())["type"] == "websocket.receive":
             raw = message.get("bytes") or message.get("text", "").encode()
             try:
-                body = await self._service.driver.lanes.run(len(raw), partial(self._parse, raw))
+                body = await self._models.lanes.run(len(raw), partial(self._parse, raw))
             except EngineError as error:
                 await self._inbox.put(with_status(error))
                 continue
@@ -148,28 +148,29 @@ class ResponseSocket:
         self._ended.set()
 
     async def _respond(self, message: _Create) -> None:
-        service, session, failure = self._service, self._session, None
+        session, failure = self._session, None
         await self._tell(partial(session.accept, *message))
         with contextlib.ExitStack() as admitted:  # a draining server waits for the last event too
             try:
                 admitted.enter_context(self._admission.in_flight())
+                service = self._models.choose(message.body, RESPONSES.tasks(PATH))
                 work = partial(session.job, service.model)
                 job = await service.interpret(message.size, work, self._owner)
-                self._apply_headers(job)
-                with self._admission.room_for(job):
-                    await self._stream(job)
+                self._apply_headers(service, job)
+                with self._admission.room_for(job, service.model):
+                    await self._stream(service, job)
             except EngineError as error:
                 failure = with_status(error)
             await self._tell(partial(session.end, failure))
 
-    async def _stream(self, job: SocketJob) -> None:
-        service, reply = self._service, _Frames(self._send, self._turn)
+    async def _stream(self, service: Service, job: SocketJob) -> None:
+        reply = _Frames(self._send, self._turn)
         await self._tell(partial(self._session.begin, job))
         if isinstance(job, WarmUp):
             await service.keep(job, self._owner)
             return await self._tell(partial(job.last_events, None))
         with reply.kept_alive(job.keep_alive):
-            async with self._memory.room_for(job) as states:
+            async with service.memory.room_for(job) as states:
                 await reply.send_events(service.stream(job, self._turn, states, self._owner))
 
     async def _tell(self, events: Callable[[], bytes]) -> None:

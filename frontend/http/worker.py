@@ -1,7 +1,8 @@
 """One of several server processes on a port. It runs as `python -m`, and exits with its parent.
 
-The parent writes a `WorkerConfig` as a line of JSON, and then a line of addresses whenever its
-cores change, so that every worker has the same ranks. The worker answers with one `Launched` line.
+The parent writes a `WorkerConfig` as a line of JSON, and then a line with each model's addresses
+whenever its cores change, so that every worker has the same ranks. The worker answers with one
+`Launched` line.
 
 The parent also writes a blank line twice a second, and the worker answers each with one. Once the
 worker serves, that answer comes from its event loop, so that it stops if the loop does.
@@ -10,6 +11,7 @@ worker serves, that answer comes from its event loop, so that it stops if the lo
 import asyncio
 import contextlib
 import logging
+import math
 import os
 import select
 import shutil
@@ -17,6 +19,7 @@ import signal
 import socket
 import sys
 import threading
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO, NoReturn
@@ -25,7 +28,9 @@ import msgspec
 
 from engine_core.client.core_client import CoreClient
 from engine_core.client.discovery import AddressBook, CoreAddress
+from engine_core.client.pool import RETRY_SECONDS
 from engine_core.frontend.api.config import ServingConfig
+from engine_core.frontend.api.opening import OpenedModel
 from engine_core.frontend.http.options import ServerOptions
 from engine_core.frontend.http.server import Server, open_app_state
 from engine_core.frontend.telemetry.metrics import FOLDER_VARIABLE
@@ -40,13 +45,23 @@ the parent's own must not count as a second signal."""
 
 BLANK = b"\n"
 
+CORES_SECONDS = 1.0
+"""How long a starting worker waits for the other models' cores, once it has reached one model's."""
+
+
+class WorkerModel(msgspec.Struct):
+    """It has all that a worker would ask a core for, since the model's cores may be down."""
+
+    like: CoreInfo
+    files: dict[str, bytes]
+    pool: PoolConfig
+    serving: ServingConfig
+
 
 class WorkerConfig(msgspec.Struct):
     listener_fd: int
-    like: CoreInfo
-    pool: PoolConfig
+    models: list[WorkerModel]
     options: ServerOptions
-    serving: ServingConfig
     log_level: int
 
 
@@ -92,9 +107,9 @@ def main() -> None:
     config = msgspec.json.decode(line, type=WorkerConfig)
     logging.basicConfig(format=LOG_FORMAT)
     # A worker may be replacing another while some core is down, and must not need that one.
-    client = CoreClient.expect([], config.pool, config.like)
+    clients = [CoreClient.expect([], model.pool, model.like) for model in config.models]
     echo = _Echo()
-    arguments = (orders, client.address_book, echo, folder)
+    arguments = (orders, [client.address_book for client in clients], echo, folder)
     threading.Thread(target=_follow_parent, args=arguments, daemon=True).start()
 
     report = take_report_pipe()
@@ -104,7 +119,7 @@ def main() -> None:
         report(None)
 
     try:
-        _serve(client, config, folder, on_ready)
+        _serve(clients, config, folder, on_ready)
     except EngineError as error:
         report(str(error))
         sys.exit(1)
@@ -117,25 +132,49 @@ def main() -> None:
 
 
 def _serve(
-    client: CoreClient, config: WorkerConfig, folder: Path, on_ready: Callable[[], None]
+    clients: list[CoreClient], config: WorkerConfig, folder: Path, on_ready: Callable[[], None]
 ) -> None:
-    with contextlib.closing(client), socket.socket(fileno=config.listener_fd) as listener:
-        client.await_a_core()
-        state = open_app_state(client, config.options, config.serving, folder)
+    with contextlib.ExitStack() as stack, socket.socket(fileno=config.listener_fd) as listener:
+        models = [
+            OpenedModel(stack.enter_context(contextlib.closing(client)), m.serving, m.files)
+            for client, m in zip(clients, config.models, strict=True)
+        ]
+        state = open_app_state(models, config.options, folder)
+        _await_cores(clients)
         logging.getLogger("engine_core").setLevel(config.log_level)
         # The parent tells of cores that come and go, which once is enough.
         logging.getLogger("engine_core.client").setLevel(logging.ERROR)
         _Worker(state, listener, on_ready).run_until_stopped()
 
 
+def _await_cores(clients: list[CoreClient]) -> None:
+    """Wait for a core of each model, but let no model that is down keep the others unserved."""
+    deadline = math.inf
+    while (waiting := list(filter(_has_no_core, clients))) and time.monotonic() < deadline:
+        if len(waiting) < len(clients):
+            deadline = min(deadline, time.monotonic() + CORES_SECONDS)
+        if not any(client.advance() for client in waiting):
+            select.select(waiting, [], [], RETRY_SECONDS["down"])
+
+
+def _has_no_core(client: CoreClient) -> bool:
+    try:
+        client.check_health()
+    except EngineError:
+        return True
+    return False
+
+
 def _follow_parent(
-    orders: BinaryIO, address_book: AddressBook, echo: _Echo, shared_folder: Path
+    orders: BinaryIO, address_books: list[AddressBook], echo: _Echo, shared_folder: Path
 ) -> None:
     while (line := orders.readline()).endswith(b"\n"):
         if line == BLANK:
             echo.answer()
         else:
-            address_book.post("parent", msgspec.json.decode(line, type=list[CoreAddress]))
+            lists = msgspec.json.decode(line, type=list[list[CoreAddress]])
+            for address_book, addresses in zip(address_books, lists, strict=True):
+                address_book.post("parent", addresses)
     _exit_as_orphan(shared_folder)
 
 

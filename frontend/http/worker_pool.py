@@ -21,9 +21,8 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from engine_core.client.core_client import CoreClient
 from engine_core.client.launch.supervisor import Backoff
-from engine_core.frontend.api.config import ServingConfig
+from engine_core.frontend.api.opening import OpenedModel
 from engine_core.frontend.http import port, worker
 from engine_core.frontend.http.options import ServerOptions
 from engine_core.frontend.http.server import FLUSH_SECONDS, log_stopping, metrics_folder
@@ -45,24 +44,26 @@ STARTING_SECONDS = 120.0
 
 
 def serve_with_workers(
-    listener: socket.socket, client: CoreClient, options: ServerOptions, serving: ServingConfig
+    listener: socket.socket, opened: list[OpenedModel], options: ServerOptions
 ) -> None:
     """Serve until SIGTERM or SIGINT."""
-    level = logger.getEffectiveLevel()
-    config = worker.WorkerConfig(
-        listener.fileno(), client.info, client.options, options, serving, level
-    )
-    asyncio.run(_WorkerPool(listener, config, client).run())
+    models = [
+        worker.WorkerModel(client.info, client.model_files(), client.options, serving)
+        for client, serving, _ in opened
+    ]
+    config = worker.WorkerConfig(listener.fileno(), models, options, logger.getEffectiveLevel())
+    asyncio.run(_WorkerPool(listener, config, opened).run())
 
 
 class _WorkerPool:
     def __init__(
-        self, listener: socket.socket, config: worker.WorkerConfig, client: CoreClient
+        self, listener: socket.socket, config: worker.WorkerConfig, opened: list[OpenedModel]
     ) -> None:
         self._listener = listener
         self._config = config
-        self._client = client
-        self._addresses = client.addresses()
+        self._names = [model.names[0] for model in opened]
+        self._clients = [model.client for model in opened]
+        self._addresses = [client.addresses() for client in self._clients]
         self._workers: set[Process] = set()
         self._num_starting = config.options.api_server_count
         self._stopping = asyncio.Event()
@@ -88,13 +89,14 @@ class _WorkerPool:
             raise ConfigError(self._start_failure)
 
     async def _follow_cores(self) -> None:
-        """Poll the client, which logs each core's loss and return, and tell the workers when the
+        """Poll the clients, which log each core's loss and return, and tell the workers when the
         cores' addresses change."""
         while True:
-            with contextlib.suppress(EngineDeadError):
-                while self._client.poll(block=False):
-                    pass
-            if (addresses := self._client.addresses()) != self._addresses:
+            for client in self._clients:
+                with contextlib.suppress(EngineDeadError):
+                    while client.poll(block=False):
+                        pass
+            if (addresses := [client.addresses() for client in self._clients]) != self._addresses:
                 self._addresses = addresses
                 for process in self._workers:
                     _write(process, addresses)
@@ -153,11 +155,15 @@ class _WorkerPool:
 
     def _next_config(self) -> worker.WorkerConfig:
         """Workers with one `--seed` would give a prompt the same samples, so each has its own."""
-        serving = self._config.serving
-        if (seed := serving.options.seed) is None:
-            return self._config
-        options = replace(serving.options, seed=seed ^ next(self._worker_numbers))
-        return replace(self._config, serving=replace(serving, options=options))
+        number = next(self._worker_numbers)
+
+        def reseeded(model: worker.WorkerModel) -> worker.WorkerModel:
+            if (seed := model.serving.options.seed) is None:
+                return model
+            options = replace(model.serving.options, seed=seed ^ number)
+            return replace(model, serving=replace(model.serving, options=options))
+
+        return replace(self._config, models=list(map(reseeded, self._config.models)))
 
     async def _watch(self, process: Process) -> str | None:
         """Return why it cannot serve, or None once it has exited. Silence is counted in pings and
@@ -189,8 +195,7 @@ class _WorkerPool:
         logger.info("Server process %d is ready.", process.pid)
         self._num_starting -= 1
         if self._num_starting == 0 and not self._stopping.is_set():
-            names = self._config.serving.options.names(self._config.like.model)
-            port.announce(self._listener, self._config.options, names[0])
+            port.announce(self._listener, self._config.options, self._names)
 
     def _on_signal(self) -> None:
         order, allowed = worker.CUT_OFF, 0.0

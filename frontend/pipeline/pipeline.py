@@ -28,12 +28,13 @@ class Pipeline:
         client: CoreClient,
         stat_logger: StatLogger | None,
         config: RequestConfig | None = None,
+        files: dict[str, bytes] | None = None,
     ) -> None:
+        """A core is asked for the model's `files`, unless they are given."""
         self.client = client
-        files = client.model_files()
-        self.files = files
+        self.files = client.model_files() if files is None else files
         self.tokenizer = load_tokenizer(self.files)
-        self.prompts = PromptReader(client.info, files, self.tokenizer, config)
+        self.prompts = PromptReader(client.info, self.files, self.tokenizer, config)
         generation_config = read_json(self.files, "generation_config.json")
         self.inputs = InputProcessor(client.info, self.prompts, generation_config)
         endpoint = client.options.otlp_traces_endpoint

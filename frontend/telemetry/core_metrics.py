@@ -3,7 +3,8 @@ they count once however many server processes there are, and go when the core is
 
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
@@ -32,57 +33,68 @@ COUNTERS = {
 """By their names in `SchedulerStats`."""
 
 
-def core_gauges(model_name: str, cores: list[CoreStatus]) -> Iterator[Metric]:
+class ModelCores(NamedTuple):
+    """One model, as a scrape finds it."""
+
+    name: str
+    cores: list[CoreStatus]
+    adapters: Mapping[str, AdapterRef]
+
+
+def core_gauges(models: Sequence[ModelCores]) -> Iterator[Metric]:
+    cores = [([model.name, str(core.rank)], core) for model in models for core in model.cores]
     up = GaugeMetricFamily("vllm:engine_up", "1 while the core is ready, else 0.", labels=LABELS)
     shape = GaugeMetricFamily(
         "vllm:cache_config_info",
         "The KV cache's shape, as labels.",
         labels=(*LABELS, "block_size", "num_gpu_blocks", "enable_prefix_caching"),
     )
-    for core in cores:
-        up.add_metric([model_name, str(core.rank)], core.state == "ready")
+    for labels, core in cores:
+        up.add_metric(labels, core.state == "ready")
         if info := core.info:
-            facts = (core.rank, info.block_size, info.num_blocks, info.enable_prefix_caching)
-            shape.add_metric([model_name, *map(str, facts)], 1)
+            facts = (info.block_size, info.num_blocks, info.enable_prefix_caching)
+            shape.add_metric([*labels, *map(str, facts)], 1)
     yield from (up, shape)
     for name, (meaning, read) in _LOADS.items():
         gauge = GaugeMetricFamily(f"vllm:{name}", meaning, labels=LABELS)
-        for core in cores:
-            gauge.add_metric([model_name, str(core.rank)], read(core.stats or SchedulerStats()))
+        for labels, core in cores:
+            gauge.add_metric(labels, read(core.stats or SchedulerStats()))
         yield gauge
 
 
-def core_counters(
-    model_name: str, cores: list[CoreStatus], by_boot: Metric | None
-) -> Iterator[Metric]:
+def core_counters(models: Sequence[ModelCores], by_boot: Metric | None) -> Iterator[Metric]:
     """Each core's counters, summed over its restarts. For each run of a core, `by_boot` has the
     highest total that any server process has seen. So the sum never falls, even if the process that
     is scraped has an older report."""
-    totals = {name: Counter[str]({str(core.rank): 0 for core in cores}) for name in COUNTERS}
+    zeros = {(model.name, str(core.rank)): 0 for model in models for core in model.cores}
+    totals = {name: Counter[tuple[str, str]](zeros) for name in COUNTERS}
     for sample in by_boot.samples if by_boot else ():
-        totals[sample.labels["counter"]][sample.labels["engine"]] += int(sample.value)
+        said = sample.labels
+        totals[said["counter"]][said["model_name"], said["engine"]] += int(sample.value)
     for name, meaning in COUNTERS.items():
         family = CounterMetricFamily(f"vllm:{name}", meaning, labels=LABELS)
-        for engine, total in totals[name].items():
-            family.add_metric([model_name, engine], total)
+        for labels, total in totals[name].items():
+            family.add_metric(labels, total)
         yield family
 
 
-def adapters_in_use(cores: list[CoreStatus], adapters: Mapping[str, AdapterRef]) -> Metric:
-    """One series for all cores, whose value is the time: gateways take the newest that they see."""
-    reports = [core.stats for core in cores if core.stats]
-    running = {digest for stats in reports for digest in stats.running_adapters}
-    waiting = {digest for stats in reports for digest in stats.waiting_adapters}
-    most = max((core.info.max_loras for core in cores if core.info), default=0)
+def adapters_in_use(models: Sequence[ModelCores]) -> Metric:
+    """One series for all models and cores, whose value is the time: gateways take the newest that
+    they see."""
+    most, running, waiting = 0, list[str](), list[str]()
+    for _, cores, adapters in models:
+        most += max((core.info.max_loras for core in cores if core.info), default=0)
+        reports = [core.stats for core in cores if core.stats]
+        for name, adapter in adapters.items():
+            if any(adapter.digest in stats.running_adapters for stats in reports):
+                running.append(name)
+            if any(adapter.digest in stats.waiting_adapters for stats in reports):
+                waiting.append(name)
     gauge = GaugeMetricFamily(
         "vllm:lora_requests_info",
         "The adapters that requests use, as labels.",
         labels=("max_lora", "running_lora_adapters", "waiting_lora_adapters"),
     )
     if most:
-        names = (
-            ",".join(name for name, adapter in adapters.items() if adapter.digest in digests)
-            for digests in (running, waiting)
-        )
-        gauge.add_metric([str(most), *names], time.time())
+        gauge.add_metric([str(most), ",".join(running), ",".join(waiting)], time.time())
     return gauge

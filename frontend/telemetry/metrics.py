@@ -1,4 +1,4 @@
-"""Prometheus metrics under vLLM's names, for each core.
+"""Prometheus metrics under vLLM's names, for each core of each model.
 
 Counters and histograms describe this frontend's requests, so that they add up over several
 frontends. Processes that share a port keep theirs in files, and each scrape reads all of those.
@@ -6,7 +6,7 @@ frontends. Processes that share a port keep theirs in files, and each scrape rea
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import get_args
@@ -27,12 +27,13 @@ from engine_core.client.pool import CoreStatus
 from engine_core.frontend.telemetry.core_metrics import (
     COUNTERS,
     LABELS,
+    ModelCores,
     adapters_in_use,
     core_counters,
     core_gauges,
 )
 from engine_core.frontend.telemetry.stats import FinishedRequestStats, IterationStats
-from engine_core.proto.messages import AdapterRef, FinishReason, SchedulerStats
+from engine_core.proto.messages import FinishReason, SchedulerStats
 
 logger = logging.getLogger(__name__)
 
@@ -114,22 +115,11 @@ class _Scrape:
 
 
 class Metrics:
-    """A `StatLogger`. With a `log_interval`, it has to be fed on a running loop."""
-
-    def __init__(
-        self,
-        model_name: str,
-        cores: Callable[[], list[CoreStatus]],
-        log_interval: float,
-        shared_folder: Path | None,
-    ) -> None:
+    def __init__(self, shared_folder: Path | None) -> None:
         """`shared_folder` is what `FOLDER_VARIABLE` names, if other processes share the port."""
-        self._model_name = model_name
-        self._cores = cores
-        self._counts_heard: dict[tuple[str, int, str], int] = {}
+        self._counts_heard: dict[tuple[str, str, int, str], int] = {}
         self._shared_folder = shared_folder
-        self._log = ThroughputLog(log_interval) if log_interval else None
-        self._series: dict[int, _Series] = {}
+        self._series: dict[tuple[str, int], _Series] = {}
         disable_created_metrics()  # type: ignore[no-untyped-call]
         registry = self._registry = CollectorRegistry()
         ProcessCollector(registry=registry)
@@ -146,35 +136,34 @@ class Metrics:
         self._core_counts = Gauge(
             _COUNTS_BY_BOOT,
             "",
-            ("counter", "engine", "boot"),
+            ("counter", *LABELS, "boot"),
             registry=registry,
             multiprocess_mode="max",
         )
 
-    def record(self, scheduler_stats: SchedulerStats, iteration_stats: IterationStats) -> None:
-        rank = iteration_stats.engine_index
-        self._series_of(rank).record(iteration_stats)
+    def record(self, model: str, cores: list[CoreStatus], stats: IterationStats) -> None:
+        rank = stats.engine_index
+        self._series_of(model, rank).record(stats)
         # Now, since another process may answer the next scrape.
-        self._observe(core for core in self._cores() if core.rank == rank)
-        if self._log:
-            self._log.record(scheduler_stats, iteration_stats)
+        self._observe(model, (core for core in cores if core.rank == rank))
 
-    def _observe(self, cores: Iterable[CoreStatus]) -> None:
+    def _observe(self, model: str, cores: Iterable[CoreStatus]) -> None:
         for core in cores:
-            self._series_of(core.rank)  # so that an unused core shows zeros
+            self._series_of(model, core.rank)  # so that an unused core shows zeros
             if not (core.info and core.stats):
                 continue
             for name in COUNTERS:
-                labels, count = (name, core.rank, core.info.boot_id), getattr(core.stats, name)
-                if count != self._counts_heard.get(labels, 0):
+                labels = (name, model, core.rank, core.info.boot_id)
+                if (count := getattr(core.stats, name)) != self._counts_heard.get(labels, 0):
                     self._counts_heard[labels] = count
                     self._core_counts.labels(*labels).set(count)
 
-    def render(self, cores: list[CoreStatus], adapters: Mapping[str, AdapterRef]) -> bytes:
-        self._observe(cores)
+    def render(self, models: Sequence[ModelCores]) -> bytes:
+        for model in models:
+            self._observe(model.name, model.cores)
         kept = {family.name: family for family in self._collect()}
-        counters = core_counters(self._model_name, cores, kept.pop(_COUNTS_BY_BOOT, None))
-        gauges = [*core_gauges(self._model_name, cores), adapters_in_use(cores, adapters)]
+        counters = core_counters(models, kept.pop(_COUNTS_BY_BOOT, None))
+        gauges = [*core_gauges(models), adapters_in_use(models)]
         return generate_latest(_Scrape([*gauges, *counters, *kept.values()]))
 
     def _collect(self) -> Iterable[Metric]:
@@ -184,23 +173,22 @@ class Metrics:
         paths = [path for path in self._shared_folder.iterdir() if path.stat().st_size]
         return MultiProcessCollector.merge(paths)  # type: ignore[no-untyped-call,no-any-return]
 
-    def _series_of(self, rank: int) -> _Series:
-        if rank not in self._series:
-            labels = (self._model_name, rank)
-            self._series[rank] = _Series(
+    def _series_of(self, model: str, rank: int) -> _Series:
+        if (labels := (model, rank)) not in self._series:
+            self._series[labels] = _Series(
                 {name: family.labels(*labels) for name, family in self._counters.items()},
                 {name: family.labels(*labels) for name, family in self._histograms.items()},
                 {reason: self._ended.labels(*labels, reason) for reason in get_args(FinishReason)},
             )
-        return self._series[rank]
+        return self._series[labels]
 
 
 class ThroughputLog:
-    """Logs a line while there is work: this frontend's throughput, and the load of all cores. It
-    has to be fed on a running loop."""
+    """Logs a line while a model has work: this frontend's throughput, and the load of all of the
+    model's cores. It has to be fed on a running loop."""
 
-    def __init__(self, interval: float) -> None:
-        self._interval = interval
+    def __init__(self, interval: float, prefix: str) -> None:
+        self._interval, self._prefix = interval, prefix
         self._loads: dict[int, SchedulerStats] = {}
         self._unlogged: IterationStats | None = None
 
@@ -219,8 +207,9 @@ class ThroughputLog:
         self._unlogged = None
         loads = self._loads.values()
         logger.info(
-            "Prompt %.0f tok/s, output %.0f tok/s; %d running, %d waiting; "
+            "%sPrompt %.0f tok/s, output %.0f tok/s; %d running, %d waiting; "
             "KV cache %.0f%% used, prefix hits %.0f%%",
+            self._prefix,
             stats.num_prompt_tokens / self._interval,
             stats.num_generation_tokens / self._interval,
             sum(load.num_running_reqs for load in loads),
@@ -228,3 +217,18 @@ class ThroughputLog:
             100 * max(load.kv_cache_usage for load in loads),
             100 * stats.num_cached_tokens / max(1, stats.num_prompt_tokens),
         )
+
+
+@dataclass(frozen=True, slots=True)
+class ModelStatLogger:
+    """One model's `StatLogger`, which feeds the server's metrics and the model's log line."""
+
+    metrics: Metrics
+    name: str
+    cores: Callable[[], list[CoreStatus]]
+    log: ThroughputLog | None
+
+    def record(self, scheduler_stats: SchedulerStats, iteration_stats: IterationStats) -> None:
+        self.metrics.record(self.name, self.cores(), iteration_stats)
+        if self.log:
+            self.log.record(scheduler_stats, iteration_stats)

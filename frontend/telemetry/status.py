@@ -8,9 +8,9 @@ import asyncio
 import contextlib
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import msgspec
 
@@ -53,12 +53,25 @@ class CoreReport(msgspec.Struct):
     reason: str | None  # why it is not serving
     load: Load | None  # None unless it is ready and has reported
     activity: Activity | None = None  # None unless it is ready
+    model: str | None = None  # each model's cores are ranked from 0
+
+
+class ModelReport(msgspec.Struct):
+    name: str | None  # None until one of its cores has answered
+    waiting: int = 0  # requests that the frontend holds, because no core can have them yet
 
 
 class Report(msgspec.Struct):
-    model: str | None
+    model: str | None  # the first
     cores: list[CoreReport]
-    waiting: int = 0  # requests that the frontend holds, because no core can have them yet
+    waiting: int = 0  # over all models
+    models: list[ModelReport] = []
+
+    @classmethod
+    def of(cls, parts: Sequence[tuple[ModelReport, list[CoreReport]]]) -> Self:
+        models = [model for model, _ in parts]
+        cores = [core for _, own in parts for core in own]
+        return cls(models[0].name, cores, sum(model.waiting for model in models), models)
 
 
 class _Reading(NamedTuple):
@@ -79,15 +92,12 @@ class Reporter:
                 _append(readings, _Reading(core.reported_at, core.stats.num_generation_tokens))
                 self._readings[core.info.boot_id] = readings
 
-    def report(
-        self, model: str | None, cores: list[CoreStatus], now: float, waiting: int = 0
-    ) -> Report:
+    def report(self, model: str | None, cores: list[CoreStatus], now: float) -> list[CoreReport]:
         self.observe(cores)
-        rows = [
-            CoreReport(c.rank, c.address, c.state, c.reason, self._load(c, now), c.activity)
+        return [
+            CoreReport(c.rank, c.address, c.state, c.reason, self._load(c, now), c.activity, model)
             for c in cores
         ]
-        return Report(model, rows, waiting)
 
     def _load(self, core: CoreStatus, now: float) -> Load | None:
         if not (core.info and (stats := core.stats)):
@@ -123,7 +133,7 @@ def _speed(readings: deque[_Reading], now: float) -> float | None:
 
 
 class LoadWatch:
-    """Keeps the cores' figures current while someone reads them, as metrics or as a report.
+    """Keeps one model's figures current while someone reads them, as metrics or as a report.
 
     A core reports its load only with a client's own outputs, so a server that is idle on a shared
     core has to ask. The core answers between steps, which a reader must not wait long for.
@@ -135,10 +145,10 @@ class LoadWatch:
         self._began = self._until = 0.0
         self._polling: asyncio.Task[None] | None = None
 
-    async def report(self, model: str) -> Report:
-        cores = await self.fresh_cores()
+    async def report(self, model: str) -> tuple[ModelReport, list[CoreReport]]:
+        cores = self._reporter.report(model, await self.fresh_cores(), time.monotonic())
         with self._client() as client:
-            return self._reporter.report(model, cores, time.monotonic(), client.num_waiting)
+            return ModelReport(model, client.num_waiting), cores
 
     async def fresh_cores(self) -> list[CoreStatus]:
         self._until = time.monotonic() + WATCH_SECONDS

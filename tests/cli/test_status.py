@@ -66,8 +66,17 @@ def test_a_core_that_is_missing_frozen_or_stuck_is_a_row_beside_the_others(new_a
     assert (result.returncode, result.stderr) == (1, "engine-core: Ready cores: 1 of 4.\n")
 
 
-def test_a_core_of_another_fingerprint_is_a_row_that_names_the_difference(fake_core, tiny_core):
-    result = status(*connect(fake_core.address, tiny_core.address), "--timeout", PATIENCE)
+def test_cores_of_several_models_are_listed_by_model(fake_core, tiny_core, tiny_model):
+    result = status(*connect(fake_core.address, tiny_core.address), "--json", "--timeout", PATIENCE)
+    cores = [(c["model"], c["rank"], c["state"]) for c in json.loads(result.stdout)["cores"]]
+    assert (result.returncode, cores) == (0, [("fake", 0, "ready"), (str(tiny_model), 0, "ready")])
+
+
+def test_a_core_of_another_fingerprint_is_a_row_that_names_the_difference(
+    tiny_core, tiny_model, new_address
+):
+    with Core.fake(new_address(), model=str(tiny_model)) as namesake:
+        result = status(*connect(namesake.address, tiny_core.address), "--timeout", PATIENCE)
     assert result.returncode == 1 and " ready " in result.stdout and " refused " in result.stdout
     assert "its backend is" in " ".join(result.stdout.split())
 

@@ -32,6 +32,7 @@ class _Model(msgspec.Struct):
     id: str
     max_model_len: int | None = None
     meta: _Details | None = None
+    supported_tasks: list[str] | None = None  # only our server says
 
 
 class _Listing(msgspec.Struct):
@@ -107,6 +108,7 @@ class HttpTarget:
             models = []  # the listing is optional, and a broken server will fail a request
         if self._model is not None:
             return next((each for each in models if each.id == self._model), _Model(self._model))
+        models = [m for m in models if "generate" in (m.supported_tasks or ["generate"])] or models
         if len(models) != 1:
             names = printable(", ".join(each.id for each in models)) or "no model"
             raise ConfigError(f"{self._root}/models lists {names}. Name one with --model.")

@@ -11,12 +11,15 @@ from urllib.parse import quote, urlsplit
 import msgspec
 
 from engine_core.client.core_client import CoreClient
+from engine_core.client.discovery import SCHEME
+from engine_core.frontend.api.opening import describe_core, group_by_model
 from engine_core.frontend.http.options import API_KEY_VARIABLE
-from engine_core.frontend.telemetry.status import Report, Reporter
+from engine_core.frontend.telemetry.status import ModelReport, Report, Reporter
 from engine_core.proto import wire
 from engine_core.proto.address import default_address
 from engine_core.proto.config import PoolConfig
-from engine_core.proto.errors import ConfigError, EngineDeadError
+from engine_core.proto.errors import ConfigError, EngineDeadError, EngineError
+from engine_core.proto.messages import CoreInfo
 
 LOOK_SECONDS = 0.25
 MAX_REPORT_BYTES = 2**22
@@ -35,25 +38,57 @@ class Source(Protocol):
 
 
 class CoreSource:
+    """It begins with all cores in one pool. If that refuses some, they may be another model's."""
+
     def __init__(self, addresses: Sequence[str], options: PoolConfig) -> None:
-        self._client = CoreClient.expect(addresses or [default_address()], options)
-        self._reporter = Reporter()
+        self._addresses, self._options = list(addresses or [default_address()]), options
+        self._infos: dict[str, CoreInfo] = {}  # of the cores that have been asked alone
+        self._pools = {CoreClient.expect(self._addresses, options): Reporter()}
 
     def look(self) -> Report:
-        self._client.ask_for_stats()
-        deadline = time.monotonic() + LOOK_SECONDS
-        while (left := deadline - time.monotonic()) > 0:
-            with contextlib.suppress(EngineDeadError):  # the rows will say why
-                while self._client.poll(block=False):
-                    pass
-            timer = self._client.next_timer()
-            select.select([self._client], [], [], left if timer is None else min(left, timer))
-        cores = self._client.cores()
-        model = next((core.info.model for core in cores if core.info), None)
-        return self._reporter.report(model, cores, time.monotonic())
+        self._listen()
+        cores = (core for client in self._pools for core in client.cores())
+        if any(core.state == "refused" for core in cores) and self._regroup():
+            self._listen()
+        parts = []
+        for client, reporter in self._pools.items():
+            own = client.cores()
+            infos = (core.info or self._infos.get(core.address) for core in own)
+            model = next((info.model for info in infos if info), None)
+            parts.append((ModelReport(model), reporter.report(model, own, time.monotonic())))
+        return Report.of(parts)
 
     def close(self) -> None:
-        self._client.close()
+        for client in self._pools:
+            client.close()
+
+    def _listen(self) -> None:
+        for client in self._pools:
+            client.ask_for_stats()
+        deadline = time.monotonic() + LOOK_SECONDS
+        while (left := deadline - time.monotonic()) > 0:
+            for client in self._pools:
+                with contextlib.suppress(EngineDeadError):  # the rows will say why
+                    while client.poll(block=False):
+                        pass
+            timers = [each for client in self._pools if (each := client.next_timer()) is not None]
+            select.select(list(self._pools), [], [], min([left, *timers]))
+
+    def _regroup(self) -> bool:
+        """Give each model a pool, and return whether that changed any. Cores that have never
+        answered stay with the first model."""
+        num_known = len(self._infos)
+        for address in self._addresses:
+            if address not in self._infos and not address.startswith(SCHEME):
+                with contextlib.suppress(EngineError):
+                    self._infos[address] = describe_core(address, self._options, LOOK_SECONDS)
+        groups = group_by_model(self._infos)
+        if len(self._infos) == num_known or len(groups) < 2:
+            return False
+        groups[0] += [each for each in self._addresses if each not in self._infos]
+        self.close()
+        self._pools = {CoreClient.expect(each, self._options): Reporter() for each in groups}
+        return True
 
 
 class ServerSource:

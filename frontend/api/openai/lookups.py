@@ -3,6 +3,7 @@
 from datetime import UTC, datetime
 from typing import Any
 
+from engine_core.frontend.api.catalog import Catalog
 from engine_core.frontend.api.dialect import Body
 from engine_core.frontend.api.openai.chat import read_chat
 from engine_core.frontend.api.openai.requests import (
@@ -16,12 +17,17 @@ from engine_core.proto import checks
 from engine_core.proto.messages import AdapterRef
 
 
-def list_models(model: ServedModel, _: Body) -> Body:
-    served = dict.fromkeys(model.names) | model.adapters
-    return {"object": "list", "data": [_describe(model, *each) for each in served.items()]}
+def list_models(catalog: Catalog, _: Body) -> Body:
+    data = [
+        _describe(model, name, adapter)
+        for model in catalog.models
+        for name, adapter in (dict.fromkeys(model.names) | model.adapters).items()
+    ]
+    return {"object": "list", "data": data}
 
 
-def get_model(model: ServedModel, body: Body) -> Body:
+def get_model(catalog: Catalog, body: Body) -> Body:
+    model = catalog.for_call(body["model"])
     return _describe(model, *model.choose(body["model"]))
 
 
@@ -68,7 +74,7 @@ def _describe(model: ServedModel, name: str, adapter: AdapterRef | None) -> Body
         "created": model.created,
         "owned_by": "engine-core",
         "root": adapter.path if adapter else model.info.model,
-        "parent": model.names[0] if adapter else None,
+        "parent": model.name if adapter else None,
         "max_model_len": model.info.max_model_len,
         "supported_tasks": model.info.supported_tasks,
         "sampling_defaults": model.inputs.model_defaults,

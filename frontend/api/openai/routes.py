@@ -15,6 +15,9 @@ from engine_core.frontend.api.openai.pooling import (
     ScoreJob,
 )
 
+_RERANK_PATHS = ("/rerank", "/v1/rerank", "/v2/rerank")
+_SCORE_PATHS = ("/score", "/v1/score")
+
 OPENAI = Dialect(
     endpoints={
         "/v1/chat/completions": partial(with_images, ChatJob),
@@ -22,15 +25,23 @@ OPENAI = Dialect(
         "/v1/embeddings": EmbeddingJob,
         "/pooling": PoolJob,
         "/classify": ClassifyJob,
-        **dict.fromkeys(("/rerank", "/v1/rerank", "/v2/rerank"), RerankJob),
-        **dict.fromkeys(("/score", "/v1/score"), ScoreJob),
+        **dict.fromkeys(_RERANK_PATHS, RerankJob),
+        **dict.fromkeys(_SCORE_PATHS, ScoreJob),
     },
     lookups={
-        ("GET", "/v1/models"): lookups.list_models,
-        ("GET", "/v1/models/{model:path}"): lookups.get_model,
         ("POST", "/tokenize"): partial(with_images, lookups.tokenize),
         ("POST", "/detokenize"): lookups.detokenize,
         ("GET", "/tokenizer_info"): lookups.tokenizer_info,
     },
     error_body=error_body,
+    listings={
+        ("GET", "/v1/models"): lookups.list_models,
+        ("GET", "/v1/models/{model:path}"): lookups.get_model,
+    },
+    pooling_tasks={
+        "/v1/embeddings": ("embed",),
+        "/pooling": ("embed", "classify"),
+        "/classify": ("classify",),
+        **dict.fromkeys(_RERANK_PATHS + _SCORE_PATHS, ("score",)),
+    },
 )

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
+from engine_core.frontend.api.catalog import Catalog
 from engine_core.frontend.api.dialect import Body, Dialect, Job, NeedsStore, Step, convert
 from engine_core.frontend.api.errors import StatusError
 from engine_core.frontend.api.fields import Fields
@@ -83,16 +84,14 @@ def _not_found(response_id: str) -> StatusError:
     return not_stored("response_not_found", "response", response_id)
 
 
-def _from_store(
-    route: Callable[[OwnResponses, Body], Body], _: ServedModel, query: Body
-) -> Step[Body]:
+def _from_store(route: Callable[[OwnResponses, Body], Body], _: Catalog, query: Body) -> Step[Body]:
     return NeedsStore(lambda responses: route(responses, query), lambda answer: answer)
 
 
 RESPONSES = Dialect(
     endpoints={PATH: partial(read_turn, ResponseJob), f"{PATH}/compact": compact},
-    lookups={
-        ("POST", f"{PATH}/input_tokens"): partial(read_turn, count_tokens),
+    lookups={("POST", f"{PATH}/input_tokens"): partial(read_turn, count_tokens)},
+    listings={
         ("GET", PATH + "/{id}"): partial(_from_store, retrieve),
         ("DELETE", PATH + "/{id}"): partial(_from_store, delete),
         ("GET", PATH + "/{id}/input_items"): partial(_from_store, list_input_items),

@@ -22,9 +22,10 @@ function messagesFor(system, earlier, question) {
   ];
 }
 
-async function leavesRoomForReply(messages, signal) {
+async function leavesRoomForReply(model, messages, signal) {
   try {
-    const { count, max_model_len } = await callForJson("tokenize", { body: { messages }, signal });
+    const body = { model, messages };
+    const { count, max_model_len } = await callForJson("tokenize", { body, signal });
     return count + Math.min(REPLY_TOKENS, max_model_len / 4) <= max_model_len;
   } catch (error) {
     if (TOO_LONG_CODES.includes(error.code)) return false;
@@ -33,11 +34,11 @@ async function leavesRoomForReply(messages, signal) {
 }
 
 // The fewest of the oldest turns that must be left out, by bisection. It tries none first.
-async function countLeftOut(system, earlier, question, signal) {
+async function countLeftOut(model, system, earlier, question, signal) {
   let [fewest, most] = [0, earlier.length];
   for (let tried = 0; fewest < most; tried = Math.floor((fewest + most) / 2)) {
     const messages = messagesFor(system, earlier.slice(tried), question);
-    if (await leavesRoomForReply(messages, signal)) most = tried;
+    if (await leavesRoomForReply(model, messages, signal)) most = tried;
     else fewest = tried + 1;
   }
   return fewest;
@@ -48,9 +49,11 @@ async function countLeftOut(system, earlier, question, signal) {
 async function answer(earlier, question, { signal, onAccepted, onDelta }) {
   const system = readSystemPrompt();
   try {
-    const sampling = readSampling(await describeModel(signal));
-    const leftOut = await countLeftOut(system, earlier, question, signal);
+    const model = await describeModel(signal);
+    const sampling = readSampling(model);
+    const leftOut = await countLeftOut(model.id, system, earlier, question, signal);
     const body = {
+      model: model.id,
       messages: messagesFor(system, earlier.slice(leftOut), question),
       ...sampling,
       stream: true,

@@ -24,7 +24,7 @@ class CoreCard {
   history = [];
   core = null; // its row in the last report
 
-  constructor(rank) {
+  constructor({ rank }) {
     this.element.querySelector("h2").textContent = `Core ${rank}`;
     this.figures = CHARTS.map((chart) => {
       const figure = fromTemplate("chart");
@@ -34,8 +34,9 @@ class CoreCard {
     this.element.querySelector(".charts").append(...this.figures);
   }
 
-  update(core, now) {
+  update(core, now, owner) {
     this.core = core;
+    setText(this.element.querySelector(".owner"), owner);
     const condition = conditionOf(core);
     const address = this.element.querySelector("code");
     setText(address, (address.title = core.address));
@@ -89,25 +90,28 @@ function roundUp(value) {
   return power * ([1, 2, 5].find((lead) => lead * power >= value) ?? 10);
 }
 
-const cards = new Map(); // by rank
+const cards = new Map(); // by model and rank
+
+const keyOf = ({ model, rank }) => `${rank} ${model}`;
 
 function showCores(cores) {
-  for (const core of cores) {
-    if (!cards.has(core.rank)) {
-      cards.set(core.rank, new CoreCard(core.rank));
-      byId("cores").append(cards.get(core.rank).element);
-    }
-    cards.get(core.rank).update(core, performance.now());
-  }
-  for (const [rank, card] of cards) {
-    if (cores.some((core) => core.rank === rank)) continue;
+  const named = cores.some(({ model }) => model !== cores[0].model);
+  for (const [key, card] of cards) {
+    if (cores.some((core) => keyOf(core) === key)) continue;
     card.element.remove();
-    cards.delete(rank);
+    cards.delete(key);
   }
+  cores.forEach((core, at) => {
+    if (!cards.has(keyOf(core))) {
+      cards.set(keyOf(core), new CoreCard(core));
+      byId("cores").insertBefore(cards.get(keyOf(core)).element, byId("cores").children[at] ?? null);
+    }
+    cards.get(keyOf(core)).update(core, performance.now(), named ? core.model : "");
+  });
 }
 
 // With no report, the last state and figures must not pass for the present ones.
 function showCoresAsUnknown() {
   const known = [...cards.values()].map((card) => card.core);
-  showCores(known.map(({ rank, address }) => ({ rank, address, state: "unknown" })));
+  showCores(known.map(({ model, rank, address }) => ({ model, rank, address, state: "unknown" })));
 }

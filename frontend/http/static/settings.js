@@ -10,11 +10,8 @@ function defaultSampling({ sampling_defaults: advice }) {
   return { repetition_penalty: 1, ...(!("temperature" in advice) && STEADY_SAMPLING), ...advice };
 }
 
-// The served model's entry in GET /v1/models. The settings show its defaults from then on.
-async function describeModel(signal) {
-  const [model] = (await callForJson("v1/models", { signal })).data;
+function showDefaults(model) {
   for (const name of SAMPLING_FIELDS) byId(name).placeholder = defaultSampling(model)[name];
-  return model;
 }
 
 function readSampling(model) {

@@ -3,13 +3,14 @@
 const POLL_MS = 500;
 const PATIENCE_MS = 5000;
 
-let servedModel = null; // its entry in GET /v1/models, read again after each break in contact
-
-function showReport({ model, cores, waiting }) {
-  setText(byId("model"), (byId("model").title = model));
+// The badge is about every core, and the note about those that the chat needs.
+function showReport({ models, cores }) {
+  const name = coresName(chosenModel());
+  const own = cores.filter(({ model }) => model === name);
+  const waiting = models.find((model) => model.name === name)?.waiting;
   showCores(cores);
   setTonedText(byId("summary"), ...summarize(cores));
-  setTonedText(byId("engine-note"), "wary", obstacles(cores, waiting).join(" "));
+  setTonedText(byId("engine-note"), "wary", obstacles(own, waiting).join(" "));
 }
 
 // A tone and a text, such as "1 of 2 serving" or "Paused".
@@ -26,7 +27,7 @@ function summarize(cores) {
 // Sentences about whatever would keep a message from being answered now.
 function obstacles(cores, waiting) {
   const found = [];
-  if (!servedModel.supported_tasks.includes("generate")) {
+  if (!canChat(chosenModel())) {
     found.push("This model does not write text, so it cannot chat.");
   }
   if (!cores.some((core) => conditionOf(core) === "serving")) {
@@ -47,11 +48,16 @@ function showNoReport(error) {
 async function refresh() {
   const signal = AbortSignal.timeout(PATIENCE_MS);
   try {
-    servedModel ??= await describeModel(signal);
-    showReport(await callForJson("status", { signal }));
+    const report = await callForJson("status", { signal });
+    const names = report.models.map(({ name }) => name);
+    if (names.join("\n") !== modelNames?.join("\n")) {
+      modelNames = names;
+      await describeModel(signal);
+    }
+    showReport(report);
   } catch (error) {
     if (!(error instanceof ApiError)) throw error;
-    servedModel = null; // the server may come back with another
+    modelNames = null; // the server may come back with others
     if (!unlocking) showNoReport(error);
   }
 }

@@ -4,8 +4,8 @@ import contextlib
 import json
 import subprocess
 
-from engine_core.client.core_client import CoreClient
-from engine_core.frontend.api.config import ModelOptions
+from engine_core.frontend.api.config import ModelOptions, ModelPlan, ServingConfig
+from engine_core.frontend.api.opening import OpenedModel, open_models
 from engine_core.frontend.batch.runner import run_batch
 from engine_core.proto.config import PoolConfig
 from tests.processes import COMMAND
@@ -35,11 +35,19 @@ class Batch:
 
     def run_here(self, open_core=None, **options):
         """In this process, which is quicker. It returns the tally."""
+        options = ModelOptions(**options)
 
-        def connect():
-            return CoreClient.connect([self.core.address], None, PoolConfig())
+        @contextlib.contextmanager
+        def opened():
+            with contextlib.closing(open_core()) as client:
+                yield [OpenedModel(client, ServingConfig(options))]
 
-        return run_batch(open_core or connect, self.source, self.target, ModelOptions(**options))
+        if open_core:
+            return run_batch(opened, self.source, self.target)
+        return self.run_plans(ModelPlan(options, PoolConfig(), None, [self.core.address]))
+
+    def run_plans(self, *plans):
+        return run_batch(lambda: open_models(plans), self.source, self.target)
 
     @contextlib.contextmanager
     def started(self):

@@ -82,7 +82,7 @@ class Server(subprocess.Popen):
         super().__init__(command, stdout=subprocess.PIPE, stderr=self._log, text=True, **options)
         line = self.stdout.readline()
         assert line.startswith("Serving "), self.log
-        _, self.model, _, self.url = line.split()
+        self.model, _, self.url = line.removeprefix("Serving ").strip().rpartition(" on ")
         self.port = int(self.url.rpartition(":")[2])
         self.sdk = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
         self._clients = [self.sdk]

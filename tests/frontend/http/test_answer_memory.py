@@ -32,7 +32,7 @@ def model(fake_core):
     with contextlib.closing(CoreClient.connect([fake_core.address], None, PoolConfig())) as client:
         wider = {"max_model_len": 2**17, "supported_tasks": ("generate", "embed")}
         info = replace(client.info, embedding_size=4096, **wider)
-        wide = SimpleNamespace(info=info, options=client.options, ask=client.ask)
+        wide = SimpleNamespace(info=info, options=client.options, model_files=client.model_files)
         yield ServedModel(Pipeline(wide, None), ServingConfig(ModelOptions()))
 
 

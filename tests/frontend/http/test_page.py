@@ -6,6 +6,7 @@ import pytest
 
 from tests.browser import CHROMIUM, Browser
 from tests.frontend.http.servers import ENDLESS, SLOW, Server, ask, on_core, say
+from tests.frontend.http.test_several_models import item, write_config
 from tests.processes import Core, wait_until
 from tests.thinking_template import THINKING_TEMPLATE
 
@@ -381,7 +382,8 @@ def test_a_sleeping_engine_is_shown_and_loses_no_message(browser, admin_server, 
 
 
 def test_it_shows_a_stale_core_and_the_requests_that_wait_for_one(browser, server):
-    stale = "Object.assign(body.cores[0], {activity: 'stale', reason: 'why'}); body.waiting = 60"
+    stale = "Object.assign(body.cores[0], {activity: 'stale', reason: 'why'}); "
+    stale += "body.models[0].waiting = 60"
     browser.open(server.url, script=altering("status", stale))
     wait_until(lambda: browser.each(".badge") == ["Stale", "stale"])
     note = "No core is serving. Core 0: why. 60 requests waiting for a core."
@@ -493,3 +495,19 @@ def test_with_a_key_the_page_holds_nothing_until_it_is_given(browser, fake_core,
         wait_until(lambda: browser.shown("#unlock"))
         browser.enter("#key", "sés€me")
         assert wait_until(lambda: browser.shown(".assistant .content")) == ["in"]
+
+
+def test_the_picker_offers_each_model_that_chats_once(browser, fake_core, embedder_core, tmp_path):
+    models = item(embedder_core, "vectors"), item(fake_core, "a", "alias"), item(fake_core, MARKUP)
+    with Server("--config", write_config(tmp_path, *models)) as server:
+        browser.open(server.url)
+        wait_until(lambda: browser.each("#summary") == ["3 of 3 serving"])
+        assert browser.shown(".owner") == ["vectors", "a", MARKUP]
+        assert browser.each("#choice option") == ["a", MARKUP] and not browser.shown("#engine-note")
+        chat(browser, say("one"))
+        browser.each("#choice", "(it.selectedIndex = 1, it.dispatchEvent(new Event('change')))")
+        chat(browser, "two")
+        assert [body["model"] for body in sent(browser)] == ["a", MARKUP]
+        browser.reload()
+        wait_until(lambda: browser.each("#choice", "it.value") == [MARKUP])
+        assert browser.each("body img, body b") == []

@@ -12,7 +12,7 @@ def speeds(*readings):
     for boot_id, tokens, reported_at, *read_at in readings:
         stats, info = SchedulerStats(num_generation_tokens=tokens), SimpleNamespace(boot_id=boot_id)
         core = CoreStatus(0, "ipc://a", "ready", None, stats, None, info, reported_at)
-        [row] = reporter.report("model", [core], max([reported_at, *read_at])).cores
+        [row] = reporter.report("model", [core], max([reported_at, *read_at]))
         found.append(row.load.tokens_per_second)
     return found
 

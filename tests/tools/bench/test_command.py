@@ -213,6 +213,12 @@ def test_a_core_is_sent_each_requests_deadlines(run, fake_core, monkeypatch):
     assert [(each.tbt_deadline_ms, each.ttft_deadline_ms) for each in sent[1:]] == [(250, 900)] * 3
 
 
+def test_of_several_models_the_only_one_that_generates_is_measured(run):
+    listed = [{"id": task, "supported_tasks": [task]} for task in ("embed", "generate", "score")]
+    with imitation(listed, 200, lambda body: stream(body["max_tokens"])) as url:
+        assert run(*FEW, "--url", url)[0]["model"] == "generate"
+
+
 def test_a_named_model_needs_no_listing(run):
     with imitation(None, 200, lambda body: stream(body["max_tokens"])) as url:
         assert run(*FEW, "--url", url, "--model", "mine")[0]["model"] == "mine"
