@@ -110,4 +110,6 @@ def _values(loader: yaml.SafeLoader, node: yaml.Node) -> list[str]:
         return [text for item in node.value for text in _values(loader, item)]
     if isinstance(node, yaml.MappingNode):
         return [json.dumps(loader.construct_mapping(node, deep=True), default=str)]
-    return [] if node.tag == _NULL else [node.value]
+    # JSON escapes an emoji as two surrogates, which PyYAML leaves apart.
+    text = node.value.encode("utf-16", "surrogatepass").decode("utf-16")
+    return [] if node.tag == _NULL else [text]
