@@ -4,7 +4,7 @@ The client joins three parts that do the work. The pool keeps the connections, t
 decides which core has each request, and the state sync keeps restarted cores in step. Nothing here
 blocks but `wait`, `await_a_core` and `poll`, so the blocking and the asyncio frontends share it.
 
-If the model takes turns in memory with others, requests and calls hold it through a `Link`, and
+If the model takes turns in memory with others, a `Tenant` holds it for requests and calls, which
 wait while it is away. The frontend need not know.
 """
 
@@ -31,13 +31,13 @@ from engine_core.client.discovery import AddressBook, CoreAddress, locate
 from engine_core.client.dispatcher import Dispatcher, Sends
 from engine_core.client.launch.launcher import Launcher
 from engine_core.client.pool import CoreStatus, Joined, Left, Pool, PoolEntry, RecoveryTimer
-from engine_core.client.residency.link import Change, Link, Residence
+from engine_core.client.residency.link import Link, Residence
+from engine_core.client.residency.tenant import Tenant
 from engine_core.proto import checks, wire
 from engine_core.proto.address import resolve_address
 from engine_core.proto.config import EngineConfig, PoolConfig
 from engine_core.proto.errors import (
     ConfigError,
-    ControlTimeoutError,
     EngineDeadError,
     EngineUnavailableError,
     InvalidRequestError,
@@ -79,7 +79,7 @@ class CoreClient:
         troubles = self.address_book.troubles
         self._recovery = RecoveryTimer(self._pool, options.recovery_timeout, troubles)
         self._outputs: list[tuple[int, EngineCoreOutputs]] = []
-        self._link: Link | None = None
+        self._tenant: Tenant | None = None
         self._files: dict[str, bytes] | None = None
         self._closed = False
 
@@ -166,8 +166,9 @@ class CoreClient:
 
     def follow_keeper(self, line: socket.socket) -> None:
         """Over a line from `Launcher.open_link`, which this client then owns."""
-        self._link = Link(line)
-        self._pool.selector.register(self._link, selectors.EVENT_READ)
+        parts = self._pool, self._dispatcher, self._state_sync, self._recovery
+        self._tenant = Tenant(Link(line), *parts)
+        self._pool.selector.register(line, selectors.EVENT_READ)
         self.advance()
 
     def cores(self) -> list[CoreStatus]:
@@ -182,14 +183,14 @@ class CoreClient:
         """Attach to a core, or with no address launch one. The future gives its rank."""
         self.check_open()
         _check_timeout(timeout)
-        if address is not None and self._link:
+        if address is not None and self._tenant:
             raise ConfigError("This model is loaded on demand, so it uses only its own cores.")
         if address is not None:
             located = locate(address, self._options.secret_file)
             return self._pool.add(*located, timeout=timeout).joined
         if not self.launcher:
             raise ConfigError("This frontend launched no core, so add_core needs an address.")
-        if not self._link:
+        if not self._tenant:
             return self._launch_core()
 
         def procedure() -> Procedure[int]:
@@ -239,7 +240,7 @@ class CoreClient:
             raise InvalidRequestError(
                 f"The request encodes to {len(frame)} bytes; the limit is {limit}."
             )
-        self._dispatcher.add(handle, request, self.info.max_model_len, held=bool(self._link))
+        self._dispatcher.add(handle, request, self.info.max_model_len, held=bool(self._tenant))
         self._tell_keeper()
         self._send(self._dispatcher.place(time.monotonic()), (message, frame))
         if len(self._pool.cores) > 1:
@@ -308,8 +309,8 @@ class CoreClient:
         if so, call it again."""
         self.check_open()
         now, stirred = time.monotonic(), self._follow_address_book()
-        changed, was_away = False, self._link and self._pool.is_away
-        stirred |= self._read_link(now)
+        stirred |= bool(self._tenant and self._tenant.read(now))
+        changed = False
         for rank, event in self._pool.advance(now):
             stirred = True
             match event:
@@ -327,8 +328,8 @@ class CoreClient:
                     self._leave(rank, event.died)
         if changed:
             self._review_states()
-        if self._link and stirred:
-            self._follow_residence(self._link, bool(was_away))
+        if self._tenant and stirred and (refused := self._tenant.admit()):
+            self._report(next(iter(self._pool.cores), 0), refused)
         if stirred:
             self._place()
         if self._recovery.time_left_since(self._dispatcher.stranded_since, now) <= 0:
@@ -416,10 +417,10 @@ class CoreClient:
         if not self._closed and os.getpid() == self._owner_pid:
             self._closed = True
             self._pool.close()
+            if self._tenant:
+                self._tenant.close()
             self._procedures.advance(time.monotonic())  # each has lost its cores, and ends
             self.address_book.close()
-            if self._link:
-                self._link.close()
             if self.launcher:
                 self.launcher.cleanup.close()
 
@@ -443,53 +444,11 @@ class CoreClient:
     def _holding(
         self, start: Callable[[], Procedure[T]], timeout: float = math.inf
     ) -> Procedure[T]:
-        """That procedure, begun once the model is loaded, which then stays until its end."""
-        return self._once_loaded(self._link, start, timeout) if self._link else start()
-
-    def _once_loaded(
-        self, link: Link, start: Callable[[], Procedure[T]], timeout: float
-    ) -> Procedure[T]:
-        ticket, deadline = link.want(urgent=True), time.monotonic() + timeout
-        try:
-            while not link.is_granted(ticket) or self._pool.is_away:
-                self.check_open()
-                if time.monotonic() >= deadline:
-                    message = f"The model was not loaded within {timeout:g} s (timeout)."
-                    raise ControlTimeoutError(message, {})
-                yield None
-            self.check_health()
-            return (yield from start())
-        finally:
-            link.release(ticket)
-
-    def _read_link(self, now: float) -> bool:
-        """One message at a time, so that the pool acts on each change."""
-        message = self._link and self._link.receive()
-        if isinstance(message, Change):
-            self._pool.set_residence(message.residence, message.reason, now)
-            if message.newest.weights_version > self._state_sync.newest.weights_version:
-                self._state_sync.newest = message.newest
-        return message is not None
-
-    def _follow_residence(self, link: Link, was_away: bool) -> None:
-        if self._pool.is_away:
-            self._recovery.end()
-        elif was_away:
-            self._recovery.begin()
-        if self._pool.is_away and self.residence == "loaded":
-            return  # until all of its cores have answered, or the first would get every request
-        try:
-            if link.admits_requests():
-                self._dispatcher.admit_held()
-        except EngineUnavailableError as refusal:
-            self._report(
-                next(iter(self._pool.cores), 0), self._dispatcher.refuse_held(str(refusal))
-            )
+        return self._tenant.holding(start, timeout) if self._tenant else start()
 
     def _tell_keeper(self) -> None:
-        if self._link:
-            held = self._dispatcher.num_held
-            self._link.follow_requests(held > 0, len(self._dispatcher.entries) > held)
+        if self._tenant:
+            self._tenant.tell_keeper()
 
     def _targets(self, timeout: float = math.inf) -> Targets:
         version = self._state_sync.newest.weights_version

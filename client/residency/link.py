@@ -56,9 +56,6 @@ class Link:
         self._waiting: int | None = None  # the ticket of the requests that wait
         self._running: int | None = None
 
-    def fileno(self) -> int:
-        return self._socket.fileno()
-
     def close(self) -> None:
         self._socket.close()
 
