@@ -45,8 +45,6 @@ def launch_together(
 ) -> list[CoreClient]:
     """A client for each. `memory_bytes` is the most of the host's memory that they may take, and
     `meanwhile` is work for this thread while it waits."""
-    if len(models) == 1 and memory_bytes is None:
-        return [CoreClient.launch(models[0].config, models[0].options, meanwhile)]
     with contextlib.ExitStack() as stack:
         clients = {}
         for model in models:
@@ -54,9 +52,9 @@ def launch_together(
             clients[stack.enter_context(contextlib.closing(client))] = model
             client.name_in_logs(model.name)
         local = {c: m for c, m in clients.items() if m.options.data_parallel_backend != "ray"}
-        if local:
+        if len(local) > 1 or (local and memory_bytes):
             _share_machine(local, memory_bytes, meanwhile)
-        _load({client: model for client, model in clients.items() if client not in local})
+        _load({client: model for client, model in clients.items() if not client.cores()})
         stack.pop_all()
     return list(clients)
 

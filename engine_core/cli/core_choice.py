@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from engine_core.cli.options import add_flags, given_flags, list_flags, read_flags
 from engine_core.cli.parser import Parser
-from engine_core.frontend.api.config import ModelOptions, ModelPlan
+from engine_core.frontend.api.config import MemoryOptions, ModelOptions, ModelPlan
 from engine_core.frontend.api.opening import OpenedModel, open_models
 from engine_core.frontend.telemetry.tracing import check_tracing
 from engine_core.proto.config import EngineConfig, PoolConfig, make_config
@@ -30,6 +30,7 @@ def add_models(parser: Parser) -> None:
         "connect",
     }
     parser.launch_options = _LAUNCH_OPTIONS
+    add_flags(parser, MemoryOptions, "all of the models")
     add_flags(parser, ModelOptions, "each model, as requests see it")
     add_core_choice(parser)
 
@@ -60,7 +61,12 @@ def models_opener(
 ) -> Callable[[], AbstractContextManager[list[OpenedModel]]]:
     """Check the flags of `add_models`. What it returns launches the cores, or attaches to them."""
     plans = [_plan(each) for each in vars(args).get("models", [args])]
-    return partial(open_models, plans, meanwhile)
+    memory_bytes = read_flags(args, MemoryOptions).model_memory_bytes
+    if memory_bytes and not any(plan.engine for plan in plans):
+        raise ConfigError(
+            "--model-memory-bytes is for launched models: use --model, and not --connect."
+        )
+    return partial(open_models, plans, meanwhile, memory_bytes)
 
 
 def _plan(args: argparse.Namespace) -> ModelPlan:

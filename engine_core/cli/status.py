@@ -15,6 +15,7 @@ from rich.live import Live
 
 from engine_core.cli.options import add_flags, read_flags
 from engine_core.cli.parser import Parser
+from engine_core.client.pool import AWAY
 from engine_core.frontend.http.options import API_KEY_VARIABLE, API_KEY_VARIABLES
 from engine_core.frontend.telemetry.status import CoreReport, Report
 from engine_core.proto.config import SECRET_FILE_HELP, make_pool_config
@@ -76,13 +77,15 @@ def _print_once(source: Source, as_json: bool, timeout: float) -> None:
         _print_json(report)
     else:
         Console().print(render(report))
-    if (ready := sum(core.state == "ready" for core in report.cores)) < max(len(report.cores), 1):
+    ready = sum(core.state in ("ready", *AWAY) for core in report.cores)
+    if ready < max(len(report.cores), 1):
         raise EngineDeadError(f"Ready cores: {ready} of {len(report.cores)}.")
 
 
 def _is_known(core: CoreReport) -> bool:
     """Whether another look could add nothing. One that is down may just not have answered yet."""
-    return core.state == "refused" or bool(core.load and core.load.tokens_per_second is not None)
+    has_speed = core.load is not None and core.load.tokens_per_second is not None
+    return has_speed or core.state in ("refused", *AWAY)
 
 
 def _watch(source: Source, as_json: bool) -> None:

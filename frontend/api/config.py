@@ -100,6 +100,21 @@ class ServingConfig(msgspec.Struct, frozen=True):
     adapters: dict[str, AdapterRef] = {}  # by name
 
 
+class MemoryOptions(msgspec.Struct, frozen=True, kw_only=True):
+    model_memory_bytes: (
+        Annotated[
+            int,
+            Meta(
+                ge=1,
+                le=2**60,
+                description="the most of the host's memory that launched models take together; "
+                "those that do not fit take turns (default: nine tenths of what is free)",
+            ),
+        ]
+        | None
+    ) = None
+
+
 class ModelPlan(NamedTuple):
     """One model as the operator listed it."""
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from engine_core.client.core_client import CoreClient
 from engine_core.client.discovery import SCHEME
+from engine_core.client.launch.together import ModelLaunch, launch_together
 from engine_core.frontend.api.config import (
     ModelOptions,
     ModelPlan,
@@ -33,7 +34,9 @@ class OpenedModel(NamedTuple):
 
 @contextlib.contextmanager
 def open_models(
-    plans: Sequence[ModelPlan], meanwhile: Callable[[], object] = lambda: None
+    plans: Sequence[ModelPlan],
+    meanwhile: Callable[[], object] = lambda: None,
+    memory_bytes: int | None = None,
 ) -> Iterator[list[OpenedModel]]:
     """Mistakes that need no model are found before one loads. `meanwhile` is work for this thread,
     and is called only if there are launched cores to wait for."""
@@ -46,36 +49,36 @@ def open_models(
     with contextlib.ExitStack() as stack:
         models = []
         for plan, serving, clients in zip(
-            plans, servings, _launch(plans, meanwhile, stack), strict=True
+            plans, servings, _launch(plans, meanwhile, memory_bytes, stack), strict=True
         ):
             with _blaming(plan, plans):
                 models += [_with_adapters(OpenedModel(client, serving)) for client in clients]
         _check_distinct([*model.names, *model.serving.adapters] for model in models)
+        for model in models if len(models) > 1 else ():
+            model.client.name_in_logs(model.names[0])
         yield models
 
 
 def _launch(
-    plans: Sequence[ModelPlan], meanwhile: Callable[[], object], stack: contextlib.ExitStack
+    plans: Sequence[ModelPlan],
+    meanwhile: Callable[[], object],
+    memory_bytes: int | None,
+    stack: contextlib.ExitStack,
 ) -> list[list[CoreClient]]:
-    """Each plan's clients: one, unless its addresses lead to several models. All cores load at
-    once."""
+    """Each plan's clients: one, unless its addresses lead to several models."""
     clients: list[list[CoreClient]] = [[] for _ in plans]
-    joining = []
-    for plan, own in zip(plans, clients, strict=True):
+    launches = {}
+    for place, plan in enumerate(plans):
         if plan.engine:
-            client = stack.enter_context(contextlib.closing(CoreClient(plan.pool, plan.engine)))
-            own.append(client)
-            with _blaming(plan, plans):
-                count = plan.pool.data_parallel_size
-                joining += [(plan, client, client.add_core()) for _ in range(count)]
-    if joining:
-        meanwhile()
-    for plan, own in zip(plans, clients, strict=True):
-        if not plan.engine:
-            own += (stack.enter_context(contextlib.closing(each)) for each in _connect(plan))
-    for plan, client, joined in joining:
-        with _blaming(plan, plans):
-            client.wait(joined)
+            launches[place] = ModelLaunch(plan.known_names[0], plan.engine, plan.pool)
+        else:
+            clients[place] += (stack.enter_context(contextlib.closing(c)) for c in _connect(plan))
+    if len(plans) == len(launches) == 1 and memory_bytes is None:
+        launched = [CoreClient.launch(launches[0].config, launches[0].options, meanwhile)]
+    else:
+        launched = launch_together(list(launches.values()), memory_bytes, meanwhile)
+    for place, client in zip(launches, launched, strict=True):
+        clients[place].append(stack.enter_context(contextlib.closing(client)))
     return clients
 
 

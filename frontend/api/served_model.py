@@ -9,6 +9,7 @@ from typing import Any
 
 import msgspec
 
+from engine_core.client.residency.link import Residence
 from engine_core.frontend.api.config import ModelOptions, ServingConfig
 from engine_core.frontend.api.errors import StatusError
 from engine_core.frontend.chat.template import ChatTemplate
@@ -32,6 +33,7 @@ MAX_PARAMS_BYTES = 16 * 2**20
 class ServedModel:
     def __init__(self, pipeline: Pipeline, serving: ServingConfig) -> None:
         options = serving.options
+        self._client = pipeline.client
         self.info = pipeline.client.info
         self.names = options.names(self.info.model)
         self.name = self.names[0]  # in answers, metrics and messages
@@ -52,6 +54,10 @@ class ServedModel:
         elif self.chat.template.exists:
             _try_template(self.chat.template, options)
             _ = self.chat.style  # learned now, so that a bad response template is found at start-up
+
+    @property
+    def residence(self) -> Residence:
+        return self._client.residence
 
     def choose(self, asked: str | None) -> tuple[str, AdapterRef | None]:
         """What to call the model in an answer, and the adapter that this name stands for."""

@@ -56,6 +56,7 @@ class WorkerModel(msgspec.Struct):
     files: dict[str, bytes]
     pool: PoolConfig
     serving: ServingConfig
+    keeper_fd: int | None = None  # a line to the parent's keeper, if the models take turns
 
 
 class WorkerConfig(msgspec.Struct):
@@ -108,6 +109,9 @@ def main() -> None:
     logging.basicConfig(format=LOG_FORMAT)
     # A worker may be replacing another while some core is down, and must not need that one.
     clients = [CoreClient.expect([], model.pool, model.like) for model in config.models]
+    for client, model in zip(clients, config.models, strict=True):
+        if model.keeper_fd is not None:
+            client.follow_keeper(socket.socket(fileno=model.keeper_fd))
     echo = _Echo()
     arguments = (orders, [client.address_book for client in clients], echo, folder)
     threading.Thread(target=_follow_parent, args=arguments, daemon=True).start()

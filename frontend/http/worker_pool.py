@@ -128,20 +128,12 @@ class _WorkerPool:
 
     async def _run_a_worker(self, shared_folder: str) -> str:
         """Return why it ended."""
-        process = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-P", "-m", worker.__name__),
-            stdin=PIPE,
-            stdout=PIPE,
-            pass_fds=[self._config.listener_fd],
-            env=os.environ | {FOLDER_VARIABLE: str(metrics_folder(Path(shared_folder)))},
-            # Ctrl-C then reaches only us, and the kernel hangs up on a stopped worker if we die.
-            process_group=0,
-        )
+        process, config = await self._spawn(shared_folder)
         self._workers.add(process)
         try:
             if self._stopping.is_set():
                 _send(process, worker.DRAIN)
-            _write(process, self._next_config())
+            _write(process, config)
             _write(process, self._addresses)
             if fate := await self._watch(process):
                 return fate
@@ -152,6 +144,25 @@ class _WorkerPool:
             _send(process, signal.SIGKILL)
             await process.wait()
             self._workers.remove(process)
+
+    async def _spawn(self, shared_folder: str) -> tuple[Process, worker.WorkerConfig]:
+        """The worker alone keeps its lines to the keeper open, so its holds end when it does."""
+        config, inherited = self._next_config(), [self._config.listener_fd]
+        with contextlib.ExitStack() as lines:
+            for place, client in enumerate(self._clients):
+                if line := client.launcher and client.launcher.open_link():
+                    inherited.append(lines.enter_context(line).fileno())
+                    config.models[place] = replace(config.models[place], keeper_fd=line.fileno())
+            process = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-P", "-m", worker.__name__),
+                stdin=PIPE,
+                stdout=PIPE,
+                pass_fds=inherited,
+                env=os.environ | {FOLDER_VARIABLE: str(metrics_folder(Path(shared_folder)))},
+                # Ctrl-C then reaches only us, and a stopped worker is hung up on if we die.
+                process_group=0,
+            )
+        return process, config
 
     def _next_config(self) -> worker.WorkerConfig:
         """Workers with one `--seed` would give a prompt the same samples, so each has its own."""

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from engine_core.client.pool import CoreStatus
+from engine_core.client.pool import AWAY, CoreStatus
 from engine_core.proto.messages import AdapterRef, SchedulerStats
 
 LABELS = ("model_name", "engine")
@@ -55,6 +55,12 @@ def core_gauges(models: Sequence[ModelCores]) -> Iterator[Metric]:
             facts = (info.block_size, info.num_blocks, info.enable_prefix_caching)
             shape.add_metric([*labels, *map(str, facts)], 1)
     yield from (up, shape)
+    if len(models) > 1:
+        meaning = "0 while the model is unloaded or loading, else 1."
+        loaded = GaugeMetricFamily("vllm:model_loaded", meaning, labels=LABELS[:1])
+        for model in models:
+            loaded.add_metric([model.name], all(core.state not in AWAY for core in model.cores))
+        yield loaded
     for name, (meaning, read) in _LOADS.items():
         gauge = GaugeMetricFamily(f"vllm:{name}", meaning, labels=LABELS)
         for labels, core in cores:

@@ -17,6 +17,7 @@ import msgspec
 from engine_core.client.control.state_sync import Activity
 from engine_core.client.core_client import CoreClient
 from engine_core.client.pool import CoreState, CoreStatus
+from engine_core.client.residency.link import Residence
 from engine_core.proto.errors import EngineDeadError
 
 SPEED_WINDOW_SECONDS = 2.0
@@ -59,6 +60,7 @@ class CoreReport(msgspec.Struct):
 class ModelReport(msgspec.Struct):
     name: str | None  # None until one of its cores has answered
     waiting: int = 0  # requests that the frontend holds, because no core can have them yet
+    residence: Residence = "loaded"
 
 
 class Report(msgspec.Struct):
@@ -148,7 +150,7 @@ class LoadWatch:
     async def report(self, model: str) -> tuple[ModelReport, list[CoreReport]]:
         cores = self._reporter.report(model, await self.fresh_cores(), time.monotonic())
         with self._client() as client:
-            return ModelReport(model, client.num_waiting), cores
+            return ModelReport(model, client.num_waiting, client.residence), cores
 
     async def fresh_cores(self) -> list[CoreStatus]:
         self._until = time.monotonic() + WATCH_SECONDS

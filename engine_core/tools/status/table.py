@@ -11,7 +11,7 @@ from engine_core.frontend.telemetry.terminal import printable
 SILENT_SECONDS = 2.0
 """Figures older than this are pointed out."""
 
-_COLOURS = {"ready": "green", "down": "red", "refused": "red", "stale": "red"}
+_COLOURS = {"ready": "green", "down": "red", "refused": "red", "stale": "red", "unloaded": "dim"}
 _FIGURES = ("running", "waiting", "KV use", "hit rate", "tok/s")
 
 

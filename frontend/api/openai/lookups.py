@@ -77,6 +77,7 @@ def _describe(model: ServedModel, name: str, adapter: AdapterRef | None) -> Body
         "parent": model.name if adapter else None,
         "max_model_len": model.info.max_model_len,
         "supported_tasks": model.info.supported_tasks,
+        "residence": model.residence,
         "sampling_defaults": model.inputs.model_defaults,
         # Anthropic's SDK calls the same path, and reads these.
         "type": "model",

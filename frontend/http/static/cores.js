@@ -16,7 +16,11 @@ const CHARTS = [
 
 // A core's condition is what it is doing if it is ready, and otherwise its state.
 const conditionOf = (core) => core.activity ?? core.state;
-const TONES = { serving: "good", down: "bad", refused: "bad", stale: "bad", unknown: "plain" };
+const TONES = {
+  serving: "good", down: "bad", refused: "bad", stale: "bad", unknown: "plain", unloaded: "plain",
+};
+// Its model takes turns in memory with others, which is no fault.
+const isAway = (core) => ["unloaded", "loading"].includes(core.state);
 const toneOf = (condition) => TONES[condition] ?? "wary";
 
 class CoreCard {

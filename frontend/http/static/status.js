@@ -14,7 +14,8 @@ function showReport({ models, cores }) {
 }
 
 // A tone and a text, such as "1 of 2 serving" or "Paused".
-function summarize(cores) {
+function summarize(all) {
+  const cores = all.every(isAway) ? all : all.filter((core) => !isAway(core));
   const conditions = cores.map(conditionOf);
   const serving = conditions.filter((condition) => condition === "serving").length;
   if (!serving && new Set(conditions).size === 1) {
@@ -30,7 +31,9 @@ function obstacles(cores, waiting) {
   if (!canChat(chosenModel())) {
     found.push("This model does not write text, so it cannot chat.");
   }
-  if (!cores.some((core) => conditionOf(core) === "serving")) {
+  if (cores.some(isAway)) {
+    found.push(sentence(cores.find(isAway).reason));
+  } else if (!cores.some((core) => conditionOf(core) === "serving")) {
     found.push("No core is serving.");
     const example = cores.find((core) => core.reason);
     if (example) found.push(sentence(`Core ${example.rank}: ${example.reason}`));
