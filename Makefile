@@ -73,7 +73,9 @@ test-ray: install
 	unshare --map-root-user --net $(BIN)/python -m tests.client.launch.real_ray
 
 soak: install
-	$(BIN)/python -m tests.chaos --requests 5000 --faults 102
+	$(BIN)/python -m tests.chaos.cores --requests 5000 --faults 102
+	$(BIN)/python -m tests.chaos.server --requests 20000 --faults 408
+	$(BIN)/python -m tests.chaos.server --requests 2000 --faults 48 --take-turns
 
 lint: install
 	$(BIN)/ruff check

@@ -91,10 +91,10 @@ class Core(subprocess.Popen):
 class RawClient:
     """A bare socket, with none of the frontend's checks."""
 
-    def __init__(self, address, hello=True):
+    def __init__(self, address, hello=True, patience=PATIENCE):
         self.socket = zmq.Context.instance().socket(zmq.DEALER)
         self.socket.linger = 0
-        self.socket.rcvtimeo = PATIENCE * 1000
+        self.socket.rcvtimeo = patience * 1000
         self.socket.connect(address)
         if hello:
             self.send(Hello())

@@ -1,6 +1,6 @@
 """Mixed load on three launched cores while they are killed, frozen, stopped and replaced.
 
-    python -m tests.chaos [--requests 5000] [--faults 100] [--seed 0]
+    python -m tests.chaos.cores [--requests 5000] [--faults 100] [--seed 0]
 
 Free memory caps the context, and differs for every core. Every request must give what it gives on
 one undisturbed core, and nothing may be left over.
