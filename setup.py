@@ -3,15 +3,18 @@
 The kernels are built for every instruction set of this architecture, so a wheel runs on any of its
 processors. With no working compiler they are left out, and the install can only be a client.
 ENGINE_CORE_KERNELS says what to build instead: `none`, `native` for only this machine's fastest
-instruction set, or `all`. With the last two, a missing compiler is an error.
+instruction set and those that it extends, or `all`. With the last two, a missing compiler is an
+error. An extension that the compiler is too old for is always just left out.
 """
 
+import copy
 import os
 import platform
 import subprocess
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 from setuptools import Extension, find_packages, setup
 from setuptools.command.build_ext import build_ext
@@ -32,17 +35,51 @@ FLAGS += ["-falign-loops=64"]
 if os.environ.get("ENGINE_CORE_WERROR") == "1":
     FLAGS.append("-Werror")
 
-AVX2 = ["-mavx2", "-mfma", "-mf16c"]
-X86 = {"avx2": AVX2, "avx512": [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq"]}
-ARM = {"neon": []}
+
+class InstructionSet(NamedTuple):
+    """One that extends another has only integer products, and takes all else from that one."""
+
+    flags: tuple[str, ...] = ()  # after those of the set that it extends
+    extends: str = ""
+    sources: tuple[str, ...] = ("*.cpp",)
+    instruction: str = ""  # in assembly, to try whether the compiler is new enough
+
+
+AVX2 = ("-mavx2", "-mfma", "-mf16c")
+ENCODED = ("extensions/module.cpp", "encoded_*.cpp")
+VNNI = (*ENCODED, "formats.cpp")
+PLANES = ("extensions/*.cpp", "encoded_layout.cpp")
+X86 = {
+    "avx2": InstructionSet(AVX2),
+    "avx_vnni": InstructionSet(("-mavxvnni",), "avx2", VNNI, "{vex} vpdpbusd %ymm0, %ymm1, %ymm2"),
+    "avx512": InstructionSet((*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq")),
+    "avx512_vnni": InstructionSet(
+        ("-mavx512vnni",), "avx512", VNNI, "vpdpbusd %zmm0, %zmm1, %zmm2"
+    ),
+    "amx": InstructionSet(("-mamx-tile", "-mamx-int8"), "avx512_vnni", PLANES, "tilerelease"),
+}
+ARM = {
+    "neon": InstructionSet(),
+    "neon_dotprod": InstructionSet(
+        ("-march=armv8.2-a+dotprod",), "neon", (*ENCODED, *PLANES), "sdot v0.4s, v1.16b, v2.16b"
+    ),
+    "neon_i8mm": InstructionSet(
+        ("-march=armv8.2-a+dotprod+i8mm",), "neon_dotprod", PLANES, "smmla v0.4s, v1.16b, v2.16b"
+    ),
+}
 VECTORS = {"x86_64": X86, "aarch64": ARM, "arm64": ARM}.get(platform.machine(), {})
-INSTRUCTION_SETS = {"portable": []} | VECTORS  # the slowest first
+INSTRUCTION_SETS = {"portable": InstructionSet()} | VECTORS
 
 NO_COMPILER = "No working C++17 compiler with Python's headers was found"
 PROBE = """
 #include <Python.h>
 #include <optional>
 std::optional<int> probe() { return Py_IsInitialized(); }
+"""
+ASK_PROCESSOR = """
+#include <cstdio>
+#include "processor.h"
+int main() { for_each_instruction_set([](const char* name) { std::puts(name); }); }
 """
 
 
@@ -57,18 +94,29 @@ def module_name(instruction_set: str) -> str:
     return f"engine_core.backends.cpu._{instruction_set}"
 
 
-def kernels(name: str, flags: list[str]) -> Extension:
+def lineage(name: str) -> list[str]:
+    """The instruction sets that one extends, the plainest first, and then itself."""
+    return [*lineage(INSTRUCTION_SETS[name].extends), name] if name else []
+
+
+def flags_of(name: str) -> list[str]:
+    return [flag for each in lineage(name) for flag in INSTRUCTION_SETS[each].flags]
+
+
+def kernels(name: str) -> Extension:
     """A module of its own for each instruction set, so that no linker can mix their code."""
+    own = INSTRUCTION_SETS[name]
     return Extension(
         module_name(name),
-        sources=sorted(map(str, KERNELS.glob("*.cpp"))),
-        depends=["setup.py", *sorted(map(str, KERNELS.glob("*.h")))],
+        sources=sorted({str(path) for pattern in own.sources for path in KERNELS.glob(pattern)}),
+        depends=["setup.py", *sorted(map(str, KERNELS.rglob("*.h")))],
         define_macros=[
-            (f"ISA_{name.upper()}", None),
+            *((f"ISA_{each.upper()}", None) for each in lineage(name)),
+            *([("EXTENSION", None)] if own.extends else []),
             ("MODULE_INIT", f"PyInit__{name}"),
             ("Py_LIMITED_API", "0x030B0000"),
         ],
-        extra_compile_args=FLAGS + flags,
+        extra_compile_args=FLAGS + flags_of(name),
         extra_link_args=["-pthread"],
         py_limited_api=True,
     )
@@ -91,9 +139,7 @@ class BuildKernels(build_ext):
             for each in self.extensions
             if each.name in wanted and not self._path(each).exists()
         ]
-        self._compile_side_by_side()
-        for extension in self.extensions:  # in turn, since they share the names of their objects
-            self.build_extension(extension)
+        self._build_side_by_side()
 
     def _wanted_instruction_sets(self) -> list[str]:
         choice = os.environ.get("ENGINE_CORE_KERNELS", "")
@@ -101,12 +147,14 @@ class BuildKernels(build_ext):
             raise OptionError(f"ENGINE_CORE_KERNELS is {choice!r}; use none, native or all.")
         if choice == "none":
             return []
-        if not self._compiler_works():
+        if not self._compiles(PROBE, ["-std=c++17"]):
             if choice:
                 raise PlatformError(f"{NO_COMPILER}. On Debian: apt install g++ python3-dev")
             self.warn(f"{NO_COMPILER}, so this install has no CPU kernels.")
             return []
-        return [self._native_instruction_set()] if choice == "native" else list(INSTRUCTION_SETS)
+        if choice == "native":
+            return lineage(next(filter(self._compiler_knows, self._runnable_instruction_sets())))
+        return list(filter(self._compiler_knows, INSTRUCTION_SETS))
 
     def _path(self, extension: Extension) -> Path:
         return Path(self._destination, self.get_ext_filename(extension.name))
@@ -117,40 +165,55 @@ class BuildKernels(build_ext):
         if module.exists() and (self.force or module.stat().st_mtime < changed):
             module.unlink()
 
-    def _compiler_works(self) -> bool:
-        """It tries a trivial file, so that a fault in the kernels still fails the install."""
+    def _compiles(self, code: str, flags: list[str]) -> bool:
+        """Only trivial files are tried, so that a fault in the kernels still fails the install."""
         with tempfile.TemporaryDirectory() as folder:
             source = Path(folder, "probe.cpp")
-            source.write_text(PROBE)
+            source.write_text(code)
             try:
                 objects = self.compiler.compile(
-                    [str(source)], output_dir=folder, extra_postargs=["-std=c++17"]
+                    [str(source)], output_dir=folder, extra_postargs=flags
                 )
                 self.compiler.link_shared_object(objects, f"{folder}/probe.so", target_lang="c++")
             except (CCompilerError, ExecError, OSError):
                 return False
         return True
 
-    def _native_instruction_set(self) -> str:
-        """The compiler asks the processor, and defines a macro such as __AVX2__ for each flag."""
-        macros = []
-        if VECTORS is X86:
-            ask = [*self.compiler.compiler_so_cxx, "-march=native", "-dM", "-E", "-xc++", "-"]
-            macros = subprocess.check_output(ask, input="", text=True).split()
-        return next(
-            name
-            for name, flags in reversed(INSTRUCTION_SETS.items())
-            if all(f"__{flag.removeprefix('-m').upper()}__" in macros for flag in flags)
-        )
+    def _compiler_knows(self, name: str) -> bool:
+        lines = "".join(f'asm("{INSTRUCTION_SETS[each].instruction}");' for each in lineage(name))
+        code = f"void probe() {{ {lines} }}"
+        if not INSTRUCTION_SETS[name].extends or self._compiles(code, flags_of(name)):
+            return True
+        self.warn(f"The compiler is too old for {name}, so this install goes without it.")
+        return False
 
-    def _compile_side_by_side(self) -> None:
+    def _runnable_instruction_sets(self) -> list[str]:
+        """The fastest first. The kernels' own code asks the processor."""
+        folder = Path(self.build_temp).resolve()  # a temporary folder may not allow programs
+        folder.mkdir(parents=True, exist_ok=True)
+        (source := folder / "ask.cpp").write_text(ASK_PROCESSOR)
+        options = ["-std=c++17", "-I", KERNELS, source, "-o", folder / "ask"]
+        subprocess.check_call([*self.compiler.compiler_cxx, *options])
+        return subprocess.check_output(folder / "ask", text=True).split()
+
+    def _build_side_by_side(self) -> None:
+        """All the modules' files share one queue, so no processor waits for a module's last."""
         compile_in_turn = self.compiler.compile
 
         def compile_each(sources: list[str], **options: object) -> list[str]:
-            with ThreadPoolExecutor(os.cpu_count()) as pool:
-                return list(pool.map(lambda one: compile_in_turn([one], **options)[0], sources))
+            return list(compilers.map(lambda one: compile_in_turn([one], **options)[0], sources))
+
+        def build(extension: Extension) -> None:
+            apart = copy.copy(self)  # since the modules share the names of their objects
+            apart.build_temp = str(Path(self.build_temp, extension.name))
+            apart.build_extension(extension)
 
         self.compiler.compile = compile_each
+        with (
+            ThreadPoolExecutor(os.cpu_count()) as compilers,
+            ThreadPoolExecutor(len(INSTRUCTION_SETS)) as modules,
+        ):
+            list(modules.map(build, self.extensions))
 
 
 setup(
@@ -162,7 +225,7 @@ setup(
         "engine_core.frontend.http": ["static/*"],
     },
     include_package_data=False,
-    ext_modules=[kernels(*each) for each in INSTRUCTION_SETS.items()],
+    ext_modules=[kernels(name) for name in INSTRUCTION_SETS],
     cmdclass={"build_ext": BuildKernels},
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )

@@ -3,6 +3,7 @@ checkout that has the package's own dependencies and no others."""
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -25,6 +26,10 @@ from tests.tiny_vision import data_url, random_image, write_tiny_smolvlm
 CPU = Path("engine_core/backends/cpu")
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 BUILT = sorted(path.name for path in (ROOT / CPU).glob("*.so"))
+OLD_COMPILER = """#!/bin/sh
+case "$*" in *-mavxvnni* | *-mamx* | *+i8mm*) exit 1;; esac
+exec c++ "$@"
+"""
 
 
 def run(*command, cwd, **variables):
@@ -109,9 +114,10 @@ def bare(wheel, tmp_path_factory):
 def stubbed(unpack):
     """The source, with one small file in place of the kernels."""
     source = unpack()
-    for path in (source / CPU).glob("kernels/*.cpp"):
+    for path in (source / CPU).glob("kernels/**/*.cpp"):
         path.unlink()
-    (source / CPU / "kernels/only.cpp").write_text("int answer() { return 1; }\n")
+    for name in ("only.cpp", "extensions/module.cpp"):
+        (source / CPU / "kernels" / name).write_text("int answer() { return 1; }\n")
     return source
 
 
@@ -128,7 +134,7 @@ def built_in_place(source, **variables):
 
 def test_the_source_distribution_has_every_file_of_the_kernels(unpack):
     def names(root):
-        return sorted(path.name for path in (root / CPU).glob("kernels/[!.]*"))
+        return sorted(path.name for path in (root / CPU).glob("kernels/**/[!.]*"))
 
     assert names(unpack()) == names(ROOT)
 
@@ -252,7 +258,8 @@ def test_an_error_in_the_kernels_fails_the_install(stubbed):
 
 def test_each_module_is_built_once_until_its_source_changes(stubbed):
     native = built_in_place(stubbed, ENGINE_CORE_KERNELS="native")
-    assert list(native) == [f"_{instruction_sets.runnable_instruction_sets()[0]}.abi3.so"]
+    needed = instruction_sets.lineage(instruction_sets.available_instruction_sets()[0])
+    assert native.keys() == {f"_{name}.abi3.so" for name in needed}
     every = built_in_place(stubbed)
     assert sorted(every) == BUILT and native.items() <= every.items()
 
@@ -261,13 +268,20 @@ def test_each_module_is_built_once_until_its_source_changes(stubbed):
     assert rebuilt.keys() == native.keys() and rebuilt != native
 
 
+def test_an_old_compiler_leaves_out_the_extensions_that_it_lacks(stubbed, tmp_path):
+    (old := tmp_path / "old").write_text(OLD_COMPILER)
+    old.chmod(0o755)
+    built = built_in_place(stubbed, ENGINE_CORE_KERNELS="all", CXX=str(old))
+    assert sorted(built) == [name for name in BUILT if not re.search("avx_vnni|amx|i8mm", name)]
+
+
 @pytest.mark.parametrize("name", [name[1:].partition(".")[0] for name in BUILT])
-def test_an_install_of_one_module_runs_it_only_where_it_can(name, monkeypatch):
-    runnable = instruction_sets.runnable_instruction_sets()
-    monkeypatch.setattr(instruction_sets, "find_spec", lambda module: module.endswith(f"._{name}"))
+def test_a_native_install_runs_the_most_of_it_that_it_can(name, monkeypatch):
+    runnable, built = instruction_sets.runnable_instruction_sets(), instruction_sets.lineage(name)
+    monkeypatch.setattr(instruction_sets, "_is_built", built.__contains__)
     assert instruction_sets.runnable_instruction_sets() == runnable
-    if name in runnable:
-        assert instruction_sets.best_instruction_set() == name
+    if usable := [each for each in built if each in runnable]:
+        assert instruction_sets.best_instruction_set() == usable[-1]
     else:
-        with pytest.raises(ConfigError, match=f"only for {name}, which this processor cannot"):
+        with pytest.raises(ConfigError, match=f"only for {built[0]}, which this processor cannot"):
             instruction_sets.best_instruction_set()

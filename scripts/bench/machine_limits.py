@@ -18,7 +18,7 @@ from pathlib import Path
 
 import numpy as np
 
-from engine_core.backends.cpu.instruction_sets import runnable_instruction_sets
+from engine_core.backends.cpu.instruction_sets import lineage, runnable_instruction_sets
 from engine_core.backends.cpu.memory import reserve
 from engine_core.backends.host import usable_cores
 from scripts.harness import new_parser, positive
@@ -29,7 +29,8 @@ KERNELS = SOURCE.parents[2] / "engine_core/backends/cpu/kernels"
 
 def build_loops(instruction_set: str) -> ctypes.CDLL:
     compiler = shlex.split(os.environ.get("CXX", "c++"))
-    flags = ["-std=c++17", "-O2", "-shared", "-fPIC", f"-DISA_{instruction_set.upper()}"]
+    plain = lineage(instruction_set)[0]  # an extension adds nothing for floats
+    flags = ["-std=c++17", "-O2", "-shared", "-fPIC", f"-DISA_{plain.upper()}"]
     if platform.machine() == "x86_64":
         flags.append("-march=native")  # this build never leaves the machine
     with tempfile.TemporaryDirectory() as folder:

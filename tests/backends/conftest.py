@@ -10,10 +10,12 @@ import numpy as np
 import pytest
 
 from engine_core.backends.cpu.backend import CpuBackend
-from engine_core.backends.cpu.instruction_sets import runnable_instruction_sets
+from engine_core.backends.cpu.instruction_sets import available_instruction_sets, lineage
 from tests.backends.traits import Traits
 
-INSTRUCTION_SETS = runnable_instruction_sets()
+# Of the sets that extend one another, only the fastest. test_instruction_sets.py has the others.
+_FASTEST = {lineage(name)[0]: name for name in reversed(available_instruction_sets())}
+INSTRUCTION_SETS = [*reversed(_FASTEST.values())]
 
 
 def _make(name: str, threads: int = 2, kv_cache_dtype: str = "float16"):

@@ -33,13 +33,15 @@ _Batch: TypeAlias = tuple[
 
 BLOCK_SIZE: int
 
-def runnable_instruction_sets() -> tuple[str, ...]:
+def runnable_instruction_sets() -> list[str]:
     """The builds that this processor can run, the fastest first."""
 
 class Kernels:
     """A pool of threads. An operation keeps its arrays alive, and can be run many times."""
 
-    def __new__(cls, threads: int, /) -> Kernels: ...
+    def __new__(cls, threads: int, extensions: tuple[object, ...] = (), /) -> Kernels:
+        """`extensions` are the EXTENSION of such modules as `_avx_vnni`, the plainest first."""
+
     def run(self, operations: tuple[Operation, ...], batch: _Batch | None = None, /) -> None: ...
     def join_board(self, slots: NDArray[np.uint64], own: int, processors: int, /) -> None:
         """Before any `run`. The pool then shares `processors` with the others on that board."""

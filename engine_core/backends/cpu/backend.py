@@ -3,7 +3,6 @@
 import math
 import struct
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,7 +24,11 @@ from engine_core.backends.cpu.caches import (
     CpuStateCache,
 )
 from engine_core.backends.cpu.fitting import fit
-from engine_core.backends.cpu.instruction_sets import best_instruction_set, kernel_module
+from engine_core.backends.cpu.instruction_sets import (
+    best_instruction_set,
+    kernel_module,
+    new_kernels,
+)
 from engine_core.backends.cpu.launcher import Launcher
 from engine_core.backends.cpu.layouts import layout_of
 from engine_core.backends.cpu.matrices import (
@@ -54,9 +57,6 @@ from engine_core.backends.interface import (
 from engine_core.backends.pages import KvPlace, PageCopier, Place, StatePlace, memories_of
 from engine_core.proto.launch import Board
 
-if TYPE_CHECKING:
-    from engine_core.backends.cpu._portable import Kernels
-
 # Raise this with any change that alters a bit of any result.
 KERNEL_REVISION = 3
 
@@ -81,9 +81,8 @@ class CpuBackend:
         self.kernel_version = f"{KERNEL_REVISION}-{instruction_set}"
         self.kv_cache_dtype = kv_cache_dtype
         self.threads = threads
-        module = kernel_module(instruction_set)
-        self.block_size: int = module.BLOCK_SIZE
-        self._kernels: Kernels = module.Kernels(threads)
+        self.block_size: int = kernel_module(instruction_set).BLOCK_SIZE
+        self._kernels = new_kernels(instruction_set, threads)
         self._launcher = Launcher(self._kernels)
         self._memory = Arenas()
         self.weight_memory = self._memory.matrices

@@ -41,11 +41,13 @@ inline Activation known_activation(int number) {
 }
 
 // From (parts, inputs, gated), where each part is (outputs, a Format or a Layout). It has no data.
-Matrix describe_matrix(PyObject* parts, int inputs, bool gated);
+Matrix describe_matrix(PyObject* parts, int inputs, bool gated, const Extensions& extensions);
 
 // Keeps the arrays that it was shown alive and in place. Destroy it only with the GIL held.
 class Arrays {
  public:
+  Extensions extensions;  // for the matrices
+
   Arrays() = default;
   Arrays(const Arrays&) = delete;
   ~Arrays() {
@@ -102,7 +104,7 @@ class Arrays {
     parse(tuple, "OOipi(ff)", &memory, &parts, &inputs, &gated, &activation, &clamp.limit,
           &clamp.alpha);
     require(gated || clamp.limit == 0, "only a gated matrix has a clamp");
-    Matrix matrix = describe_matrix(parts, inputs, gated);
+    Matrix matrix = describe_matrix(parts, inputs, gated, extensions);
     matrix.data = bytes(memory, matrix.bytes);
     matrix.activation = known_activation(activation);
     matrix.clamp = clamp;

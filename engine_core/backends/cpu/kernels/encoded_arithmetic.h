@@ -14,14 +14,17 @@
 #include "encoded_tiles.h"
 #include "rounding.h"
 
+// With 32 registers, half of a tile's can keep what its spans' sums are added to.
+constexpr int kTotals = kRegisters == 32 && sizeof(ByteSums) == sizeof(Ints) ? 12 : 0;
+
 // Weights of up to 6 bits by inputs of 8. Where the centre is 0, a span needs no start.
-template <int Span, bool Centred>
-struct ByBytes : TileShape<QuadSums> {
+template <int Span, bool Centred, class Sums = ByteSums>
+struct ByBytes : TileShape<Sums, kTotals> {
   static constexpr int kSpans = kEncodedBlock / Span;
   static int interval(const Scheme&) { return kUnit; }  // between turns of the prefetcher
 
-  // Whether the halves of QuadSums can hold codes that lie so far from the centre.
-  static constexpr bool holds(int reach) { return reach * 127 * (Span / 2) <= 32767; }
+  // Whether the sums can hold codes that lie so far from the centre.
+  static constexpr bool holds(int reach) { return kIsWhole<Sums> || halves_hold(reach, Span); }
 
   // Gives a span's start, and returns its sum.
   static INLINE int add_up(const int8_t* values, int centre, int32_t& start) {
@@ -34,6 +37,7 @@ struct ByBytes : TileShape<QuadSums> {
     sums += sums >> 32;
     const int first = int(sums & 0xffff) - 64 * Span, last = int(sums >> 16 & 0xffff) - 64 * Span;
     start = int32_t(uint32_t(uint16_t(-centre * first)) | uint32_t(-centre * last) << 16);
+    if (kIsWhole<Sums>) start = -centre * (first + last);
     return first + last;
   }
 
@@ -49,7 +53,7 @@ struct ByBytes : TileShape<QuadSums> {
       prefetcher.advance();
       UNROLL for (int within = 0; within < kUnit / Span; ++within) {
         const size_t span = unit * (kUnit / Span) + within;
-        QuadSums exact[Rows][Vectors];
+        Sums exact[Rows][Vectors];
         if constexpr (Centred) {
           for_each_sum<Rows, Vectors>(
               [&](int r, int v, int) INLINE_LAMBDA { exact[r][v].start(inputs[r].starts[span]); });
@@ -58,11 +62,10 @@ struct ByBytes : TileShape<QuadSums> {
           const int q = within * Span / 4 + i;
           for_each_product(
               exact,
-              [&](int r)
-                  INLINE_LAMBDA { return splat_word(inputs[r].values + unit * kUnit + 4 * q); },
+              [&](int r) INLINE_LAMBDA { return quad_at(inputs[r].values + unit * kUnit + 4 * q); },
               [&](int v)
                   INLINE_LAMBDA { return Packed::quad(vector_at(codes, second, v), q, table); },
-              [&](QuadSums& sum, Ints row, Words weights) INLINE_LAMBDA {
+              [&](Sums& sum, auto row, Words weights) INLINE_LAMBDA {
                 if (!Centred && i == 0) return sum.start(weights, row);
                 sum.add(weights, row);
               });
@@ -76,10 +79,9 @@ struct ByBytes : TileShape<QuadSums> {
 };
 
 // A block's inputs share one scale, so its factors are applied in integers too.
-template <int Span, bool Centred>
-struct FactoredBytes : ByBytes<Span, Centred> {
-  using Base = ByBytes<Span, Centred>;
-  static constexpr bool kIntegerFactors = true;
+template <int Span, bool Centred, class Sums = ByteSums>
+struct FactoredBytes : ByBytes<Span, Centred, Sums> {
+  using Base = ByBytes<Span, Centred, Sums>;
 
   struct Input {
     int8_t values[kEncodedBlock];
@@ -109,11 +111,12 @@ struct FactoredBytes : ByBytes<Span, Centred> {
           Ints factors;
           for_each_sum<Rows, Vectors>([&](int r, int v, int) INLINE_LAMBDA {
             if (r == 0) factors = read<Ints>(own + v * kWidth);
-            totals[r][v] += exact[r][v].times(factors);
+            add_times(totals[r][v], exact[r][v], factors);
+            if (kTotals) pin(totals[r][v]);
           });
         });
 
-    PairSums shifts[Rows][Vectors];
+    ShortSums shifts[Rows][Vectors];
     for_each_sum<Rows, Vectors>([&](int r, int v, int) INLINE_LAMBDA { shifts[r][v].start(0); });
     const int pairs = block.shift_pairs;
     if (pairs) {
@@ -136,8 +139,6 @@ struct FactoredBytes : ByBytes<Span, Centred> {
 
 // Each 32 inputs have a scale of their own.
 struct ScaledBytes : ByBytes<kUnit, true> {
-  static constexpr bool kIntegerFactors = false;
-
   struct Input {
     int8_t values[kEncodedBlock];
     int32_t starts[kSpans];
@@ -172,9 +173,7 @@ struct ScaledBytes : ByBytes<kUnit, true> {
 };
 
 // Any integer levels by inputs of 16 bits, each 64 of which share a scale.
-struct ByShorts : TileShape<PairSums, kParts == 2 ? 2 : 0> {
-  static constexpr bool kIntegerFactors = false;
-  static constexpr int kLongestSpan = 64;
+struct ByShorts : TileShape<ShortSums, kParts == 2 ? 2 : 0> {
   static int interval(const Scheme& scheme) { return scheme.span; }
 
   struct Input {
@@ -213,7 +212,7 @@ struct ByShorts : TileShape<PairSums, kParts == 2 ? 2 : 0> {
       block.prefetcher.advance();
       const size_t span = k / kShortestRun, end = std::min(k + scheme.span, count);
       const uint32_t* const steps = block.steps.steps[k >> scheme.run_bits] + lane;
-      PairSums exact[Rows][Vectors];
+      ShortSumsFor<Rows * Vectors> exact[Rows][Vectors];
       for_each_sum<Rows, Vectors>([&](int r, int v, int)
                                       INLINE_LAMBDA { exact[r][v].start(inputs[r].starts[span]); });
       do {
@@ -236,7 +235,6 @@ struct ByShorts : TileShape<PairSums, kParts == 2 ? 2 : 0> {
 
 // E4M3 by float32 inputs. Its values span more than 16 bits, so a span is one chain of floats.
 struct ByFloats {
-  static constexpr bool kIntegerFactors = false;
   static constexpr int kMostRows = std::min(kTileRows, 8);
   static constexpr int vectors(int rows) { return tile_vectors(rows); }
   static int interval(const Scheme& scheme) { return scheme.span; }

@@ -1,9 +1,12 @@
-// Chooses an encoding's arithmetic, and takes a block of rows through a strip.
+// Takes a block of rows through a strip of encoded weights.
 //
 // A strip is multiplied one block of inputs at a time. For one or two rows, a loop made for the
 // common encodings reads the packed codes. Otherwise the codes are expanded to bytes, which stay in
 // the first-level cache while all the tiles pass over them with a loop that every encoding shares.
 #include "encoded_arithmetic.h"
+#if defined(ISA_NEON_DOTPROD)
+#include "extensions/split_shorts.h"
+#endif
 
 namespace {
 
@@ -27,7 +30,6 @@ using TileLoop = void (*)(StripBlock&, const std::byte* inputs, float* products)
 struct Loops {
   size_t input_bytes;
   int most_rows, interval;
-  bool integer_factors;
   void (*prepare)(const Scheme&, const float* x, std::byte* input);
   int passes[kTileRows + 1];  // these three are by a tile's rows
   TileLoop on_bytes[kTileRows + 1], on_packed[kMostStreamingRows + 1];
@@ -41,7 +43,6 @@ Loops loops_of(const Encoding& encoding, const Scheme& scheme) {
   loops.input_bytes = sizeof(Input);
   loops.most_rows = Arithmetic::kMostRows;
   loops.interval = Arithmetic::interval(scheme);
-  loops.integer_factors = Arithmetic::kIntegerFactors;
   loops.prepare = [](const Scheme& scheme, const float* x, std::byte* input) {
     Arithmetic::prepare(scheme, x, *reinterpret_cast<Input*>(input));
   };
@@ -62,70 +63,48 @@ Loops loops_of(const Encoding& encoding, const Scheme& scheme) {
   return loops;
 }
 
-// Completes the scheme. The choice decides a result's bits, so it is the same on every processor.
-Loops choose_loops(const Encoding& encoding, Scheme& scheme) {
-  using Table4 = Codes<4, true>;
-  scheme.span = std::min(encoding.run, ByShorts::kLongestSpan);
-  if (encoding.levels == Levels::kE4m3) return loops_of<ByFloats>(encoding, scheme);
-
-  const bool table = encoding.levels == Levels::kTable;
-  const int top =
-      table ? *std::max_element(encoding.table, encoding.table + 16) : (1 << encoding.bits) - 1;
-  const auto reach = [&] { return std::max(scheme.centre, top - scheme.centre); };
-  const bool bytes = encoding.input_bits == 8, long_runs = encoding.run >= kUnit;
-  if (bytes && encoding.factor_bits && !table && !encoding.zero_points) {
-    using Long = FactoredBytes<32, false>;
-    using Short = FactoredBytes<16, false>;
-    using Centred = FactoredBytes<16, true>;
-    if (!scheme.centre && long_runs && Long::holds(top)) {
-      return loops_of<Long, Codes<4>>(encoding, scheme);
-    }
-    if (!scheme.centre && Short::holds(top)) {
-      return loops_of<Short, Codes<2>, Codes<5>>(encoding, scheme);
-    }
-    if (Centred::holds(reach())) return loops_of<Centred, Codes<3>, Codes<6>>(encoding, scheme);
+// Longer spans are quicker. The totals of a block are exact, so the length changes no bit.
+Loops factored_loops(const Encoding& encoding, const Scheme& scheme) {
+  using Long = FactoredBytes<32, false>;
+  if (!scheme.centre && scheme.span >= kUnit && Long::holds(scheme.top)) {
+    if constexpr (kIsWhole<ByteSums>) return loops_of<Long, Codes<4>, Codes<5>>(encoding, scheme);
+    return loops_of<Long, Codes<4>>(encoding, scheme);
   }
-  if (scheme.shifted) scheme.centre = (top + 1) / 2;  // the shifts make up for it
-  if (bytes && long_runs && ScaledBytes::holds(reach())) {
+#if defined(HAS_SHORT_DOTS)
+  if (halves_hold(scheme.reach(), 2 * 16)) {
+    return loops_of<FactoredBytes<16, true, SmallByteSums>, Codes<2>, Codes<3>>(encoding, scheme);
+  }
+  // A product of int32 for every 16 inputs would take back what vpdpbusd saves.
+  return loops_of<FactoredBytes<16, true, QuadSums>, Codes<6>>(encoding, scheme);
+#else
+  if (scheme.centre) return loops_of<FactoredBytes<16, true>, Codes<3>, Codes<6>>(encoding, scheme);
+  return loops_of<FactoredBytes<16, false>, Codes<2>, Codes<5>>(encoding, scheme);
+#endif
+}
+
+Loops choose_loops(const Encoding& encoding, const Scheme& scheme) {
+  using Table4 = Codes<4, true>;
+#if !defined(EXTENSION)
+  if (scheme.kind == Kind::kFloats) return loops_of<ByFloats>(encoding, scheme);
+#endif
+  if (scheme.kind == Kind::kFactoredBytes) return factored_loops(encoding, scheme);
+  if (scheme.kind == Kind::kScaledBytes) {
     return loops_of<ScaledBytes, Codes<4>, Codes<5>, Table4>(encoding, scheme);
   }
+#if defined(ISA_NEON_DOTPROD)
+  return loops_of<BySplitShorts, Codes<4>, Table4>(encoding, scheme);
+#else
   return loops_of<ByShorts, Codes<4>, Table4>(encoding, scheme);
+#endif
 }
 
-using Decode = decltype(&decode_scaled);
-
-// The K-quants get loops of their own.
-Decode factor_decoder(const Encoding& encoding, const Record& record) {
-  const auto is = [&](int bits, int quads, bool offsets) {
-    return encoding.scale_type == ScaleType::kFloat16 && encoding.factor_bits == bits &&
-           record.factor_quads == quads && encoding.offsets == offsets;
-  };
-  if (is(4, 4, true)) return decode_factored<4, 4, true>;
-  if (is(6, 4, false)) return decode_factored<6, 4, false>;
-  if (is(6, 2, true)) return decode_factored<6, 2, true>;
-  if (is(6, 1, true)) return decode_factored<6, 1, true>;
-  if (is(8, 4, false)) return decode_factored<8, 4, false>;
-  return decode_factored<>;
-}
-
-class EncodedPacking final : public EncodedWeights {
+class EncodedPacking final : public EncodedBlocks {
  public:
-  EncodedPacking(const Encoding& encoding, PartShape shape) : EncodedWeights(encoding, shape) {
-    scheme_.run_bits = __builtin_ctz(encoding.run);
-    scheme_.centre = encoding.zero;
-    scheme_.shifted = encoding.offsets || encoding.zero_points;
-    scheme_.unit = encoding.unit;
-    for (int i = 0; i < kCacheLine; ++i) scheme_.table[i] = encoding.table[i % 16];
-    loops_ = choose_loops(encoding, scheme_);
-    decode_whole_ = loops_.integer_factors ? factor_decoder(encoding, whole_) : decode_scaled;
-    decode_last_ = loops_.integer_factors ? factor_decoder(encoding, last_) : decode_scaled;
-    with_one_of<1, 2, 3, 4, 5, 6, 7>(encoding.bits, [&](auto bits) {
-      expand_ = encoding.levels == Levels::kTable ? expand<Codes<4, true>> : expand<Codes<bits()>>;
-    });
-  }
+  EncodedPacking(const Encoding& encoding, PartShape shape)
+      : EncodedBlocks(encoding, shape), loops_(choose_loops(encoding, scheme_)) {}
 
   int tile_rows() const override { return loops_.most_rows; }
-  size_t prepared_row_bytes() const override { return blocks_ * loops_.input_bytes; }
+  size_t prepared_bytes(int rows) const override { return loops_.input_bytes * blocks_ * rows; }
 
   void prepare(const std::byte* data, const float* const* x, RowBlock rows, int first_row,
                int count) const override {
@@ -161,11 +140,8 @@ class EncodedPacking final : public EncodedWeights {
       const bool last = left == 1;
       const Record& own = last ? last_ : whole_;
       if (last || left == blocks_) measure(own, passes, block);
-      (last ? decode_last_ : decode_whole_)(encoding_, own, first, second_, scheme_.centre,
-                                            block.steps);
-      for (int half = 0; expanding && half < 2; ++half) {
-        expand_(first + half * second_ + own.codes, own.inputs, scheme_.table, expanded[half]);
-      }
+      decode_steps(first, last, block.steps);
+      if (expanding) expand_codes(first, own, expanded);
       block.codes = expanding ? expanded[0] : first + own.codes;
       block.prefetcher.next = first + ahead;
       for (int i = 0, row = 0, end; i < tiles.count; ++i, row = end) {
@@ -195,24 +171,14 @@ class EncodedPacking final : public EncodedWeights {
     block.prefetcher.pace = divide_up(own.bytes, passes * divide_up(own.inputs, loops_.interval));
   }
 
-  void scale_outputs(const std::byte* data, int strip, int rows, float* products) const {
-    if (encoding_.row_scales == RowScales::kNone) return;
-    const auto* const scales = reinterpret_cast<const float*>(data + row_scale_at({strip, 0, 0}));
-    const bool dividing = encoding_.row_scales == RowScales::kDivide;
-    for (int i = 0; i < rows * kStripWidth; i += kWidth) {
-      const Floats product = load(products + i), scale = load(scales + i % kStripWidth);
-      store(products + i, dividing ? product / scale : product * scale);
-    }
-  }
-
-  Scheme scheme_;
-  Loops loops_;
-  Decode decode_whole_, decode_last_;
-  void (*expand_)(const std::byte* from, int inputs, const uint8_t* table, std::byte* to);
+  const Loops loops_;
 };
 
 }  // namespace
 
-std::shared_ptr<const Packing> encoded_packing(const Encoding& encoding, PartShape shape) {
+SharedPacking encoded_packing(const Encoding& encoding, PartShape shape) {
+#if defined(EXTENSION)
+  if (encoding.levels == Levels::kE4m3) return nullptr;
+#endif
   return std::make_shared<EncodedPacking>(encoding, shape);
 }

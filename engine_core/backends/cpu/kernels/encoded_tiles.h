@@ -1,16 +1,8 @@
 // What the ways of multiplying encoded weights share: their arguments, and loops over a tile.
 #pragma once
 
-#include "encoded_steps.h"
-
-// What is fixed for an encoding.
-struct Scheme {
-  int run_bits;  // the logarithm of the run
-  int span, centre;
-  bool shifted;  // whether runs have shifts
-  float unit;
-  alignas(kCacheLine) uint8_t table[kCacheLine];
-};
+#include "encoded_blocks.h"
+#include "sums.h"
 
 // One block of a strip, ready for its tiles.
 struct StripBlock {
@@ -29,7 +21,9 @@ struct TileShape {
   static constexpr int kSums = kAccumulators * int(sizeof(Ints)) / int(sizeof(Sums));
   static constexpr int kMostRows = std::min((kSums - Spared) / std::max(kParts, 2), 8);
   // A wide tile gets fewer sums, since unpacking its weights takes registers too.
-  static constexpr int vectors(int rows) { return tile_vectors(rows, kSums * 2 / 3); }
+  static constexpr int vectors(int rows) {
+    return tile_vectors(rows, std::min(kSums * 2 / 3, kSums - Spared));
+  }
 };
 
 // A loop that the front end unrolls. With one that is unrolled later, as by UNROLL, GCC 12 leaves
@@ -74,8 +68,6 @@ INLINE void add_floats(Floats (&sums)[Rows][Vectors], Scalar scalar, Column colu
       sums, [&](int r) INLINE_LAMBDA { return splat(scalar(r)); }, column,
       [](Floats& sum, Floats a, Floats b) INLINE_LAMBDA { add_product(sum, a, b); });
 }
-
-INLINE Ints splat_word(const void* from) { return Ints{} + read<int32_t>(from); }
 
 // Adds to every sum the products of one word of each row with one word of each lane.
 template <class Sums, int Rows, int Vectors, class Word, class Column>

@@ -1,30 +1,16 @@
 // The formats that are filled from floats: each one's loops, from the description of its groups.
-//
-// A panel is padded with zeros to whole groups. The even groups of all first panels lie end to end,
-// then their odd groups, and then the same for the second panels: a thread reads four long streams,
-// which a processor prefetches far better than many short ones, and somewhat better than two.
 #include <utility>
 #include <vector>
 
 #include "float_formats.h"
+#include "group_weights.h"
 #include "integer_formats.h"
-#include "packing.h"
 #include "streaming.h"
 
 namespace {
 
 // With fewer, decoding a strip first costs more than it saves.
 constexpr int kLeastDecodingTiles = 3;
-
-struct Panel {
-  std::byte *even, *odd;  // where those groups begin
-
-  template <class Group>
-  Group& group(int index) const {
-    return reinterpret_cast<Group*>(index % 2 ? odd : even)[index / 2];
-  }
-  Panel past(size_t bytes) const { return {even + bytes, odd + bytes}; }
-};
 
 struct Strip {
   Panel first;
@@ -38,49 +24,12 @@ struct Lookahead {
   int lines;
 };
 
-// Copies a group's run of one row, and widens it if its type is not the group's.
-template <class Given, class Taken, int Count>
-INLINE void take_run(const std::byte* from, Taken (&to)[Count]) {
-  if constexpr (std::is_same_v<Given, Taken>) {
-    std::memcpy(to, from, sizeof to);
-  } else {
-    const Given* const given = reinterpret_cast<const Given*>(from);
-    UNROLL for (int i = 0; i < Count; i += kWidth) store(to + i, load(given + i));
-  }
-}
-
-template <class Group, class Given = typename Group::Source>
-void pack_panel(Panel panel, int first_lane, Table<const std::byte> weights) {
-  typename Group::Source block[kLanes][Group::kGroup];
-  constexpr int kBytes = Group::kGroup * sizeof(Given);
-  for (int first = 0; first < weights.width; first += kBytes) {
-    for (int i = 0; i < weights.rows; ++i) {
-      if (weights.width - first >= kBytes) {
-        take_run<Given>(weights[i] + first, block[first_lane + i]);
-      } else {
-        alignas(Given) std::byte padded[kBytes] = {};
-        std::memcpy(padded, weights[i] + first, weights.width - first);
-        take_run<Given>(padded, block[first_lane + i]);
-      }
-    }
-    panel.group<Group>(first / kBytes).pack(block, first_lane, first_lane + weights.rows);
-  }
-}
-
 // Lays out a tile's inputs in the order that it reads them: by group, then by row.
 template <class Group>
 void prepare_tile(const float* const* x, int rows, int inputs, std::byte* to) {
   auto* input = reinterpret_cast<typename Group::Input*>(to);
   for (int first = 0; first < inputs; first += Group::kGroup) {
-    for (int r = 0; r < rows; ++r, ++input) {
-      if (inputs - first >= Group::kGroup) {
-        Group::prepare(x[r] + first, *input);
-      } else {
-        float padded[Group::kGroup] = {};
-        std::copy(x[r] + first, x[r] + inputs, padded);
-        Group::prepare(padded, *input);
-      }
-    }
+    for (int r = 0; r < rows; ++r) prepare_group<Group>(x[r] + first, inputs - first, *input++);
   }
 }
 
@@ -132,7 +81,8 @@ NOINLINE void multiply_rows(const typename Group::Input* inputs, Strip strip, Lo
         const auto* const next = reinterpret_cast<const std::byte*>(inputs + (i + 1) * Rows);
         UNROLL for (int line = 0; line < kLines; ++line) {
           const int at = offset * kLines + line * kCacheLine;
-          if (at < kBytes) __builtin_prefetch(next + at);
+          // In a loop that is not unrolled, a branch would make GCC spill the sums.
+          if (!__builtin_constant_p(at) || at < kBytes) __builtin_prefetch(next + at);
         }
       }
     };
@@ -165,43 +115,18 @@ void multiply_tile(int rows, const std::byte* inputs, Strip strip, Lookahead ahe
 }
 
 template <class Group>
-class GroupPacking final : public Packing {
+class GroupPacking final : public GroupWeights<Group> {
+  using Weights = GroupWeights<Group>;
+
  public:
-  explicit GroupPacking(PartShape shape)
-      : Packing(shape), groups_((inputs - 1) / Group::kGroup + 1), strips_(strips()) {}
-
-  size_t bytes() const override { return 2 * strips_ * panel_bytes(); }
-
-  bool takes(const SourceRows& source) const override {
-    const size_t size = source.floats == Format::kFloat32 ? 4 : 2;
-    return size_t(source.codes.width) == inputs * size &&
-           (kWidens || size == sizeof(typename Group::Source));
-  }
-
-  void pack(std::byte* data, Place place, const SourceRows& source, int first,
-            int count) const override {
-    const Panel own = panel(data, place.strip, place.half);
-    const Table<const std::byte> rows{source.codes[first], count, source.codes.width};
-    if constexpr (kWidens) {
-      const Format type = source.floats;
-      if (type == Format::kFloat16) return pack_panel<Group, Half>(own, place.lane, rows);
-      if (type == Format::kBfloat16) return pack_panel<Group, Brain>(own, place.lane, rows);
-    }
-    pack_panel<Group>(own, place.lane, rows);
-  }
-
-  void unpack(const std::byte* data, Place place, float* to) const override {
-    const Panel own = panel(data, place.strip, place.half);
-    for (int i = 0; i < groups_; ++i)
-      own.group<Group>(i).unpack(place.lane, to + i * Group::kGroup);
-  }
+  explicit GroupPacking(PartShape shape) : Weights(shape) {}
 
   int tile_rows() const override { return Group::kMostRows; }
-  size_t prepared_row_bytes() const override { return groups_ * sizeof(typename Group::Input); }
+  size_t prepared_bytes(int rows) const override { return rows * prepared_row_bytes(); }
 
   void prepare(const std::byte*, const float* const* x, RowBlock block, int first_row,
                int rows) const override {
-    prepare_tile<Group>(x, rows, inputs, block.inputs + first_row * prepared_row_bytes());
+    prepare_tile<Group>(x, rows, this->inputs, block.inputs + first_row * prepared_row_bytes());
   }
 
   void multiply(const std::byte* data, int strip, const std::byte* next_data, int next_strip,
@@ -228,33 +153,27 @@ class GroupPacking final : public Packing {
   }
 
  private:
-  static constexpr bool kWidens = std::is_same_v<typename Group::Source, float>;
+  using Weights::groups_, Weights::strips_, Weights::panel, Weights::panel_bytes;
 
-  size_t panel_bytes() const { return sizeof(Group) * groups_; }
-
-  Panel panel(const std::byte* data, size_t strip, int half) const {
-    std::byte* const start = const_cast<std::byte*>(data) + half * strips_ * panel_bytes();
-    const size_t evens = divide_up(groups_, 2), odds = groups_ / 2, size = sizeof(Group);
-    return {start + strip * evens * size, start + (strips_ * evens + strip * odds) * size};
-  }
-
-  const int groups_;
-  const size_t strips_;
+  size_t prepared_row_bytes() const { return groups_ * sizeof(typename Group::Input); }
 };
 
 template <class Group>
-std::shared_ptr<const Packing> in_groups(PartShape shape) {
+SharedPacking in_groups(PartShape shape) {
   return std::make_shared<GroupPacking<Group>>(shape);
 }
 
 }  // namespace
 
-std::shared_ptr<const Packing> plain_packing(Format format, PartShape shape) {
+SharedPacking plain_packing(Format format, PartShape shape) {
   switch (format) {
+#if !defined(EXTENSION)
     case Format::kFloat32: return in_groups<PlainFloats<float>>(shape);
     case Format::kFloat16: return in_groups<PlainFloats<Half>>(shape);
     case Format::kBfloat16: return in_groups<Bfloat16>(shape);
+#endif
     case Format::kInt8: return in_groups<Int8>(shape);
-    default: return in_groups<Int12>(shape);
+    case Format::kInt12: return in_groups<Int12>(shape);
+    default: return nullptr;
   }
 }

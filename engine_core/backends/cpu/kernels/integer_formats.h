@@ -5,24 +5,29 @@
 #pragma once
 
 #include <cmath>
+#include <utility>
 
 #include "rounding.h"
+#include "sums.h"
 #include "tile.h"
 
 // A weight is an integer times its run's scale. A layout keeps a run's integers as eight `octets`,
 // each of four pairs of adjacent weights, and then the `scales`. It provides:
 //   input_of(octet, index)     the place in the run of a pair's first weight
+//   pair_of(input)             the reverse
 //   pair(octet, index, lane)   that pair as int16, for a vector of lanes
 //   least_scale(weights)       the least with which a run's integers fit
 //   put(lane, integers)        stores a run's integers
 template <class Layout>
 struct IntegerFormat {
   static constexpr int kGroup = 64, kOctets = kGroup / 8;
-  static constexpr int kSums = kAccumulators * int(sizeof(Ints)) / int(sizeof(PairSums));
-  static constexpr int kMostRows = kSums / std::max(kParts, 2);
+  static constexpr int kSums = kAccumulators * int(sizeof(Ints)) / int(sizeof(ShortSums));
+  // Without VNNI a product needs a register of its own, and a taller tile spills for no gain.
+  static constexpr int kMostRows = std::min(kSums / std::max(kParts, 2), kLeastChains > 1 ? 12 : 8);
   // A wide tile gets fewer sums, since unpacking its weights takes registers too.
   static constexpr int vectors(int rows) { return tile_vectors(rows, kSums * 2 / 3); }
-  static constexpr bool kOutrunsPrefetcher = false;
+  // With AVX-512 VNNI, a line of weights lasts for as few instructions as one of floats does.
+  static constexpr bool kOutrunsPrefetcher = sizeof(Ints) == kCacheLine && kLeastChains > 1;
   using Source = float;
 
   struct Input {
@@ -35,7 +40,7 @@ struct IntegerFormat {
                                 const Layout* group, size_t stride, Fetch fetch,
                                 Decoded... decoded) {
     constexpr int kOctetBytes = sizeof group->octets[0];
-    PairSums exact[Rows][Vectors] = {};
+    ShortSumsFor<Rows * Vectors> exact[Rows][Vectors] = {};
     for (size_t octet = 0; octet < kOctets; ++octet) {  // unrolled, it is slower
       UNROLL for (int i = 0; i < 4; ++i) {
         if (i * kCacheLine < kOctetBytes) fetch(octet * kOctetBytes + i * kCacheLine);
@@ -48,7 +53,7 @@ struct IntegerFormat {
               const int half = v / kParts, lane = v % kParts * kWidth;
               return group[half * stride].pair(octet, i, lane, decoded(half)...);
             },
-            [](PairSums& sum, Ints row, Ints weights) INLINE_LAMBDA { sum.add(weights, row); });
+            [](auto& sum, Ints row, Ints weights) INLINE_LAMBDA { sum.add(weights, row); });
       }
     }
     fetch(sizeof group->octets);
@@ -100,6 +105,7 @@ struct Int8 : IntegerFormat<Int8> {
   Brain scales[kLanes];
 
   static constexpr size_t input_of(size_t octet, int index) { return 8 * octet + 2 * index; }
+  static constexpr std::pair<int, int> pair_of(int input) { return {input / 8, input % 8 / 2}; }
 
   static INLINE void prepare(const float* x, Input& input) {
     input.scale = quantize<kGroup>(x, input.values);
@@ -134,6 +140,7 @@ struct Int12 : IntegerFormat<Int12> {
 
   // Each of the four weights comes from its own quarter of the run, so that `put` is vectorized.
   static constexpr size_t input_of(size_t octet, int index) { return 16 * index + 2 * octet; }
+  static constexpr std::pair<int, int> pair_of(int input) { return {input % 16 / 2, input / 16}; }
 
   static INLINE void prepare(const float* x, Input& input) {
     const float length = length_of(x);

@@ -11,11 +11,11 @@ namespace {
 
 // The tiles that pass over a strip while it is in the cache.
 constexpr int kBlockTiles = 16, kBlockRows = kBlockTiles * kTileRows;
+static_assert(kBlockRows % kMostTileRows == 0);
 
 struct Block {
   const Share* share;
   int first_row, rows;
-  size_t rows_before;  // in the blocks before it
 };
 
 // Rows whose inputs are prepared together, for one part.
@@ -116,12 +116,7 @@ class Multiplication : Product {
   }
 
   void run(Pool& pool) {
-    size_t bytes = 0;
-    for (const Part& part : parts_) {
-      input_offsets_.push_back(bytes);
-      bytes += (rows_ * part.packing->prepared_row_bytes() / kCacheLine + 1) * kCacheLine;
-    }
-    inputs_ = pool.scratch.take<std::byte>(bytes);
+    inputs_ = pool.scratch.take<std::byte>(input_bytes_);
     const int tiles = int(tiles_.size()), shrinking = adapters_.tasks();
     // The two kinds of task alternate, since each thread starts on a run of adjacent ones.
     pool.for_each(std::max(tiles, shrinking), [&](int task, int) {
@@ -134,28 +129,29 @@ class Multiplication : Product {
  private:
   void add_block(const Share& share, int first_row, int rows) {
     for (size_t part = 0; part < parts_.size(); ++part) {
-      const EvenSplit tiles(rows, parts_[part].packing->tile_rows());
+      const Packing& packing = *parts_[part].packing;
+      input_offsets_.push_back(input_bytes_);
+      input_bytes_ += (packing.prepared_bytes(rows) + kCacheLine - 1) / kCacheLine * kCacheLine;
+      const EvenSplit tiles(rows, packing.tile_rows());
       for (int i = 0; i < tiles.count; ++i) {
         tiles_.push_back({int(blocks_.size()), int(part), tiles.start(i), tiles.size(i)});
       }
     }
-    blocks_.push_back({&share, first_row, rows, rows_});
-    rows_ += rows;
+    blocks_.push_back({&share, first_row, rows});
   }
 
-  RowBlock prepared(const Block& block, int part) const {
-    const size_t before = block.rows_before * parts_[part].packing->prepared_row_bytes();
-    return {inputs_ + input_offsets_[part] + before, block.rows};
+  RowBlock prepared(size_t block, int part) const {
+    return {inputs_ + input_offsets_[block * parts_.size() + part], blocks_[block].rows};
   }
 
   void prepare(Tile tile) const {
     const Block& block = blocks_[tile.block];
     const Part& part = parts_[tile.part];
-    const float* rows[kTileRows];
+    const float* rows[kMostTileRows];
     for (int r = 0, row = block.first_row + tile.first_row; r < tile.rows; ++r, ++row) {
       rows[r] = x[sources ? sources[row] : row] + block.share->x_column;
     }
-    part.packing->prepare(block.share->weights + part.offset, rows, prepared(block, tile.part),
+    part.packing->prepare(block.share->weights + part.offset, rows, prepared(tile.block, tile.part),
                           tile.first_row, tile.rows);
   }
 
@@ -185,7 +181,7 @@ class Multiplication : Product {
       to.panels[i][1] = to.panels[i][0] + (packing.gated ? packing.strips() : 1);
       adapters_.prefetch(to.panels[i]);
       part.packing->multiply(block.share->weights + part.offset, strip, next.weights + part.offset,
-                             last ? 0 : strip + 1, prepared(block, first_part + i), to.products[i],
+                             last ? 0 : strip + 1, prepared(index, first_part + i), to.products[i],
                              i + 1 == to.strips ? &to : nullptr);
     }
   }
@@ -195,9 +191,9 @@ class Multiplication : Product {
   AdaptedRows adapters_;
   std::vector<Tile> tiles_;
   std::vector<Block> blocks_;
-  std::vector<size_t> input_offsets_;  // by part
+  std::vector<size_t> input_offsets_;  // by block, then by part
   int strips_ = 0;
-  size_t rows_ = 0;
+  size_t input_bytes_ = 0;
   std::byte* inputs_ = nullptr;
 };
 

@@ -43,16 +43,23 @@ Encoding parse_encoding(PyObject* tuple, int inputs) {
   return found;
 }
 
-std::shared_ptr<const Packing> parse_packing(PyObject* format, PartShape shape) {
-  if (PyTuple_Check(format)) return encoded_packing(parse_encoding(format, shape.inputs), shape);
+SharedPacking parse_packing(PyObject* format, PartShape shape, const Extensions& extensions) {
+  if (PyTuple_Check(format)) {
+    const Encoding encoding = parse_encoding(format, shape.inputs);
+    SharedPacking packing = encoded_packing(encoding, shape);
+    for (const Extension* each : extensions) packing = each->encoded(encoding, packing);
+    return packing;
+  }
   const int number = int(PyLong_AsLong(format));
   if (PyErr_Occurred()) throw PythonError{};
-  return plain_packing(known<Format>(number), shape);
+  SharedPacking packing = plain_packing(known<Format>(number), shape);
+  for (const Extension* each : extensions) packing = each->plain(Format(number), packing);
+  return packing;
 }
 
 }  // namespace
 
-Matrix describe_matrix(PyObject* parts, int inputs, bool gated) {
+Matrix describe_matrix(PyObject* parts, int inputs, bool gated, const Extensions& extensions) {
   require(PyTuple_Check(parts), "a tuple is needed");
   const Py_ssize_t count = PyTuple_Size(parts);
   Matrix matrix{nullptr, 0, {}, 0, inputs, gated, Activation::kNone};
@@ -64,7 +71,7 @@ Matrix describe_matrix(PyObject* parts, int inputs, bool gated) {
     require(shape.outputs > 0 && shape.outputs <= kMostOutputs - 16 * panels && inputs > 0 &&
                 inputs <= kMostInputs && !(shape.gated && shape.outputs % 2),
             "a matrix has an impossible shape");
-    const auto packing = parse_packing(format, shape);
+    const auto packing = parse_packing(format, shape, extensions);
     matrix.parts.push_back({packing, matrix.bytes, matrix.outputs, panels});
     matrix.bytes += (packing->bytes() + 63) / 64 * 64;
     matrix.outputs += shape.outputs;

@@ -9,6 +9,7 @@
 #include "cache_bindings.h"
 #include "indexed_bindings.h"
 #include "ngram_bindings.h"
+#include "processor.h"
 
 namespace {
 
@@ -22,6 +23,7 @@ struct Runner {
   Arrays board;
   Pool pool;
   std::mutex in_use;
+  Extensions extensions;
 };
 
 struct KernelsObject {
@@ -55,9 +57,10 @@ PyObject* translating_errors(Body body) {
 constexpr char kOperationName[] = "operation";
 
 template <auto Bind>
-PyObject* make_operation(PyObject*, PyObject* args) {
+PyObject* make_operation(PyObject* self, PyObject* args) {
   return translating_errors([&] {
     auto operation = std::make_unique<Operation>();
+    operation->arrays.extensions = reinterpret_cast<KernelsObject*>(self)->runner->extensions;
     operation->run = Bind(operation->arrays, args);
     PyObject* const capsule = PyCapsule_New(operation.get(), kOperationName, [](PyObject* self) {
       delete static_cast<Operation*>(PyCapsule_GetPointer(self, kOperationName));
@@ -111,7 +114,7 @@ PyObject* measure_matrix(PyObject*, PyObject* args) {
     PyObject* parts;
     int inputs, gated;
     parse(args, "Oip", &parts, &inputs, &gated);
-    return PyLong_FromSize_t(describe_matrix(parts, inputs, gated).bytes);
+    return PyLong_FromSize_t(describe_matrix(parts, inputs, gated, {}).bytes);
   });
 }
 
@@ -133,12 +136,21 @@ PyObject* measure_indexed_block(PyObject*, PyObject* args) {
   });
 }
 
+// Python never unloads the module that it points into.
+const Extension* extension_in(PyObject* capsule) {
+  const void* const extension = PyCapsule_GetPointer(capsule, Extension::kCapsuleName);
+  if (!extension) throw PythonError{};
+  return static_cast<const Extension*>(extension);
+}
+
 PyObject* create(PyTypeObject* type, PyObject* args, PyObject*) {
   return translating_errors([&] {
     int threads;
-    parse(args, "i", &threads);
+    PyObject* capsules = nullptr;
+    parse(args, "i|O", &threads, &capsules);
     require(threads > 0, "threads must be positive");
     auto runner = std::make_unique<Runner>(threads);
+    if (capsules) runner->extensions = parse_each(capsules, extension_in);
     PyObject* const self = PyType_GenericAlloc(type, 0);
     if (self) reinterpret_cast<KernelsObject*>(self)->runner = runner.release();
     return self;
@@ -155,18 +167,13 @@ void destroy(PyObject* self) {
 // The portable build is asked if it is there, and otherwise the only one. So this function and
 // loading the module must stay free of vector code: give no global a constructor that computes.
 PyObject* runnable_instruction_sets(PyObject*, PyObject*) {
-#if defined(__x86_64__)
-  // Every processor with AVX2 and FMA has F16C, which not every compiler can ask about.
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    const bool wide = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-                      __builtin_cpu_supports("avx512dq");
-    return wide ? Py_BuildValue("(sss)", "avx512", "avx2", "portable")
-                : Py_BuildValue("(ss)", "avx2", "portable");
-  }
-#elif defined(__aarch64__)
-  return Py_BuildValue("(ss)", "neon", "portable");
-#endif
-  return Py_BuildValue("(s)", "portable");
+  PyObject* names = PyList_New(0);
+  for_each_instruction_set([&](const char* name) {
+    PyObject* const text = names ? PyUnicode_FromString(name) : nullptr;
+    if (!text || PyList_Append(names, text) < 0) Py_CLEAR(names);
+    Py_XDECREF(text);
+  });
+  return names;
 }
 
 PyMethodDef kernel_methods[] = {

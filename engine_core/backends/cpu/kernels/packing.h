@@ -45,6 +45,8 @@ struct Place {
   int strip, half, lane;
 };
 
+constexpr int kMostTileRows = 16;
+
 // Rows that pass over a strip together, while it is in the cache. They form even tiles.
 struct RowBlock {
   std::byte* inputs;  // prepared
@@ -83,12 +85,13 @@ class Packing : public PartShape {
   // Gives one output's weights. `to` has room for whole blocks of kEncodedBlock.
   virtual void unpack(const std::byte* data, Place place, float* to) const = 0;
 
-  virtual int tile_rows() const = 0;
-  virtual size_t prepared_row_bytes() const = 0;
+  virtual int tile_rows() const = 0;  // at most kMostTileRows
+  virtual size_t prepared_bytes(int rows) const = 0;  // of a block of rows
   // Puts the inputs of one of a block's tiles into the form in which `multiply` reads them.
   virtual void prepare(const std::byte* data, const float* const* x, RowBlock block, int first_row,
                        int rows) const = 0;
-  // Writes products[block.rows][32]. The strip that is likely to come next is prefetched.
+  // Writes products[block.rows][32], and may spoil the rows up to a multiple of kMostTileRows. The
+  // strip that is likely to come next is prefetched.
   virtual void multiply(const std::byte* data, int strip, const std::byte* next_data,
                         int next_strip, RowBlock block, float* products,
                         const Receiver* receiver) const = 0;
@@ -97,5 +100,17 @@ class Packing : public PartShape {
   explicit Packing(PartShape shape) : PartShape(shape) {}
 };
 
-std::shared_ptr<const Packing> plain_packing(Format format, PartShape shape);  // formats.cpp
-std::shared_ptr<const Packing> encoded_packing(const Encoding& encoding, PartShape shape);
+using SharedPacking = std::shared_ptr<const Packing>;
+
+// An extension's builds of these two give null for the formats that are multiplied as floats.
+SharedPacking plain_packing(Format format, PartShape shape);  // formats.cpp
+SharedPacking encoded_packing(const Encoding& encoding, PartShape shape);
+
+// What the module of an extension, such as VNNI, gives to the module that it extends. Each function
+// returns `lesser`, or a faster packing with the same bytes and the same results.
+struct Extension {
+  static constexpr char kCapsuleName[] = "extension";
+  SharedPacking (*plain)(Format format, SharedPacking lesser);
+  SharedPacking (*encoded)(const Encoding& encoding, SharedPacking lesser);
+};
+using Extensions = std::vector<const Extension*>;  // each builds on those before it

@@ -16,7 +16,8 @@ constexpr int kAccumulators = kRegisters * 3 / 4;
 constexpr int kTileRows = kAccumulators / std::max(kParts, 2);
 
 constexpr int tile_vectors(int rows, int accumulators = kAccumulators) {
-  return rows * kStripVectors <= accumulators ? kStripVectors : kParts;
+  // A tile of one vector would load an input for every product.
+  return rows * kStripVectors <= accumulators ? kStripVectors : std::max(kParts, 2);
 }
 
 // Calls add(sums[r][v], row(r), column(v)) all over a tile. The shorter side is held in registers.
