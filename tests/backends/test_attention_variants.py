@@ -96,12 +96,14 @@ class Scene:
                 results[index].append(piece)
         return np.vstack([piece for pieces in results for piece in pieces])
 
+    def stored(self, heads):
+        return heads.astype(self.kind.dtype).astype(np.float64)
+
     def expected(self, qkv):
         kind, length = self.kind, len(qkv)
         scale, window, softcap, causal, sees_ahead = kind.attention
         heads = qkv.reshape(length, -1, kind.dim).transpose(1, 0, 2)
-        stored = heads[kind.heads :].astype(kind.dtype).astype(np.float64)
-        stored = stored.repeat(kind.heads // kind.kv_heads, axis=0)
+        stored = self.stored(heads[kind.heads :]).repeat(kind.heads // kind.kv_heads, axis=0)
         keys, values = (stored, stored[..., : kind.latent]) if kind.latent else np.split(stored, 2)
         scores = heads[: kind.heads] @ keys.transpose(0, 2, 1) * scale
         scores = softcap * np.tanh(scores / softcap) if softcap else scores
@@ -118,28 +120,34 @@ class Scene:
 
 
 @pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
-def test_attention_is_as_defined(make_backend, random, kind):
-    scene = Scene(random, kind, [1, 17, 290 if kind.heads < 50 else 40])
+def test_attention_is_as_defined(make_backend, traits, random, kind):
+    lengths = [1, 17, 290 if kind.heads < 50 else 40]
+    scene = Scene(random, kind, traits.size(lengths, [1, 70 if kind.heads < 10 else 9]))
     actual = scene.run(make_backend(2, kind.dtype), scene.steps(150))
-    assert_allclose(actual, np.vstack([scene.expected(qkv) for qkv in scene.qkv]), atol=3e-5)
+    expected = np.vstack([scene.expected(qkv) for qkv in scene.qkv])
+    assert_allclose(actual, expected, atol=3e-5 + traits.slack(kind.dtype, expected))
 
 
 @pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
-def test_bits_depend_on_no_chunk_company_block_or_thread(make_invariant_backend, random, kind):
-    scene = Scene(random, kind, [3, 40, 530 if kind.heads < 10 else 270])
+def test_bits_depend_on_no_chunk_company_block_or_thread(
+    make_invariant_backend, traits, random, kind
+):
+    lengths = [3, 40, 530 if kind.heads < 10 else 270]
+    scene = Scene(random, kind, traits.size(lengths, [3, 45 if kind.heads < 10 else 7]))
     whole = [[(index, 0, length)] for index, length in enumerate(scene.lengths)]
     alone = scene.run(make_invariant_backend(1, kind.dtype), whole)
-    for threads, most in [(2, 20), (5, 100)]:
+    for threads, most in traits.size([(2, 20), (5, 100)], [(1, 30)]):
         backend = make_invariant_backend(threads, kind.dtype)
         assert_same_bits(scene.run(backend, scene.steps(most)), alone)
 
 
-def test_a_sink_far_above_or_below_every_score_overflows_nothing(backend, random):
+def test_a_sink_far_above_or_below_every_score_overflows_nothing(backend, traits, random):
     scene = Scene(random, Kind(2, 2, sinks=True), [5])
     scene.sinks[:] = 500, -500
     actual = scene.run(backend, [[(0, 0, 5)]])
     scene.sinks = scene.sinks.astype(np.float64)
-    assert_allclose(actual, scene.expected(scene.qkv[0]), atol=3e-5)
+    expected = scene.expected(scene.qkv[0])
+    assert_allclose(actual, expected, atol=3e-5 + traits.slack("float16", expected))
 
 
 def test_a_latent_cache_holds_only_the_latent(backend):

@@ -114,12 +114,13 @@ def test_each_head_has_its_own_matrix_and_adapter(backend, random, rows, rest):
         assert_allclose(backend.read(out), expected.reshape(rows, -1), atol=5e-5)
 
 
-@pytest.mark.parametrize("format", ["bfloat16", "int8", "int12"])
-def test_a_head_has_the_bits_of_its_matrix_alone(make_invariant_backend, random, format):
+@pytest.mark.parametrize("format", ["bfloat16", "float16", "int8", "int12"])
+def test_a_head_has_the_bits_of_its_matrix_alone(make_invariant_backend, traits, random, format):
+    traits.require(format)
     backend, x = make_invariant_backend(3), normal(random, 30, 2 * 70)
     heads, out = backend.new_head_matrices(2, MatrixShape(40, 70), format), backend.empty(30, 80)
     for matrix in heads.matrices:
-        matrix.write(0, normal(random, 40, 70))
+        matrix.write(0, weights := normal(random, 40, 70))
     heads.linear(upload(backend, x), out)
-    alone = linear(backend, heads.matrices[1], x[7:8, 70:], 40)
+    alone = linear(backend, pack(backend, weights, format), x[7:8, 70:], 40)
     assert_same_bits(alone, backend.read(out)[7:8, 40:])

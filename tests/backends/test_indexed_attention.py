@@ -71,7 +71,7 @@ class Cache:
 
     def __init__(self, backend, layer, random, sequences=1):
         self.backend, self.layer = backend, layer
-        self.tables = scattered_tables([layer.length] * sequences, 16, random)
+        self.tables = scattered_tables([layer.length] * sequences, backend.block_size, random)
         page_bytes = backend.indexed_block_bytes(layer.shape) + 64
         memory = backend.new_pages(sum(map(len, self.tables)), page_bytes)
         memory[:] = 255
@@ -130,9 +130,9 @@ def test_it_computes_its_definition_and_the_earliest_group_wins_a_tie(make_backe
 
 
 def test_bits_depend_on_neither_chunks_nor_company_nor_threads(
-    make_invariant_backend, layer, random
+    make_invariant_backend, traits, layer, random
 ):
-    lengths = [layer.length, 41, layer.length - 1]
+    lengths = traits.size([layer.length, 41, layer.length - 1], [layer.length, 5])
     sequences = [normal(random, length, layer.inputs) for length in lengths]
     whole = [[(index, 0, length)] for index, length in enumerate(lengths)]
     alone = Cache(make_invariant_backend(1), layer, random, 3).run_steps(sequences, whole)
@@ -140,8 +140,8 @@ def test_bits_depend_on_neither_chunks_nor_company_nor_threads(
     assert_same_bits(cache.run_steps(sequences, interleave(lengths, 25, random)), alone)
 
 
-def test_wrong_guesses_leave_nothing_behind(make_invariant_backend, small, random):
-    x, backend = normal(random, 60, small.inputs), make_invariant_backend(1)
+def test_wrong_guesses_leave_nothing_behind(make_invariant_backend, traits, small, random):
+    x, backend = normal(random, traits.size(60, 21), small.inputs), make_invariant_backend(1)
     [expected], cache = Cache(backend, small, random).run((0, x, 0)), Cache(backend, small, random)
     for at in range(len(x)):
         guessed = np.vstack([x[at], normal(random, 6, small.inputs)])

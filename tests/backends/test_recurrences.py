@@ -1,6 +1,7 @@
 """Convolutions, the gated delta rule and Mamba-2, and the slots that hold their state."""
 
 import dataclasses
+import functools
 from itertools import chain
 
 import numpy as np
@@ -24,7 +25,14 @@ SLOTS = 6
 sigmoid = ACTIVATIONS["sigmoid"]
 
 
-class Convolution:
+class Weighted:
+    @functools.cached_property
+    def held(self):
+        """Uploads each of its weights once, since a recorded pass may not."""
+        return functools.cache(lambda backend, name: upload(backend, getattr(self, name)))
+
+
+class Convolution(Weighted):
     def __init__(self, random, channels, taps, activation, dilation=1):
         self.shape, self.activation = StateShape(channels, taps, dilation=dilation), activation
         self.inputs = self.outputs = channels
@@ -32,8 +40,8 @@ class Convolution:
         self.bias *= activation is not None
 
     def run(self, backend, cache, batch, x, out):
-        bias = upload(backend, self.bias) if self.activation else None
-        weights = upload(backend, self.weights)
+        bias = self.held(backend, "bias") if self.activation else None
+        weights = self.held(backend, "weights")
         cache.convolve(batch, x, weights, out, bias=bias, activation=self.activation)
 
     def expected(self, x):
@@ -43,7 +51,7 @@ class Convolution:
         return ACTIVATIONS[self.activation](sums + self.bias)
 
 
-class Recurrence:
+class Recurrence(Weighted):
     """An input is what the operation reads first, then steps, then strengths."""
 
     def __init__(self, random, groups, heads, key_dim, value_dim, limits=(0, np.inf)):
@@ -54,7 +62,7 @@ class Recurrence:
         self.log_rate, self.step_bias, self.skip = 2 * normal(random, 3, heads) - 1
 
     def operands(self, backend, x):
-        decay = Decay(upload(backend, self.log_rate), upload(backend, self.step_bias), self.limits)
+        decay = Decay(self.held(backend, "log_rate"), self.held(backend, "step_bias"), self.limits)
         heads = self.shape.heads
         return x[:, : self.width], x[:, self.width : -heads], x[:, -heads:], decay
 
@@ -91,7 +99,7 @@ class DeltaRule(Recurrence):
 class Mamba2(Recurrence):
     def run(self, backend, cache, batch, x, out):
         xbc, steps, _, decay = self.operands(backend, x)
-        cache.mamba2(batch, xbc, steps, decay, upload(backend, self.skip), out)
+        cache.mamba2(batch, xbc, steps, decay, self.held(backend, "skip"), out)
 
     def expected(self, x):
         """In its dual form, as attention with no softmax and no state."""
@@ -134,6 +142,10 @@ class Slots:
         places = [StatePlace(self.memory, own, floats) for own, (_, floats) in pieces]
         self.cache = backend.new_state_cache(places, layer.shape)
 
+    def bytes_of(self, slots):
+        pages = self.memory[self.pages[slots].ravel().tolist()]
+        return np.asarray(pages.cpu() if hasattr(pages, "cpu") else pages)
+
     def batch(self, reads, writes):
         batch = make_batch(*(Chunk([0] * len(own), 0, [0]) for own in writes))
         moves = StateMoves(self.pages, np.int32(reads), np.int32(list(chain(*writes))))
@@ -159,20 +171,22 @@ class Slots:
         return np.vstack(list(chain(*results)))
 
 
-def test_a_layer_computes_its_definition(backend, layer, random):
-    lengths = [1, 2, 45]
+def test_a_layer_computes_its_definition(backend, traits, layer, random):
+    lengths = traits.size([1, 2, 45], [1, 2, 12])
     sequences = [2 * normal(random, length, layer.inputs) for length in lengths]
     actual = Slots(backend, layer, random).run_steps(sequences, interleave(lengths, 20, random))
     expected = np.vstack([layer.expected(x.astype(np.float64)) for x in sequences])
     assert_allclose(actual, expected, atol=2e-6 * abs(expected).max())
 
 
-def test_bits_depend_on_no_chunk_company_slot_or_thread(make_invariant_backend, layer, random):
-    lengths = [3, 20, 70]
+def test_bits_depend_on_no_chunk_company_slot_or_thread(
+    make_invariant_backend, traits, layer, random
+):
+    lengths = traits.size([3, 20, 70], [3, 6])
     sequences = [normal(random, length, layer.inputs) for length in lengths]
     whole = [[(index, 0, length)] for index, length in enumerate(lengths)]
     alone = Slots(make_invariant_backend(1), layer, random).run_steps(sequences, whole)
-    for threads, most in [(1, 1), (2, 5), (5, 40)]:
+    for threads, most in traits.size([(1, 1), (2, 5), (5, 40)], [(1, 3)]):
         slots = Slots(make_invariant_backend(threads), layer, random)
         assert_same_bits(slots.run_steps(sequences, interleave(lengths, most, random)), alone)
 
@@ -182,13 +196,13 @@ def test_a_sequence_goes_on_from_any_row_that_wrote_a_slot(backend, layer, rando
     expected = layer.expected(x.astype(np.float64))
     slots.run((x[:3], -1, [-1, -1, 0]))
     slots.run((x[3:9], 0, [0, 1, -1, 2, -1, -1]))  # its own slot first, and its last row none
-    before = np.array(np.asarray(slots.memory)[slots.pages[:3]])
+    before = slots.bytes_of(slice(3))
     starts = {0: 4, 1: 5, 2: 7}
     chunks = [(x[at:], slot, [-1] * (11 - at) + [3 + slot]) for slot, at in starts.items()]
     results = slots.run(*chunks, (x[4:], 0, [-1] * 8))  # two sequences read one snapshot
     for actual, at in zip(results, [*starts.values(), 4], strict=True):
         assert_allclose(actual, expected[at:], atol=2e-6 * abs(expected).max())
-    assert_array_equal(np.asarray(slots.memory)[slots.pages[:3]], before)
+    assert_array_equal(slots.bytes_of(slice(3)), before)
 
 
 def test_nan_reaches_no_earlier_row_and_no_other_sequence(make_invariant_backend, layer, random):

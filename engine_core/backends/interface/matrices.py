@@ -66,11 +66,21 @@ class Matrix(Protocol[Operand]):
         """
 
 
+class Writable(Protocol):
+    def write(self, first_output: int, weights: HostArray | QuantizedRows) -> None:
+        """As `Matrix.write`."""
+
+
+class Adaptable(Writable, Protocol):
+    def adapt(self, slot: int, updates: Sequence[LowRank]) -> None:
+        """As `Matrix.adapt`."""
+
+
 class HeadMatrices(Protocol[Operand]):
     """Matrices of one shape, each for one of the equal runs, or heads, of a row."""
 
     @property
-    def matrices(self) -> Sequence[Matrix[Operand]]: ...
+    def matrices(self) -> Sequence[Adaptable]: ...
 
     def linear(self, x: Operand, out: Operand, *, adapted: Batch | None = None) -> None:
         """Each matrix maps the start of its head of `x` to the start of its head of `out`.
@@ -97,11 +107,6 @@ class ExpertsShape(NamedTuple):
     @property
     def down(self) -> MatrixShape:
         return MatrixShape(self.hidden, self.inner)
-
-
-class Writable(Protocol):
-    def write(self, first_output: int, weights: HostArray | QuantizedRows) -> None:
-        """As `Matrix.write`."""
 
 
 @dataclass(slots=True, frozen=True)
