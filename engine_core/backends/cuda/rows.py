@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 
 import numpy as np
-import torch
 import triton.language as tl
 from torch import Tensor
 
 from engine_core.backends.batch import Batch, Ints
-from engine_core.backends.cuda.device import Device, ceil_div, empty, power_of_two, uploaded
+from engine_core.backends.cuda.device import Device, ceil_div, power_of_two, uploaded
 from engine_core.backends.cuda.language import Kernel, put, tanh
 
 _PIECE = tl.constexpr(1024)
@@ -42,14 +41,6 @@ def copy_rows(
         device, _pieces(count, x.shape[1]), x, out, *tables,
         WIDTH=x.shape[1], X_STRIDE=x.stride(0), OUT_STRIDE=out.stride(0), ACCUMULATE=accumulate,
     )  # fmt: skip
-
-
-def rounded(device: Device, x: Tensor, dtype: torch.dtype) -> Tensor:
-    if x.dtype == dtype:
-        return x
-    out = empty(device, tuple(x.shape), dtype)
-    copy_rows(device, x, out)
-    return out
 
 
 @Kernel

@@ -13,13 +13,11 @@ import numpy as np
 import torch
 
 from engine_core.backends.batch import Add, Allow, Batch, Draw, Floats, Shrink, picked
-from engine_core.backends.cuda.attention_plan import SEGMENT
 from engine_core.backends.cuda.device import ceil_div
-from engine_core.backends.cuda.kv_cache import AttentionUse
 from engine_core.backends.cuda.linear import PackedUse
 from engine_core.backends.cuda.matrix_trials import by_each_tile, distinct, mixture, packed_matrix
-from engine_core.backends.cuda.trials import chunk, normal, tensor_of
-from engine_core.backends.interface import Backend, LowRank, MatrixShape, Rotation
+from engine_core.backends.cuda.trials import AttentionTrial, IndexedTrial, chunk, normal, tensor_of
+from engine_core.backends.interface import Backend, LowRank, MatrixShape
 from engine_core.backends.reference import ReferenceBackend
 from engine_core.proto.errors import ConfigError
 
@@ -27,15 +25,18 @@ if TYPE_CHECKING:
     from engine_core.backends.cuda.backend import CudaBackend
 
 _TOLERANCES = {"bfloat16": 0.03, "float16": 0.005, "float32": 0.001}  # of the largest value
+_FP8_TOLERANCE = 0.2  # the reference holds float16
 _WIDTH = 320
 _GATED = MatrixShape(2 * _WIDTH, _WIDTH, True, "silu")
-_CONTEXT = SEGMENT + 20
 
 
 def check_kernels(backend: "CudaBackend", dtype: str) -> None:
-    """Call it after a forward pass: it tries the kinds of attention that the pass has used."""
-    reference = ReferenceBackend(torch.get_num_threads(), backend.kv_cache_dtype)
-    tolerance = max(_TOLERANCES[dtype], _TOLERANCES[backend.kv_cache_dtype])
+    """Call it after a forward pass: it tries the kinds of layers that the pass has used."""
+    fp8 = backend.kv_cache_dtype == "fp8"
+    reference = ReferenceBackend(
+        torch.get_num_threads(), "float16" if fp8 else backend.kv_cache_dtype
+    )
+    tolerance = max(_TOLERANCES[dtype], _TOLERANCES[reference.kv_cache_dtype])
 
     def demand(holds: bool, fault: str, remedy: str = "--device cpu") -> None:
         if not holds:
@@ -44,11 +45,12 @@ def check_kernels(backend: "CudaBackend", dtype: str) -> None:
                 f"{fault}. Install the Triton release that your torch asks for, or use {remedy}."
             )
 
-    def compare(name: str, trial: Callable[[Backend[Any]], Floats], limit: float) -> Floats:
-        actual, expected = trial(backend), trial(reference)
+    def demand_close(name: str, actual: Floats, expected: Floats, limit: float) -> None:
         error = np.abs(actual - expected).max() / np.abs(expected).max()
         demand(error <= limit, f"{name} is off by {error:.2g} of its size, past {limit:g}")
-        return actual
+
+    def compare(name: str, trial: Callable[[Backend[Any]], Floats], limit: float) -> None:
+        demand_close(name, trial(backend), trial(reference), limit)
 
     def demand_equal(name: str, first: Floats, second: Floats) -> None:
         same = np.array_equal(first, second) or not backend.batch_invariant
@@ -59,10 +61,15 @@ def check_kernels(backend: "CudaBackend", dtype: str) -> None:
     adapted = backend.adapter_limits.slots > 0
     compare("a recorded pass", partial(_recorded_pass, dtype=dtype, adapted=adapted), tolerance)
     compare("sampling", _sampling, 1e-5)
-    for use in list(backend.attention_uses):
-        results = compare("attention", partial(_attention, use=use), tolerance)
-        if use.attention.causal:
-            demand_equal("attention", results[-1], results[-2])
+    for trial in sorted(backend.trials, key=repr):
+        limit = max(_TOLERANCES[trial.dtype], _TOLERANCES[reference.kv_cache_dtype])
+        if fp8 and isinstance(trial, AttentionTrial | IndexedTrial):
+            limit = _FP8_TOLERANCE
+        results, wanted = trial.run(backend), trial.run(reference)
+        # Row by row, since attention's first rows are far larger than the rest.
+        for actual, expected in zip(np.vstack(results), np.vstack(wanted), strict=True):
+            demand_close(trial.name, actual, expected, limit)
+        demand_equal(trial.name, results[0][-1], results[-1][-1])
     for matrix in [PackedUse((dtype,), False, dtype), *packed]:
         name = f"a linear layer in {' and '.join(dict.fromkeys(map(str, matrix.formats)))}"
         if matrix in packed:
@@ -94,26 +101,6 @@ def _recorded_pass(backend: Backend[Any], dtype: str, adapted: bool) -> Floats:
     backend.sample(tensor_of(backend, normal(1, _WIDTH)), [Draw(0, 0, 0, 0, 0, 1, 0)])
     replay(chunk([9, picked(0), 7]))
     return backend.read(hidden[:3])
-
-
-def _attention(backend: Backend[Any], use: AttentionUse) -> Floats:
-    """A prompt's rows and, if it is causal, its last token again as a step of decoding."""
-    heads, kv_heads, head_dim, attention, held = use
-    dtype, blocks = str(held).removeprefix("torch."), ceil_div(_CONTEXT, backend.block_size)
-    cache = backend.new_kv_cache(blocks, kv_heads, head_dim)
-    inputs = normal(_CONTEXT, (heads + 2 * kv_heads) * head_dim)
-    inputs[:, : heads * head_dim] /= attention.scale * head_dim**0.5
-    angles = normal(_CONTEXT, head_dim // 2)
-    rotation = Rotation(tensor_of(backend, np.hstack([np.cos(angles), np.sin(angles)])))
-    results = []
-    for first in (0, _CONTEXT - 1) if attention.causal else (0,):
-        batch = chunk([0] * (_CONTEXT - first), first, blocks)
-        qkv = tensor_of(backend, inputs[first:], dtype)
-        out = backend.empty(_CONTEXT - first, heads * head_dim, at_least=dtype)
-        cache.rope_and_store(batch, qkv, rotation)
-        cache.attend(batch, qkv, attention, out)
-        results.append(backend.read(out))
-    return np.vstack(results)
 
 
 def _sampling(backend: Backend[Any]) -> Floats:

@@ -55,6 +55,7 @@ class Trial:
         errors = (actual - expected).norm(dim=-1) / expected.norm(dim=-1)
         error = max(float(errors.median()), float(errors[:, self._edges[1:-1]].median()))
         limit = 0.02 if self._bridge.device.type == "cpu" else 0.1  # a GPU rounds inputs too
+        limit = 0.25 if backend.kv_cache_dtype == "fp8" else limit
         if not error <= limit:
             raise UnsupportedError(
                 f"in chunks and batches its logits differ from eager transformers' by {error:.1%}, "

@@ -16,6 +16,7 @@ from unittest.mock import patch
 import numpy as np
 import torch
 import triton.language as tl
+from ml_dtypes import float8_e4m3fn
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 from triton.tools.tensor_descriptor import TensorDescriptor
@@ -133,6 +134,7 @@ def _interpreting(extents):
                 create_masked_store=checked(BUILDER.create_masked_store, 2),
                 create_dot=_dot,
                 create_fma=_fma,
+                create_fp_to_fp=_from_e4m3,
                 create_inline_asm=_assembly,
                 cast_impl=partial(_cast, BUILDER.cast_impl),
             )
@@ -158,6 +160,11 @@ def _fma(x, y, z):
     """Triton's rounds the product."""
     exact = x.data.astype(np.float64) * y.data + z.data
     return interpreter.TensorHandle(exact.astype(z.data.dtype), z.dtype.scalar)
+
+
+def _from_e4m3(source, to, _):
+    assert source.dtype == tl.float8e4nv and to.scalar == tl.float16
+    return interpreter.TensorHandle(source.data.view(float8_e4m3fn).astype(np.float16), tl.float16)
 
 
 def _assembly(text, _, operands, *__):

@@ -18,6 +18,8 @@ from tests.backends.cuda.conftest import EXHAUSTIVE
 
 HIDDEN, INNER, VOCAB = 4096, 14336, 128256
 COMPILED_ELSEWHERE = {"fitting", "transforms", "weights"}  # by the other test_compile files
+COMPILED_ELSEWHERE |= {"convolution", "recurrences", "gates", "head_matrices"}
+COMPILED_ELSEWHERE |= {"indexed_attention", "ngrams"}
 DRAW = Draw(0, 0, 0, 1, 0, 1, 0, (Allow(np.zeros(VOCAB // 32, np.int32)),))
 
 

@@ -143,8 +143,8 @@ def test_memory_is_measured_before_the_self_check_frees_the_largest_steps_scratc
 def test_the_self_check_stops_wrong_attention(make_backend, monkeypatch):
     backend, attend = make_backend(), kv_cache.attend
 
-    def forgetful(staging, batch, table, qkv, keys, values, attention, out):
-        attend(staging, batch, table, qkv, keys, values, attention._replace(window=200), out)
+    def forgetful(staging, batch, table, qkv, blocks, attention, *rest):
+        attend(staging, batch, table, qkv, blocks, attention._replace(window=200), *rest)
 
     monkeypatch.setattr(kv_cache, "attend", forgetful)
     batch, qkv = make_batch(Chunk([0], 0, [0])), backend.empty(1, 48)
