@@ -2,7 +2,8 @@
 
 A request is resumed by adding it again with the tokens that it has delivered, so none is repeated
 or dropped. It ends at the client's `max_model_len` on any core: a core with a longer context is
-told to stop there, and a request that outgrows a core with a shorter one moves on.
+told to stop there, and a request that outgrows a core with a shorter one moves on. An answer
+about images goes on only where a vision tower gives the bits that it began with.
 
 A request that kills cores gives no token between their deaths. Nor does one that only waited
 beside it, so such requests are told apart in two stages, and a token clears them at either:
@@ -55,6 +56,7 @@ class _Entry:
     held: bool = False  # it waits for its model to be in memory
     deaths: int = 0  # of its cores, since its last token
     weights_version: int | None = None  # that it must resume on, if any
+    image_fingerprint: str | None = None  # the same, once it has images and tokens
 
     @property
     def num_produced(self) -> int:
@@ -73,6 +75,10 @@ class _Entry:
         most = 0 if self.request.pooling_params else self.request.sampling_params.max_tokens
         prompt = len(self.request.prompt_token_ids)
         return max_model_len if most is None else min(max_model_len, prompt + most)
+
+    def fits(self, max_model_len: int) -> bool:
+        """Whether that context has room for its next token."""
+        return min(self.num_tokens + 1, self.final_length) <= max_model_len
 
     def failure(self, failure: Failure) -> EngineCoreOutput:
         return EngineCoreOutput(self.handle, self.num_produced, [], None, "error", failure=failure)
@@ -124,7 +130,7 @@ class Dispatcher:
 
     @property
     def stranded_since(self) -> float:
-        """Since when some request has been too long for every ready core. Infinity if none is."""
+        """Since when some request has fitted no ready core. Infinity if none is stranded."""
         return min(self._stranded.values(), default=math.inf)
 
     def add(
@@ -170,13 +176,15 @@ class Dispatcher:
         return sends
 
     def give_up(self, stranded_before: float) -> list[EngineCoreOutput]:
-        """Fail the requests that have been too long for every ready core since
-        `stranded_before`."""
+        """Fail the requests that have fitted no ready core since `stranded_before`."""
         longest = max(self.router.info(rank).max_model_len for rank in self.router.ranks)
         overdue = [self.entries[h] for h, at in self._stranded.items() if at <= stranded_before]
         for entry in overdue:
             self._end(entry)
-        return [each.failure(_too_long(each, longest)) for each in overdue]
+        return [
+            each.failure(_no_like_core(each) if each.fits(longest) else _too_long(each, longest))
+            for each in overdue
+        ]
 
     def core_joined(self, rank: int, info: CoreInfo, state: ControlState | None = None) -> None:
         self.router.add_core(rank, info)
@@ -238,6 +246,8 @@ class Dispatcher:
             entry.answered, entry.deaths = True, 0
             if entry.delivered:
                 output.prefill = None  # the reader has had one
+            if entry.request.mm_features:
+                entry.image_fingerprint = self.router.info(rank).image_fingerprint
         entry.delivered += output.new_token_ids
         entry.weights_version = state.weights_version
         if output.finish_reason == "length" and self._outgrew(entry, rank):
@@ -252,9 +262,9 @@ class Dispatcher:
         return entry.num_tokens == context < entry.final_length
 
     def _fits(self, entry: _Entry, rank: int) -> bool:
-        """Whether that core's context has room for the request's next token."""
-        needed = min(entry.num_tokens + 1, entry.final_length)
-        return needed <= self.router.info(rank).max_model_len
+        info = self.router.info(rank)
+        is_like = entry.image_fingerprint in (None, info.image_fingerprint)
+        return is_like and entry.fits(info.max_model_len)
 
     def _able_ranks(self, entry: _Entry, now: float) -> list[int]:
         """The cores that hold the request and would serve it. If all would refuse it, a new request
@@ -385,6 +395,14 @@ def _verdict(entry: _Entry) -> Failure:
         "failed",
         f"This request seems to kill cores: {entry.deaths} died while they had it, and then one "
         "that had nothing else from this client.",
+    )
+
+
+def _no_like_core(entry: _Entry) -> Failure:
+    return Failure(
+        "unavailable",
+        f"The request has images, and began on a core with {entry.image_fingerprint}. No core "
+        "like that is ready to continue it, and another might change the answer. Send it again.",
     )
 
 

@@ -160,6 +160,7 @@ class CoreInfo(msgspec.Struct, frozen=True, kw_only=True):
     pools_prompt: bool = True  # if not, a frontend sets skip_tokens to the length of its prompt
     labels: tuple[str, ...] = ()  # of a model that scores or classifies, one for each output
     pad_token_id: int | None = None  # if set, a frontend takes it off the end of a prompt
+    image_fingerprint: str = ""  # what a request with images needs to be equal too
 
 
 class ControlState(msgspec.Struct, frozen=True):

@@ -29,6 +29,15 @@ def physical_cores(cpus: Iterable[int], root: Path = ROOT) -> int:
     return len({_read(folder / f"cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in cpus})
 
 
+def processor_name(root: Path = ROOT) -> str:
+    """Its model, as Linux describes the first processor. Elsewhere, only the architecture."""
+    first = _read(root / "proc/cpuinfo").partition("\n\n")[0]
+    lines = (line.partition(":") for line in first.splitlines())
+    fields = {name.strip(): value.strip() for name, _, value in lines}
+    parts = ("model name", "cpu family", "model", "CPU implementer", "CPU part")
+    return " ".join([os.uname().machine, *(fields[name] for name in parts if name in fields)])
+
+
 def memory_limit(root: Path = ROOT) -> float:
     """That of the tightest cgroup, or infinity."""
     limits = map(_memory_limit, _cgroups(root, "memory"))

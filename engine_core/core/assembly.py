@@ -197,6 +197,14 @@ def open_guessers(
     return [draft]
 
 
+def _implementation(description: ModelDescription, backend: Backend[Any]) -> str:
+    if description.implementation == "native":
+        return description.implementation
+    from engine_core.models.torch_bridge import Bridge  # it imports torch
+
+    return f"{description.implementation} ({Bridge(backend).arithmetic})"
+
+
 def _describe(
     config: ResolvedConfig,
     backend: Backend[Any],
@@ -224,7 +232,7 @@ def _describe(
         model=config.model,
         fingerprint={
             "weights": model.weights_digest,
-            "model_impl": description.implementation,
+            "model_impl": _implementation(description, backend),
             "tasks": " ".join(description.supported_tasks),
             "tokenizer": xxhash.xxh3_64_hexdigest(files.get("tokenizer.json", b"")),
             "eos_token_ids": str(sorted(eos)),
@@ -253,6 +261,7 @@ def _describe(
         num_token_types=description.num_token_types,
         image_token_id=description.image_tokens.placeholder if description.image_tokens else None,
         no_images_cause=description.no_images_cause,
+        image_fingerprint=model.tower.arithmetic if model.tower else "",
         max_loras=config.max_loras if model.adapters else 0,
         max_n=MAX_N,
         pools_prompt=description.pools_prompt,

@@ -4,6 +4,7 @@ A prompt comes whole, so no key or value outlives its layer and all layers share
 """
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Generic, NamedTuple
 
@@ -50,7 +51,7 @@ class _Layer(Generic[Tensor]):
             activation=spec.activation,
         )
         self._down = weights.linear([(names["down"], hidden)], inner, bias=spec.mlp_bias)
-        self._attention = Attention(spec.head_dim**-0.5, spec.windows[index], causal=False)
+        self._attention = Attention(1 / math.sqrt(spec.head_dim), spec.windows[index], causal=False)
         self._position_bias = position_bias
         self._pre_norm = spec.pre_norm
         self._mlp_norm = _norm(spec, names["mlp_norm"], weights)

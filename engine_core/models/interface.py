@@ -51,6 +51,7 @@ class ImageTokens(NamedTuple):
 
 class VisionTower(Protocol[Tensor]):
     weights_digest: str
+    arithmetic: str  # differs wherever its bits may, for the same weights
     digests: dict[str, str]  # of what each slot was launched with
     prefixes: tuple[str, ...]  # of its tensors' names
     slots: dict[str, Slot]

@@ -170,7 +170,7 @@ class Loader:
         packed = {name: slot for name, slot in weights.slots.items() if slot.format}
         files = [*source.files, *(checkpoint.folder / f / WEIGHTS_FILE for f in self._folders)]
         layout = (
-            weights.backend.kernel_version,
+            region.layout,
             weights.share,
             checkpoint.read_json("config.json"),
             [(name, slot.shape, slot.format) for name, slot in packed.items()],

@@ -1,6 +1,7 @@
 """From a prompt's hidden states to its embedding, its score or the odds of its labels.
 
-Each prompt is reduced by itself, in one order, so its bits do not depend on the batch.
+Each prompt is reduced by itself, in one order, so its bits do not depend on the batch or on the
+processor: numpy sums down the first axis row by row.
 """
 
 import math
@@ -11,6 +12,7 @@ from typing import Generic, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from engine_core.backends import elementary
 from engine_core.backends.batch import Floats
 from engine_core.backends.interface import Activation, Backend, Tensor
 from engine_core.models.buffer import Buffer
@@ -22,14 +24,14 @@ _LOGIT_ROWS_AT_ONCE = 16
 
 
 def _weighted_mean(states: Floats, first: int) -> Floats:
-    weights = np.arange(first + 1, first + len(states) + 1, dtype=np.float32)[:, None]
-    mean: Floats = (states * weights).sum(axis=0) / weights.sum()
+    weights = np.arange(first + 1, first + len(states) + 1)[:, None]
+    mean: Floats = (states * weights.astype(np.float32)).sum(axis=0) / int(weights.sum())
     return mean
 
 
 MODES: dict[str, Callable[[Floats, int], Floats]] = {
     "cls": lambda states, _: states[0],
-    "max": lambda states, _: states.max(axis=0),
+    "max": lambda states, _: states.max(axis=0) + 0,  # processors differ on the larger of 0 and -0
     "mean": lambda states, _: states.sum(axis=0) / len(states),
     "mean_sqrt_len_tokens": lambda states, _: states.sum(axis=0) / math.sqrt(len(states)),
     "weightedmean": _weighted_mean,
@@ -40,16 +42,15 @@ pool, and the position of the first."""
 
 
 def _softmax(logits: NDArray[np.float64]) -> NDArray[np.float64]:
-    odds = np.exp(logits - logits.max())
-    shares: NDArray[np.float64] = odds / odds.sum()
-    return shares
+    odds = elementary.exp(logits - logits.max())
+    return odds / elementary.total(odds)
 
 
 Finish = Literal["normalize", "sigmoid", "softmax", "identity"]
 
 _FINISHES: dict[Finish, Callable[[NDArray[np.float64]], NDArray[np.float64]]] = {
-    "normalize": lambda vector: vector / max(math.sqrt(np.square(vector).sum()), 1e-12),
-    "sigmoid": lambda logits: np.exp(-np.logaddexp(0, -logits)),
+    "normalize": lambda vector: vector / max(math.sqrt(elementary.total(vector * vector)), 1e-12),
+    "sigmoid": lambda logits: 1 / (1 + elementary.exp(-logits)),
     "softmax": _softmax,
     "identity": lambda values: values,
 }
@@ -148,7 +149,7 @@ class _Projecting(Generic[Tensor]):
         if self._activation == "tanh":
             backend.softcap(out, 1.0)
         elif self._activation == "relu":  # which not every backend has
-            backend.write(out, np.maximum(backend.read(out), 0))
+            backend.write(out, np.maximum(backend.read(out), 0) + 0)
         if self._norm:
             self._norm(out, out)
         return out

@@ -4,6 +4,7 @@ The table depends on the model's config and the engine's options. Neither a batc
 the KV pool changes it, so a position is rotated alike in every step and on every core.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,16 +12,17 @@ from typing import Annotated, Any
 
 import msgspec
 import numpy as np
-from numpy.typing import NDArray
 
+from engine_core.backends import elementary
 from engine_core.backends.batch import Floats
+from engine_core.backends.elementary import Doubles
 from engine_core.models.checkpoint import NotNativeError
 from engine_core.proto.errors import ConfigError
 
 Positive = Annotated[float, msgspec.Meta(gt=0, le=1e30)]
-Doubles = NDArray[np.float64]
 
 _WIDEST = 4096
+_ANGLES_AT_ONCE = 8192  # so that the many passes over them stay in the cache
 
 
 class RopeParameters(msgspec.Struct, frozen=True):
@@ -72,21 +74,24 @@ class Rope:
 
     def frequencies(self) -> tuple[Doubles, float]:
         """The radians by which each pair turns from one position to the next, and the amplitude."""
-        plain = self.parameters.rope_theta ** -(np.arange(0, self.width, 2) / self.width)
+        exponents = np.arange(0, self.width, 2) / self.width
+        plain = elementary.exp(exponents * -_log(self.parameters.rope_theta))
         return _SCALINGS[self.parameters.rope_type](self, plain)
 
     def table(self, first: int, end: int) -> Floats:
         """For each position in a range, its cosines and then its sines."""
         frequencies, amplitude = self.frequencies()
         # The angles are rounded to float32, as they were when the model was trained.
-        positions = np.arange(first, end, dtype=np.float32)
-        angles = (positions[:, None] * frequencies.astype(np.float32)).astype(np.float64)
-        table: Doubles = amplitude * np.hstack([np.cos(angles), np.sin(angles)])
-        return table.astype(np.float32)
+        angles = np.arange(first, end).astype(np.float32)[:, None] * frequencies.astype(np.float32)
+        table = np.empty((end - first, self.width), np.float32)
+        for at in range(0, len(table), step := _ANGLES_AT_ONCE // len(frequencies)):
+            rows = angles[at : at + step].astype(np.float64)
+            table[at : at + step] = amplitude * np.hstack(elementary.cos_and_sin(rows))
+        return table
 
     def query_scales(self, positions: int) -> Floats:
         contexts = np.arange(positions) // self.parameters.original_max_position_embeddings
-        scales: Doubles = 1 + self.query_growth * np.log1p(contexts)
+        scales: Doubles = 1 + self.query_growth * elementary.log(1 + contexts)
         return scales.astype(np.float32)
 
 
@@ -128,6 +133,14 @@ def read_rope(
     return rope
 
 
+def yarn_amplitude(factor: float, strength: float = 1) -> float:
+    return 1 + 0.1 * strength * _log(max(factor, 1))
+
+
+def _log(x: float) -> float:
+    return float(elementary.log(x))
+
+
 def _unscaled(rope: Rope, plain: Doubles) -> tuple[Doubles, float]:
     return plain, 1.0
 
@@ -143,7 +156,8 @@ def _llama3(rope: Rope, plain: Doubles) -> tuple[Doubles, float]:
     if not (rope.parameters.factor and low and high and low <= high):
         raise ConfigError("llama3 rope needs a factor, and low_freq_factor <= high_freq_factor.")
     turns = plain * rope.parameters.original_max_position_embeddings / (2 * math.pi)
-    return _blend(plain, rope.factor, stretched=np.interp(turns, [low, high], [1, 0])), 1.0
+    stretched = (high - turns) / (high - low) if low < high else 1.0 * (turns < low)
+    return _blend(plain, rope.factor, np.clip(stretched, 0, 1)), 1.0
 
 
 def _yarn(rope: Rope, plain: Doubles) -> tuple[Doubles, float]:
@@ -151,16 +165,14 @@ def _yarn(rope: Rope, plain: Doubles) -> tuple[Doubles, float]:
 
     def pair_that_turns(times: float) -> float:
         wavelength = given.original_max_position_embeddings / times
-        return len(plain) * math.log(wavelength / (2 * math.pi), given.rope_theta)
-
-    def amplitude(strength: float) -> float:
-        return 1 + 0.1 * strength * math.log(max(rope.factor, 1))
+        return len(plain) * _log(wavelength / (2 * math.pi)) / _log(given.rope_theta)
 
     first, last = pair_that_turns(given.beta_fast or 32), pair_that_turns(given.beta_slow or 1)
     if given.truncate:
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, rope.width - 1)
     stretched = np.clip((np.arange(len(plain)) - first) / (last - first or 0.001), 0, 1)
+    amplitude = functools.partial(yarn_amplitude, rope.factor)
     default = amplitude(1)
     if given.mscale and given.mscale_all_dim:
         default = amplitude(given.mscale) / amplitude(given.mscale_all_dim)
@@ -172,7 +184,7 @@ def _longrope(rope: Rope, plain: Doubles) -> tuple[Doubles, float]:
     if not len(given.short_factor) == len(given.long_factor) == len(plain):
         raise ConfigError(f"longrope needs {len(plain)} values in short_factor and long_factor.")
     divisors = given.long_factor if rope.long_factors else given.short_factor
-    default = math.sqrt(1 + math.log(max(rope.factor, 1), max(original, 2)))
+    default = math.sqrt(1 + _log(max(rope.factor, 1)) / _log(max(original, 2)))
     return plain / np.array(divisors), given.attention_factor or default
 
 

@@ -4,6 +4,7 @@ Configs are read directly, because transformers' own classes take seconds to imp
 here and in each family are theirs, and a test holds them to that.
 """
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Annotated, Any, Self, TypeVar
@@ -155,7 +156,7 @@ class Settings(msgspec.Struct, dict=True):
             heads=self.num_attention_heads,
             kv_heads=self.num_key_value_heads or self.num_attention_heads,
             head_dim=self.head_size,
-            attention=Attention(scale or self.head_size**-0.5, window, softcap),
+            attention=Attention(scale or 1 / math.sqrt(self.head_size), window, softcap),
             rope=rope,
             **{"qkv_bias": bias, "output_bias": bias} | own,
         )

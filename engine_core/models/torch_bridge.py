@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import transformers
 from torch.utils.dlpack import from_dlpack
 
 from engine_core.backends.interface import DTYPES, Backend, HostArray
@@ -17,6 +18,15 @@ class Bridge:
         self.backend = backend
         self.device = from_dlpack(probe).device
         self._takes_numpy = isinstance(probe, np.ndarray)
+
+    @property
+    def arithmetic(self) -> str:
+        """The code that runs transformers' modules here."""
+        if self.device.type == "cpu":
+            device = torch.backends.cpu.get_cpu_capability()
+        else:
+            device = torch.cuda.get_device_name(self.device)
+        return f"torch {torch.__version__}, transformers {transformers.__version__}, {device}"
 
     def empty(self, *shape: int) -> torch.Tensor:
         return torch.empty(shape, dtype=torch.float32, device=self.device)

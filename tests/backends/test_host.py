@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from engine_core.backends.host import free_memory, usable_cores
+from engine_core.backends.host import free_memory, processor_name, usable_cores
 
 
 @pytest.fixture
@@ -58,3 +58,12 @@ def test_a_version_1_cgroup_may_be_mounted_at_the_root(root):
         }
     )
     assert (usable_cores(folder), free_memory(folder)) == (1, 350)
+
+
+def test_a_processor_is_named_by_its_model_and_not_by_its_state(root):
+    def name(*fields):
+        return processor_name(root({"proc/cpuinfo": "\n".join(fields)})).partition(" ")[2]
+
+    x86 = "processor\t: 0", "cpu family\t: 25", "model\t\t: 1", "model name\t: AMD EPYC"
+    assert name(*x86, "cpu MHz\t\t: 2445.4", "", "model\t\t: 2") == "AMD EPYC 25 1"
+    assert name("BogoMIPS\t: 50.00", "CPU implementer\t: 0x41", "CPU part\t: 0xd0c") == "0x41 0xd0c"

@@ -29,7 +29,7 @@ STEP_SECONDS = 0.001
 
 class Cluster:
     def __init__(self, size, **options):
-        self.config = make_config(model="fake", **options)
+        self.config = make_config(**{"model": "fake"} | options)
         self.dispatcher = Dispatcher()
         self.cores, self.engines, self.inboxes = {}, {}, {}
         self.outputs = defaultdict(list)
@@ -38,13 +38,14 @@ class Cluster:
         for rank in range(size):
             self.start(rank)
 
-    def start(self, rank, **options):
+    def start(self, rank, image_fingerprint="", **options):
         inbox = self.inboxes[rank] = []
         self.engines[rank] = fake_engine(replace(self.config, **options))
         self.engines[rank].clock = lambda: self.now
         self.cores[rank] = Sessions(self.engines[rank], lambda _, frame: not inbox.append(frame))
         self.cores[rank].receive(b"us", [wire.encode(Hello())])
-        self.dispatcher.core_joined(rank, self.engines[rank].info)
+        info = replace(self.engines[rank].info, image_fingerprint=image_fingerprint)
+        self.dispatcher.core_joined(rank, info)
 
     def lose(self, rank, died=True):
         """What it had sent and we had not read is lost with it."""
@@ -215,6 +216,44 @@ def test_a_request_ends_at_the_same_length_on_cores_with_any_context():
         ]
     assert (mixed.placed[0][0], mixed.placed[0][-1], mixed.placed[4]) == (0, 2, [2])
     assert 0 not in mixed.placed[3]
+
+
+def test_an_answer_about_images_moves_only_to_a_like_core_and_text_to_any(tmp_path):
+    (tmp_path / "config.json").write_text('{"image_token_id": 9}')
+    cluster = Cluster(0, model=str(tmp_path))
+    cluster.start(0, "wide")
+    image = MultiModalFeature(1, 4, {"pixels": Array("uint8", (1,), b"x")})
+
+    def add_with_image(handle):
+        params = SamplingParams(seed=1, max_tokens=20, ignore_eos=True)
+        request = EngineCoreRequest("r", [10, 9, 9, 9, 9, 11], params, mm_features=[image])
+        cluster.dispatcher.add(handle, request, 4096)
+
+    for handle in (0, 1):
+        add_with_image(handle)
+    cluster.add(2, [10], ignore_eos=True)
+    while not all(map(cluster.tokens, range(3))):
+        cluster.step()
+    add_with_image(3)
+    cluster.send(cluster.dispatcher.place(0))  # it has no token yet, so it may start again anywhere
+    cluster.start(1, "narrow")
+    cluster.lose(0)
+    cluster.send(cluster.dispatcher.place(0))
+    assert [cluster.placed[handle] for handle in range(4)] == [[0], [0], [0, 1], [0, 1]]
+
+    cluster.start(2, "wide")
+    cluster.dispatcher.abort([1])
+    assert cluster.run().placed[0] == [0, 2]
+    assert cluster.tokens(0) == cluster.tokens(3)
+
+    cluster.lose(1)
+    add_with_image(4)
+    while not cluster.tokens(4):
+        cluster.step()
+    cluster.restart(2)
+    [output] = cluster.dispatcher.give_up(0)
+    assert output.failure.kind == "unavailable"
+    assert "began on a core with wide" in output.failure.message
 
 
 def test_a_request_that_no_core_can_hold_waits_for_one_or_is_given_up():

@@ -71,6 +71,23 @@ def test_every_kind_of_request_keeps_its_bits(tiny_model, undisturbed, own_socke
     assert list(own_sockets.iterdir()) == []
 
 
+def test_streams_keep_their_bits_from_one_instruction_set_to_another(
+    tiny_model, tiny_core, undisturbed, new_address
+):
+    env = os.environ | {"ENGINE_CORE_INSTRUCTION_SET": "portable"}
+    with (
+        Core.real(tiny_model, new_address(), "--threads=1", "--max-num-seqs=1", env=env) as first,
+        LLMEngine.connect(first.address) as engine,
+    ):
+
+        def replace_it():
+            engine.add_core(tiny_core.address)
+            assert first.stats()["num_running_reqs"]
+            first.kill()
+
+        assert run_all(engine, replace_it) == undisturbed
+
+
 def test_cores_are_added_and_removed_while_serving(tiny_model, tiny_core, undisturbed, monkeypatch):
     launches = Mock(wraps=Launch)
     monkeypatch.setattr("engine_core.client.launch.supervisor.Launch", launches)

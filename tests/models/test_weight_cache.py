@@ -285,7 +285,7 @@ def test_updates_and_sleep_change_neither_the_file_nor_another_core(start, tmp_p
 
 
 def test_weights_in_many_chunks_of_memory_are_mapped(start, monkeypatch):
-    monkeypatch.setattr("engine_core.backends.cpu.matrices.Arena", lambda _: Arena(20_000))
+    monkeypatch.setattr("engine_core.backends.cpu.matrices.Arena", lambda *_: Arena(20_000))
     start()
     second = start()
     assert not start.packed

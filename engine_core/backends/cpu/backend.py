@@ -57,8 +57,9 @@ from engine_core.backends.interface import (
 from engine_core.backends.pages import KvPlace, PageCopier, Place, StatePlace, memories_of
 from engine_core.proto.launch import Board
 
-# Raise this with any change that alters a bit of any result.
-KERNEL_REVISION = 3
+# It names the arithmetic, which every instruction set shares. With any change that alters a bit of
+# a result or the meaning of a page's bytes, raise it and run `python -m tests.golden --renew`.
+KERNEL_REVISION = 4
 
 _DRAW = struct.Struct("Qfiff")  # `Draw` in kernels.h
 _LARGEST_FLOAT = float(np.finfo(np.float32).max)
@@ -78,13 +79,13 @@ class CpuBackend:
         self, threads: int, kv_cache_dtype: str, instruction_set: str | None = None
     ) -> None:
         instruction_set = instruction_set or best_instruction_set()
-        self.kernel_version = f"{KERNEL_REVISION}-{instruction_set}"
+        self.kernel_version = str(KERNEL_REVISION)
         self.kv_cache_dtype = kv_cache_dtype
         self.threads = threads
         self.block_size: int = kernel_module(instruction_set).BLOCK_SIZE
         self._kernels = new_kernels(instruction_set, threads)
         self._launcher = Launcher(self._kernels)
-        self._memory = Arenas()
+        self._memory = Arenas(instruction_set)
         self.weight_memory = self._memory.matrices
         self._shelves: dict[int, tuple[int, int]] = {}  # by a memory's id: its heads and their size
 

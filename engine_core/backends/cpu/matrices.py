@@ -42,8 +42,8 @@ _Source = tuple[NDArray[np.uint8] | None, ...]
 class Arenas:
     """Adapters come and go, so they lie apart from the model, in chunks that can be freed."""
 
-    def __init__(self) -> None:
-        self.matrices = Arena(256 * 2**20)
+    def __init__(self, layout: str = "") -> None:
+        self.matrices = Arena(256 * 2**20, layout)
         self.adapters = Arena(4 * 2**20)
 
 

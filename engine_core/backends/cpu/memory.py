@@ -34,8 +34,8 @@ def _map(size: int) -> tuple[mmap.mmap, NDArray[np.uint8]]:
 class Arena:
     """Lays matrices end to end, so that small ones share huge pages. A chunk is freed whole."""
 
-    def __init__(self, chunk_bytes: int) -> None:
-        self._chunk_bytes = chunk_bytes
+    def __init__(self, chunk_bytes: int, layout: str = "") -> None:
+        self._chunk_bytes, self._layout = chunk_bytes, layout
         self._chunk, self._rest = _map(0)
         self._chunks: WeakSet[mmap.mmap] = WeakSet()
         # The used bytes of each chunk that is in no region yet.
@@ -60,7 +60,8 @@ class Arena:
         return taken
 
     def end_region(self) -> Region:
-        region = Region([np.frombuffer(each, np.uint8)[used] for each, used in self._used.items()])
+        extents = [np.frombuffer(each, np.uint8)[used] for each, used in self._used.items()]
+        region = Region(extents, self._layout)
         self._regions.add(region)
         self._used.clear()
         self._rest = self._rest[:0]

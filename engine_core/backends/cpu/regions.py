@@ -30,8 +30,9 @@ _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 
 class Region:
-    def __init__(self, extents: Sequence[NDArray[np.uint8]]) -> None:
+    def __init__(self, extents: Sequence[NDArray[np.uint8]], layout: str) -> None:
         """Each extent starts on a page, and has its last page to itself."""
+        self.layout = layout
         # In the file each starts on a huge page, as it does in memory.
         starts = accumulate((len(each) + -len(each) % HUGE_PAGE for each in extents), initial=0)
         self._extents = list(zip(starts, extents, strict=False))

@@ -161,6 +161,7 @@ class WeightRegion(Protocol):
     """The memory of some matrices, which holds all that was written to them."""
 
     size: int  # of a file that can stand in for it
+    layout: str  # kernels that give equal bits may still lay matrices out in ways of their own
 
     def pieces(self) -> Iterator[tuple[int, memoryview]]:
         """Its bytes, each piece with its place in that file."""

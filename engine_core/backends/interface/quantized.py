@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -134,7 +135,7 @@ def rotate(rows: NDArray[np.float32], size: int) -> NDArray[np.float32]:
         pairs = result.reshape(-1, 2, apart)
         result = np.stack([pairs[:, 0] + pairs[:, 1], pairs[:, 0] - pairs[:, 1]], axis=1)
         apart *= 2
-    return result.reshape(rows.shape) * np.float32(size**-0.5)
+    return result.reshape(rows.shape) * np.float32(1 / math.sqrt(size))
 
 
 def widened(weights: HostArray | QuantizedRows) -> HostArray:

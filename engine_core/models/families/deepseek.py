@@ -14,7 +14,7 @@ from engine_core.models.layers.interface import MixerSpec
 from engine_core.models.layers.latent_attention import LatentAttentionSpec
 from engine_core.models.layers.layer import LayerSpec
 from engine_core.models.layers.mlps import DenseSpec, ExpertsSpec
-from engine_core.models.rope import Positive
+from engine_core.models.rope import Positive, yarn_amplitude
 from engine_core.models.settings import Config, Count, Settings, Size, check_multiple
 from engine_core.models.spec import ModelSpec, MtpSpec
 from engine_core.proto.errors import ConfigError
@@ -84,9 +84,10 @@ class _DeepSeek(GroupedRouting):
 
     def latent_attention(self) -> LatentAttentionSpec:
         rope = self.rope(width=self.qk_rope_head_dim)
-        scale, given = (self.qk_nope_head_dim + rope.width) ** -0.5, rope.parameters
+        scale, given = 1 / math.sqrt(self.qk_nope_head_dim + rope.width), rope.parameters
         if given.rope_type != "default" and given.mscale_all_dim:
-            scale *= (1 + 0.1 * given.mscale_all_dim * math.log(max(rope.factor, 1))) ** 2
+            amplitude = yarn_amplitude(rope.factor, given.mscale_all_dim)
+            scale *= amplitude * amplitude
         return LatentAttentionSpec(
             heads=self.num_attention_heads,
             query_latent=self.q_lora_rank,

@@ -1,5 +1,6 @@
 """Gemma 2, 3 and 4. A layer has a norm before and after each of its parts."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Annotated, Any
@@ -57,14 +58,14 @@ class _Gemma(Settings):
         return read_activation(self.hidden_activation or "gelu_pytorch_tanh")
 
     def scaled_attention(self, slides: bool, **own: Any) -> AttentionSpec:
-        scale = self.query_pre_attn_scalar**-0.5
+        scale = 1 / math.sqrt(self.query_pre_attn_scalar)
         return self.attention(slides=slides, bias=self.attention_bias, scale=scale, **own)
 
     def gemma(self, names: WeightNames, layers: Iterable[LayerSpec], **own: Any) -> ModelSpec:
         return self.spec(
             names,
             (replace(layer, output_norms=True) for layer in layers),
-            embedding_scale=self.hidden_size**0.5,
+            embedding_scale=math.sqrt(self.hidden_size),
             logit_softcap=self.final_logit_softcapping,
             **own,
         )

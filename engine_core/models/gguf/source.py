@@ -13,6 +13,7 @@ from dataclasses import replace
 import msgspec
 import numpy as np
 
+from engine_core.backends import elementary
 from engine_core.backends.interface import HostArray
 from engine_core.models.families import FAMILIES
 from engine_core.models.gguf import layouts
@@ -203,5 +204,5 @@ def _restored(tensor: SourceTensor, role: str, norm_offset: float) -> SourceTens
 
 
 def _log_rates(negated: HostArray) -> HostArray:
-    with np.errstate(divide="ignore"):  # a rate of 0 is stored for one that is too small to hold
-        return np.log(-negated.astype(np.float64))
+    """A rate of 0 is stored for one that is too small to hold."""
+    return elementary.log(-negated)

@@ -1,5 +1,6 @@
 """Gemma 4's embeddings by layer: a short vector for each layer, looked up once for all of them."""
 
+import math
 from dataclasses import dataclass
 from typing import Generic
 
@@ -54,8 +55,8 @@ class EmbeddingTable(Generic[Tensor]):
         spec, backend, out = self._spec, self._backend, step[self.buffer]
         self._project(embeddings, out, step.adapted)
         backend.grouped_norm(out, self._gain, self._epsilon, out, groups=spec.layers)
-        self._table.embed(step.batch, out, scale=spec.width**0.5, accumulate=True)
-        backend.multiply(out, 0.5**0.5, out)
+        self._table.embed(step.batch, out, scale=math.sqrt(spec.width), accumulate=True)
+        backend.multiply(out, math.sqrt(0.5), out)
 
 
 class LayerEmbedding(Generic[Tensor]):

@@ -1,5 +1,6 @@
 """What a layer does to each row by itself: a dense MLP, experts, or both side by side."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any, Generic
 
@@ -182,7 +183,9 @@ class SideBySide(Generic[Tensor]):
     def __init__(self, spec: SideBySideSpec, scope: Scope[Tensor]) -> None:
         self._backend, self._epsilon, hidden = scope.backend, scope.norm_epsilon, scope.hidden_size
         self._dense, self._experts = spec.dense.build(scope), spec.experts.build(scope)
-        router = scope.weights.vector(scope.name("router_gain"), hidden, scale=hidden**-0.5)
+        router = scope.weights.vector(
+            scope.name("router_gain"), hidden, scale=1 / math.sqrt(hidden)
+        )
         self._router_gain, self._experts_gain = router, scope.gain("experts_norm")
         self._output_gains = scope.gain("dense_output_norm"), scope.gain("experts_output_norm")
         self._hidden, self._normed = scope.buffers.hidden, scope.buffers.add("renormed", hidden)

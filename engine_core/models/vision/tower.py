@@ -14,6 +14,7 @@ import torch
 from transformers.initialization import no_init_weights
 
 from engine_core.backends.batch import Ints
+from engine_core.backends.host import processor_name
 from engine_core.backends.interface import Backend, HostArray
 from engine_core.backends.torch_memory import TorchMemory
 from engine_core.models import loader
@@ -49,6 +50,9 @@ class Tower:
         self._bridge = Bridge(backend)
         self.prefixes, device = prefixes, self._bridge.device
         on_cpu = device.type == "cpu"
+        # torch's libraries divide their sums by the processor's caches and the number of threads.
+        machine = f", {processor_name()}, {backend.threads} threads" if on_cpu else ""
+        self.arithmetic = self._bridge.arithmetic + machine
         self.weight_memory = TorchMemory(
             lambda shape, dtype: torch.empty(shape, dtype=dtype, device=device),
             on_host=on_cpu,

@@ -5,6 +5,7 @@ They are worked out on the host, a row at a time, by the definition in `Draw`.
 
 import numpy as np
 
+from engine_core.backends import elementary
 from engine_core.backends.batch import Draw, Floats, apply_edit
 from engine_core.proto.messages import TokenLogprobs
 
@@ -20,11 +21,11 @@ def processed_logprobs(logits: Floats, draw: Draw, token_id: int, top: int) -> T
     with np.errstate(all="ignore"):
         for edit in draw.edits:
             apply_edit(edit, logits)
-    scaled = (logits.astype(np.float64) - logits.max()) / (draw.temperature or 1)
+    scaled = (logits.astype(np.float64) - logits[logits.argmax()]) / (draw.temperature or 1)
     filters = draw.temperature and (draw.top_k or draw.top_p < 1 or draw.min_p)
     order = _likeliest(logits, (max(draw.top_k, top) if draw.top_k else None) if filters else top)
     if filters:
-        weights = np.exp(scaled[order[: draw.top_k or None]])
+        weights = elementary.exp(scaled[order[: draw.top_k or None]])
         reached = weights[weights >= draw.min_p].cumsum()
         kept = len(reached)
         if draw.top_p < 1:
@@ -33,7 +34,8 @@ def processed_logprobs(logits: Floats, draw: Draw, token_id: int, top: int) -> T
         dropped[order[:kept]] = False
         dropped[token_id] = False  # the kernels round differently, and may have kept one more
         scaled[dropped] = -np.inf
-    logprobs = (scaled - np.log(np.exp(scaled).sum())).astype(np.float32)
+    odds = elementary.exp(scaled[scaled != -np.inf])
+    logprobs = (scaled - elementary.log(elementary.total(odds))).astype(np.float32)
     rank = 1 + int((logits > logits[token_id]).sum())
     tops = order[:top]
     return TokenLogprobs(float(logprobs[token_id]), rank, tops.tolist(), logprobs[tops].tolist())

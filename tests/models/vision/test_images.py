@@ -399,3 +399,13 @@ def test_the_towers_weights_are_checked_and_may_be_made_up(vlm, tmp_path):
         LLMEngine.in_process(tmp_path)
     with LLMEngine.in_process(tmp_path, load_format="dummy") as engine:
         assert len(engine.generate(vlm.prompt(WIDE), sampling()).outputs[0].token_ids) == 12
+
+
+@two_families
+def test_only_the_image_fingerprint_names_the_machine(tiny, monkeypatch):
+    monkeypatch.setattr("engine_core.models.vision.tower.processor_name", lambda: "another")
+    with tiny.start() as elsewhere:
+        ours, theirs = (each.get_cores()[0].info for each in (tiny.engine, elsewhere))
+    assert ours.fingerprint == theirs.fingerprint
+    assert ours.image_fingerprint != theirs.image_fingerprint
+    assert torch.__version__ in ours.image_fingerprint

@@ -2,6 +2,7 @@
 //
 // Calling a kernel's method only checks and binds its arguments, and gives an operation. `run`
 // executes a list of operations without the GIL, so a whole forward pass can be one call.
+#include <cfenv>
 #include <functional>
 #include <memory>
 
@@ -37,6 +38,20 @@ class WithoutGil {
 
  private:
   PyThreadState* state_ = PyEval_SaveThread();
+};
+
+// Another library may have told this thread to flush subnormals to zero, which would change bits.
+// The pool's threads inherit the mode in which they are started.
+class StandardArithmetic {
+ public:
+  StandardArithmetic() {
+    std::fegetenv(&callers_);
+    std::fesetenv(FE_DFL_ENV);
+  }
+  ~StandardArithmetic() { std::fesetenv(&callers_); }
+
+ private:
+  std::fenv_t callers_;
 };
 
 template <class Body>
@@ -85,6 +100,7 @@ PyObject* run(PyObject* self, PyObject* args) {
     {
       Runner& runner = *reinterpret_cast<KernelsObject*>(self)->runner;
       const WithoutGil released;
+      const StandardArithmetic standard;
       const std::lock_guard lock(runner.in_use);
       for (const Operation* operation : operations) operation->run(runner.pool, batch);
     }
@@ -149,6 +165,7 @@ PyObject* create(PyTypeObject* type, PyObject* args, PyObject*) {
     PyObject* capsules = nullptr;
     parse(args, "i|O", &threads, &capsules);
     require(threads > 0, "threads must be positive");
+    const StandardArithmetic standard;
     auto runner = std::make_unique<Runner>(threads);
     if (capsules) runner->extensions = parse_each(capsules, extension_in);
     PyObject* const self = PyType_GenericAlloc(type, 0);

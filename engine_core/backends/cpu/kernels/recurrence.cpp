@@ -7,7 +7,9 @@
 //
 // Tokens go one by one, in a prefill too, and every sum is one chain in the order of the key. So a
 // chunk may end anywhere. Columns of S do not meet, so a task takes a tile of them through all of a
-// sequence's rows while it stays in the first-level cache. A head's state is stored tile by tile.
+// sequence's rows while it stays in the first-level cache.
+//
+// A head's state is stored in panels of 16 columns, so its bytes mean the same on every processor.
 #include <cmath>
 
 #include "kernels.h"
@@ -15,8 +17,9 @@
 
 namespace {
 
-// Two vectors give the delta rule four chains, which hide a multiply-add's latency.
-constexpr int kVectors = 2, kColumns = kVectors * kWidth;
+// A tile is whole panels. Two vectors give the delta rule four chains, which hide a multiply-add's
+// latency.
+constexpr int kVectors = std::max(2, kParts), kColumns = kVectors * kWidth;
 constexpr int kRowsAhead = 4;  // values and results are short pieces of long rows
 
 using Line = Floats[kVectors];
@@ -35,7 +38,7 @@ struct Task {
 // a sequence's last token, fetching the next task's tile.
 enum Meanwhile { kNothing, kRecall, kFetch, kFetchHalf };
 
-// A tile is [key_dim][columns]. All but a head's last are `Whole`.
+// Each of a tile's panels is [key_dim][its columns]. All but a head's last tile are `Whole`.
 template <bool Whole>
 struct Tile {
   int key_dim, columns;
@@ -48,6 +51,12 @@ struct Tile {
     store_first(line + v * kWidth, x, width() - v * kWidth);
   }
 
+  // Where line `i` of the state has its vector `v`, less the place of that vector in a plain line.
+  INLINE size_t line(size_t i, int v) const {
+    const int before = v / kParts * kLanes;
+    return size_t(before) * (key_dim - 1) + i * std::clamp(width() - before, 0, kLanes);
+  }
+
   // key @ S. It fetches the first half of the tile `ahead`.
   NOINLINE void recall(const float* state, const float* key, const float* ahead, Line& out) const {
     const Tile tile = *this;
@@ -55,7 +64,7 @@ struct Tile {
     for (size_t i = 0; i < size_t(tile.key_dim); ++i) {
       __builtin_prefetch(ahead + i * tile.width() / 2, 0, 2);
       UNROLL for (int v = 0; v < kVectors; ++v) {
-        add_product(sums[v], splat(key[i]), tile.get(state + i * tile.width(), v));
+        add_product(sums[v], splat(key[i]), tile.get(state + tile.line(i, v), v));
       }
     }
     UNROLL for (int v = 0; v < kVectors; ++v) out[v] = sums[v];
@@ -77,8 +86,8 @@ struct Tile {
       const Floats own = splat(key[i]), asked = splat(query[i]);
       const Floats next = Also == kRecall ? splat(other[i]) : Floats{};
       UNROLL for (int v = 0; v < kVectors; ++v) {
-        const Floats state = fused(tile.get(from + at, v), decay, own * change[v]);
-        tile.set(to + at, v, state);
+        const Floats state = fused(tile.get(from + tile.line(i, v), v), decay, own * change[v]);
+        tile.set(to + tile.line(i, v), v, state);
         add_product(results[v], asked, state);
         if constexpr (Also == kRecall) add_product(sums[v], next, state);
       }

@@ -1,10 +1,11 @@
-// The primitives of simd.h for any processor, in the compiler's vector types alone.
+// The primitives of simd.h for any processor, in the compiler's vector types. Where SSE2, which every
+// x86-64 has, is several times faster, it is used.
 #pragma once
+
+#include "portable_fused.h"
 
 using Halves = uint16_t __attribute__((vector_size(2 * kWidth)));
 
-// Rounds twice, so this build's bits are its own: a true FMA in software is far too slow.
-INLINE Floats fused(Floats a, Floats b, Floats c) { return a * b + c; }
 INLINE void add_product(Floats& sum, Floats a, Floats b) { sum = fused(a, b, sum); }
 INLINE bool any(Ints mask) { return (mask[0] | mask[1] | mask[2] | mask[3]) != 0; }
 
@@ -21,14 +22,15 @@ INLINE Floats load(const Half* from) {
   return (Floats)((magnitude < 0x7c00 ? finite : normal | 0x7f800000) | (half & 0x8000) << 16);
 }
 
-// For NaN and for values that round to a finite float16. Rounds to nearest, ties to even.
+// Rounds to nearest, ties to even.
 INLINE void store(Half* to, Floats x) {
   const Words magnitude = (Words)x & 0x7fffffff;
   const Words normal = (magnitude - (112 << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
   // The last bit of 0.5 is worth 2^-24, so the addition does the rounding.
   const Words subnormal = (Words)((Floats)magnitude + 0.5f) & 0x7ff;
   const Words finite = magnitude < (113 << 23) ? subnormal : normal;
-  const Words half = (x == x ? finite : Words{} + 0x7e00) | ((Words)x >> 16 & 0x8000);
+  const Words number = magnitude < (143 << 23) ? finite : Words{} + 0x7c00;
+  const Words half = (x == x ? number : Words{} + 0x7e00) | ((Words)x >> 16 & 0x8000);
   write(to, __builtin_convertvector(half, Halves));
 }
 
@@ -54,7 +56,11 @@ INLINE Ints low_shorts(Ints x) { return (Ints)((Words)x << 16) >> 16; }
 struct PairSums {
   Ints sums;
   INLINE void start(int32_t sum) { sums = Ints{} + sum; }
+#if defined(__SSE2__)
+  INLINE void add(Ints a, Ints b) { sums += (Ints)_mm_madd_epi16((__m128i)a, (__m128i)b); }
+#else
   INLINE void add(Ints a, Ints b) { sums += low_shorts(a) * low_shorts(b) + (a >> 16) * (b >> 16); }
+#endif
   INLINE Ints total() const { return sums; }
 };
 

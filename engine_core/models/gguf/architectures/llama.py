@@ -1,5 +1,6 @@
 """Llama, its near copies, and gpt-oss."""
 
+import math
 from typing import Any
 
 from engine_core.models.gguf.architectures.decoder import (
@@ -63,8 +64,9 @@ def _granite(keys: Keys) -> Config:
     keys.ignore("ssm.", "deepstack_mapping")
     keys.pass_over("expert_shared_feed_forward_length", keys.size("feed_forward_length"))
     config = read_decoder(keys, "granite") | attention_bias(keys) | mlp_bias(keys)
+    usual_scale = 1 / math.sqrt(config["head_dim"])
     return config | {
-        "attention_multiplier": keys.get("attention.scale", float, 0) or config["head_dim"] ** -0.5,
+        "attention_multiplier": keys.get("attention.scale", float, 0) or usual_scale,
         "embedding_multiplier": keys.get("embedding_scale", float, 0) or 1.0,
         "residual_multiplier": keys.get("residual_scale", float, 0) or 1.0,
         "logits_scaling": keys.get("logit_scale", Positive),

@@ -3,6 +3,7 @@
 import math
 
 from engine_core.models.gguf.keys import Config, Divisor, Keys, Positive
+from engine_core.models.rope import yarn_amplitude
 from engine_core.proto.errors import ConfigError
 
 FACTORS = "rope_freqs.weight"
@@ -52,7 +53,7 @@ def _yarn(keys: Keys, factor: float, multiplier: float) -> Config:
         "beta_slow": keys.get("rope.scaling.yarn_beta_slow", Positive, None),
         "truncate": keys.get("rope.scaling.yarn_truncate", bool, None),
     }
-    usual = 1 + 0.1 * math.log(max(factor, 1))
+    usual = yarn_amplitude(factor)
     # The converter puts either of two settings here: transformers' attention_factor, or an
     # attn_factor that neither transformers nor llama.cpp applies. Models give the second as 1, or
     # as the inverse of the usual amplitude.
