@@ -43,4 +43,4 @@ def _roots(config: EngineConfig, info: CoreInfo, host: ModelHost) -> Roots | Non
         return None
     fingerprint = sorted(each for each in info.fingerprint.items() if each[0] != "weights")
     identity = fingerprint, weights, config.worker_extension_cls, info.block_size, host.page_layout
-    return Roots.of(identity, info.boot_id)  # a tower may round otherwise on another core
+    return Roots.of(identity, info.image_fingerprint)

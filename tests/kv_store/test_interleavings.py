@@ -32,6 +32,9 @@ class Threads:
         self.queues.append(queue := Executor(count))
         return queue
 
+    def before(self, action):
+        return lambda *arguments: (self.run(self.rng.randrange(3)), action(*arguments))
+
     def run(self, most):
         while most and (busy := [each for each in self.queues if each]):
             queue, most = self.rng.choice(busy), most - 1
@@ -119,6 +122,7 @@ def test_no_order_of_events_changes_an_answer_or_loses_a_block(
             lambda copier=copier: copier,
             lambda: Roots(b"text", b"images"),
         )
+        bench.runner.submit = threads.before(bench.runner.submit)
         asked, aborted = [], set()
         for _ in range(20_000):
             if len(asked) < 20 and rng.random() < 0.15:

@@ -6,10 +6,12 @@ import pytest
 from msgspec.structs import replace
 
 from engine_core import PoolingParams
+from engine_core.backends.cpu.instruction_sets import available_instruction_sets
 from engine_core.frontend.pipeline.images.processor import ImageProcessor
 from engine_core.frontend.pipeline.tokenizer import load_tokenizer
 from engine_core.kv_store import offers
 from engine_core.models.text_files import read_model_files
+from engine_core.models.torch_bridge import Bridge
 from engine_core.proto.messages import AdapterRef
 from tests.client.control.engines import PARAMS, PROMPT, bits, open_engine, tensors_of
 from tests.kv_store.cores import LONG, StoringDriver, entries, text
@@ -77,6 +79,15 @@ def test_a_sibling_takes_over_in_mid_answer(tmp_path, store, family, monkeypatch
     first.finish()
     assert [each for output in outputs for each in output.new_logprobs] == so_far.logprobs[80:]
     assert second.stats.external_prefix_cache_hits == 112
+
+
+@pytest.mark.parametrize("other", available_instruction_sets()[1:])
+def test_another_processor_reads_the_same_blocks_and_states(tmp_path, store, other, monkeypatch):
+    model = write_tiny_model(tmp_path / "model", "qwen3_5_text", linear_value_head_dim=40)
+    expected = StoringDriver(model, store).from_store()
+    monkeypatch.setattr("engine_core.backends.cpu.backend.best_instruction_set", lambda: other)
+    answer = StoringDriver(model, store).from_store()
+    assert (answer, answer.num_cached_tokens) == (expected, 96)
 
 
 def test_salts_and_adapters_keep_their_own_entries(tiny_model, tiny_adapters, tmp_path, store):
@@ -149,7 +160,7 @@ def test_entries_follow_updates_and_outlast_sleep(tiny_model, tmp_path, store):
         assert ask(engine) == (new, 0)
 
 
-def test_images_are_shared_only_among_like_machines(tmp_path, store):
+def test_images_are_shared_only_among_like_machines(tmp_path, store, monkeypatch):
     model = write_tiny_qwen3_vl(tmp_path / "model")
     files, core = read_model_files(model), StoringDriver(model, store)
     expand = ImageProcessor(files, load_tokenizer(files), 512).expand
@@ -161,6 +172,8 @@ def test_images_are_shared_only_among_like_machines(tmp_path, store):
     expected = core.from_store(one)
     assert (again := core.from_store(one)) == expected
     assert (again.num_cached_tokens, core.from_store(other).num_cached_tokens) == (80, 32)
+    assert StoringDriver(model, store).from_store(one).num_cached_tokens == 80
+    monkeypatch.setattr(Bridge, "arithmetic", "another processor")
     assert StoringDriver(model, store).from_store(one).num_cached_tokens == 32
 
 
