@@ -264,7 +264,7 @@ def test_a_dead_model_takes_neither_the_others_nor_a_new_worker_down(
 ):
     with Core.fake(new_address()) as doomed, Core.fake(new_address()) as second:
         steady = item(fake_core, "steady") | {"connect": [fake_core.address, second.address]}
-        config = write_config(tmp_path, item(doomed, "doomed"), steady, recovery_timeout=0)
+        config = write_config(tmp_path, item(doomed, "doomed", recovery_timeout=0), steady)
         with Server("--config", config, "--api-server-count", 2) as server:
             assert server.model == "doomed, steady"
             for name, rank, status in (("steady", 1, 200), ("doomed", 0, 200), ("doomed", 1, 400)):
