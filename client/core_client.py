@@ -115,12 +115,17 @@ class CoreClient:
 
     @classmethod
     def expect(
-        cls, addresses: Sequence[str], options: PoolConfig, like: CoreInfo | None = None
+        cls,
+        addresses: Sequence[str],
+        options: PoolConfig,
+        like: CoreInfo | None = None,
+        files: dict[str, bytes] | None = None,
     ) -> Self:
         """Like `connect`, but it waits for none of the cores: each is down until it answers.
-        They must have the fingerprint of `like`, or else of the first to answer."""
+        They must have the fingerprint of `like`, or else of the first to answer. Given the model's
+        `files`, it need not ask a core for them."""
         client = cls(options)
-        client._pool.info = like
+        client._pool.info, client._files = like, files
         client._recovery.begin()
         with client._closed_on_error():
             for address in client.address_book.follow_names(addresses, options.secret_file):
@@ -230,6 +235,7 @@ class CoreClient:
         """The request's `n` samples take the handles from `handle` up. It must have a seed, so
         that it can be resumed."""
         self._begin_waiting()
+        self._check_worth_loading()
         pinned = request.data_parallel_rank
         if pinned is not None and pinned not in self._pool.cores:
             checks.refuse("data_parallel_rank", f"one of {list(self._pool.cores)}", pinned)
@@ -408,6 +414,7 @@ class CoreClient:
     def check_serving(self) -> None:
         """Raise unless some core would take a request."""
         self.check_health()
+        self._check_worth_loading()
         unfit = [core.rank in self._dispatcher.unfit for core in self._pool.ready()]
         if unfit and all(unfit):
             raise EngineUnavailableError("Every core is asleep, or lacks the newest weights.")
@@ -435,6 +442,11 @@ class CoreClient:
         except BaseException:
             self.close()
             raise
+
+    def _check_worth_loading(self) -> None:
+        """Its new cores would go to sleep, and refuse the request that they were loaded for."""
+        if self.residence == "unloaded" and self.run_state.asleep:
+            raise EngineUnavailableError("The model is asleep until wake_up.")
 
     def _launch_core(self) -> Future[int]:
         assert self.launcher

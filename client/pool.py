@@ -159,7 +159,7 @@ class Pool:
         self.selector = selectors.DefaultSelector()  # every socket, behind one descriptor
         self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
         self._ranks = count()
-        self._has_served = False
+        self.has_served = False
         self.model_name: str | None = None  # for the log of a server with several models
         self.residence: Residence = "loaded"
         self._why_away: str | None = None
@@ -195,7 +195,7 @@ class Pool:
             raise ConfigError(f"The core on {address} is already in use by this frontend.")
         rank = next(self._ranks) if rank is None else rank
         core = PoolEntry(rank, address, keys, timeout, supervisor, dial)
-        core.is_late = self._has_served
+        core.is_late = self.has_served
         self.cores[core.rank] = core
         return core
 
@@ -302,7 +302,7 @@ class Pool:
         elif core.state not in AWAY:
             logger.info("%s is %s.", self.label(core), "back" if core.has_served else "ready")
         core.state, core.reason = "ready", None
-        core.has_served = self._has_served = True
+        core.has_served = self.has_served = True
 
     def _lose(self, core: PoolEntry, state: CoreState, reason: str, now: float) -> None:
         if core.joined.done() and core.state != state and self.residence == "loaded":

@@ -10,14 +10,13 @@ from engine_core.client.launch.ray import RaySupervisor
 from engine_core.client.launch.supervisor import Supervisor
 from engine_core.proto.config import EngineConfig, PoolConfig
 from engine_core.proto.launch import WHOLE_MACHINE
-from engine_core.proto.messages import ControlState
 
 
 class Launcher:
     """A keeper's threads may read it, and call `unload` and `reload`."""
 
     def __init__(self, config: EngineConfig, options: PoolConfig, state_sync: StateSync) -> None:
-        self._config, self._options, self._state_sync = config, options, state_sync
+        self._config, self._options, self.state_sync = config, options, state_sync
         self._first: Supervisor | None = None  # every later core inherits its core's context
         self._supervisors: list[Supervisor] = []
         self.is_loaded = False
@@ -34,19 +33,15 @@ class Launcher:
         return {each.seat for each in self._running() if each.seat is not None}
 
     @property
-    def newest(self) -> ControlState:
-        return self._state_sync.newest
-
-    @property
     def can_reload(self) -> bool:
         """Whether new cores could get the newest weights."""
-        newest = self.newest
+        newest = self.state_sync.newest
         return not newest.weights_version or os.path.exists(newest.checkpoint or "")
 
     def launch(self) -> Supervisor:
         self._supervisors = self._running()
         shares = max(self._options.data_parallel_size, len(self._supervisors) + 1)
-        common = self._config, self._state_sync, self._first, shares
+        common = self._config, self.state_sync, self._first, shares
         if self._options.data_parallel_backend == "ray":
             supervisor: Supervisor = RaySupervisor(*common)
         else:

@@ -13,6 +13,8 @@ import time
 from collections.abc import Coroutine, Sequence
 from typing import Any
 
+from msgspec.structs import replace
+
 from engine_core.client.launch.launcher import Launcher
 from engine_core.client.residency import link
 from engine_core.client.residency.budget import Budget
@@ -147,8 +149,8 @@ class Keeper:
             self._tell(model, writer)
 
     def _tell(self, model: int, writer: asyncio.StreamWriter) -> None:
-        change = self._changes[model]
-        _write(writer, Change(change.residence, change.reason, self._launchers[model].newest))
+        change, sync = self._changes[model], self._launchers[model].state_sync
+        _write(writer, replace(change, newest=sync.newest, run_state=sync.run_state))
 
 
 def _write(writer: asyncio.StreamWriter, message: Verdict | Change) -> None:

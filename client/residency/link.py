@@ -13,6 +13,7 @@ from typing import Literal
 
 import msgspec
 
+from engine_core.client.control.state_sync import SERVING, RunState
 from engine_core.proto.errors import EngineUnavailableError
 from engine_core.proto.messages import ControlState
 
@@ -36,7 +37,9 @@ class Verdict(msgspec.Struct, tag=True):
 class Change(msgspec.Struct, tag=True):
     residence: Residence
     reason: str | None = None  # why it is not loaded
-    newest: ControlState = ControlState()  # for a worker that never saw the cores with new weights
+    # These are for a worker that has started since the cores were last in memory.
+    newest: ControlState = ControlState()
+    run_state: RunState = SERVING
 
 
 TO_KEEPER = msgspec.json.Decoder(Want | Release)

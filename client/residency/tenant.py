@@ -38,6 +38,8 @@ class Tenant:
             self.pool.set_residence(message.residence, message.reason, now)
             if message.newest.weights_version > self.state_sync.newest.weights_version:
                 self.state_sync.newest = message.newest
+            if not self.pool.has_served:
+                self.state_sync.run_state = message.run_state
         return message is not None
 
     def admit(self) -> list[EngineCoreOutput]:

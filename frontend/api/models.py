@@ -36,8 +36,7 @@ class Models:
         stat_logger: Callable[[OpenedModel], StatLogger | None] = lambda _: None,
     ) -> None:
         self.services = [
-            Service(each.client, each.serving, stat_logger(each), store, each.files)
-            for each in opened
+            Service(each.client, each.serving, stat_logger(each), store) for each in opened
         ]
         self.catalog = Catalog([service.model for service in self.services])
         self.lanes = Lanes()  # for reading what has no model yet

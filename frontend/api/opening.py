@@ -25,7 +25,6 @@ from engine_core.proto.messages import AdapterRef, CoreInfo
 class OpenedModel(NamedTuple):
     client: CoreClient
     serving: ServingConfig
-    files: dict[str, bytes] | None = None  # if given, no core is asked for them
 
     @property
     def names(self) -> list[str]:

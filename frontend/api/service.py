@@ -50,9 +50,8 @@ class Service:
         serving: ServingConfig,
         stat_logger: StatLogger | None,
         store: ResponseStore,
-        files: dict[str, bytes] | None = None,
     ) -> None:
-        self._pipeline = Pipeline(client, stat_logger, serving.options, files)
+        self._pipeline = Pipeline(client, stat_logger, serving.options)
         self._store = store
         self.model = ServedModel(self._pipeline, serving)
         self.driver = AsyncPipeline(self._pipeline)

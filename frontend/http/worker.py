@@ -108,7 +108,7 @@ def main() -> None:
     config = msgspec.json.decode(line, type=WorkerConfig)
     logging.basicConfig(format=LOG_FORMAT)
     # A worker may be replacing another while some core is down, and must not need that one.
-    clients = [CoreClient.expect([], model.pool, model.like) for model in config.models]
+    clients = [CoreClient.expect([], m.pool, m.like, m.files) for m in config.models]
     for client, model in zip(clients, config.models, strict=True):
         if model.keeper_fd is not None:
             client.follow_keeper(socket.socket(fileno=model.keeper_fd))
@@ -140,7 +140,7 @@ def _serve(
 ) -> None:
     with contextlib.ExitStack() as stack, socket.socket(fileno=config.listener_fd) as listener:
         models = [
-            OpenedModel(stack.enter_context(contextlib.closing(client)), m.serving, m.files)
+            OpenedModel(stack.enter_context(contextlib.closing(client)), m.serving)
             for client, m in zip(clients, config.models, strict=True)
         ]
         state = open_app_state(models, config.options, folder)

@@ -49,7 +49,7 @@ def serve_with_workers(
     """Serve until SIGTERM or SIGINT."""
     models = [
         worker.WorkerModel(client.info, client.model_files(), client.options, serving)
-        for client, serving, _ in opened
+        for client, serving in opened
     ]
     config = worker.WorkerConfig(listener.fileno(), models, options, logger.getEffectiveLevel())
     asyncio.run(_WorkerPool(listener, config, opened).run())

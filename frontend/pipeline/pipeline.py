@@ -28,11 +28,9 @@ class Pipeline:
         client: CoreClient,
         stat_logger: StatLogger | None,
         config: RequestConfig | None = None,
-        files: dict[str, bytes] | None = None,
     ) -> None:
-        """A core is asked for the model's `files`, unless they are given."""
         self.client = client
-        self.files = client.model_files() if files is None else files
+        self.files = client.model_files()
         self.tokenizer = load_tokenizer(self.files)
         self.prompts = PromptReader(client.info, self.files, self.tokenizer, config)
         generation_config = read_json(self.files, "generation_config.json")

@@ -8,6 +8,7 @@ from engine_core.models import loader
 from engine_core.proto.config import make_config
 from engine_core.proto.launch import Share
 from tests.tiny_models import write_tiny_model
+from tests.tiny_mtp import MTP_FAMILIES, write_with_random_head
 from tests.tiny_tokenizers import write_tokenizer
 
 
@@ -65,3 +66,28 @@ def test_the_survey_stops_at_a_model_that_cannot_run(tiny_model, tmp_path):
     configs = [make_config(model=each) for each in (tiny_model, tmp_path, tiny_model)]
     found = survey.survey([(config, 1) for config in configs])
     assert len(found.estimates) == 1 and "config.json" in found.error
+
+
+def test_an_mtp_head_counts_if_it_will_be_used(tmp_path):
+    model = write_tokenizer(write_with_random_head(tmp_path, next(iter(MTP_FAMILIES))))
+    found, unused = estimate(model), estimate(model, num_speculative_tokens=0)
+    assert found.rank_bytes > unused.rank_bytes
+    assert loaded(model, found.wanted_pool_bytes).num_blocks == loaded(model).num_blocks
+
+
+def test_a_vision_tower_counts_with_torch(tmp_path):
+    from tests.tiny_vision import write_tiny_smolvlm
+
+    model = write_tiny_smolvlm(tmp_path)
+    more = estimate(model).rank_bytes - estimate(model, language_model_only=True).rank_bytes
+    assert more > survey.TORCH_BYTES - survey.PROCESS_BYTES
+
+
+def test_transformers_modules_are_estimated_from_the_config(tiny_model):
+    guessed, measured = estimate(tiny_model, model_impl="transformers"), estimate(tiny_model)
+    assert guessed.least_pool_bytes == measured.least_pool_bytes
+
+
+def test_ranks_divide_the_pool(tiny_model):
+    halves, whole = estimate(tiny_model, tensor_parallel_size=2), estimate(tiny_model)
+    assert (halves.ranks, 2 * halves.least_pool_bytes) == (2, whole.least_pool_bytes)

@@ -84,12 +84,28 @@ def test_models_take_turns_and_keep_their_adapters_and_updated_weights(
         answer(a)
     assert answer(b) == others
     b.update_weights(other_model)
+    b.sleep()
     assert answer(a) == own
+
+    assert state(b).state == "unloaded" and b.is_sleeping()
+    with pytest.raises(EngineUnavailableError, match="asleep"):
+        answer(b)
+    assert state(a).state == "ready"
+    b.wake_up()
+    assert answer(b) == others
+
+
+def test_a_launched_core_posts_on_the_board_when_it_works(pair):
+    llm = next(each for each in pair if state(each).state == "ready")
+    board = llm._pipeline.client.launcher.share.board.descriptor
+    before = os.pread(board, 64, 0)
+    answer(llm)
+    assert os.pread(board, 64, 0) != before
 
 
 def test_a_model_that_fails_to_load_says_why_and_is_tried_again(pair, other_model, tmp_path):
     a, b = pair
-    answer(a)
+    answer(a)  # so that b is not loaded
     shutil.move(other_model / "config.json", tmp_path)
     try:
         with pytest.raises(EngineUnavailableError, match=r"b could not be loaded: .*config\.json"):
