@@ -113,7 +113,7 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
         Annotated[
             str,
             _name(
-                f"where quantized weights are kept once packed (default: ${WEIGHT_CACHE_VARIABLE}, "
+                f"where rounded weights are kept once packed (default: ${WEIGHT_CACHE_VARIABLE}, "
                 "or ~/.cache/engine-core/weights)"
             ),
         ]

@@ -23,13 +23,12 @@ from msgspec.structs import replace
 from engine_core.client.connection import Connection
 from engine_core.client.control.state_sync import StateSync
 from engine_core.client.discovery import Wakeup
+from engine_core.client.launch.process import CoreProcess, spawn_core
 from engine_core.client.launch.supervisor import (
     EXIT_SECONDS,
-    CoreProcess,
     Supervisor,
     exit_reason,
     send_line,
-    spawn_core,
     stop_gently,
 )
 from engine_core.proto.config import EngineConfig

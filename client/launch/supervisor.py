@@ -11,10 +11,8 @@ import secrets
 import selectors
 import signal
 import subprocess
-import sys
 import threading
 import time
-from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import closing
 
@@ -23,6 +21,7 @@ import zmq
 
 from engine_core.client.connection import Connection
 from engine_core.client.control.state_sync import SERVING, StateSync
+from engine_core.client.launch.process import CoreProcess, take_core
 from engine_core.client.session import Session
 from engine_core.proto.address import remove_socket_files, socket_folder
 from engine_core.proto.config import EngineConfig
@@ -41,8 +40,6 @@ SYNC_SECONDS = 5.0
 TICK_SECONDS = 0.01
 FROZEN = "it stopped answering heartbeats"
 
-CoreProcess = subprocess.Popen[bytes]
-
 
 class Backoff:
     """How long to wait before restarting a process that keeps ending. The delay doubles each time,
@@ -55,24 +52,6 @@ class Backoff:
         delay = FIRST_DELAY_SECONDS if lasted_seconds > 2 * MAX_DELAY_SECONDS else self._next
         self._next = min(2 * delay, MAX_DELAY_SECONDS)
         return delay
-
-
-def spawn_core(
-    *,
-    env: Mapping[str, str] | None = None,
-    own_session: bool = False,
-    inherited: Sequence[int] = (),
-) -> CoreProcess:
-    """Start a core's process. It waits for the lines that `proto/launch.py` describes."""
-    return subprocess.Popen(
-        [sys.executable, "-P", "-m", "engine_core.core"],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        bufsize=0,
-        env=env,
-        pass_fds=inherited,
-        start_new_session=own_session,
-    )
 
 
 def send_line(process: CoreProcess, line: bytes) -> None:
@@ -183,10 +162,8 @@ class Supervisor:
         with self._spawning:
             if self._stopping.is_set():
                 raise EngineDeadError("The engine has been closed.")
-            # In a session of its own, so that Ctrl-C ends a request and not the engine.
             board = self._launch.share.board
-            inherited = [board.descriptor] if board else []
-            process = self._process = spawn_core(own_session=True, inherited=inherited)
+            process = self._process = take_core([board.descriptor] if board else [])
         self.pid = process.pid
         try:
             with (

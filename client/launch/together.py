@@ -16,7 +16,8 @@ import msgspec
 
 from engine_core.client.core_client import CoreClient
 from engine_core.client.launch.launcher import Launcher
-from engine_core.client.launch.supervisor import exit_reason, send_line, spawn_core
+from engine_core.client.launch.process import take_core
+from engine_core.client.launch.supervisor import exit_reason, send_line
 from engine_core.client.residency.budget import Budget, Claim, Needs, fit
 from engine_core.client.residency.keeper import Keeper
 from engine_core.proto.address import socket_folder
@@ -101,7 +102,7 @@ def _nameless_file() -> IO[bytes]:
 
 def _survey(models: Sequence[ModelLaunch], meanwhile: Callable[[], object]) -> Survey:
     order = SurveyOrder([(m.config, m.options.data_parallel_size) for m in models])
-    with spawn_core(own_session=True) as process:
+    with take_core() as process:
         try:
             assert process.stdout
             send_line(process, msgspec.json.encode(order))

@@ -6,11 +6,13 @@ import os
 import signal
 import sys
 from importlib import import_module
+from typing import TYPE_CHECKING
 
 import engine_core
-from engine_core.cli.parser import Parser
 from engine_core.proto.errors import EngineError
-from engine_core.proto.launch import LOG_FORMAT, lasting_objects
+
+if TYPE_CHECKING:  # a core is started before all that is imported
+    from engine_core.cli.parser import Parser
 
 COMMANDS = {
     "generate": "stream one answer",
@@ -29,6 +31,26 @@ def main() -> int:
     words = sys.argv[1:]
     command = words.pop(0) if words and words[0] in COMMANDS | VLLM_COMMANDS else None
     command = command and VLLM_COMMANDS.get(command, command)
+    if not _launches_core(command, words):
+        return _run(command, words)
+    from engine_core.client.launch.process import spare_core
+
+    with spare_core():
+        return _run(command, words)
+
+
+def _launches_core(command: str | None, words: list[str]) -> bool:
+    """A guess, before the flags can be read. A wrong one costs only time."""
+    flags = {word.partition("=")[0] for word in words}
+    if command not in ("generate", "chat", "serve", "batch") or flags & {"--connect", "--help"}:
+        return False
+    opens_with_model = command == "serve" and words and not words[0].startswith("-")
+    return bool(opens_with_model or flags & {"--model", "--config"})
+
+
+def _run(command: str | None, words: list[str]) -> int:
+    from engine_core.proto.launch import LOG_FORMAT, lasting_objects
+
     with lasting_objects():
         module = import_module(f"engine_core.cli.{command or 'core'}")
     parser = _parser(command)
@@ -48,7 +70,9 @@ def main() -> int:
     return 0
 
 
-def _parser(command: str | None) -> Parser:
+def _parser(command: str | None) -> "Parser":
+    from engine_core.cli.parser import Parser
+
     if command:
         return Parser(f"engine-core {command}", description=COMMANDS[command])
     listing = "\n".join(f"  {name:<10}{summary}" for name, summary in COMMANDS.items())

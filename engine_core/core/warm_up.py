@@ -31,7 +31,7 @@ def warm_up(
         # Once tokens cost as much as the step itself, both costs are known.
         if length == longest or seconds > 2 * shortest_step:
             return
-        length = min(16 * length, longest)
+        length = min(max(16, 4 * length), longest)
 
 
 def time_step(

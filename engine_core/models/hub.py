@@ -21,6 +21,7 @@ logger = logging.getLogger(__name__)
 HUB_TIMEOUT_S = 10
 """How long to wait for the hub when there are cached files to go on with."""
 
+_WILDCARDS = frozenset("*?[")
 _WHOLE_REPOSITORY = ".gitattributes"
 """Every repository has it, and only a download of the whole repository brings it."""
 
@@ -168,7 +169,8 @@ class Download:
         cached, those of `doubted` that are neither there nor marked as absent."""
         if (listed := hub_cache.read_listing(self.name, folder)) is None:
             return [name for name in doubted if not hub_cache.knows(folder, name)]
-        matching = (path for path in listed if any(fnmatchcase(path, each) for each in patterns))
+        wild = [each for each in patterns if not _WILDCARDS.isdisjoint(each)]  # compiling is slow
+        matching = (p for p in listed if p in patterns or any(fnmatchcase(p, w) for w in wild))
         return [path for path in matching if not (folder / path).is_file()]
 
     def _ask_hub(self, patterns: list[str]) -> Path:

@@ -73,11 +73,11 @@ class Loader:
         }
         if self._dummy and declared_dtype in DTYPES:
             dtypes = {declared_dtype}
+        is_rounded = own_quantization(config) or (fast and dtypes - {"float32"})
         self._own_dtype = str(dtypes.pop()) if len(dtypes) == 1 else "float32"
         self._quantized = any(each.quantized for each in self._tensors.values())
-        # Floats are packed about as fast as they are read, so a copy of them would not pay.
-        is_slow = source and (self._quantized or own_quantization(config))
-        self._cache = open_cache(config) if is_slow else None
+        # Exact floats are packed about as fast as they are read, so a copy of them would not pay.
+        self._cache = open_cache(config) if source and (self._quantized or is_rounded) else None
         self._region: WeightRegion | None = None
 
     def formats(self, backend: Backend[Any]) -> Formats:

@@ -1,4 +1,4 @@
-"""Keeps packed weights on disk, so that quantizing or repacking a checkpoint is done once.
+"""Keeps packed weights on disk, so that rounding or repacking a checkpoint is done once.
 
 An entry's key covers the contents of the checkpoint's files, how the matrices are laid out, and the
 code that packs them. A file is hashed again only if its stamp has changed. It is only a cache:
@@ -11,6 +11,7 @@ import logging
 import os
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -18,6 +19,7 @@ from pathlib import Path
 import msgspec
 import xxhash
 
+from engine_core.backends.host import usable_cores
 from engine_core.backends.interface import WeightRegion
 from engine_core.backends.numa import nodes_for_copy
 from engine_core.models.cache_folder import CacheFolder, reading, writing
@@ -31,6 +33,8 @@ Digests = dict[str, str]
 _Stamp = tuple[int, int, int, int]
 
 _WEIGHTS, _MANIFEST, _DIGEST = "weights", "manifest.json", "digest.json"
+_HASHED_AT_ONCE = 4 * 2**20
+_MOST_HASHING_THREADS = 16
 
 
 class _Manifest(msgspec.Struct):
@@ -131,12 +135,23 @@ def _file_digest(folder: CacheFolder, path: Path, stamp: _Stamp) -> str:
             return msgspec.json.decode(known.read(), type=str)
         _outlast_tick(stamp)
         with path.open("rb") as file:
-            digest = hashlib.file_digest(file, "sha256").hexdigest()
+            digest = _hash_file(file.fileno(), size=stamp[1])
             if _stamp(os.fstat(file.fileno())) != stamp:
                 raise OSError(errno.ESTALE, f"{path} changed while it was being read")
         with suppress(OSError):
             _write_json(entry / _DIGEST, digest)
         return digest
+
+
+def _hash_file(descriptor: int, size: int) -> str:
+    """A hash of its pieces' hashes, so that every processor can help."""
+
+    def of_piece(start: int) -> bytes:
+        return hashlib.sha256(os.pread(descriptor, _HASHED_AT_ONCE, start)).digest()
+
+    with ThreadPoolExecutor(min(usable_cores(), _MOST_HASHING_THREADS)) as threads:
+        pieces = threads.map(of_piece, range(0, size, _HASHED_AT_ONCE))
+        return hashlib.sha256(b"".join(pieces)).hexdigest()
 
 
 def _stamp(status: os.stat_result) -> _Stamp:
@@ -156,9 +171,10 @@ def _code_digest() -> str:
     """The version of the packed format, which nobody can forget to raise."""
     digest, package = xxhash.xxh3_128(), Path(__file__).parents[1]
     for folder in ("models", "backends/interface", "backends/cpu"):
-        for path in sorted((package / folder).rglob("*")):
-            if path.suffix in (".py", ".so"):
-                digest.update(path.read_bytes())
+        for parent, _, names in sorted(os.walk(package / folder)):
+            for name in sorted(name for name in names if name.endswith((".py", ".so"))):
+                with open(os.path.join(parent, name), "rb") as file:
+                    digest.update(file.read())
     return digest.hexdigest()
 
 

@@ -16,6 +16,7 @@ from pathlib import Path
 
 import uvicorn
 import uvloop
+from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 
 from engine_core.frontend.api.models import Models
 from engine_core.frontend.api.opening import OpenedModel
@@ -84,7 +85,7 @@ class Server(uvicorn.Server):
         config = uvicorn.Config(
             build_app(state, listener.getsockname()[0]),
             http=UpgradingProtocol,
-            ws="auto",
+            ws=WebSocketsSansIOProtocol,  # not by name, so that it is imported while the cores load
             ws_max_size=state.options.max_body_bytes,
             ws_ping_timeout=UNREAD_SECONDS,
             ws_per_message_deflate=False,  # it would compress on the event loop

@@ -76,12 +76,33 @@ def test_a_second_start_packs_and_hashes_nothing(start, monkeypatch):
     first = start()
     assert start.packed
     with monkeypatch.context() as patch:
-        patch.setattr(weight_cache.hashlib, "file_digest", None)
+        patch.setattr(weight_cache, "_hash_file", None)
         patch.setattr(weight_cache, "_checksum", None)
         second = start()
     assert not start.packed
     start.assert_right(first)
     start.assert_right(second)
+
+
+def test_the_defaults_12_bits_are_kept_and_exact_weights_are_not(start, tmp_path):
+    model = write_tiny_llama(tmp_path / "16 bits", dtype="bfloat16")
+    default = {"quantization": None, "dtype": "auto", "kv_cache_dtype": "auto"}
+    start(model, **default | {"dtype": "bfloat16"})
+    assert not start.cache.exists()
+    first, second = start(model, **default), start(model, **default)
+    assert not start.packed
+    uncached = start(model, weight_cache_bytes=0, **default)
+    for each in (first, second):
+        assert each.loaded.weights_digest == uncached.loaded.weights_digest
+        assert_same_bits(each.logits(PROMPTS), uncached.logits(PROMPTS))
+
+
+def test_every_piece_of_a_file_counts_in_its_hash(start, monkeypatch):
+    monkeypatch.setattr(weight_cache, "_HASHED_AT_ONCE", 1000)
+    start()
+    change_a_weight(start.model)
+    start()
+    assert start.packed
 
 
 def test_copies_of_the_checkpoint_and_of_the_cache_are_known_by_their_contents(start, tmp_path):

@@ -18,7 +18,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from llguidance import LLMatcher
 
-from engine_core.runner.grammars.limits import LIMITS
+from engine_core.runner.grammars.limits import parser_limits
 from engine_core.runner.grammars.trial import Check, find_fault, translate
 from engine_core.runner.json_schema.formats import FORMATS
 from engine_core.runner.json_schema.terminals import BYTES
@@ -40,7 +40,7 @@ class Grammar:
     def __init__(self, schema):
         self.text = schema if isinstance(schema, str) else json.dumps(schema)
         grammar = translate("json", self.text)["grammar"]
-        self._matcher = LLMatcher(BYTES, grammar, log_level=0, limits=LIMITS)
+        self._matcher = LLMatcher(BYTES, grammar, log_level=0, limits=parser_limits())
 
     def allows(self, text):
         matcher, tokens = self._matcher.deep_copy(), list(text.encode())

@@ -9,13 +9,12 @@ from concurrent.futures import Future
 from typing import Any
 
 import msgspec
-from llguidance import LLMatcher
 
 from engine_core.proto.errors import RequestFailedError
 from engine_core.proto.messages import EngineCoreRequest
 from engine_core.proto.reply_format import ReplyFormat, Turn
 from engine_core.runner.grammars.lanes import Job, Lanes
-from engine_core.runner.grammars.limits import LIMITS, TOO_COSTLY, explain
+from engine_core.runner.grammars.limits import TOO_COSTLY, explain, parser_limits
 from engine_core.runner.grammars.mask import Grammar, GrammarMask, refusal
 from engine_core.runner.grammars.repeats import key_spelling
 from engine_core.runner.grammars.turn_mask import TurnMask
@@ -154,11 +153,14 @@ class _Compiler:
             raise refusal(field, str(error)) from None
 
     def compile(self, kind: str, reply: dict[str, Any]) -> Grammar:
+        from llguidance import LLMatcher  # a core starts without it
+
         field = _CALLS if kind == _CALLS else _SHAPE
         if "result" not in reply:
             raise refusal(field, f"does not compile: {reply.get('problem', TOO_COSTLY)}")
         vocabulary, tried = self.vocabulary(field), reply["result"]
-        matcher = LLMatcher(vocabulary.tokenizer, tried["grammar"], log_level=0, limits=LIMITS)
+        limits = parser_limits()
+        matcher = LLMatcher(vocabulary.tokenizer, tried["grammar"], log_level=0, limits=limits)
         matcher.compute_bitmask()  # the first is the slowest, and copies inherit the work
         if matcher.is_error():
             raise refusal(field, f"does not compile: {explain(matcher.get_error())}")

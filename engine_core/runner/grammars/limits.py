@@ -1,19 +1,25 @@
 """How much work llguidance may do for one grammar, and plain words for when that is not enough."""
 
 import re
+from typing import TYPE_CHECKING
 
-from llguidance import LLParserLimits
-
-LIMITS = LLParserLimits(
-    max_items_in_row=20_000,  # an object has as many ways to go on as it has optional properties
-    step_max_items=200_000,
-    step_lexer_fuel=1_000_000,  # a pattern beside a maxLength can need more than the default
-    verbose_errors=False,
-)
+if TYPE_CHECKING:
+    from llguidance import LLParserLimits
 
 TOO_COSTLY = "it is too costly or too deeply nested. Simplify it."
 
 _ABOUT_A_LIMIT = re.compile(r"TooComplex|fuel|too (big|large|many|complex)|Current row has", re.I)
+
+
+def parser_limits() -> "LLParserLimits":
+    from llguidance import LLParserLimits  # a core starts without it
+
+    return LLParserLimits(
+        max_items_in_row=20_000,  # an object has a way to go on for each optional property
+        step_max_items=200_000,
+        step_lexer_fuel=1_000_000,  # a pattern beside a maxLength can need more than the default
+        verbose_errors=False,
+    )
 
 
 def explain(error: str) -> str:

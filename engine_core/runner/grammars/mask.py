@@ -2,16 +2,18 @@
 
 import time
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-from llguidance import LLMatcher
 
 from engine_core.backends.batch import Allow, Ints, LogitEdit
 from engine_core.proto.errors import InvalidRequestError
 from engine_core.runner.grammars.limits import explain
 from engine_core.runner.grammars.repeats import Repeats
 from engine_core.runner.grammars.vocabulary import Vocabulary
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
 
 MAX_MASK_CPU_SECONDS = 0.25
 """Every stream waits while a mask is computed. An ordinary one takes about a millisecond."""
@@ -24,7 +26,7 @@ Written = tuple[list[Any], list[str]]
 
 
 class Grammar(NamedTuple):
-    matcher: LLMatcher
+    matcher: "LLMatcher"
     vocabulary: Vocabulary
     field: str  # of the request, for errors
     checks: dict[str, list[Any]]  # a `trial.Check` for each capture's name

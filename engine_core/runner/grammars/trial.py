@@ -29,7 +29,7 @@ from llguidance.gbnf_to_lark import is_lark_syntax
 from engine_core.proto.arguments import to_json
 from engine_core.proto.reply_format import ArgumentSyntax, Turn
 from engine_core.runner.grammars.calls import write_calls
-from engine_core.runner.grammars.limits import LIMITS, explain
+from engine_core.runner.grammars.limits import explain, parser_limits
 from engine_core.runner.json_schema.document import Document, SchemaError
 from engine_core.runner.json_schema.grammar import Grammar, write_grammar
 from engine_core.runner.json_schema.terminals import BYTES, literal
@@ -140,12 +140,12 @@ def _replace_schemas(lark: str, rules_for: Callable[[str, str], str]) -> str:
 
 
 def _walk(grammar: str, may_name_tokens: bool) -> None:
-    matcher = LLMatcher(BYTES, grammar, log_level=0, limits=LIMITS)
+    matcher = LLMatcher(BYTES, grammar, log_level=0, limits=parser_limits())
     if matcher.is_error() and not may_name_tokens:
         raise ValueError(explain(matcher.get_error()))
     if matcher.is_error():
         # It may only have named a special token, which passes if there is no tokenizer.
-        failed, messages = LLMatcher.validate_grammar_with_warnings(grammar, limits=LIMITS)
+        failed, messages = LLMatcher.validate_grammar_with_warnings(grammar, limits=parser_limits())
         if failed:
             raise ValueError(explain(messages[0]))
     for _ in range(TRIAL_TOKENS):

@@ -7,7 +7,6 @@ from typing import Any
 
 import msgspec
 import numpy as np
-from llguidance import LLTokenizer
 
 from engine_core.backends.batch import Ints
 from engine_core.proto.model_files import read_json
@@ -17,6 +16,8 @@ from engine_core.runner.logits_processors import bitmask_of
 class Vocabulary:
     def __init__(self, files: dict[str, bytes], size: int, eos_token_ids: frozenset[int]) -> None:
         """The text of its `ValueError` goes on from the name of a request's field."""
+        from llguidance import LLTokenizer  # a core starts without it
+
         described = read_json(files, "tokenizer.json")
         if not described:
             raise ValueError("needs a model that has a tokenizer.json.")
