@@ -16,17 +16,23 @@ from engine_core.proto.launch import Board
 
 logger = logging.getLogger(__name__)
 
+KV_CACHE_DTYPES = {
+    "cpu": ("float16", "float32"),
+    "cuda": ("float16", "float32"),
+    "reference": ("float16", "float32"),
+}
+
 _DRIVER_LIBRARY = "libcuda.so.1"
 _DRIVER_DEVICE = Path("/dev/nvidiactl")
 
 
 def create_backend(config: EngineConfig, board: Board | None = None) -> Backend[Any]:
-    kv_cache_dtype = "float16" if config.kv_cache_dtype == "auto" else config.kv_cache_dtype
     if (index := _choose_gpu(config)) is not None:
-        return _cuda_backend(config, index, kv_cache_dtype)
+        return _cuda_backend(config, index, _kv_cache_dtype(config, "cuda"))
 
     threads = config.threads or usable_cores()
     if config.backend == "reference":
+        kv_cache_dtype = _kv_cache_dtype(config, "reference")
         require_torch("The reference backend")
         from engine_core.backends.reference import ReferenceBackend
 
@@ -34,7 +40,7 @@ def create_backend(config: EngineConfig, board: Board | None = None) -> Backend[
 
     from engine_core.backends.cpu.backend import CpuBackend
 
-    backend = CpuBackend(threads, kv_cache_dtype)
+    backend = CpuBackend(threads, _kv_cache_dtype(config, "cpu"))
     if board:
         backend.share_processors(board)
     return backend
@@ -68,6 +74,16 @@ def count_gpus() -> int:
     count = ctypes.c_int(0)
     failed = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
     return 0 if failed else count.value
+
+
+def _kv_cache_dtype(config: EngineConfig, backend: str) -> str:
+    dtype = "float16" if config.kv_cache_dtype == "auto" else config.kv_cache_dtype
+    if dtype not in KV_CACHE_DTYPES[backend]:
+        raise ConfigError(
+            f"kv_cache_dtype is {dtype!r}, which the {backend} backend does not have. "
+            f"Choose from {', '.join(KV_CACHE_DTYPES[backend])}."
+        )
+    return dtype
 
 
 def _choose_gpu(config: EngineConfig) -> int | None:
