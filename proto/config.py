@@ -125,8 +125,8 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     kv_cache_dtype: Annotated[
         Literal["auto", "float16", "float32", "int8"],
         Meta(
-            description="how keys and values are held; 'auto' is float16, and float32 also keeps "
-            "the weights exact"
+            description="how keys and values are held; 'auto' is float16, float32 also keeps the "
+            "weights exact, and int8 halves a CPU's cache at some cost in accuracy"
         ),
     ] = "auto"
     backend: Annotated[

@@ -17,7 +17,7 @@ from engine_core.proto.launch import Board
 logger = logging.getLogger(__name__)
 
 KV_CACHE_DTYPES = {
-    "cpu": ("float16", "float32"),
+    "cpu": ("float16", "float32", "int8"),
     "cuda": ("float16", "float32"),
     "reference": ("float16", "float32"),
 }

@@ -41,6 +41,7 @@ _EMBEDS = ("Model", "ForMaskedLM", "ForPreTraining")
 # Transformers' modules cannot stand in for these, since they get only our plain attention.
 # Nor can they read quantized weights.
 _ONLY_NATIVE = {Feature.ENCODINGS, Feature.RECURRENCES, Feature.SINKS, Feature.SHARED_KV}
+_ONLY_FLOAT_CACHES = {Feature.LATENT_ATTENTION, Feature.INDEXED_ATTENTION}
 _SURELY_LOADED = 0.75  # of a checkpoint's bytes. The rest may be a tower or a head that is not used
 
 
@@ -163,6 +164,11 @@ def _require(backend: Backend[Any], checkpoint: Checkpoint, features: set[Featur
         raise (ConfigError if lacking & _ONLY_NATIVE else NotNativeError)(
             f"Cannot run {checkpoint.name!r}: the {backend.name} backend has no "
             f"{' and no '.join(sorted(lacking))} yet. Use --device cpu."
+        )
+    if backend.kv_cache_dtype == "int8" and (unfit := features & _ONLY_FLOAT_CACHES):
+        raise ConfigError(
+            f"kv_cache_dtype is 'int8', but {checkpoint.name!r} has {' and '.join(sorted(unfit))}, "
+            "whose cache holds only floats. Use float16."
         )
 
 

@@ -3,7 +3,8 @@ for each text and copy.
 
 The original runs in float32, with its KV cache too. The copy `default` has the default options.
 `bfloat16-inputs` differs from the original only in that the inputs of its linear layers are
-rounded to bfloat16, which is the least that a GPU rounds.
+rounded to bfloat16, which is the least that a GPU rounds. `int8-cache` has the default options
+but for `--kv-cache-dtype int8`.
 
 Each text is cut into windows, and their second halves are scored, as llama-perplexity does.
 `kl` is the mean KL divergence of a copy's next token from the original's, in nats.
@@ -68,7 +69,7 @@ class Scorer:
         config = make_config(model=model, kv_cache_dtype=kv_cache_dtype, **options)
         self.checkpoint = Checkpoint.open(config.model, config.revision, with_weights=True)
         self._backend = backend = RoundingBackend(threads, kv_cache_dtype)
-        self.description = open_model(self.checkpoint, config)
+        self.description = open_model(self.checkpoint, config, backend)
         self._decoder = self.description.load(backend)
         self._blocks = math.ceil(window / backend.block_size)
         self._decoder.reserve(plain_places(backend, self._decoder.caches, self._blocks), window)
@@ -95,6 +96,8 @@ def open_copy(name: str, original: Scorer, model: str, window: int, threads: int
         if original.description.routed_weights:
             raise ConfigError("bfloat16-inputs cannot round the inputs of experts.")
         return partial(original.logprobs, input_type="bfloat16")
+    if name == "int8-cache":
+        return Scorer(model, window, threads, "int8").logprobs
     if name in QUANTIZATIONS:
         return Scorer(model, window, threads, quantization=name).logprobs
     return Scorer(model if name == "default" else name, window, threads).logprobs
@@ -145,8 +148,8 @@ def main() -> None:
         "--copy",
         action="append",
         required=True,
-        help="default, bfloat16-inputs, int8, int4, or a quantized model such as a GGUF file; "
-        "may be repeated",
+        help="default, bfloat16-inputs, int8, int4, int8-cache, or a quantized model such as a "
+        "GGUF file; may be repeated",
     )
     parser.add_argument("--window", type=int, default=512, help="tokens in a window")
     parser.add_argument("--windows", type=positive, help="stop after this many of each text")

@@ -150,6 +150,7 @@ CASES = {
     },
     **{f"encoding {name}": partial(_products, each) for name, each in ENCODINGS.items()},
     "kv float32": _model(_decoder(), LONG, kv_cache_dtype="float32"),
+    "kv int8": _model(_decoder(), LONG, kv_cache_dtype="int8"),
     "long latent": _model(_decoder("deepseek_v3"), LONG),
     "long indexed": _model(_decoder("qwen4_text"), LONG),
     "states": _states,

@@ -93,6 +93,18 @@ def test_8_bit_weights_stay_close(tiny, expected, family):
 
 
 @every_family
+def test_an_8_bit_cache_stays_close_or_is_refused(tiny, expected, family):
+    if family.startswith(("deepseek", "glm4_moe_lite", "qwen4")):
+        with pytest.raises(ConfigError, match=r"whose cache holds only floats\. Use float16"):
+            Model(tiny(family), kv_cache_dtype="int8")
+        return
+    model = Model(tiny(family), kv_cache_dtype="int8")
+    errors = abs((whole := model.logits(PROMPTS)) - expected(family))
+    assert 0 < np.median(errors) < 0.03 * expected(family).std()
+    assert_same_bits(model.logits(PROMPTS, 7), whole)
+
+
+@every_family
 def test_rows_that_are_not_read_still_leave_all_that_later_ones_need(tiny, expected, family):
     model, prompt = Model(tiny(family)), PROMPTS[1]
     batch = model.pool.batch([(0, PROMPTS[0][:3], 0), (1, prompt[:38], 0)])

@@ -59,7 +59,7 @@ from engine_core.proto.launch import Board
 
 # It names the arithmetic, which every instruction set shares. With any change that alters a bit of
 # a result or the meaning of a page's bytes, raise it and run `python -m tests.golden --renew`.
-KERNEL_REVISION = 4
+KERNEL_REVISION = 5
 
 _DRAW = struct.Struct("Qfiff")  # `Draw` in kernels.h
 _LARGEST_FLOAT = float(np.finfo(np.float32).max)

@@ -150,7 +150,8 @@ class Arrays {
   }
 
   static KvCache describe_kv_cache(int format, int heads, int head_dim, int latent) {
-    require(Format(format) == Format::kFloat32 || Format(format) == Format::kFloat16,
+    require(Format(format) == Format::kFloat32 || Format(format) == Format::kFloat16 ||
+                (Format(format) == Format::kInt8 && !latent),
             "unknown KV format");
     require(heads > 0 && head_dim > 0 && latent >= 0 && latent <= head_dim,
             "a KV cache has an impossible shape");

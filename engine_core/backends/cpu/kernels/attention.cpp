@@ -1,331 +1,351 @@
 // Attention over paged keys and values.
 //
-// A query is one head of one token. Its context is cut into segments at fixed positions; each
-// segment gives a partial softmax, and the partials are merged in order. That order is the same
-// whether one task walks all the segments, as in a prefill, or several threads share them, as for
-// a lone decoding sequence. A slot that a query may not see never reaches its result.
-#include "softmax.h"
+// Each segment of a query's context gives a partial softmax, and the partials are merged in order.
+// That order is the same whichever tasks computed them (attention_plan.h), and whichever other
+// queries shared their tiles. A slot that a query may not see never reaches its result.
+#include "attention_tiles.h"
+#include "rotation.h"
 
 namespace {
 
-// The queries that pass over a segment while it is in the cache.
-constexpr int kBundleQueries = 48;
-
-// Queries that read the same pages: a run of one sequence's tokens, times the heads of one KV head.
-struct Bundle {
-  const int32_t* block_ids;
-  int head, first_row, first_position, tokens;
-  int length;     // of its sequence
-  Slots context;  // what any of its queries sees
-  size_t first_partial;
-
-  int first_segment() const { return context.begin / kSegment; }
-  int end_segment() const { return divide_up(context.end, kSegment); }
-  int segments() const { return end_segment() - first_segment(); }
-};
-
-// Some of a bundle's queries.
-struct Queries {
-  int first, end;
-};
-
-struct Task {
-  const Bundle* bundle;
-  int first_segment, end_segment;
-};
-
-// scores[query][slot] for at least these slots.
-template <int Rows, class Element>
-NOINLINE void score_keys(const Pages<Element>& cache, const Segment<Element>& segment,
-                         SegmentAhead<Element>& next, const float* queries, Slots slots,
-                         float* scores) {
-  constexpr int kVectors = tile_vectors(Rows), kPages = kVectors / kParts;
-  const int first = slots.begin / kBlockSize / kPages * kPages;
-  for (int block = first; block * kBlockSize < slots.end; block += kPages) {
-    const Element* const* const pages = segment.pages + block;
-    Floats sums[Rows][kVectors] = {};
-    Streams<Element> ahead = next.take(cache.head_dim * kVectors * kWidth);
-    for (size_t d = 0; d < size_t(cache.head_dim); ++d) {
-      ahead.fetch(kVectors * kWidth);
-      add_outer_product(
-          sums, [&](int r) INLINE_LAMBDA { return queries[d * Rows + r]; },
-          [&](int v) INLINE_LAMBDA {
-            return load(pages[v / kParts] + d * kBlockSize + v % kParts * kWidth);
-          });
-    }
-    store_tile(scores + block * kBlockSize, kSegment, sums);
+// Each run of 16 lands `stride` after the one before it. The last is filled up with zeros.
+INLINE void copy_scaled(const float* from, int count, float scale, float* to, int stride) {
+  for (; count >= kLanes; count -= kLanes, from += kLanes, to += stride) {
+    UNROLL for (int i = 0; i < kLanes; i += kWidth) store(to + i, load(from + i) * scale);
+  }
+  for (int i = 0; count && i < kLanes; i += kWidth) {
+    store(to + i, load_first(from + i, count - i) * scale);
   }
 }
 
-// Adds the weighted values of some slots to the partials.
-template <int Rows, class Element>
-NOINLINE void add_values(const Pages<Element>& cache, const Segment<Element>& segment,
-                         SegmentAhead<Element>& next, const float* weights, Slots slots,
-                         Partials partials) {
-  constexpr int kVectors = tile_vectors(Rows);
-  const size_t stride = cache.value_stride;
-  for (size_t first = 0; first < size_t(partials.dim); first += kVectors * kWidth) {
-    Floats sums[Rows][kVectors];
-    UNROLL for (int r = 0; r < Rows; ++r) {
-      UNROLL for (int v = 0; v < kVectors; ++v) {
-        sums[r][v] = load(partials.values(r) + first + v * kWidth);
-      }
-    }
-    for (size_t slot = slots.begin; slot < size_t(slots.end);) {
-      const size_t block = slot / kBlockSize;
-      const size_t stop = std::min<size_t>(slots.end, (block + 1) * kBlockSize);
-      const Element* values =
-          segment.pages[block] + cache.values_offset + slot % kBlockSize * stride + first;
-      Streams<Element> ahead = next.take(int(stop - slot) * kVectors * kWidth);
-      for (; slot < stop; ++slot, values += stride) {
-        ahead.fetch(kVectors * kWidth);
-        add_outer_product(
-            sums, [&](int r) INLINE_LAMBDA { return weights[r * kSegment + slot]; },
-            [&](int v) INLINE_LAMBDA { return load(values + v * kWidth); });
-      }
-    }
-    store_tile(partials.data + first, Partials::size(partials.dim), sums);
-  }
-}
+struct Query {
+  Slots seen;
+  int head, position;
+  const float* vector;
+  float* result;
+  float* partial;  // where its segments' partials are merged, or where a pass keeps one
+};
+
+// One thread's memory, for the queries of one task.
+template <class Element>
+struct Workspace {
+  Query* queries;
+  float *vectors, *rotated;  // the first are laid out for their tiles
+  Partials merged, newest;   // of all the queries, and of one tile
+  RunsAhead::Run* runs;
+  Element* latent_keys;
+  int count;
+};
+
+// What a task will touch after the segment that it is on.
+template <class Element>
+struct Upcoming {
+  Segment<Element> segment;
+  const Bundle *queries = nullptr, *results = nullptr;
+};
 
 template <class Element>
 class Attending {
  public:
   Attending(const Pages<Element>& cache, const Batch& batch, Rows qkv, const Attention& attention,
-            Rows out)
+            Rows out, int threads)
       : cache_(cache),
         batch_(batch),
         qkv_(qkv),
         out_(out),
         attention_(attention),
         sharing_(out.width / cache.value_dim() / cache.heads),
-        bundle_tokens_(std::max(1, kBundleQueries / sharing_)) {}
+        query_size_(round_up(cache.head_dim, kLanes)),
+        dim_(round_up(cache.value_dim(), kStripWidth)),
+        plan_(batch, attention, cache.heads, sharing_, threads,
+              Partials::size(dim_) * sizeof(float)) {}
 
   void run(Pool& pool) {
-    const size_t partials = make_bundles();
-    // Too few bundles would leave threads idle, so then each segment is a task of its own.
-    const bool split = pool.threads() > 1 && int(bundles_.size()) < 4 * pool.threads() &&
-                       partials <= size_t(16384) * pool.threads();
-    for (const Bundle& bundle : bundles_) {
-      const int step = split ? 1 : bundle.segments();
-      for (int first = bundle.first_segment(); first < bundle.end_segment(); first += step) {
-        tasks_.push_back({&bundle, first, first + step});
-      }
+    const size_t each = lay_out(nullptr).second, owned = each * pool.threads();
+    const size_t kept = plan_.kept_partials() * Partials::size(dim_);
+    float* const scratch = pool.scratch.take<float>(owned + kept);
+    const auto workspace = [&](int thread) { return lay_out(scratch + each * thread).first; };
+    kept_ = {scratch + owned, dim_};
+    while (const Wave* wave = plan_.next_wave()) {
+      const int passes = int(wave->passes.size()), bundles = int(wave->end - wave->first);
+      pool.for_each(passes, [&](int index, int thread) {
+        run_pass(wave->passes[index], wave->passes[std::min(index + 1, passes - 1)],
+                 workspace(thread));
+      });
+      // There may be far fewer bundles than threads, which then share a bundle's queries.
+      const int pieces = passes ? divide_up(pool.threads(), bundles) : 1;
+      pool.for_each(bundles * pieces, [&](int index, int thread) {
+        finish(*wave, wave->first[index / pieces], index % pieces, pieces, workspace(thread));
+      });
     }
-    // A task fetches only as much of the next as it reads itself, so the short ones go together.
-    const auto by_segment = [](Task a, Task b) { return a.first_segment < b.first_segment; };
-    if (split) std::stable_sort(tasks_.begin(), tasks_.end(), by_segment);
-
-    // Each thread has a bundle's merged partials, its newest ones and its transposed queries, and
-    // for a latent cache a segment's keys. All are counted in partials.
-    const size_t area = size_t(bundle_tokens_) * sharing_;
-    const int dim = round_up(cache_.value_dim(), kStripWidth), size = Partials::size(dim);
-    const size_t transposing = divide_up(int(area) * cache_.head_dim, size);
-    const int keys = cache_.latent ? kSegmentBlocks * cache_.page_size * sizeof(Element) / 4 : 0;
-    const size_t each = 2 * area + transposing + divide_up(keys, size);
-    const size_t owned = each * pool.threads();
-    const Partials scratch{pool.scratch.take<float>((owned + (split ? partials : 0)) * size), dim};
-    const auto kept = [&](const Bundle& bundle, int segment) {
-      const size_t earlier = size_t(segment - bundle.first_segment()) * queries(bundle);
-      return scratch.from(owned + bundle.first_partial + earlier);
-    };
-
-    pool.for_each(int(tasks_.size()), [&](int index, int thread) {
-      const Task& task = tasks_[index];
-      const Task& after = tasks_[std::min<size_t>(index + 1, tasks_.size() - 1)];
-      const Bundle& bundle = *task.bundle;
-      const Partials merged = scratch.from(each * thread), newest = merged.from(area);
-      float* const transposed = merged.values(2 * area);
-      auto* const room = reinterpret_cast<Element*>(merged.values(2 * area + transposing));
-      transpose_queries(bundle, transposed);
-      prefetch(qkv_, cache_.head_dim, *after.bundle);
-      prefetch(out_, cache_.value_dim(), bundle);
-      const bool whole = task.end_segment - task.first_segment == bundle.segments();
-      for (int segment = task.first_segment; segment < task.end_segment; ++segment) {
-        SegmentAhead next(cache_, segment + 1 < task.end_segment
-                                      ? segment_of(bundle, segment + 1)
-                                      : segment_of(*after.bundle, after.first_segment));
-        attend_segment(bundle, segment, next, transposed, room,
-                       whole ? newest : kept(bundle, segment));
-        if (whole) merge_segment(bundle, {0, queries(bundle)}, segment, newest, merged);
-      }
-      if (whole) write_out(bundle, {0, queries(bundle)}, merged);
-    });
-
-    if (tasks_.size() == bundles_.size()) return;
-    // There may be far fewer bundles than threads, which then share a bundle's queries.
-    const int pieces = std::min(divide_up(pool.threads(), int(bundles_.size())), most_queries());
-    pool.for_each(int(bundles_.size()) * pieces, [&](int index, int thread) {
-      const Bundle& bundle = bundles_[index / pieces];
-      if (bundle.segments() == 1) return;
-      const int piece = index % pieces, count = queries(bundle);
-      const Queries own{count * piece / pieces, count * (piece + 1) / pieces};
-      const Partials merged = scratch.from(each * thread);
-      for (int segment = bundle.first_segment(); segment < bundle.end_segment(); ++segment) {
-        merge_segment(bundle, own, segment, kept(bundle, segment), merged);
-      }
-      write_out(bundle, own, merged);
-    });
   }
 
  private:
-  int queries(const Bundle& bundle) const { return bundle.tokens * sharing_; }
+  // Also gives the number of floats that it takes.
+  std::pair<Workspace<Element>, size_t> lay_out(float* memory) const {
+    size_t used = 0;
+    const auto take = [&](size_t floats) {
+      const size_t start = std::exchange(used, used + (floats + kLanes - 1) / kLanes * kLanes);
+      return memory ? memory + start : nullptr;
+    };
+    const size_t most = plan_.most_queries(), size = Partials::size(dim_);
+    const size_t segment_bytes = kSegmentBlocks * cache_.page_size * sizeof(Element);
+    const size_t runs = kSegmentBlocks + 2 * most;
+    const Workspace<Element> workspace{
+        reinterpret_cast<Query*>(take(most * sizeof(Query) / sizeof(float))),
+        take(most * query_size_),
+        take(query_size_),
+        {take(most * size), dim_},
+        {take(kTileRows * size), dim_},
+        reinterpret_cast<RunsAhead::Run*>(take(runs * sizeof(RunsAhead::Run) / sizeof(float))),
+        reinterpret_cast<Element*>(take(cache_.latent ? segment_bytes / sizeof(float) : 0)),
+        0};
+    return {workspace, used};
+  }
 
-  int most_queries() const {
-    int most = 0;
-    for (const Bundle& bundle : bundles_) most = std::max(most, queries(bundle));
-    return most;
+  void run_pass(const Pass& pass, const Pass& after, Workspace<Element> space) const {
+    for (const Bundle* bundle = pass.first; bundle != pass.end; ++bundle) {
+      add_queries(*bundle, 0, bundle->queries, kept_.from(bundle->kept_partial(pass.segment)),
+                  space);
+    }
+    gather_vectors(space);
+    const Upcoming<Element> next{segment_of(*after.first, after.segment), after.first};
+    attend_segment(*pass.first, pass.segment, next, true, space);
+  }
+
+  // Merges what the wave's passes kept of a bundle. Once that is all, it walks the other segments.
+  void finish(const Wave& wave, const Bundle& bundle, int piece, int pieces,
+              Workspace<Element> space) const {
+    const int first = bundle.queries * piece / pieces, end = bundle.queries * (piece + 1) / pieces;
+    const int kept_end = std::min(bundle.kept_end, wave.end_segment);
+    if (first == end || !(bundle.has_kept() ? bundle.kept_first < kept_end : wave.is_first)) return;
+    const Partials merged = bundle.has_kept() ? kept_.from(bundle.first_partial) : space.merged;
+    add_queries(bundle, first, end, merged, space);
+    for (int segment = bundle.kept_first; segment < kept_end; ++segment) {
+      merge_partials(space.queries, space.count, segment,
+                     kept_.from(bundle.kept_partial(segment) + first), false);
+    }
+    if (kept_end < bundle.kept_end) return;
+    if (bundle.first_walked() < bundle.end_segment()) {
+      walk(bundle, &bundle + 1 < wave.end ? (&bundle)[1] : bundle, space);
+    }
+    for (int i = 0; i < space.count; ++i) write_out(space.queries[i]);
+  }
+
+  void walk(const Bundle& bundle, const Bundle& after, const Workspace<Element>& space) const {
+    gather_vectors(space);
+    const int last = bundle.end_segment() - 1;
+    for (int segment = bundle.first_walked(); segment < last; ++segment) {
+      attend_segment(bundle, segment, {segment_of(bundle, segment + 1)}, false, space);
+    }
+    const int following = std::min(after.first_walked(), after.end_segment() - 1);
+    attend_segment(bundle, last, {segment_of(after, following), &after, &bundle}, false, space);
   }
 
   Segment<Element> segment_of(const Bundle& bundle, int index) const {
     return {cache_, bundle.block_ids, bundle.head, bundle.context.end, index};
   }
 
-  // Both ends rise from query to query.
-  Slots visible(const Bundle& bundle, int query) const {
-    const int token = query / sharing_, position = bundle.first_position + token;
-    const int reach = attention_.window > 0 ? attention_.window : bundle.length;
-    const int begin = std::max(0, position - reach + 1);
-    if (!attention_.causal) return {begin, position + std::min(reach, bundle.length - position)};
-    const bool ahead = attention_.sees_ahead && batch_.last_seen;
-    return {begin, (ahead ? batch_.last_seen[bundle.first_row + token] : position) + 1};
+  // Calls body(from, count) for the heads of each upcoming row. They are short pieces of long rows,
+  // which the processor does not foresee.
+  template <class Body>
+  INLINE void for_each_piece(const Upcoming<Element>& next, Body body) const {
+    const auto add = [&](Rows rows, int dim, const Bundle* bundle) INLINE_LAMBDA {
+      for (int token = 0; bundle && token < bundle->tokens; ++token) {
+        const float* const heads = rows[bundle->first_row + token] + bundle->head * sharing_ * dim;
+        body(heads, sharing_ * dim);
+      }
+    };
+    add(out_, cache_.value_dim(), next.results);
+    add(qkv_, cache_.head_dim, next.queries);
   }
 
-  static Slots within(int segment, Slots slots) {
-    return {std::clamp(slots.begin - segment * kSegment, 0, kSegment),
-            std::clamp(slots.end - segment * kSegment, 0, kSegment)};
-  }
-
-  int head_of(const Bundle& bundle, int query) const {
-    return bundle.head * sharing_ + query % sharing_;
-  }
-
-  // A query's place in rows whose heads are `dim` wide.
-  float* place(Rows rows, int dim, const Bundle& bundle, int query) const {
-    return rows[bundle.first_row + query / sharing_] + head_of(bundle, query) * dim;
-  }
-
-  // A bundle's heads are short pieces of long rows, which the processor does not foresee.
-  INLINE void prefetch(Rows rows, int dim, const Bundle& bundle) const {
-    const float* heads = place(rows, dim, bundle, 0);
-    for (int token = 0; token < bundle.tokens; ++token, heads += rows.stride) {
-      for (int i = 0; i < sharing_ * dim; i += kLanes) __builtin_prefetch(heads + i, 0, 2);
+  // `partials` has one for each of the bundle's queries.
+  void add_queries(const Bundle& bundle, int first, int end, Partials partials,
+                   Workspace<Element>& space) const {
+    int row = bundle.first_row + first / sharing_, sharer = first % sharing_;
+    for (int query = first; query < end; ++query) {
+      const int head = bundle.head * sharing_ + sharer;
+      space.queries[space.count++] = {plan_.visible(row, bundle.length),
+                                      head,
+                                      batch_.positions[row],
+                                      qkv_[row] + head * cache_.head_dim,
+                                      out_[row] + head * cache_.value_dim(),
+                                      partials.values(query)};
+      if (++sharer == sharing_) sharer = 0, ++row;
     }
   }
 
-  // Returns the number of partials over all segments.
-  size_t make_bundles() {
-    const Batch& batch = batch_;
-    size_t partials = 0;
-    for (int sequence = 0; sequence < batch.sequences; ++sequence) {
-      const int32_t* const block_ids = batch.block_ids + batch.block_starts[sequence];
-      const int end = batch.row_starts[sequence + 1];
-      for (int head = 0; head < cache_.heads; ++head) {
-        for (int row = batch.row_starts[sequence]; row < end; row += bundle_tokens_) {
-          const int tokens = std::min(bundle_tokens_, end - row);
-          const int length = batch.positions[end - 1] + 1;
-          Bundle bundle{block_ids, head, row, batch.positions[row], tokens, length, {}, partials};
-          bundle.context = {visible(bundle, 0).begin, visible(bundle, queries(bundle) - 1).end};
-          bundles_.push_back(bundle);
-          partials += size_t(bundle.segments()) * queries(bundle);
+  // Calls body(first, rows) for each tile. They are as even as they can be.
+  template <class Body>
+  static INLINE void for_each_tile(int queries, Body body) {
+    const int tiles = divide_up(queries, kTileRows), least = queries / tiles;
+    for (int tile = 0, first = 0; tile < tiles; ++tile) {
+      const int rows = least + (tile < queries % tiles);
+      body(first, rows);
+      first += rows;
+    }
+  }
+
+  void gather_vectors(const Workspace<Element>& space) const {
+    const float scale = attention_.scale * kLog2E;
+    const int dim = cache_.head_dim;
+    for_each_tile(space.count, [&](int first, int rows) {
+      float* const tile = space.vectors + first * query_size_;
+      for (int r = 0; r < rows; ++r) {
+        const float* vector = space.queries[first + r].vector;
+        if constexpr (Pages<Element>::kScaled) {
+          copy_scaled(std::exchange(vector, space.rotated), dim, 1, space.rotated, kLanes);
+          rotate(space.rotated, query_size_, cache_.rotation());
+        }
+        copy_scaled(vector, dim, scale, tile + r * kLanes, rows * kLanes);
+      }
+    });
+  }
+
+  // With `keeps`, each query's partial is set to this segment's. Otherwise that is merged into it.
+  void attend_segment(const Bundle& bundle, int index, const Upcoming<Element>& next, bool keeps,
+                      const Workspace<Element>& space) const {
+    const Segment pages = segment_of(bundle, index);
+    Segment keys = pages;
+    if constexpr (!Pages<Element>::kScaled) {
+      if (cache_.latent) keys = as_keys(cache_, pages, space.latent_keys);
+    }
+    if (space.count <= kTileRows) {
+      for_each_piece(next, [](const float* from, int count) {
+        for (int i = 0; i < count; i += kLanes) __builtin_prefetch(from + i, 0, 2);
+      });
+      SegmentAhead ahead(cache_, next.segment);
+      return attend_tiles(keys, pages, index, ahead, keeps, space);
+    }
+    RunsAhead ahead(space.runs);
+    for_each_piece(next,
+                   [&](const float* from, int count) { ahead.add(from, count * sizeof *from); });
+    for (int block = 0; block < next.segment.count; ++block) {
+      ahead.add(next.segment.pages[block], cache_.page_size * sizeof(Element));
+    }
+    const int tiles = divide_up(space.count, kTileRows);
+    // A call comes with each square of 16 by 16 keys or values, or with a few side by side.
+    const int squares = tiles * pages.count * (query_size_ + dim_) / kLanes;
+    ahead.spread_over(divide_up(squares, tile_panels(divide_up(space.count, tiles))));
+    attend_tiles(keys, pages, index, ahead, keeps, space);
+  }
+
+  template <class Ahead>
+  void attend_tiles(const Segment<Element>& keys, const Segment<Element>& pages, int index,
+                    Ahead& ahead, bool keeps, const Workspace<Element>& space) const {
+    for_each_tile(space.count, [&](int first, int rows) {
+      const Query* const queries = space.queries + first;
+      const Sight sight = sight_of(queries, rows, index);
+      if (sight.by_any.empty()) return;
+      alignas(kCacheLine) float scores[kTileScores];
+      with_constant_rows<kTileRows>(rows, [&](auto constant) {
+        score_keys<constant()>(keys, ahead, space.vectors + first * query_size_, cache_.head_dim,
+                               sight.by_any, scores);
+      });
+      weigh(scores, queries, rows, sight, pages, index, space.newest);
+      with_constant_rows<kTileRows>(rows, [&](auto constant) {
+        sum_values<constant()>(pages, ahead, scores, sight, space.newest);
+      });
+      merge_partials(queries, rows, index, space.newest, keeps);
+    });
+  }
+
+  static Sight sight_of(const Query* queries, int count, int segment) {
+    Sight sight;
+    Slots any{kSegment, 0}, all{0, kSegment};
+    for (int i = 0; i < count; ++i) {
+      const Slots seen = queries[i].seen.within(segment);
+      sight.rows[i] = seen;
+      all = {std::max(all.begin, seen.begin), std::min(all.end, seen.end)};
+      if (!seen.empty()) any = {std::min(any.begin, seen.begin), std::max(any.end, seen.end)};
+    }
+    sight.by_any = any;
+    sight.by_all = all.empty() ? Slots{any.begin, any.begin} : all;
+    return sight;
+  }
+
+  // Turns a tile's scores into the weights of the values, and sets each partial's peak and total.
+  NOINLINE void weigh(float* scores, const Query* queries, int rows, const Sight& sight,
+                      const Segment<Element>& pages, int segment, Partials partials) const {
+    const int stride = rows * kLanes, first = sight.by_any.first_block();
+    const auto row = [&](int r) { return ScoreRow{scores + r * kLanes, size_t(stride)}; };
+    apply_scales(scores, rows, sight.by_any, pages, 0);
+    if (attention_.softcap > 0) {
+      softcap_row(scores + first * stride, (sight.by_any.end_block() - first) * stride, 1,
+                  attention_.softcap * kLog2E);
+    }
+    if (const Rows biases = attention_.position_bias; biases.data) {
+      for (int r = 0, reach = biases.width / 2; r < rows; ++r) {
+        add_position_bias(row(r), sight.rows[r], biases[queries[r].head] + reach, reach,
+                          queries[r].position - segment * kSegment);
+      }
+    }
+    for (int r = 0; r < rows; ++r) {
+      if (!sight.rows[r].empty()) partials.peak(r) = find_peak(row(r), sight.rows[r]);
+    }
+    for (int r = 0; r < rows; ++r) {
+      if (sight.rows[r].empty()) continue;
+      partials.total(r) = soften(row(r), sight.rows[r], partials.peak(r));
+    }
+    apply_scales(scores, rows, sight.by_any, pages, kBlockSize);
+  }
+
+  // In an 8-bit cache, multiplies each slot's column by one of its page's scales, from `first` on.
+  INLINE void apply_scales(float* scores, int rows, Slots slots, const Segment<Element>& pages,
+                           int first) const {
+    if constexpr (Pages<Element>::kScaled) {
+      float* own = scores + slots.first_block() * rows * kLanes;
+      for (int block = slots.first_block(); block < slots.end_block(); ++block) {
+        const auto* const from =
+            reinterpret_cast<const Brain*>(pages.pages[block] + cache_.scales_offset) + first;
+        Floats scales[kParts];
+        UNROLL for (int i = 0; i < kParts; ++i) scales[i] = load(from + i * kWidth);
+        for (int r = 0; r < rows; ++r) {
+          UNROLL for (const Floats& scale : scales) store(own, load(own) * scale), own += kWidth;
         }
       }
     }
-    return partials;
   }
 
-  // Lays each tile's queries out as [head_dim][the tile's rows].
-  void transpose_queries(const Bundle& bundle, float* transposed) const {
-    const EvenSplit tiles(queries(bundle), kTileRows);
-    for (int tile = 0; tile < tiles.count; ++tile) {
-      const int first = tiles.start(tile), rows = tiles.size(tile);
-      for (int r = 0; r < rows; ++r) {
-        const float* const query = place(qkv_, cache_.head_dim, bundle, first + r);
-        float* const to = transposed + first * cache_.head_dim + r;
-        for (int d = 0; d < cache_.head_dim; ++d) to[d * rows] = query[d];
-      }
+  void merge_partials(const Query* queries, int count, int segment, Partials partials,
+                      bool replaces) const {
+    Merger merger;
+    for (int i = 0; i < count; ++i) {
+      const Slots seen = queries[i].seen;
+      if (seen.end <= segment * kSegment || seen.begin >= (segment + 1) * kSegment) continue;
+      merger.add({queries[i].partial, dim_}, partials.from(i),
+                 replaces || seen.begin >= segment * kSegment);
     }
+    merger.flush();
   }
 
-  void attend_segment(const Bundle& bundle, int index, SegmentAhead<Element>& next,
-                      const float* transposed, Element* room, Partials partials) const {
-    const Segment segment = segment_of(bundle, index);
-    const Segment keys = cache_.latent ? as_keys(cache_, segment, room) : segment;
-    const EvenSplit tiles(queries(bundle), kTileRows);
-    for (int tile = 0; tile < tiles.count; ++tile) {
-      const int first = tiles.start(tile), rows = tiles.size(tile);
-      Viewpoint from[kTileRows];
-      for (int r = 0, query = first; r < rows; ++r, ++query) {
-        const int slot = bundle.first_position + query / sharing_ - index * kSegment;
-        from[r] = {within(index, visible(bundle, query)), head_of(bundle, query), slot};
-      }
-      attend_tile(keys, segment, next, transposed + first * cache_.head_dim, rows, from,
-                  partials.from(first));
-    }
-  }
-
-  void attend_tile(const Segment<Element>& keys, const Segment<Element>& segment,
-                   SegmentAhead<Element>& next, const float* queries, int rows,
-                   const Viewpoint* from, Partials partials) const {
-    const Slots first = from[0].seen, last = from[rows - 1].seen;
-    const Slots by_any{first.begin, last.end}, by_all{last.begin, std::max(last.begin, first.end)};
-    if (by_any.empty()) return;
-    alignas(kCacheLine) float scores[kTileRows * kSegment];
-    with_constant_rows<kTileRows>(rows, [&](auto constant) {
-      score_keys<constant()>(cache_, keys, next, queries, by_any, scores);
-    });
-    // What only some see goes query by query: a weight of zero would not hide another token's NaN.
-    const auto add_alone = [&](int r, Slots slots) {
-      if (slots.empty()) return;
-      add_values<1>(cache_, segment, next, scores + r * kSegment, slots, partials.from(r));
-    };
-    std::fill_n(partials.data, rows * Partials::size(partials.dim), 0.0f);
-    for (int r = 0; r < rows; ++r) {
-      soften(scores + r * kSegment, from[r], attention_, partials.from(r));
-      add_alone(r, {from[r].seen.begin, std::min(by_all.begin, from[r].seen.end)});
-    }
-    with_constant_rows<kTileRows>(rows, [&](auto constant) {
-      add_values<constant()>(cache_, segment, next, scores, by_all, partials);
-    });
-    for (int r = 0; r < rows; ++r) add_alone(r, {by_all.end, from[r].seen.end});
-  }
-
-  void merge_segment(const Bundle& bundle, Queries own, int segment, Partials partials,
-                     Partials merged) const {
-    for (int query = own.first; query < own.end; ++query) {
-      const Slots seen = visible(bundle, query);
-      if (within(segment, seen).empty()) continue;
-      merge(merged.from(query), partials.from(query), segment == seen.begin / kSegment);
-    }
-  }
-
-  void write_out(const Bundle& bundle, Queries own, Partials merged) const {
+  void write_out(const Query& query) const {
+    const Partials merged{query.partial, dim_};
     const int dim = cache_.value_dim();
-    for (int query = own.first; query < own.end; ++query) {
-      float* const to = place(out_, dim, bundle, query);
-      const float* const sink =
-          attention_.sinks ? attention_.sinks + head_of(bundle, query) : nullptr;
-      const float scale = normalizer(merged.from(query), sink);
-      for (int i = 0; i < dim; i += kWidth) {
-        store_first(to + i, load(merged.values(query) + i) * scale, dim - i);
-      }
-    }
+    const float scale =
+        normalizer(merged, attention_.sinks ? attention_.sinks + query.head : nullptr);
+    if constexpr (Pages<Element>::kScaled) rotate(merged.data, dim_, cache_.rotation());
+    const int whole = dim / kLanes * kLanes;
+    copy_scaled(merged.data, whole, scale, query.result, kLanes);
+    for (int i = whole; i < dim; ++i) query.result[i] = merged.data[i] * scale;
   }
 
   const Pages<Element> cache_;
   const Batch& batch_;
   const Rows qkv_, out_;
-  const Attention attention_;
-  const int sharing_;  // query heads for each KV head
-  const int bundle_tokens_;
-  std::vector<Bundle> bundles_;
-  std::vector<Task> tasks_;
+  const Attention& attention_;
+  const int sharing_;           // query heads for each KV head
+  const int query_size_, dim_;  // a query's floats and a partial's values, both padded
+  AttentionPlan plan_;
+  Partials kept_;
 };
 
 }  // namespace
 
 void attend(Pool& pool, const KvCache& cache, const Batch& batch, Rows qkv,
             const Attention& attention, Rows out) {
-  with_pages(cache,
-             [&](const auto& pages) { Attending(pages, batch, qkv, attention, out).run(pool); });
+  with_pages(cache, [&](const auto& pages) {
+    Attending(pages, batch, qkv, attention, out, pool.threads()).run(pool);
+  });
 }

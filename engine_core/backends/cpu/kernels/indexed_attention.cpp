@@ -70,11 +70,15 @@ void attend_segment(const IndexedPages<Element>& pages, const Task& task, const 
     score_panel(query, sharing, panel, dim, ahead, scores + first * group, kSegment);
   }
 
-  Attention plain{};
-  plain.scale = scale;
   std::fill_n(partials.data, sharing * Partials::size(partials.dim), 0.0f);
   for (int i = 0; i < sharing; ++i) {
-    soften(scores + i * kSegment, {{0, task.tokens}, 0, 0}, plain, partials.from(i));
+    const ScoreRow own{scores + i * kSegment, kBlockSize};
+    for (int slot = 0; slot < task.tokens; slot += kWidth) {
+      store(own.data + slot, load(own.data + slot) * (scale * kLog2E));
+    }
+    const Slots seen{0, task.tokens};
+    partials.peak(i) = find_peak(own, seen);
+    partials.total(i) = soften(own, seen, partials.peak(i));
   }
   const EvenSplit tiles(sharing, kTileRows);
   for (int slot = 0; slot < task.tokens; slot += kValueRun) {
@@ -91,9 +95,15 @@ void attend_segment(const IndexedPages<Element>& pages, const Task& task, const 
 // `partials` has those of each of the row's segments, for all of its heads.
 void write_out(Partials partials, int segments, int dim, int heads, float* out) {
   if (!segments) std::fill_n(out, heads * dim, std::numeric_limits<float>::quiet_NaN());
+  Merger merger;
+  for (int i = 1; i < segments; ++i) {
+    for (int head = 0; head < heads; ++head) {
+      merger.add(partials.from(head), partials.from(size_t(i) * heads + head), false);
+    }
+    merger.flush();
+  }
   for (int head = 0; segments && head < heads; ++head, out += dim) {
     const Partials merged = partials.from(head);
-    for (int i = 1; i < segments; ++i) merge(merged, merged.from(size_t(i) * heads), false);
     const float scale = normalizer(merged, nullptr);
     for (int i = 0; i < dim; i += kWidth) {
       store_first(out + i, load(merged.data + i) * scale, dim - i);

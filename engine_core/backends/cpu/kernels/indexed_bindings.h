@@ -10,6 +10,7 @@ inline IndexedCache describe_indexed_cache(int format, PyObject* shape) {
   parse(shape, "iiiii", &heads, &head_dim, &index_dim, &group, &chosen);
   require(index_dim > 0 && chosen > 0 && group > 0 && kBlockSize % group == 0,
           "an index has an impossible shape");
+  require(Format(format) != Format::kInt8, "an indexed cache must hold floats");
   return {Arrays::describe_kv_cache(format, heads, head_dim, 0), index_dim, group, chosen};
 }
 

@@ -57,7 +57,8 @@ struct IndexedPages : Pages<Element> {
 
 template <class Body>
 auto with_pages(const IndexedCache& cache, Body body) {
-  return with_pages(cache.kv, [&](const auto& pages) { return body(IndexedPages(pages, cache)); });
+  return with_float_pages(cache.kv,
+                          [&](const auto& pages) { return body(IndexedPages(pages, cache)); });
 }
 
 inline const int32_t* block_ids_of(const Batch& batch, int row) {

@@ -4,6 +4,9 @@
 // which makes them a panel, and then the values, [16 slots][head_dim rounded up to a strip].
 // A latent cache's page holds the keys alone, laid out as values.
 //
+// In an 8-bit cache each key and each value is rotated, and then rounded to multiples of a scale of
+// its own. The page ends with those scales in bfloat16: the 16 keys', and then the 16 values'.
+//
 // Consecutive blocks make a shelf, in which each head's pages lie end to end. A prompt mostly gets
 // consecutive blocks, so attention reads long stretches, which a processor prefetches far better.
 // There are no shelves where layers of other shapes share the memory.
@@ -19,13 +22,19 @@ constexpr int kShelfBlocks = 16;
 
 template <class Element>
 struct Pages : KvCache {
-  int value_stride, values_offset, page_size;
+  static constexpr bool kScaled = std::is_same_v<Element, int8_t>;
+
+  int value_stride, values_offset, scales_offset, page_size;
 
   Pages(const KvCache& cache, Element*)
       : KvCache(cache),
         value_stride(round_up(head_dim, kStripWidth)),
         values_offset(latent ? 0 : head_dim * kBlockSize),
-        page_size(values_offset + kBlockSize * value_stride) {}
+        scales_offset(values_offset + kBlockSize * value_stride),
+        page_size(scales_offset + (kScaled ? 2 * kBlockSize * sizeof(Brain) : 0)) {}
+
+  // The size of the Hadamard rotation, which spreads a head's few large channels over the rest.
+  int rotation() const { return head_dim & -head_dim; }
 
   Element* page(int block, int head) const {
     const int shelf = shelved ? kShelfBlocks : 1, first = block & -shelf;
@@ -35,9 +44,15 @@ struct Pages : KvCache {
 };
 
 template <class Body>
-auto with_pages(const KvCache& cache, Body body) {
+auto with_float_pages(const KvCache& cache, Body body) {
   if (cache.format == Format::kFloat16) return body(Pages(cache, static_cast<Half*>(nullptr)));
   return body(Pages(cache, static_cast<float*>(nullptr)));
+}
+
+template <class Body>
+auto with_pages(const KvCache& cache, Body body) {
+  if (cache.format == Format::kInt8) return body(Pages(cache, static_cast<int8_t*>(nullptr)));
+  return with_float_pages(cache, body);
 }
 
 // What would round to infinity is stored as NaN, which reaches every query that sees the token.

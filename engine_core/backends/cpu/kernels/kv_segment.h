@@ -3,23 +3,29 @@
 
 #include <utility>
 
+#include "attention_plan.h"
 #include "kv_layout.h"
 
-constexpr int kSegment = 256;
-constexpr int kSegmentBlocks = kSegment / kBlockSize;
+// A tile spans at most this many panels. A panel is one block's keys, or 16 columns of the values.
+constexpr int kMostPanels = 4;
 
 template <class Element>
 struct Segment {
-  const Element* pages[kSegmentBlocks];
+  const Element* pages[kSegmentBlocks + kMostPanels - 1];
   int count;  // of the pages within the context
+  int values_offset, value_stride;
 
-  // Entries past the context repeat the last page, so that a tile may always read two.
-  Segment(const Pages<Element>& cache, const int32_t* block_ids, int head, int context, int index) {
+  // Entries past the context repeat the last page, so that a tile may always read all its panels.
+  Segment(const Pages<Element>& cache, const int32_t* block_ids, int head, int context, int index)
+      : values_offset(cache.values_offset), value_stride(cache.value_stride) {
     const int first = index * kSegmentBlocks;
     count = std::min(kSegmentBlocks, divide_up(context, kBlockSize) - first);
-    for (int i = 0; i < kSegmentBlocks; ++i) {
-      pages[i] = cache.page(block_ids[first + std::min(i, count - 1)], head);
-    }
+    for (int i = 0; i < count; ++i) pages[i] = cache.page(block_ids[first + i], head);
+    std::fill(pages + count, std::end(pages), pages[count - 1]);
+  }
+
+  const Element* values(size_t block, size_t slot) const {
+    return pages[block] + values_offset + slot * value_stride;
   }
 };
 
@@ -68,7 +74,7 @@ Segment<Element> as_keys(const Pages<Element>& cache, Segment<Element> segment, 
       }
     }
   }
-  for (int block = 0; block < kSegmentBlocks; ++block) {
+  for (int block = 0; block < int(std::size(segment.pages)); ++block) {
     segment.pages[block] = room + std::min(block, segment.count - 1) * cache.page_size;
   }
   return segment;
@@ -87,8 +93,9 @@ struct Streams {
   }
 };
 
-// Goes through both halves of a segment side by side, in the order of their addresses, so that the
-// processor's own prefetching joins in. A loop fetches as much as it reads, which keeps the pace.
+// For a lone tile, which waits for memory. It goes through both halves of a segment side by side,
+// in the order of their addresses, so that the processor's own prefetching joins in. A loop fetches
+// as much as it reads, which keeps the pace.
 template <class Element>
 class SegmentAhead {
  public:
@@ -100,15 +107,55 @@ class SegmentAhead {
     const Streams<Element> streams{segment_.pages[page_] + offset_,
                                    segment_.pages[half_ + page_] + offset_};
     offset_ += count / 2;
-    if (offset_ >= page_size_) {
+    while (offset_ >= page_size_) {
       offset_ -= page_size_;
       page_ = std::min(page_ + 1, half_ - 1);
     }
     return streams;
   }
 
+  INLINE void fetch_some() const {}
+
  private:
   const Segment<Element> segment_;
   const int half_, page_size_;
   int page_ = 0, offset_ = 0;
+};
+
+// In its place for several tiles, which have time to spare. They fetch a few lines for each 16
+// steps, and so their innermost loops fetch nothing.
+class RunsAhead {
+ public:
+  struct Run {
+    const char *from, *end;
+  };
+
+  explicit RunsAhead(Run* room) : run_(room), end_(room) {}
+
+  void add(const void* from, size_t bytes) {
+    *end_++ = {static_cast<const char*>(from), static_cast<const char*>(from) + bytes};
+    lines_ += divide_up(bytes, kCacheLine);
+  }
+
+  // Sets the pace at which all is fetched in about so many calls of `fetch_some`.
+  void spread_over(int calls) { pace_ = divide_up(lines_, calls) * kCacheLine; }
+
+  INLINE void fetch_some() {
+    if (run_ == end_) return;
+    const char *from = run_->from, *const stop = std::min(from + pace_, run_->end);
+    do {
+      __builtin_prefetch(from, 0, 2);
+    } while ((from += kCacheLine) < stop);
+    run_->from = from;
+    run_ += from >= run_->end;
+  }
+
+  struct Nothing {
+    INLINE void fetch(int) const {}
+  };
+  INLINE Nothing take(int) const { return {}; }
+
+ private:
+  Run *run_, *end_;
+  int lines_ = 0, pace_ = 0;
 };

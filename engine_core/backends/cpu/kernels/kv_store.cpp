@@ -1,5 +1,7 @@
 // The norm and rotation of queries and keys, and the writing of keys and values into their pages.
 #include "kv_layout.h"
+#include "rotation.h"
+#include "rounding.h"
 
 namespace {
 
@@ -75,12 +77,57 @@ class Turning {
 
 template <class Element>
 void store_head(const Pages<Element>& pages, Element* page, int slot, const float* key,
-                const float* value) {
+                const float* value, float*) {
   if (!pages.latent) store_column(key, pages.head_dim, page + slot, kBlockSize);
   Element* const values = page + pages.values_offset + slot * pages.value_stride;
   for (int i = 0; i < pages.value_stride; i += kWidth) {
     narrow(values + i, load_first(value + i, pages.head_dim - i));
   }
+}
+
+// Rotates a key or a value into `room`, and returns the least scale by which it fits 8 bits.
+// That is NaN if a number is not finite.
+Brain rotate_and_measure(const Pages<int8_t>& pages, const float* head, float* room) {
+  const int padded = pages.value_stride;
+  for (int i = 0; i < padded; i += kWidth) {
+    store(room + i, load_first(head + i, pages.head_dim - i));
+  }
+  ::rotate(room, padded, pages.rotation());
+  Ints broken = {};
+  const float peak = max_over(padded, [&](int i) {
+    const Floats size = magnitude(load(room + i));
+    broken |= ~(size < kInfinity);
+    return size;
+  });
+  const float scale = std::max(peak, 1e-10f) / 127;  // even zeros need one to divide by
+  return {uint16_t(any(broken) ? 0x7fc0 : (read<uint32_t>(&scale) + 0xffff) >> 16)};
+}
+
+// Calls put(first, codes) for each 16 of a head's numbers.
+template <class Put>
+void round_head(const Pages<int8_t>& pages, const float* head, int8_t* scale_place, float* room,
+                Put put) {
+  const Brain scale = rotate_and_measure(pages, head, room);
+  const uint32_t bits = uint32_t(scale.bits) << 16;
+  const float factor = 1 / read<float>(&bits);
+  write(scale_place, scale);
+  for (int first = 0; first < pages.value_stride; first += kLanes) {
+    int8_t codes[kLanes] = {};  // which stay 0 for NaN, whose bits differ by processor
+    if (factor == factor) round_all<kLanes>(room + first, factor, codes);
+    put(first, codes);
+  }
+}
+
+void store_head(const Pages<int8_t>& pages, int8_t* page, int slot, const float* key,
+                const float* value, float* room) {
+  int8_t* const scale = page + pages.scales_offset + slot * sizeof(Brain);
+  round_head(pages, key, scale, room, [&](int first, const int8_t* codes) {
+    const int count = std::min(kLanes, pages.head_dim - first);
+    for (int i = 0; i < count; ++i) page[(first + i) * kBlockSize + slot] = codes[i];
+  });
+  int8_t* const values = page + pages.values_offset + slot * pages.value_stride;
+  round_head(pages, value, scale + kBlockSize * sizeof(Brain), room,
+             [&](int first, const int8_t* codes) { std::copy_n(codes, kLanes, values + first); });
 }
 
 }  // namespace
@@ -95,6 +142,8 @@ void rope_and_store(Pool& pool, const KvCache& cache, const Batch& batch, const 
                     const HeadNorm& norm, Rows qkv) {
   const int dim = cache.head_dim, kv_width = cache.heads * dim, stored = cache.stored_width();
   const Turning turning(pool, cache, batch, rotation, norm);
+  const int room = cache.format == Format::kInt8 ? round_up(dim, kStripWidth) : 0;
+  const Rows rooms{pool.between_products.take<float>(size_t(batch.rows) * room), batch.rows, room};
   const auto store_row = [&](int row) {
     float *const keys = qkv[row] + qkv.width - stored, *const values = keys + stored - kv_width;
     const float* const next_keys = keys + (row + 1 < batch.rows ? qkv.stride : 0);
@@ -110,7 +159,7 @@ void rope_and_store(Pool& pool, const KvCache& cache, const Batch& batch, const 
     with_pages(cache, [&](const auto& pages) {
       for (int head = 0; head < cache.heads; ++head) {
         store_head(pages, pages.page(block, head), position % kBlockSize, keys + head * dim,
-                   values + head * dim);
+                   values + head * dim, rooms[row]);
       }
     });
   };

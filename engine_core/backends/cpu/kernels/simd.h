@@ -60,6 +60,7 @@ INLINE void write(void* to, T value) {
 //   load_shorts(from)        16 bits for each lane, widened with zeros
 //   load_pairs(bytes)        two signed bytes for each lane, widened to 16 bits
 //   load_bytes(from)         one unsigned byte for each lane
+//   load_signed_bytes(from)  the same with a sign
 //   load_small_e4m3(from)    8-bit floats with their bits moved into float16, so 256 times smaller
 //   PairSums                 exact sums of products, two int16 by two int16 in each lane
 //   QuadSums                 the same for four values below 128 by four int8. A lane has two int16
@@ -80,8 +81,12 @@ INLINE Floats load(const float* from) { return read<Floats>(from); }
 INLINE Floats load(const Brain* from) { return (Floats)(load_shorts(&from->bits) << 16); }
 INLINE void store(float* to, Floats x) { write(to, x); }
 INLINE Floats splat(float x) { return x - Floats{}; }
+#if !defined(ISA_NEON)
+INLINE Floats as_factor(float x) { return splat(x); }  // for `add_product`, as its `a`
+#endif
 INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
 INLINE Ints to_ints(Floats x) { return __builtin_convertvector(x, Ints); }
+INLINE Floats load(const int8_t* from) { return to_floats(load_signed_bytes(from)); }
 
 // Both keep `a` where either is NaN.
 INLINE Floats larger(Floats a, Floats b) { return b > a ? b : a; }

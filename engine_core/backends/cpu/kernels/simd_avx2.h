@@ -20,6 +20,10 @@ INLINE Ints load_bytes(const std::byte* from) {
   return (Ints)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(read<int64_t>(from)));
 }
 
+INLINE Ints load_signed_bytes(const int8_t* from) {
+  return (Ints)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(read<int64_t>(from)));
+}
+
 INLINE Floats load_small_e4m3(const std::byte* from) {
   const __m128i codes = _mm_cvtepi8_epi16(_mm_cvtsi64_si128(read<int64_t>(from)));
   return _mm256_cvtph_ps(_mm_slli_epi16(codes, 7) & _mm_set1_epi16(int16_t(0xbf80)));

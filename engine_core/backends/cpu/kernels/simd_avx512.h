@@ -36,6 +36,10 @@ INLINE Ints load_bytes(const std::byte* from) {
   return (Ints)_mm512_maskz_cvtepu8_epi32(kAllLanes, read<__m128i>(from));
 }
 
+INLINE Ints load_signed_bytes(const int8_t* from) {
+  return (Ints)_mm512_maskz_cvtepi8_epi32(kAllLanes, read<__m128i>(from));
+}
+
 INLINE Floats load_small_e4m3(const std::byte* from) {
   const __m256i moved = _mm256_slli_epi16(_mm256_cvtepi8_epi16(read<__m128i>(from)), 7);
   return _mm512_maskz_cvtph_ps(kAllLanes, moved & _mm256_set1_epi16(int16_t(0xbf80)));

@@ -11,11 +11,22 @@ INLINE void add_product(Floats& sum, Floats a, Floats b) {
   sum = fused(a, b, sum);
   PIN(sum);
 }
+
+// Given a splat, GCC 12 spends an instruction on it, though a product can read a lane directly.
+INLINE float as_factor(float x) { return x; }
+INLINE void add_product(Floats& sum, float a, Floats b) {
+  asm volatile("fmla %0.4s, %2.4s, %1.s[0]" : "+w"(sum) : "w"(a), "w"(b));
+}
+
 INLINE bool any(Ints mask) { return vmaxvq_u32((uint32x4_t)mask) != 0; }
 INLINE Floats load(const Half* from) { return vcvt_f32_f16(read<float16x4_t>(from)); }
 INLINE void store(Half* to, Floats x) { write(to, vcvt_f16_f32(x)); }
 INLINE Words load_shorts(const uint16_t* from) { return vmovl_u16(vld1_u16(from)); }
 INLINE Ints load_pairs(const int8_t* from) { return (Ints)vmovl_s8(vld1_s8(from)); }
+
+INLINE Ints load_signed_bytes(const int8_t* from) {
+  return (Ints)vmovl_s16(vget_low_s16(vmovl_s8((int8x8_t)vdup_n_u32(read<uint32_t>(from)))));
+}
 
 INLINE Floats load_small_e4m3(const std::byte* from) {
   const int16x8_t codes = vmovl_s8((int8x8_t)vdup_n_u32(read<uint32_t>(from)));

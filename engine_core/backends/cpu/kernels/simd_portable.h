@@ -44,6 +44,10 @@ INLINE Ints load_bytes(const std::byte* from) {
   return Ints{int(from[0]), int(from[1]), int(from[2]), int(from[3])};
 }
 
+INLINE Ints load_signed_bytes(const int8_t* from) {
+  return Ints{from[0], from[1], from[2], from[3]};
+}
+
 INLINE Floats load_small_e4m3(const std::byte* from) {
   const Ints codes = load_bytes(from);
   Half halves[kWidth];
