@@ -90,6 +90,14 @@ def test_another_processor_reads_the_same_blocks_and_states(tmp_path, store, oth
     assert (answer, answer.num_cached_tokens) == (expected, 96)
 
 
+def test_an_8_bit_block_is_stored_with_its_scales(tiny_model, store):
+    expected = StoringDriver(tiny_model, store, kv_cache_dtype="int8").from_store()
+    second = StoringDriver(tiny_model, store, kv_cache_dtype="int8")
+    second.together([request(text(2, 50), max_tokens=1)])
+    assert (answer := second.from_store()) == expected
+    assert answer.num_cached_tokens == 96
+
+
 def test_salts_and_adapters_keep_their_own_entries(tiny_model, tiny_adapters, tmp_path, store):
     def hits(core, path):
         adapter = AdapterRef(str(path), core.engine.adapters.load(str(path)).result())
