@@ -17,7 +17,7 @@ from engine_core.backends.cuda.language import Kernel, put
 from engine_core.backends.cuda.linear import LinearLayers
 from engine_core.backends.cuda.products import multiply_tile, plan
 from engine_core.backends.cuda.routing import Routes, route
-from engine_core.backends.cuda.tiles import Tile, tiles_for
+from engine_core.backends.cuda.tiles import Tile, tiles_of
 from engine_core.backends.cuda.transforms import transformed
 from engine_core.backends.cuda.weights import Weights
 from engine_core.backends.interface import (
@@ -108,7 +108,7 @@ class CudaExperts:
             )  # fmt: skip
 
         # The widest tile of each height: the experts themselves give the processors enough to do.
-        tiles = list({tile.rows: tile for tile in tiles_for(x.dtype, layout)}.values())
+        tiles = list({tile.rows: tile for tile in tiles_of(layout, x.dtype, device)}.values())
         use = layout, count, pairs_per_row, x.dtype, x.stride(0), out.dtype, bias is None
         if use not in self._layers.compiled:
             self._layers.compiled.add(use)

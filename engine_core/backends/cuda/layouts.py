@@ -12,7 +12,7 @@ Rows are padded with zeros to a multiple of CHUNK inputs.
 """
 
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Literal
 
 import numpy as np
@@ -158,6 +158,7 @@ def packs(encoding: Encoding) -> bool:
     return runs and _levels(encoding) is not None
 
 
+@cache  # every launch compares its layout with those compiled, which is quick if it is one of them
 def lay_out(shape: MatrixShape, format: Format) -> Layout:
     outputs, inputs, gated, activation = shape
     given = parts_of(format, outputs)

@@ -179,10 +179,7 @@ class CudaMatrix:
             layout = self.weights.layout
             if widened:
                 layout = layout.widened(str(dtype).removeprefix("torch."))
-            self._choices[dtype, widened] = (
-                layout,
-                TileChoice(layout, dtype, self._device.processors),
-            )
+            self._choices[dtype, widened] = layout, TileChoice(layout, dtype, self._device)
         return self._choices[dtype, widened]
 
     def _compile(self, product: Product) -> None:

@@ -1,5 +1,6 @@
 """What the self-check runs for the packed matrices and the experts that a model has used."""
 
+from collections.abc import Hashable
 from dataclasses import replace
 from itertools import accumulate, cycle
 from typing import TYPE_CHECKING, Any
@@ -11,7 +12,7 @@ from engine_core.backends.cuda.device import round_up
 from engine_core.backends.cuda.experts import MixtureUse
 from engine_core.backends.cuda.layouts import encoding_of
 from engine_core.backends.cuda.linear import PackedUse, Product
-from engine_core.backends.cuda.tiles import tiles_for
+from engine_core.backends.cuda.tiles import tiles_of
 from engine_core.backends.cuda.transforms import transformed
 from engine_core.backends.cuda.trials import chunk, normal, tensor_of
 from engine_core.backends.interface import (
@@ -33,18 +34,21 @@ _INPUTS = 576  # more than the deepest tile, and no multiple of any
 
 
 def distinct(uses: list[PackedUse]) -> list[PackedUse]:
-    """Without those whose one format is among another's parts."""
-
-    def is_within(use: PackedUse, other: PackedUse) -> bool:
-        return use != other and use.dtype == other.dtype and use.formats[0] in other.formats
-
-    return [use for use in uses if len(use.formats) > 1 or not any(is_within(use, o) for o in uses)]
+    """A few that have every format between them, and halves if any has. Each is slow to compile."""
+    kept: list[PackedUse] = []
+    met: set[Hashable] = set()
+    for use in sorted(uses, key=lambda use: (not use.halves, -len(set(use.formats)))):
+        if not (own := {(each, use.dtype) for each in use.formats}) <= met:
+            kept.append(use)
+            met |= own
+    return kept
 
 
 def packed_matrix(backend: Backend[Any], use: PackedUse) -> Floats:
     """A product, beside some of the matrix's rows."""
-    matrix, x, out = _matrix(backend, use.formats, use.halves, use.dtype)
-    matrix.linear(x, out)
+    matrix, x, out, bias = _matrix(backend, use)
+    backend.write(out, normal(*out.shape))
+    matrix.linear(x, out, bias=bias, accumulate=True)
     looked_up = backend.empty(_ROWS, x.shape[1])
     tokens = np.linspace(0, len(use.formats) * _OUTPUTS - 1, _ROWS).astype(int).tolist()
     matrix.embed(chunk(tokens), looked_up)
@@ -54,14 +58,13 @@ def packed_matrix(backend: Backend[Any], use: PackedUse) -> Floats:
 
 def by_each_tile(backend: "CudaBackend", use: PackedUse) -> list[Floats]:
     """One product, in every way that the size of a batch may choose."""
-    matrix, x, out = _matrix(backend, use.formats, use.halves, use.dtype)
+    matrix, x, out, bias = _matrix(backend, use)
     layout, results = matrix.weights.layout, []
-    ways = [(tile, False) for tile in tiles_for(x.dtype, layout)]
+    ways = [(tile, False) for tile in tiles_of(layout, x.dtype, backend.device)]
     if not layout.floats:
-        ways.append((tiles_for(x.dtype, layout.widened(use.dtype))[-1], True))
+        ways.append((tiles_of(layout.widened(use.dtype), x.dtype, backend.device)[-1], True))
     if layout.transforms:
         x = transformed(backend.device, layout, matrix.weights.memory, x)
-    bias = tensor_of(backend, normal(layout.outputs))
     for tile, widened in ways:
         backend.write(out, normal(*out.shape))
         matrix.multiply(tile, widened, _ROWS, Product(x, out, bias, True))
@@ -96,17 +99,17 @@ def mixture(backend: Backend[Any], use: MixtureUse) -> Floats:
     return backend.read(out)
 
 
-def _matrix(
-    backend: Backend[Any], formats: tuple[str | Encoding, ...], gated: bool, dtype: str
-) -> tuple[Any, Any, Any]:
-    """A matrix, its input and its output."""
+def _matrix(backend: Backend[Any], use: PackedUse) -> tuple[Any, Any, Any, Any]:
+    """A matrix, its input, its output and its bias."""
+    formats, gated, dtype = use
     parts = [Part(_OUTPUTS, _given(each)) for each in formats]
     rotations = [own.rotation for _, own in parts if isinstance(own, Encoding)]
     outputs, inputs = len(parts) * _OUTPUTS, round_up(_INPUTS, max([1, *rotations]))
     shape = MatrixShape(outputs, inputs, gated, "silu" if gated else None)
     _write(matrix := backend.new_matrix(shape, tuple(parts)), _random_parts(parts, inputs, 0))
     x = tensor_of(backend, normal(_ROWS, inputs), dtype)
-    return matrix, x, backend.empty(_ROWS, outputs // (1 + gated))
+    out, bias = backend.empty(_ROWS, outputs // (1 + gated)), tensor_of(backend, normal(outputs))
+    return matrix, x, out, bias
 
 
 def _given(format: str | Encoding) -> str | Encoding:

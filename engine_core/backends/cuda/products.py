@@ -10,6 +10,7 @@ from torch import Tensor
 
 from engine_core.backends.cuda.adapters import Shrunk, add_updates
 from engine_core.backends.cuda.device import ROW_ALIGNMENT, Device, empty
+from engine_core.backends.cuda.language import MOST_REGISTERS
 from engine_core.backends.cuda.layouts import Layout
 from engine_core.backends.cuda.rows import copy_rows
 from engine_core.backends.cuda.tiles import Tile, finish, packed_product, product, tiled_product
@@ -54,6 +55,8 @@ def plan(
     return {
         "PLAN": Plan(layout, *tile[:4], first_tiles, *strides, accumulate_into_out, tiled),
         "num_warps": tile.warps,
+        # For Hopper the assembler spills none, and its fewer registers let in more programs.
+        "maxnreg": None if layout.floats or device.capability == 90 else MOST_REGISTERS,
         "num_stages": tile.stages_on(device, layout, x.dtype),
     }
 

@@ -31,12 +31,16 @@ class Tile(NamedTuple):
     stages: int  # how many steps of the loop are held in shared memory, if there is room
 
     def stages_on(self, device: Device, layout: Layout, dtype: torch.dtype) -> int:
-        bits = max(part.bits for part in layout.parts)
+        bits, room = max(part.bits for part in layout.parts), device.shared_memory - _BARRIER_BYTES
         step_bytes = (self.rows * dtype.itemsize + self.outputs * bits / 8) * self.inputs
-        # Some GPUs take widened weights from shared memory.
-        widened = 0 if layout.floats else self.outputs * self.inputs * dtype.itemsize
-        room = device.shared_memory - _BARRIER_BYTES - widened
-        return max(min(self.stages, int(room // step_bytes)), 1)
+        if layout.floats:
+            return min(self.stages, int(room // step_bytes))
+        step_bytes += 8 * self.outputs  # a step loads whole words of scales, however little it uses
+        if self.rows > 16 or dtype == torch.float32:  # some GPUs put the widened weights there too
+            room -= self.outputs * self.inputs * dtype.itemsize
+        # Only the large instructions of Hopper and Blackwell read a step in place.
+        in_registers = self.rows == 16 or device.capability // 10 not in (9, 10)
+        return max(min(self.stages, int(room // step_bytes) + in_registers), 1)
 
 
 # A narrow tile spreads a small batch's weights over every processor, and a deep one keeps enough
@@ -62,21 +66,28 @@ _PACKED_TILES = (
 _PACKED_FLOAT32_TILES = (Tile(16, 32, 128, 4, 2),)
 
 
-def tiles_for(dtype: torch.dtype, layout: Layout | None = None) -> tuple[Tile, ...]:
-    """By default, for floats."""
-    if layout and not layout.floats:
-        return _PACKED_FLOAT32_TILES if dtype == torch.float32 else _PACKED_TILES
-    tiles = _FLOAT32_TILES if dtype == torch.float32 else _TENSOR_CORE_TILES
-    most = _MOST_SUMS // 2 if layout and layout.halves else _MOST_SUMS
-    return tuple(tile for tile in tiles if tile.rows * tile.outputs <= most)
+def tiles_for(dtype: torch.dtype) -> tuple[Tile, ...]:
+    """For floats."""
+    return _FLOAT32_TILES if dtype == torch.float32 else _TENSOR_CORE_TILES
+
+
+def tiles_of(layout: Layout, dtype: torch.dtype, device: Device) -> list[Tile]:
+    """Those that fit in registers. Before Hopper, both operands are there beside the sums."""
+    crowded = len(layout.parts) > 1 and device.capability < 90
+    if layout.floats:
+        most = _MOST_SUMS // 2 if layout.halves or crowded else _MOST_SUMS
+        return [tile for tile in tiles_for(dtype) if tile.rows * tile.outputs <= most]
+    tiles = _PACKED_FLOAT32_TILES if dtype == torch.float32 else _PACKED_TILES
+    return [tile for tile in tiles if not crowded or tile.rows in (16, 64)]
 
 
 class TileChoice:
     """For each number of rows, the tile with which the busiest processor has least to do."""
 
-    def __init__(self, layout: Layout, dtype: torch.dtype, processors: int) -> None:
-        across = tuple((tile, sum(layout.tiles(tile.outputs))) for tile in tiles_for(dtype, layout))
-        self._tiles = _best_tiles(across, not layout.floats, processors)
+    def __init__(self, layout: Layout, dtype: torch.dtype, device: Device) -> None:
+        tiles = tiles_of(layout, dtype, device)
+        across = tuple((tile, sum(layout.tiles(tile.outputs))) for tile in tiles)
+        self._tiles = _best_tiles(across, not layout.floats, device.processors)
 
     def __call__(self, rows: int) -> Tile:
         return self._tiles[ceil_div(min(rows, _MANY_ROWS), 16)]

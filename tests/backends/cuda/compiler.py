@@ -57,7 +57,7 @@ class Compiler:
 def assert_fits(device, most_spilled=0):
     for kernel in device.kernels.values():
         assert kernel.metadata.shared <= device.shared_memory, kernel.name
-        assert spilled_bytes(kernel) <= most_spilled, kernel.name
+        assert spilled_bytes(kernel) <= most_spilled, (kernel.name, spilled_bytes(kernel))
 
 
 def spilled_bytes(kernel):

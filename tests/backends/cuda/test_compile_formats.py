@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pytest
@@ -27,6 +28,11 @@ LAYERS = {
     "W4A16": (DOWN, integers(4, 128, "bfloat16"), "bfloat16"),
     "AWQ": (GATED, integers(4, 128, "float16", zero_points=True), "float16"),
     "Q4_K_M": (QKV, (Part(5120, Q4_K), Part(1024, Q6_K)), "bfloat16"),
+    "beside floats": (
+        QKV,
+        (Part(5120, ENCODINGS["W4-by-row"]), Part(1024, "bfloat16")),
+        "bfloat16",
+    ),
     "Q3_K": (SQUARE, ENCODINGS["Q3_K"], "bfloat16"),
     "IQ4_XS": (SQUARE, ENCODINGS["IQ4_XS"], "bfloat16"),
     "FP8": (SQUARE, ENCODINGS["FP8"], "bfloat16"),
@@ -56,8 +62,9 @@ def assert_as_meant(device):
             assert device.capability != 90 or not passes_through_shared_memory
 
 
-@pytest.mark.parametrize("layer", LAYERS)
-@each_gpu
+@pytest.mark.parametrize(
+    ("capability", "layer"), [*product([90, 80, 100], LAYERS), (86, "Q4_K_M"), (86, "FP8")]
+)
 def test_a_layer_compiles_once_and_fits(capability, layer, monkeypatch):
     if not EXHAUSTIVE:  # the smallest and the largest, to save time
         monkeypatch.setattr(tiles, "_PACKED_TILES", tiles._PACKED_TILES[::4])

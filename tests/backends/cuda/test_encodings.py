@@ -11,7 +11,7 @@ from engine_core.backends.cuda import linear as cuda_linear
 from engine_core.backends.cuda import self_check, weights
 from engine_core.backends.cuda.layouts import INT8, lay_out
 from engine_core.backends.cuda.linear import PackedUse
-from engine_core.backends.cuda.matrix_trials import by_each_tile
+from engine_core.backends.cuda.matrix_trials import by_each_tile, distinct
 from engine_core.backends.interface import ExpertsShape, MatrixShape, Routing
 from engine_core.backends.interface.encodings import Q4_K, Q6_K, fp8, integers
 from engine_core.models.gguf.tensors import QUANTIZED_TYPES
@@ -46,6 +46,7 @@ USUAL = (
     "test_a_row_is_fitted_by_itself[64-64]",
     "test_int8_is_within_half_a_step_of_each_weight",
     "test_a_matrix_takes_about_the_bytes_of_its_file",
+    "test_the_self_check_tries_every_format_and_one_pair_of_halves",
     "test_a_table_that_no_kernel_reads_is_refused",
 )
 
@@ -110,6 +111,13 @@ def test_a_matrix_takes_about_the_bytes_of_its_file(name):
     layout = lay_out(MatrixShape(1024, 3072), encoding := ENCODINGS[name])
     of_columns = 4 * 3072 * (encoding.ordered + encoding.column_scales)
     assert 4 * layout.words <= 1.04 * 1024 * encoding.row_bytes(3072) + of_columns
+
+
+def test_the_self_check_tries_every_format_and_one_pair_of_halves():
+    plain, mixed = (PackedUse(each, False, "float16") for each in [(Q4_K,), (Q4_K, Q6_K)])
+    head, halves = PackedUse((W4,), False, "float16"), PackedUse((Q4_K, Q4_K), True, "float16")
+    assert distinct([plain, head, mixed]) == [mixed, head]
+    assert distinct([plain, halves, mixed]) == [halves, mixed]
 
 
 def test_a_table_that_no_kernel_reads_is_refused(backend):
