@@ -65,8 +65,10 @@ test-quick: install
 test-triton: install
 	ENGINE_CORE_TEST_EXHAUSTIVE=1 $(PYTEST) --timeout 900 tests/backends/cuda
 
+# Compiling takes most of the time. An interrupt at the limit still gets pytest's summary.
 test-gpu: install
-	ENGINE_CORE_TEST_GPU=1 HF_HUB_OFFLINE=1 $(PYTEST) --numprocesses 8 --dist load --timeout 540 tests/backends/cuda
+	ENGINE_CORE_TEST_GPU=1 HF_HUB_OFFLINE=1 timeout --signal INT --kill-after 20 570 $(PYTEST) --verbose \
+		--numprocesses logical --maxprocesses 12 --dist load --maxschedchunk 1 --timeout 540 tests/backends/cuda
 
 # It needs Ray, and starts it only in a network namespace of its own: see docs/cluster.md.
 test-ray: install
