@@ -390,6 +390,13 @@ def test_it_shows_a_stale_core_and_the_requests_that_wait_for_one(browser, serve
     assert browser.shown("#engine-note, .reason") == [note, "Why."]
 
 
+def test_it_shows_an_unloaded_model_as_no_fault(browser, server):
+    away = "Object.assign(body.cores[0], {state: 'unloaded', activity: null, reason: 'it loads'})"
+    browser.open(server.url, script=altering("status", away))
+    wait_until(lambda: browser.each(".badge") == ["Unloaded", "unloaded"])
+    assert browser.shown("#engine-note") == ["It loads."]
+
+
 def test_it_says_when_the_model_cannot_chat(browser, server):
     embedder = "body.data[0].supported_tasks = ['embed']"
     browser.open(server.url, script=altering("v1/models", embedder))
