@@ -70,7 +70,7 @@ def written_out(build, monkeypatch):
 
 @pytest.fixture(
     params=[
-        *(name for name in AVAILABLE if name not in (PLAIN, "portable")),
+        *(name for name in AVAILABLE if name != PLAIN),
         *(pytest.param(f"{name} written out", marks=pytest.mark.slow) for name in WRITTEN_OUT),
     ]
 )
@@ -161,7 +161,7 @@ def test_experts_with_few_rows_and_with_many_keep_the_bits(name, random, format)
 
 
 def test_the_checksums_are_those_of_the_portable_kernels():
-    found = self_check.checksums(new_kernels(PLAIN, 1))
+    found = self_check.checksums(new_kernels("portable", 1))
     assert found == self_check.PORTABLE_CHECKSUMS, f"If bits were meant to change, use {found}"
 
 

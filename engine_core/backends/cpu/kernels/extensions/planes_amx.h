@@ -81,7 +81,7 @@ struct PlaneTile {
       for_each_constant<kVectors * Weights>([&](auto i) INLINE_LAMBDA {
         constexpr int kVector = i() / Weights, kPlane = i() % Weights;
         load_tile<Rounded + kPlane>(weights.at(kPlane, lane + kVector * kLanes, k));
-        for_each_constant<Rounded>([](auto x) INLINE_LAMBDA {
+        for_each_constant<Rounded>([&](auto x) INLINE_LAMBDA {
           add_tile_product<Sums + kVector * kPowers + kPlane + x(), x(),
                            Weights == 2 || x() == Rounded - 1, Rounded + kPlane,
                            kPlane == Weights - 1>();
