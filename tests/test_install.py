@@ -26,6 +26,7 @@ from tests.tiny_vision import data_url, random_image, write_tiny_smolvlm
 CPU = Path("engine_core/backends/cpu")
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 BUILT = sorted(path.name for path in (ROOT / CPU).glob("*.so"))
+STUBS = ("only.cpp", "extensions/module.cpp")
 OLD_COMPILER = """#!/bin/sh
 case "$*" in *-mavxvnni* | *-mamx* | *+i8mm*) exit 1;; esac
 exec c++ "$@"
@@ -112,11 +113,11 @@ def bare(wheel, tmp_path_factory):
 
 @pytest.fixture
 def stubbed(unpack):
-    """The source, with one small file in place of the kernels."""
+    """The source, with one small file in place of each kind of module."""
     source = unpack()
     for path in (source / CPU).glob("kernels/**/*.cpp"):
         path.unlink()
-    for name in ("only.cpp", "extensions/module.cpp"):
+    for name in STUBS:
         (source / CPU / "kernels" / name).write_text("int answer() { return 1; }\n")
     return source
 
@@ -263,7 +264,8 @@ def test_each_module_is_built_once_until_its_source_changes(stubbed):
     every = built_in_place(stubbed)
     assert sorted(every) == BUILT and native.items() <= every.items()
 
-    (stubbed / CPU / "kernels/only.cpp").write_text("int answer() { return 2; }\n")
+    for name in STUBS:
+        (stubbed / CPU / "kernels" / name).write_text("int answer() { return 2; }\n")
     rebuilt = built_in_place(stubbed, ENGINE_CORE_KERNELS="native")
     assert rebuilt.keys() == native.keys() and rebuilt != native
 
