@@ -26,7 +26,7 @@ class Sample(NamedTuple):
 
 class Sampler(Protocol):
     async def sample(self, prompt: list[int], output_len: int, seed: int) -> Sample:
-        """Continue at temperature 1, with no filter, and past an end-of-text token."""
+        """Continue at temperature 1, with no filter. It may stop at an end-of-text token."""
 
 
 class Original:
@@ -42,17 +42,20 @@ class Original:
     async def divergence_of(self, engine: Sampler) -> float:
         asked = [engine.sample(each, LENGTH, seed) for seed, each in enumerate(self._passages, 1)]
         samples = await asyncio.gather(*asked, return_exceptions=True)
-        # At a token that ends inside a character, llama.cpp skips a logprob and its fork fails.
-        log_ratios = [
-            self._logprobs(passage, sample.token_ids) - sample.logprobs
-            for passage, sample in zip(self._passages, samples, strict=True)
-            if isinstance(sample, Sample) and len(sample.token_ids) == LENGTH
-        ]
-        if len(log_ratios) < PASSAGES // 2:
-            failures = [each for each in samples if isinstance(each, BaseException)]
-            raise next(iter(failures), BenchError("The server left out some tokens' logprobs."))
+        # llama.cpp and its fork fail at a token that ends inside a character.
+        failures = [each for each in samples if isinstance(each, BaseException)]
+        if len(failures) > PASSAGES // 2:
+            raise failures[0]
+        log_ratios = np.concatenate(
+            [
+                self._logprobs(passage, sample.token_ids) - sample.logprobs
+                for passage, sample in zip(self._passages, samples, strict=True)
+                if isinstance(sample, Sample)
+            ]
+        )
         return float(np.mean(np.expm1(log_ratios) - log_ratios))
 
     def _logprobs(self, passage: list[int], continuation: list[int]) -> np.ndarray:
-        rows = self._scorer.logprobs(np.array(passage + continuation, np.int32))
-        return rows[np.arange(LENGTH), continuation].astype(np.float64)
+        padding = [0] * (LENGTH - len(continuation))
+        rows = self._scorer.logprobs(np.array(passage + continuation + padding, np.int32))
+        return rows[np.arange(len(continuation)), continuation].astype(np.float64)

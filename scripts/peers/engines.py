@@ -2,16 +2,17 @@
 
 import argparse
 import contextlib
+import math
 import os
 import shlex
 import shutil
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 from engine_core.proto.errors import ConfigError
 from engine_core.tools.bench.http_target import HttpTarget
-from engine_core.tools.bench.target import Target
+from engine_core.tools.bench.target import BenchError, Target
 from engine_core.tools.bench.workloads import Workload
 from scripts.harness import COMMAND
 from scripts.peers.comparison import OURS, WEIGHTS, Weights
@@ -48,19 +49,33 @@ class Engine(Protocol):
 
 
 class Server(HttpTarget):
+    sampling: ClassVar[dict[str, Any]] = {"ignore_eos": True, "return_token_ids": True}
+
     async def sample(self, prompt: list[int], output_len: int, seed: int) -> Sample:
-        body: dict[str, Any] = {"prompt": prompt, "max_tokens": output_len, "ignore_eos": True}
-        body |= {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "seed": seed}
-        body |= {"logprobs": 1, "return_token_ids": True}
+        body = {"prompt": prompt, "max_tokens": output_len, "seed": seed, "logprobs": 1}
+        body |= {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, **self.sampling}
         async with self._exchange("POST", "/completions", body) as response:
-            [choice] = (await response.json())["choices"]
-        if tokens := choice["logprobs"].get("content"):  # as llama.cpp spells them
-            return Sample([each["id"] for each in tokens], [each["logprob"] for each in tokens])
-        return Sample(choice["token_ids"], choice["logprobs"]["token_logprobs"])
+            answer = await response.json()
+        [choice] = answer["choices"]
+        if (tokens := choice["logprobs"].get("content")) is None:
+            return Sample(choice["token_ids"], choice["logprobs"]["token_logprobs"])
+        if len(tokens) != answer["usage"]["completion_tokens"]:
+            raise BenchError("The server left out a token that ends inside a character.")
+        logprobs = [math.log(t["prob"]) if "prob" in t else t["logprob"] for t in tokens]
+        return Sample([each["id"] for each in tokens], logprobs)
+
+
+class IkServer(Server):
+    """Its logprobs count unlikely tokens twice, so it is asked for its sampler's probabilities.
+    Those would show the ban of `ignore_eos`."""
+
+    sampling: ClassVar = {"post_sampling_probs": True}
 
 
 @contextlib.asynccontextmanager
-async def served(command: list[str], shape: Shape) -> AsyncIterator[Running]:
+async def served(
+    command: list[str], shape: Shape, kind: type[Server] = Server
+) -> AsyncIterator[Running]:
     with serving(command) as port:
         # MODEL and GGUF are named apart, so it is easy to change only one of them.
         width = list_models(port)[0].get("meta", {}).get("n_embd", shape.hidden_size)
@@ -69,7 +84,7 @@ async def served(command: list[str], shape: Shape) -> AsyncIterator[Running]:
                 f"The GGUF file is of another model: its hidden size is {width}, and the "
                 f"model's is {shape.hidden_size}."
             )
-        async with Server(f"http://{HOST}:{port}", vocab_size=shape.vocab_size) as target:
+        async with kind(f"http://{HOST}:{port}", vocab_size=shape.vocab_size) as target:
             yield target
 
 
@@ -107,13 +122,16 @@ class EngineCore:
 class LlamaServer:
     """llama.cpp, or a fork that takes the same files and flags."""
 
-    def __init__(self, args: argparse.Namespace, name: str, program: str, own_flag: str) -> None:
+    def __init__(
+        self, args: argparse.Namespace, name: str, program: str, own_flag: str, kind: type[Server]
+    ) -> None:
         if not shutil.which(program):
             raise ConfigError(
                 f"There is no program {program!r}. Give llama-server's path as "
                 f"LLAMA_SERVER to make, or as --llama-server. {SEE_DOCS}"
             )
         self.name, self._args, self._command = name, args, [program, own_flag]
+        self._kind = kind
 
     def format_for(self, weights: Weights) -> str:
         gguf_path(self._args, weights.gguf_type)
@@ -125,7 +143,7 @@ class LlamaServer:
         args, usual = self._args, LLAMA_FLAGS_FOR_TURNS if workload.takes_turns else LLAMA_FLAGS
         flags = shlex.split(usual if args.llama_flags is None else args.llama_flags)
         flags += ["-t", str(args.threads), "-m", gguf_path(args, format)]
-        return served([*self._command, *flags], shape)
+        return served([*self._command, *flags], shape, self._kind)
 
 
 class OpenVino:
@@ -174,9 +192,10 @@ class Vllm:
 def chosen_engines(args: argparse.Namespace) -> list[Engine]:
     engines: list[Engine] = [EngineCore(args)]
     if args.llama_server:
-        engines.append(LlamaServer(args, "llama.cpp", args.llama_server, "--offline"))
+        engines.append(LlamaServer(args, "llama.cpp", args.llama_server, "--offline", Server))
     if args.ik_llama_server:  # it is faster with its weights repacked
-        engines.append(LlamaServer(args, "ik_llama.cpp", args.ik_llama_server, "--run-time-repack"))
+        program, flag = args.ik_llama_server, "--run-time-repack"
+        engines.append(LlamaServer(args, "ik_llama.cpp", program, flag, IkServer))
     if args.openvino:
         engines.append(OpenVino(args))
     if args.vllm:

@@ -170,7 +170,7 @@ def test_engines_take_turns_and_pieces_add_up(run_race, tiny_model, tmp_path, mo
             for each in race.load(output).rounds
         ]
 
-    monkeypatch.setattr(engines, "served", lambda command, _: commands.append(" ".join(command)))
+    monkeypatch.setattr(engines, "served", lambda command, *_: commands.append(" ".join(command)))
     monkeypatch.setattr(race, "time_run", time_run)
     monkeypatch.setattr(race, "measure_machine", lambda threads: MACHINE)
     for gguf_type in ("F16", "Q4_0", "Q4_K_M"):
