@@ -4,10 +4,14 @@ from functools import partial
 from typing import NamedTuple
 from unittest import mock
 
+import numpy as np
+
 from engine_core.backends import elementary
 from engine_core.backends.cpu.backend import CpuBackend
+from engine_core.backends.pages import KvPlace
 from engine_core.models.pooling import MODES
 from engine_core.models.rope import read_rope
+from tests.backends.batches import Chunk, make_batch
 from tests.backends.encoded import ENCODINGS, random_rows
 from tests.backends.operations import linear, normal, pack
 from tests.backends.test_recurrences import DeltaRule, Mamba2, Slots
@@ -117,6 +121,16 @@ def _states(instruction_set, _):
     return Result(digest(*inputs), outputs)
 
 
+def _kv_pages(dtype, instruction_set, _):
+    """The same for keys and values, some of which are subnormal in 16 bits."""
+    backend = CpuBackend(1, dtype, instruction_set)
+    pages = backend.new_pages(2, backend.kv_block_bytes(2, 40))
+    qkv = normal(FixedRandom("pages"), 21, 6 * 40) * np.float32([[1], [1e-5], [1e4]] * 7)
+    batch = make_batch(Chunk([0] * 21, 0, [1, 0]))
+    backend.new_kv_cache(KvPlace(pages), 2, 40).rope_and_store(batch, qkv.copy(), None)
+    return Result(digest(qkv), [digest(pages)])
+
+
 def _rope_table(kind, settings, *_):
     """The frequencies are doubles, whose last bits show what a table's floats seldom would."""
     given = {"rope_type": kind, "rope_theta": 500000.0, "llama_4_scaling_beta": 0.1} | settings
@@ -154,6 +168,7 @@ CASES = {
     "long latent": _model(_decoder("deepseek_v3"), LONG),
     "long indexed": _model(_decoder("qwen4_text"), LONG),
     "states": _states,
+    **{f"pages {dtype}": partial(_kv_pages, dtype) for dtype in ("float16", "float32", "int8")},
     "adapter": _model(_decoder(), enable_lora=True),
     "sampling": _model(_decoder(), FILTERS),
     "sampling processed": _model(_decoder(), FILTERS, logprobs_mode="processed_logprobs"),
