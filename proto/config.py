@@ -123,10 +123,11 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
         int, Meta(ge=0, le=2**60, description="the most that this folder holds; 0 turns it off")
     ] = 64 * 2**30
     kv_cache_dtype: Annotated[
-        Literal["auto", "float16", "float32", "int8"],
+        Literal["auto", "float16", "float32", "int8", "fp8"],
         Meta(
             description="how keys and values are held; 'auto' is float16, float32 also keeps the "
-            "weights exact, and int8 halves a CPU's cache at some cost in accuracy"
+            "weights exact, and int8 on a CPU or fp8 on a GPU halves the cache at some cost in "
+            "accuracy"
         ),
     ] = "auto"
     backend: Annotated[

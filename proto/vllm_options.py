@@ -102,7 +102,7 @@ REWRITTEN = """
 
 RENAMED_VALUES = {
     "dtype": {"half": "float16", "float": "float32"},
-    "kv_cache_dtype": {"half": "float16"},
+    "kv_cache_dtype": {"half": "float16", "fp8_e4m3": "fp8"},
     "model_impl": {"vllm": "native"},
     "scheduling_policy": {"fcfs": "fifo", "priority": "fifo"},  # every policy heeds priorities
     "load_format": dict.fromkeys(("hf", "fastsafetensors", "runai_streamer"), "auto"),

@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 KV_CACHE_DTYPES = {
     "cpu": ("float16", "float32", "int8"),
-    "cuda": ("float16", "float32"),
+    "cuda": ("float16", "float32", "fp8"),
     "reference": ("float16", "float32"),
 }
 

@@ -41,6 +41,7 @@ def refusal(capsys):
         ("--enable-lora M --max_num_seqs=8", {"enable_lora": True, "max_num_seqs": 8}),
         ("--port 1 M --model M", {"port": 1}),
         ("M --dtype half --model-impl vllm", {"dtype": "float16", "model_impl": "native"}),
+        ("M --kv-cache-dtype fp8_e4m3", {"kv_cache_dtype": "fp8"}),
         ("M --max-model-len 32k", {"max_model_len": 32_000}),
         ("M --max-model-len 32K", {"max_model_len": 32_768}),
         ("M --max-model-len 4.02k", {"max_model_len": 4020}),
@@ -98,7 +99,7 @@ def test_ignored_flags_share_one_log_line(caplog):
     ("line", "cause"),
     [
         ("M -pp 2", "--pipeline-parallel-size '2' is not supported: a model is divided only"),
-        ("M --kv-cache-dtype fp8", "'fp8' is not supported. Choose from auto, float16, float32"),
+        ("M --kv-cache-dtype fp8_e5m2", "'fp8_e5m2' is not supported. Choose from auto, float16"),
         ("M --tool-call-parser glm9", "'glm9' is not supported. Choose from apertus, cohere"),
         ("M -sc.method eagle", "--speculative-config with the method 'eagle' is not supported"),
         ("M -sc.method draft_model", "needs a model"),

@@ -162,7 +162,10 @@ LAYERS |= {
     for layer in (latent, qwen3_5, gpt_oss, gemma4, ministral3, indexed)
 }
 
-USUAL = ("test_a_layers_kernels_compile_once_and_fit[gated_delta-90]",)
+USUAL = [
+    f"test_a_layers_kernels_compile_once_and_fit[{case}]"
+    for case in ("gated_delta-90", "latent-90", "indexed_fp8-80", "ngrams-100")
+]
 
 
 def run_layer(device, name, rows):

@@ -23,6 +23,7 @@ from tests.tiny_models import write_tiny_model
 
 USUAL = (
     "test_a_family_matches_the_reference_and_itself_in_other_batches[qwen3_5_text]",
+    "test_a_family_matches_the_reference_and_itself_in_other_batches[deepseek_v3]",
     "test_the_self_check_stops_a_wrong_recurrence",
 )
 
@@ -45,11 +46,6 @@ def write_small(folder, family, **overrides):
     return write_tiny_model(folder, family, **settings | overrides)
 
 
-def assert_close(actual, expected, atol=1e-3):
-    assert tokens(actual) == tokens(expected)
-    assert_allclose(logprobs(actual), logprobs(expected), atol=atol)
-
-
 @pytest.mark.usefixtures("unchecked")
 @pytest.mark.parametrize("family", LATER_FAMILIES)
 def test_a_family_matches_the_reference_and_itself_in_other_batches(drive, tmp_path, family):
@@ -59,8 +55,9 @@ def test_a_family_matches_the_reference_and_itself_in_other_batches(drive, tmp_p
     core = drive(model, **EXACT | {"max_num_batched_tokens": 4})
     assert core.engine.info.fingerprint["model_impl"] == "native"
     assert core.engine.scheduler.steps_in_flight == 2
-    together = core.together(requests)
-    assert_close(together, reference(model, **EXACT).together(requests))
+    together, expected = core.together(requests), reference(model, **EXACT).together(requests)
+    assert tokens(together) == tokens(expected)
+    assert_allclose(logprobs(together), logprobs(expected), atol=1e-3)
     core.engine.scheduler.token_budget = 8
     assert core.alone_and_cold(requests) == together
 
@@ -83,11 +80,11 @@ def test_snapshots_that_were_written_with_two_steps_in_flight_give_the_same_bits
     [
         (
             "qwen4_exp_text",
-            "float16",
+            "fp8",
             "Convolution Gate GroupedNorm Indexed Ngram Recurrence RootScores",
         ),
         ("nemotron_h", "float16", "Attention Convolution GroupedNorm Recurrence Rope"),
-        ("deepseek_v3", "float16", "Attention Heads Rope"),
+        ("deepseek_v3", "fp8", "Attention Heads Rope"),
         ("gpt_oss", "float16", "Attention Rope"),
     ],
 )
@@ -101,13 +98,16 @@ def test_a_core_in_bfloat16_checks_the_kernels_that_it_uses_and_serves(
         check(backend, dtype)
 
     monkeypatch.setattr(self_check, "check_kernels", noting)
-    model, requests = (
-        write_small(tmp_path, family, dtype="bfloat16"),
-        [request([7, 8, 9], max_tokens=1)],
-    )
+    model = write_small(tmp_path, family, dtype="bfloat16")
     core = drive(model, kv_cache_dtype=kv_cache_dtype, enforce_eager=not ON_GPU, **SMALL)
     assert kinds == set(tried.split())
-    assert_close(core.together(requests), reference(model, **SMALL).together(requests), atol=0.2)
+    # The prompt's tokens are scored, since this much rounding may change a sampled one.
+    scored = [request([7, 8, 9, 10], max_tokens=1, prompt_logprobs=0)]
+    actual, expected = (
+        [step.logprob for step in each.together(scored)[0].prompt_logprobs]
+        for each in (core, reference(model, **SMALL))
+    )
+    assert_allclose(actual, expected, atol=0.2)
 
 
 @pytest.mark.parametrize("fault", ["is off", "depends on the batch"])

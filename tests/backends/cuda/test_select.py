@@ -88,3 +88,8 @@ def test_a_gpu_without_torch_names_the_cuda_extra(place, monkeypatch, caplog):
     assert "pip install 'engine-core[cuda]'" in caplog.text
     with pytest.raises(ConfigError, match=r"torch is not installed.*engine-core\[cuda]"):
         place(1, device="cuda")
+
+
+def test_a_cpu_refuses_an_fp8_cache_and_names_its_own():
+    with pytest.raises(ConfigError, match=r"'fp8', which the cpu backend.*int8"):
+        select.create_backend(make_config(model="m", device="cpu", kv_cache_dtype="fp8"))
