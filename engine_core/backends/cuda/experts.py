@@ -108,7 +108,8 @@ class CudaExperts:
             )  # fmt: skip
 
         # The widest tile of each height: the experts themselves give the processors enough to do.
-        tiles = list({tile.rows: tile for tile in tiles_of(layout, x.dtype, device)}.values())
+        fitting = tiles_of(layout, x.dtype, device, listed=True)
+        tiles = list({tile.rows: tile for tile in fitting}.values())
         use = layout, count, pairs_per_row, x.dtype, x.stride(0), out.dtype, bias is None
         if use not in self._layers.compiled:
             self._layers.compiled.add(use)

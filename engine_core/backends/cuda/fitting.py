@@ -11,7 +11,7 @@ import triton.language as tl
 
 from engine_core.backends.batch import Floats
 from engine_core.backends.cuda.device import Device, ceil_div, uploaded
-from engine_core.backends.cuda.language import INFINITY, MOST_REGISTERS, Kernel
+from engine_core.backends.cuda.language import INFINITY, Kernel
 from engine_core.backends.cuda.transforms import rotated
 from engine_core.backends.interface import Encoding, QuantizedRows
 
@@ -35,7 +35,7 @@ def fit(
     given = (uploaded(device, each, torch.float32) for each in (weights, column_scales))
     _fit(
         device, (ceil_div(rows, _ROWS.value), blocks), *given, codes, units, factors, rows,
-        INPUTS=inputs, TOP=2**encoding.bits - 1, ROTATION=rotation, maxnreg=MOST_REGISTERS,
+        INPUTS=inputs, TOP=2**encoding.bits - 1, ROTATION=rotation, num_warps=16,
     )  # fmt: skip
     waits = [device.download(each) for each in (codes, units, factors)]
     of_inputs, of_blocks, of_runs = (wait() for wait in waits)

@@ -15,9 +15,6 @@ from engine_core.backends.cuda.device import Device
 
 INFINITY = tl.constexpr(float("inf"))
 
-MOST_REGISTERS = 255
-"""Of a thread. Unless `maxnreg` says so, the assembler may spill a few to fit in more programs."""
-
 
 class Kernel:
     def __init__(self, function: Callable[..., None]) -> None:

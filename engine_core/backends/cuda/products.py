@@ -10,11 +10,13 @@ from torch import Tensor
 
 from engine_core.backends.cuda.adapters import Shrunk, add_updates
 from engine_core.backends.cuda.device import ROW_ALIGNMENT, Device, empty
-from engine_core.backends.cuda.language import MOST_REGISTERS
 from engine_core.backends.cuda.layouts import Layout
 from engine_core.backends.cuda.rows import copy_rows
 from engine_core.backends.cuda.tiles import Tile, finish, packed_product, product, tiled_product
 from engine_core.backends.cuda.widening import floats_of
+
+_MOST_REGISTERS = 255
+"""Of a thread. Unless `maxnreg` says so, the assembler may spill a few to fit in more programs."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,7 @@ def plan(
         "PLAN": Plan(layout, *tile[:4], first_tiles, *strides, accumulate_into_out, tiled),
         "num_warps": tile.warps,
         # For Hopper the assembler spills none, and its fewer registers let in more programs.
-        "maxnreg": None if layout.floats or device.capability == 90 else MOST_REGISTERS,
+        "maxnreg": None if device.capability == 90 else _MOST_REGISTERS,
         "num_stages": tile.stages_on(device, layout, x.dtype),
     }
 

@@ -71,12 +71,16 @@ def tiles_for(dtype: torch.dtype) -> tuple[Tile, ...]:
     return _FLOAT32_TILES if dtype == torch.float32 else _TENSOR_CORE_TILES
 
 
-def tiles_of(layout: Layout, dtype: torch.dtype, device: Device) -> list[Tile]:
-    """Those that fit in registers. Before Hopper, both operands are there beside the sums."""
-    crowded = len(layout.parts) > 1 and device.capability < 90
+def tiles_of(
+    layout: Layout, dtype: torch.dtype, device: Device, listed: bool = False
+) -> list[Tile]:
+    """Those that fit in registers, of which several parts, or rows that are `listed`, take more."""
+    tight = device.capability != 90
+    crowded = tight and len(layout.parts) > 1
     if layout.floats:
         most = _MOST_SUMS // 2 if layout.halves or crowded else _MOST_SUMS
-        return [tile for tile in tiles_for(dtype) if tile.rows * tile.outputs <= most]
+        fitting = [tile for tile in tiles_for(dtype) if tile.rows * tile.outputs <= most]
+        return [t for t in fitting if not (tight and listed) or t.outputs <= max(t.rows, 64)]
     tiles = _PACKED_FLOAT32_TILES if dtype == torch.float32 else _PACKED_TILES
     return [tile for tile in tiles if not crowded or tile.rows in (16, 64)]
 

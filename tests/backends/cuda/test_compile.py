@@ -13,7 +13,7 @@ from engine_core.backends.cuda.adapters import AdapterLimits
 from engine_core.backends.cuda.backend import CudaBackend
 from engine_core.backends.interface import Attention, ExpertsShape, HeadNorm, MatrixShape, Rotation
 from tests.backends.batches import Chunk, make_batch
-from tests.backends.cuda.compiler import Compiler, spilled_bytes
+from tests.backends.cuda.compiler import Compiler, assert_fits
 from tests.backends.cuda.conftest import EXHAUSTIVE
 
 HIDDEN, INNER, VOCAB = 4096, 14336, 128256
@@ -51,8 +51,8 @@ def run_step(device, dtype, rows):
 
 @pytest.mark.parametrize("capability", [90, 80, pytest.param(100, marks=pytest.mark.exhaustive)])
 def test_every_kernel_compiles_once_and_fits(capability, monkeypatch):
-    if not EXHAUSTIVE:  # the smallest and the largest, to save time
-        monkeypatch.setattr(tiles, "_TENSOR_CORE_TILES", tiles._TENSOR_CORE_TILES[::6])
+    if not EXHAUSTIVE:  # one of the shortest and the largest, to save time
+        monkeypatch.setattr(tiles, "_TENSOR_CORE_TILES", tiles._TENSOR_CORE_TILES[1::5])
     device, dtype = Compiler(capability), "bfloat16"
     run_step(device, dtype, rows=1)
     compiled = dict(device.kernels)
@@ -61,9 +61,8 @@ def test_every_kernel_compiles_once_and_fits(capability, monkeypatch):
     assert device.kernels.keys() == compiled.keys()
 
     assert {kernel.name for kernel in compiled.values()} == declared_kernels()
+    assert_fits(device)
     for kernel in compiled.values():
-        assert kernel.metadata.shared <= device.shared_memory, kernel.name
-        assert spilled_bytes(kernel) <= 256, kernel.name
         if kernel.name in {"_linear", "_multiply", "_shrink", "_attend"}:
             ptx = kernel.asm["ptx"]
             by_tiles = capability >= 90 and kernel.name == "_linear"
