@@ -60,7 +60,7 @@ class _Tile(NamedTuple):
 
 @cache
 def _choose_tile(
-    group: int, width: int, rest: int, dtype: torch.dtype, one_token: bool,
+    group: int, width: int, rest: int, dtype: torch.dtype, one_token: bool, biased: bool,
     capability: int, shared_memory: int,
 ) -> _Tile:  # fmt: skip
     """It depends on the model and the GPU, and never on the batch.
@@ -73,7 +73,7 @@ def _choose_tile(
         rows, keys, warps = (32, 32, 4) if dim <= 64 else (16, 16, 4)
     elif dim <= 128:
         keys = 64 if dim <= 64 or capability == 90 or blackwell else 32
-        rows, warps = 64, 8 if blackwell else 4
+        rows, warps = 64, 8 if blackwell and (dim == 128 or biased) else 4
     elif dim == 256:
         rows, keys, warps = 32, 32, 8 if widens else 4
     else:
@@ -110,7 +110,7 @@ def attend(
     heads = out.shape[1] // width
     tile = _choose_tile(
         heads // kv_heads, width, head_dim - width, blocks.keys.dtype, bool(chosen),
-        device.capability, device.shared_memory,
+        position_bias is not None, device.capability, device.shared_memory,
     )  # fmt: skip
     groups, sees_ahead = heads // tile.heads, attention.causal and attention.sees_ahead
     lanes = ceil_div(2 * device.processors, groups)
