@@ -61,15 +61,20 @@ class Server(HttpTarget):
             return Sample(choice["token_ids"], choice["logprobs"]["token_logprobs"])
         if len(tokens) != answer["usage"]["completion_tokens"]:
             raise BenchError("The server left out a token that ends inside a character.")
-        logprobs = [math.log(t["prob"]) if "prob" in t else t["logprob"] for t in tokens]
-        return Sample([each["id"] for each in tokens], logprobs)
+        return Sample([each["id"] for each in tokens], [self.logprob_of(each) for each in tokens])
+
+    def logprob_of(self, token: dict[str, Any]) -> float:
+        """Of a token as llama.cpp lists it."""
+        return float(token["logprob"])
 
 
 class IkServer(Server):
-    """Its logprobs count unlikely tokens twice, so it is asked for its sampler's probabilities.
-    Those would show the ban of `ignore_eos`."""
+    sampling: ClassVar = {}  # its logprobs would show the ban of `ignore_eos`
 
-    sampling: ClassVar = {"post_sampling_probs": True}
+    def logprob_of(self, token: dict[str, Any]) -> float:
+        """At commit 8337e4c, its softmax counts all but the likeliest token twice."""
+        likeliest = math.exp(token["top_logprobs"][0]["logprob"])
+        return super().logprob_of(token) + math.log(2 / (1 + likeliest))
 
 
 @contextlib.asynccontextmanager
