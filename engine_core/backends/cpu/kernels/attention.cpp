@@ -73,7 +73,8 @@ class Attending {
                  workspace(thread));
       });
       // There may be far fewer bundles than threads, which then share a bundle's queries.
-      const int pieces = passes ? divide_up(pool.threads(), bundles) : 1;
+      const int pieces =
+          passes ? std::min(divide_up(pool.threads(), bundles), plan_.most_queries()) : 1;
       pool.for_each(bundles * pieces, [&](int index, int thread) {
         finish(*wave, wave->first[index / pieces], index % pieces, pieces, workspace(thread));
       });
