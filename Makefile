@@ -67,8 +67,9 @@ test-triton: install
 
 # Compiling takes most of the time. An interrupt at the limit still gets pytest's summary.
 test-gpu: install
-	ENGINE_CORE_TEST_GPU=1 HF_HUB_OFFLINE=1 timeout --signal INT --kill-after 20 570 $(PYTEST) --verbose \
-		--numprocesses logical --maxprocesses 12 --dist load --maxschedchunk 1 --timeout 540 tests/backends/cuda
+	ENGINE_CORE_TEST_GPU=1 HF_HUB_OFFLINE=1 timeout --foreground --signal INT --kill-after 20 570 \
+		$(PYTEST) --numprocesses logical --maxprocesses 12 --dist load --maxschedchunk 1 \
+		--verbose --timeout 540 tests/backends/cuda
 
 # It needs Ray, and starts it only in a network namespace of its own: see docs/cluster.md.
 test-ray: install
