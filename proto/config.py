@@ -152,11 +152,7 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
         bool, Meta(description="on a GPU, give a request the same bits whatever runs beside it")
     ] = True
     async_scheduling: (
-        Annotated[
-            bool,
-            Meta(description="keep two steps in flight, and do not speculate (default: on a GPU)"),
-        ]
-        | None
+        Annotated[bool, Meta(description="keep two steps in flight (default: on a GPU)")] | None
     ) = None
     threads: (
         Annotated[
@@ -273,7 +269,7 @@ def resolve_defaults(config: EngineConfig, *, gpu: bool, pools: bool = False) ->
         "max_num_seqs": 256 if gpu else 64,
         "max_num_batched_tokens": step_tokens,
         "max_num_encoder_tokens": step_tokens,
-        "async_scheduling": gpu and not config.draft_model and config.speculative_method != "mtp",
+        "async_scheduling": gpu,
     }
     given = {k: v for k, v in msgspec.structs.asdict(config).items() if v is not None}
     return ResolvedConfig(**defaults | given)

@@ -292,7 +292,3 @@ def _rewrite_speculation(result: Translation, given: dict[str, Any]) -> None:
         else:
             reason = "it takes method, model and num_speculative_tokens"
             result.refuse(f"{result.spell(source)} with {key!r}", reason)
-    # vLLM does both at once. Here two steps in flight would turn the guessing off.
-    if result.options.get("async_scheduling"):
-        result.ignored.append("async_scheduling")
-    result.options["async_scheduling"] = False

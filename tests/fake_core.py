@@ -50,7 +50,8 @@ class FakeRunner:
         self.picked = {}
         self.encoded = {}  # how many slices each image has had
         self.images = ImageTerms()
-        self.num_computed = self.num_encoded = 0
+        self.would_guess = lambda: True  # asked for each step, and for each wait
+        self.num_computed = self.num_encoded = self.num_overlapping = self.num_accepted = 0
 
     def prepare(self, key, request):
         return None
@@ -60,8 +61,8 @@ class FakeRunner:
 
     def submit(self, plan):
         """Like a device, it runs everything in the order given, and feeds itself its last picks."""
-        if self.steps:
-            self._sample(self.steps[-1])
+        assert all(step.overlaps for step in self.steps)
+        assert not self.steps or not any(chunk.lookahead for chunk in plan.chunks)
         self._encode(plan)
         states = []
         for chunk in plan.chunks:
@@ -73,7 +74,17 @@ class FakeRunner:
             {at + 1: self.cache.digest(chunk, at + 1, own) for at in (*chunk.scored, chunk.end - 1)}
             for chunk, own in zip(plan.chunks, states, strict=True)
         ]
-        self.steps.append(SimpleNamespace(chunks=plan.chunks, digests=digests, results=None))
+        self.num_overlapping += bool(self.steps)
+        step = SimpleNamespace(plan=plan, chunks=plan.chunks, digests=digests, results=None)
+        step.guesses, step.overlaps = self.would_guess(), False
+        self.steps.append(step)
+
+    def can_overlap(self):
+        [step] = self.steps
+        self._sample(step)
+        guessed = step.guesses and any(chunk.lookahead for chunk in step.chunks)
+        step.overlaps = not (guessed or (step.plan.guess_room and self.would_guess()))
+        return step.overlaps
 
     def result(self):
         step = self.steps.pop(0)
@@ -89,7 +100,10 @@ class FakeRunner:
 
     def _sample(self, step):
         if step.results is None:
-            step.results = list(map(self._answer, step.chunks, step.digests))
+            step.results = [
+                self._answer(chunk, digests, step.guesses)
+                for chunk, digests in zip(step.chunks, step.digests, strict=True)
+            ]
             self.picked = {
                 chunk.key: (result.token_ids or [0])[0]
                 for chunk, result in zip(step.chunks, step.results, strict=True)
@@ -118,7 +132,7 @@ class FakeRunner:
     def _adapted(self, value, request):
         return zlib.crc32(request.adapter.digest.encode(), value) >> 1 if request.adapter else value
 
-    def _answer(self, chunk, digests):
+    def _answer(self, chunk, digests, guesses):
         request, result = chunk.request, ChunkResult([])
         params = request.sampling_params
         if chunk.scored:
@@ -136,12 +150,14 @@ class FakeRunner:
             result.token_ids = [_next_token(request, chunk.end, digest)]
             if params.logprobs is not None:
                 result.logprobs = [_scores(digest, params.logprobs)]
-            self._run_ahead(chunk, result, right=digest % (chunk.lookahead + 1))
+            if guesses:
+                self._run_ahead(chunk, result, right=digest % (chunk.lookahead + 1))
         return result
 
     def _run_ahead(self, chunk, result, right):
         """As if the first `right` guesses came true. The wrong ones soil their slots."""
         top = chunk.request.sampling_params.logprobs
+        self.num_accepted += right
         for position in range(chunk.end, chunk.end + right):
             value = self._adapted(result.token_ids[-1], chunk.request)
             digest = self.cache.digest(

@@ -9,6 +9,7 @@ from engine_core.proto.errors import EngineError
 from engine_core.proto.messages import AdapterRef
 from engine_core.runner.drafting.draft_model import ModelDrafter
 from engine_core.runner.drafting.mtp import MtpDrafter
+from engine_core.runner.drafting.pricing import StepCost
 from tests.client.control.engines import answers, open_engine, tensors_of
 from tests.models.decoding import edit_json
 from tests.models.quantized.writers import LINEARS, fp8, gptq, quantize
@@ -109,7 +110,7 @@ def distance(one, other):
 )
 def test_a_gguf_draft_guesses_and_changes_no_bit(files, plain, monkeypatch, kind, options):
     def priced_as_small(*arguments):
-        return ModelDrafter(*arguments[:-2], fixed_cost=12, relative_size=0.01)
+        return ModelDrafter(*arguments[:-2], cost=StepCost(12), relative_size=0.01)
 
     monkeypatch.setattr("engine_core.runner.assembly.ModelDrafter", priced_as_small)
     draft = {"draft_model": files["Q4_K_M"].model, "num_speculative_tokens": 3}
@@ -140,7 +141,7 @@ def name_the_head(tensors):
 @pytest.mark.parametrize("kind", ["GGUF", "FP8"])
 def test_a_quantized_mtp_head_guesses_on_a_first_and_a_second_start(tmp_path, monkeypatch, kind):
     def priced_as_small(*arguments):
-        return MtpDrafter(*arguments[:-2], fixed_cost=12, relative_size=0.15)
+        return MtpDrafter(*arguments[:-2], cost=StepCost(12), relative_size=0.15)
 
     monkeypatch.setattr("engine_core.runner.assembly.MtpDrafter", priced_as_small)
     floats = write_with_good_head(tmp_path / "plain")

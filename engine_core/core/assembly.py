@@ -150,10 +150,8 @@ def choose_mtp(
 ) -> LoadMtp | None:
     if config.speculative_method == "ngram" or config.draft_model:
         return None
-    in_flight = resolve_defaults(config, gpu=backend.large_steps).async_scheduling
     for unused, reason in (
         (not config.num_speculative_tokens, "num_speculative_tokens is 0"),
-        (in_flight, "async_scheduling turns speculation off"),
         (config.tensor_parallel_size > 1, "an MTP head cannot run with tensor_parallel_size"),
         (not main.load_mtp, f"{config.model!r} has no MTP head that can be run"),
     ):
@@ -171,7 +169,6 @@ def open_guessers(
         return []
     for unused, reason in (
         (not config.num_speculative_tokens, "num_speculative_tokens is 0"),
-        (config.async_scheduling, "async_scheduling turns speculation off"),
         ("generate" not in main.supported_tasks, f"{config.model} generates no text"),
         (config.speculative_method != "auto", f"speculative_method is {config.speculative_method}"),
     ):

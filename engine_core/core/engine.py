@@ -1,7 +1,8 @@
 """The scheduler and the runner, stepped together. Clients are just owners of requests here.
 
 With two steps in flight, the next is planned and submitted before the last is waited for, so a
-device that works on its own never waits for Python.
+device that works on its own does not wait for Python. The exception is a step that checks guesses,
+which runs alone. The runner asks for one only where the guesses are worth more than that wait.
 """
 
 import concurrent.futures
@@ -120,7 +121,7 @@ class EngineCore:
         self.host = host
         self.profiler = Profiler(profile_dir)
         self.profiler.watch(scheduler, schedule="schedule", commit="commit")
-        self.profiler.watch(runner, submit="forward", result="sample")
+        self.profiler.watch(runner, submit="forward", can_overlap="sample", result="sample")
         self._runner = runner
         self._checks = OutputChecks(check)
         self._in_flight: deque[Plan] = deque()
@@ -130,8 +131,11 @@ class EngineCore:
 
     @property
     def has_work(self) -> bool:
-        own = bool(self._in_flight or self._preparing or self._checks)
-        return own or self.scheduler.has_work or self.scheduler.store.has_work
+        return bool(self._in_flight or self._preparing or self._checks) or self._has_scheduled_work
+
+    @property
+    def _has_scheduled_work(self) -> bool:
+        return self.scheduler.has_work or self.scheduler.store.has_work
 
     def warm_up(self) -> None:
         """Call it before the first request."""
@@ -178,14 +182,16 @@ class EngineCore:
 
     def step(self) -> OutputsByClient:
         refusals = self._queue_prepared() if self._preparing else []
+        outputs: OutputsByClient = defaultdict(list)
+        if self._in_flight and not self._runner.can_overlap():
+            outputs = self.finish_step()  # they go out once the device has its next step
         self.scheduler.store.advance()
         plan = self.scheduler.schedule(self.clock())
         if plan.is_step:
             self._runner.submit(plan)
             self._in_flight.append(plan)
-        elif not self._in_flight and (self.scheduler.has_work or self.scheduler.store.has_work):
+        elif not (outputs or self._in_flight) and self._has_scheduled_work:
             self.scheduler.store.wait(PREPARING_WAIT_SECONDS)
-        outputs: OutputsByClient = defaultdict(list)
         if len(self._in_flight) >= (self.scheduler.steps_in_flight if plan.is_step else 1):
             outputs = self.finish_step()
         for client, refusal in refusals:

@@ -20,6 +20,7 @@ from engine_core.models.pool import new_places
 from engine_core.proto.config import EngineConfig, ResolvedConfig
 from engine_core.proto.errors import ConfigError
 from engine_core.runner.heads.interface import MAX_SCORED_ROWS
+from engine_core.scheduling.plan import MAX_SPECULATING
 
 logger = logging.getLogger(__name__)
 
@@ -119,9 +120,12 @@ def _run_largest_step(
     """Afterwards the model's buffers have their full size, and every kernel has been compiled."""
     hidden, tokens = model.forward(batch), len(batch.token_ids)
     if model.pooler is None:
-        guesses = 0 if config.async_scheduling else config.num_speculative_tokens
-        rows = min(max(config.max_num_seqs * (1 + guesses), MAX_SCORED_ROWS), tokens)
+        guessing = min(config.max_num_seqs, MAX_SPECULATING) * (1 + config.num_speculative_tokens)
+        rows = min(max(config.max_num_seqs, guessing, MAX_SCORED_ROWS), tokens)
         logits = model.logits(hidden, range(rows))
+        if config.num_speculative_tokens:  # the rows of guesses that hold are sampled from a copy
+            copy = backend.empty(*logits.shape)
+            backend.take_rows(logits, range(rows), copy)
         edit = Add(np.zeros(1, np.int32), np.zeros(1, np.float32))
         backend.sample(logits, [Draw(0, 0, 0, 0, 0, 1, 0, (edit,))] * rows)
         backend.score(logits[:1], [0], 1)()

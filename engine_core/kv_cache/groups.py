@@ -82,6 +82,10 @@ class Group:
         """The longest hit that running sequences are on their way to making usable."""
         return 0
 
+    def guess_room(self, most: int, sequences: int) -> int:
+        """To how much `begin_step` would lower a lookahead that so many sequences have."""
+        return most
+
     def begin_step(self, owners: Sequence[Owner], chunks: Sequence[PlannedChunk]) -> None:
         """It may lower a chunk's lookahead, and give it a route."""
 

@@ -88,6 +88,10 @@ class KVCacheManager:
                     group.publish(table, token_ids, index)
             table.num_published += 1
 
+    def guess_room(self, most: int, sequences: int) -> int:
+        """How many guesses, up to `most`, each of so many sequences has room for."""
+        return self.groups[-1].guess_room(most, sequences)
+
     def begin_step(self, owners: Sequence[Owner], chunks: Sequence[PlannedChunk]) -> None:
         """Once a step's chunks are chosen. It completes them, and may lower their lookahead."""
         for group in self.groups:

@@ -111,18 +111,18 @@ class StateGroup(Group):
         )
         return max(promised, default=0)
 
+    def guess_room(self, most: int, sequences: int) -> int:
+        return min(most, self._slots_for_guesses() // sequences)
+
     def begin_step(self, owners: Sequence[Owner], chunks: Sequence[PlannedChunk]) -> None:
         pool, size = self._pool, self.size
-        # A slot is held until the next step has read it. Before that, each sequence may need a
-        # block, and would preempt another for it.
-        reserved = self._kv_pages * len(self._held)
         for owner, chunk in zip(owners, chunks, strict=True):
             held = self._held[owner.table]
             assert held.own is not None
             writes = {}
             if chunk.end % self._block_size < chunk.end - chunk.start:  # it ends a block
                 for length in self._snapshots(owner, held, chunk):
-                    if pool.num_free - reserved >= size:
+                    if self._spare_pages() >= size:
                         writes[length] = pool.take(size)
             if chunk.end not in writes:
                 pool.share(held.own)
@@ -131,7 +131,7 @@ class StateGroup(Group):
             held.source = writes[chunk.end]
             pool.share(held.source)
 
-        spare = min(max(pool.num_free - reserved, 0), pool.num_pages // GUESSING_SHARE) // size
+        spare = self._slots_for_guesses()
         guessing = sum(1 for chunk in chunks if chunk.lookahead)
         for owner, chunk in zip(owners, chunks, strict=True):
             read, writes = self._held[owner.table].routes[-1]
@@ -171,6 +171,14 @@ class StateGroup(Group):
         self._let_go(held.source, held.own)
         for key in reversed([*held.used, held.latest]):
             (self._pool.unpublish if spoiled else self._pool.refresh)(key)
+
+    def _spare_pages(self) -> int:
+        """A slot is held until the next step has read it. Before that, each sequence may need a
+        block, and would preempt another for it."""
+        return max(self._pool.num_free - self._kv_pages * len(self._held), 0)
+
+    def _slots_for_guesses(self) -> int:
+        return min(self._spare_pages(), self._pool.num_pages // GUESSING_SHARE) // self.size
 
     def _snapshots(self, owner: Owner, held: _Held, chunk: PlannedChunk) -> list[int]:
         """The lengths at which a chunk should leave one, the most useful first."""

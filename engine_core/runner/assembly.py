@@ -12,7 +12,7 @@ from engine_core.runner.drafting.draft_model import ModelDrafter
 from engine_core.runner.drafting.interface import Drafter, Observer
 from engine_core.runner.drafting.mtp import MtpDrafter
 from engine_core.runner.drafting.ngram import NgramDrafter
-from engine_core.runner.drafting.pricing import fixed_step_cost, with_experts
+from engine_core.runner.drafting.pricing import step_cost
 from engine_core.runner.heads.generation import GenerationHead
 from engine_core.runner.heads.interface import Head
 from engine_core.runner.heads.pooling import PoolingHead
@@ -89,14 +89,15 @@ def _drafter(
     mtp: MtpModel[Any] | None,
 ) -> tuple[Drafter, Observer | None]:
     bits = (main.description.quantization or ROUNDINGS[main.model.dtype]).bits
-    fixed_cost = fixed_step_cost(bits, gpu=backend.large_steps)
+    weights, gpu = main.description.num_weights, backend.large_steps
+    waits = config.async_scheduling and backend.asynchronous
+    cost = step_cost(weights / config.tensor_parallel_size, bits, gpu=gpu, waits=waits)
+    if mtp or gpu:  # where rows are cheap, or guesses many, their experts are most of their cost
+        cost = cost.with_experts(main.description.routed_weights / weights)
     if mtp:
-        weights = main.description.num_weights
-        fixed_cost = with_experts(fixed_cost, main.description.routed_weights / weights)
-        drafter = MtpDrafter(mtp, backend, samplers, fixed_cost, mtp.num_weights / weights)
+        drafter = MtpDrafter(mtp, backend, samplers, cost, mtp.num_weights / weights)
         return drafter, drafter.observe
     if not drafts:
-        return NgramDrafter(fixed_cost), None
+        return NgramDrafter(cost), None
     [(description, model)] = drafts
-    relative_size = description.num_weights / main.description.num_weights
-    return ModelDrafter(model, backend, samplers, fixed_cost, relative_size), None
+    return ModelDrafter(model, backend, samplers, cost, description.num_weights / weights), None

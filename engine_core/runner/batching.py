@@ -29,11 +29,11 @@ def stateless_batch(
     return build_batch(firsts, rests, starts, tables)
 
 
-def known_tokens(chunks: list[Chunk], starts: list[int]) -> Batch:
-    """Each chunk from the given position to its end."""
+def chunks_from(chunks: list[Chunk], firsts: list[int], starts: list[int]) -> Batch:
+    """Each chunk from the given token, which is at the given position, to its end."""
     pairs = list(zip(chunks, starts, strict=True))
     rests = {i: c.token_ids[at + 1 : c.end] for i, (c, at) in enumerate(pairs) if c.end > at + 1}
-    return batch_of(chunks, [c.token_ids[at] for c, at in pairs], rests, starts)
+    return batch_of(chunks, firsts, rests, starts)
 
 
 def _moves(chunks: list[Chunk], starts: list[int], row_starts: list[int]) -> StateMoves:

@@ -32,9 +32,15 @@ class Runner(KeepsRequests, Protocol):
     def submit(self, plan: Plan) -> None:
         """Start a step. A device that works on its own returns before the step is done.
 
-        A second step may be submitted before the first's result is taken, but only once the step
-        before the first has been committed. A chunk of the second that starts past its known
-        tokens reads the one that the first picks.
+        A second step may be submitted before the first's result is taken, if `can_overlap` allows.
+        A chunk of the second that starts past its known tokens reads the one that the first picks.
+        """
+
+    def can_overlap(self) -> bool:
+        """Queue the rest of the one step in flight, and say whether the next may join it.
+
+        If not, its result comes first: it checks guesses, or the next step would gain by some.
+        Ask once the step before it is committed, and before any freed block is used again.
         """
 
     def result(self) -> list[ChunkResult]:

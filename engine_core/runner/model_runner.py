@@ -2,8 +2,8 @@
 
 A step is queued in two halves. The forward pass needs no token that the host does not know, since
 the device can feed it one that it has just picked. Reading needs them all, for penalties and
-grammars, so it is put off until the next step is submitted or the result is asked for. By then
-the step before has been committed.
+grammars, so it is put off until the next step is about to be planned or the result is asked for.
+By then the step before has been committed.
 """
 
 from collections import deque
@@ -57,8 +57,6 @@ class ModelRunner:
             self._steps[-1].ended.add(key)
 
     def submit(self, plan: Plan) -> None:
-        if self._steps:
-            self._read(self._steps[-1])
         if self._encode:
             self._encode(plan)
         if not plan.chunks:
@@ -69,6 +67,11 @@ class ModelRunner:
             each.add_to(inputs, plan)
         hidden = self._model.forward(inputs.batch, inputs.extras)
         self._steps.append(_Step(plan, inputs, hidden))
+
+    def can_overlap(self) -> bool:
+        [step] = self._steps
+        self._read(step)
+        return step.inputs is None or self._head.can_overlap(step.plan)
 
     def result(self) -> list[ChunkResult]:
         step = self._steps.popleft()
@@ -81,10 +84,10 @@ class ModelRunner:
         if step.inputs is None:
             return list
         if step.results is None:
-            plan = step.plan
             if step.ended:  # what was kept for them is gone, and their keys may be in use again
-                plan = Plan([_unread(c) if c.key in step.ended else c for c in plan.chunks])
-            step.results = self._head.read(plan, step.inputs.batch, step.hidden)
+                chunks = [_unread(c) if c.key in step.ended else c for c in step.plan.chunks]
+                step.plan = replace(step.plan, chunks=chunks, num_decodes=0)
+            step.results = self._head.read(step.plan, step.inputs.batch, step.hidden)
         return step.results
 
 

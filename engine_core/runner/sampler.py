@@ -1,7 +1,7 @@
 """Sampling: each sequence's parameters become the `Draw` for its next token, the backend picks the
 tokens of a step, and their logprobs are reported."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any
 
@@ -41,12 +41,15 @@ class Sampler:
         self._top_k = params.top_k if 0 < params.top_k < vocab_size else 0
         self._top_p, self._min_p = params.top_p, params.min_p
         self._processors = processors
+        # If not, a draw can be made before the tokens up to its position are known.
+        self.reads_tokens = not all(isinstance(p, LogitBias | AllowedTokens) for p in processors)
 
-    def draw(self, token_ids: list[int]) -> Draw:
+    def draw(self, token_ids: list[int], position: int | None = None) -> Draw:
+        """By default, for the position after the tokens."""
         edits: tuple[LogitEdit, ...] = ()
         for processor in self._processors:
             edits += tuple(processor.edits(token_ids))
-        return self.draw_at(len(token_ids), edits)
+        return self.draw_at(position or len(token_ids), edits)
 
     def draw_at(self, position: int, edits: tuple[LogitEdit, ...] = ()) -> Draw:
         return Draw(
@@ -120,9 +123,17 @@ def _processors(
 class Picks:
     """Sampling for each chunk from its row of the logits. Making this queues it on the device."""
 
+    on_device = True  # a row costs the host next to nothing
+
     def __init__(
-        self, backend: Backend[Any], samplers: Samplers, logits: Any, chunks: list[Chunk]
+        self,
+        backend: Backend[Any],
+        samplers: Samplers,
+        logits: Any,
+        chunks: list[Chunk],
+        positions: Sequence[int] = (),
     ) -> None:
+        """By default, each row is for the position after its chunk's tokens."""
         self._chunks = chunks
         self._failures: dict[int, Failure] = {}
         self._tops: dict[int, int] = {}  # for the rows that want logprobs
@@ -133,7 +144,7 @@ class Picks:
             if sampler.num_logprobs is not None:
                 self._tops[row] = sampler.num_logprobs
             try:
-                draws.append(sampler.draw(chunk.token_ids))
+                draws.append(sampler.draw(chunk.token_ids, positions[row] if positions else None))
             except InvalidRequestError as error:
                 self._failures[row] = wire.to_failure(error)
                 draws.append(_DISCARDED)
@@ -169,10 +180,17 @@ class Picks:
 class ProcessedPicks(Picks):
     """Its logprobs are those that it samples by. Where they differ, it waits for the logits."""
 
+    on_device = False
+
     def __init__(
-        self, backend: Backend[Any], samplers: Samplers, logits: Any, chunks: list[Chunk]
+        self,
+        backend: Backend[Any],
+        samplers: Samplers,
+        logits: Any,
+        chunks: list[Chunk],
+        positions: Sequence[int] = (),
     ) -> None:
-        super().__init__(backend, samplers, logits, chunks)
+        super().__init__(backend, samplers, logits, chunks, positions)
         self._logits: dict[int, Floats] = {
             row: backend.read(logits[row : row + 1])[0]
             for row in self._tops

@@ -12,6 +12,9 @@ from engine_core.proto.multimodal import MultiModalFeature
 SequenceKey = tuple[bytes, int]
 """The client that added a request, and that client's handle for it."""
 
+MAX_SPECULATING = 32
+"""In a step with more sequences, a guess would cost as much as the token that it might save."""
+
 
 class Chunk(Struct, gc=False):
     """Compute tokens `start` to `end` of one sequence. The lists are lent: read them only.
@@ -45,6 +48,7 @@ class Plan(Struct):
     encode: list[Encode] = []  # for the vision tower, before the chunks
     evict: list[bytes] = []  # the digests of encodings to drop, before that
     num_decodes: int = 0  # the first chunks: each is one token, samples, and scores nothing
+    guess_room: int = 0  # the lookahead that a decode can expect in the next step, if that waits
 
     @property
     def is_step(self) -> bool:

@@ -5,7 +5,8 @@ again. Chunked prefill, prefix hits and recomputation are all cases of that. Wha
 step lets decodes run ahead on guesses.
 
 A step may be planned before the one before it is committed. A result whose sequence has since
-ended or been preempted is dropped.
+ended or been preempted is dropped. Such a step has no guesses, since a guess must follow a token
+that is known. Nor may it follow a step that has any, which the runner sees to.
 """
 
 import math
@@ -62,8 +63,7 @@ class Scheduler:
         # A whole prompt cannot stop at an image that must wait.
         self._encoder_budget = math.inf if whole_prompts else config.max_num_encoder_tokens
         self.steps_in_flight = 2 if config.async_scheduling else 1
-        # A guess must follow a token that is known.
-        self._max_lookahead = 0 if config.async_scheduling else config.num_speculative_tokens
+        self._max_lookahead = config.num_speculative_tokens
         # Every decode can have a token. Routers are told this number, and states may make it small.
         self.seats = min(
             config.max_num_seqs, self.token_budget, footprint.most_sequences(num_pages)
@@ -156,9 +156,12 @@ class Scheduler:
             self._read_prompts(step, budget, started, seats, start, forecast)
         if pace.later:
             step.decode_while_room(pace.later)
-        if self._max_lookahead:
-            step.grant_lookahead(self._max_lookahead)
+        room = self._max_lookahead and step.guess_room(self._max_lookahead)
+        if room and not self._in_flight:
+            step.grant_lookahead(room)
         plan = step.plan()
+        if room and self.steps_in_flight > 1:
+            plan.guess_room = self.kv_cache.guess_room(room, plan.num_decodes)
         if plan.is_step:
             self._timekeeper.planned(step.load(), step.encoded, now)
             self._in_flight.append(step.sequences())
@@ -192,7 +195,7 @@ class Scheduler:
                 continue
             if chunk.lookahead:
                 guessed += result.guessed
-                sequence.num_computed = sequence.num_tokens - 1  # true guesses were computed too
+                sequence.num_computed += len(output.new_token_ids) - 1  # true guesses count too
             made += len(output.new_token_ids)
             outputs[sequence.client].append(output)
             if output.finish_reason:

@@ -9,12 +9,9 @@ import math
 from engine_core.kv_cache.manager import KVCacheManager
 from engine_core.proto.multimodal import MultiModalFeature
 from engine_core.scheduling.encoder_cache import EncoderCache
-from engine_core.scheduling.plan import Chunk, Encode, Plan
+from engine_core.scheduling.plan import MAX_SPECULATING, Chunk, Encode, Plan
 from engine_core.scheduling.sequence import Sequence
 from engine_core.scheduling.step_time import StepLoad, StepTimeModel, load_of
-
-MAX_SPECULATING = 32
-"""In a step with more sequences, a guess would cost as much as the token that it might save."""
 
 
 class Step:
@@ -96,15 +93,19 @@ class Step:
         self._prefill_chunks.append(chunk)
         return end - start + encoded
 
-    def grant_lookahead(self, most: int) -> None:
-        """Share out what is left of the step and the pool. Nobody is preempted for a guess."""
+    def guess_room(self, most: int) -> int:
+        """Each decode's share of what is left of the step."""
         sharers = len(self._decodes) + len(self._prefill_chunks)
         if not self._decodes or sharers > MAX_SPECULATING:
-            return
+            return 0
         share = min(most, self.tokens // sharers)
         round_seconds = self._model.decoding(len(self._decodes), self._decoded_context)
         if share and share * round_seconds > self._seconds:
             share = int(self._seconds / round_seconds) if self._seconds > 0 else 0
+        return share
+
+    def grant_lookahead(self, share: int) -> None:
+        """As far as the pool allows. Nobody is preempted for a guess."""
         for sequence, chunk in zip(self._decodes, self._decode_chunks, strict=True):
             wanted = min(share, sequence.max_len - chunk.end - 1)
             if self._kv_cache.grow(sequence.table, chunk.start, chunk.end + wanted):

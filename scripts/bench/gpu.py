@@ -84,9 +84,11 @@ class Engine:
         checkpoint = Checkpoint.open(config.model, None, with_weights=False)
         return open_model(checkpoint, config).num_weights
 
-    def one_stream(self) -> float:
+    def one_stream(self, after: int = 1, **params: Any) -> float:
+        """The rate once it has made so many tokens."""
         prompt, steps = self._setup.shortest, self._setup.longest // 4
-        return steps / (self._median(1, prompt, 1 + steps) - self._median(1, prompt, 1))
+        whole, start = (self._median(1, prompt, n, **params) for n in (after + steps, after))
+        return steps / (whole - start)
 
     def prefill(self) -> float:
         length = 2 * self._setup.longest
@@ -96,12 +98,12 @@ class Engine:
         load = self._setup.mixed_load()
         return sum(n for _, n in load) / self._seconds(load)
 
-    def _median(self, count: int, prompt: int, output: int) -> float:
+    def _median(self, count: int, prompt: int, output: int, **params: Any) -> float:
         loads = (self._setup.load(count, prompt, output) for _ in range(3))
-        return statistics.median(map(self._seconds, loads))
+        return statistics.median(self._seconds(load, **params) for load in loads)
 
-    def _seconds(self, load: Load) -> float:
-        params, started = [greedy(n) for _, n in load], time.perf_counter()
+    def _seconds(self, load: Load, **changes: Any) -> float:
+        params, started = [greedy(n).clone(**changes) for _, n in load], time.perf_counter()
         outputs = self._llm.generate([prompt for prompt, _ in load], params, use_tqdm=False)
         elapsed = time.perf_counter() - started
         assert [len(each.outputs[0].token_ids) for each in outputs] == [n for _, n in load]
@@ -116,8 +118,9 @@ def launched(
         write = gpu_models.write_four_bit_llama if four_bits else gpu_models.write_description
         write(setup.sized(config), folder := Path(name))
         options |= {"load_format": "auto" if four_bits else "dummy", "weight_cache_bytes": 0}
+        options.setdefault("num_speculative_tokens", 0)
         started = time.perf_counter()
-        with LLM(folder, device=setup.device, num_speculative_tokens=0, **options) as llm:
+        with LLM(folder, device=setup.device, **options) as llm:
             yield Engine(setup, folder, llm, time.perf_counter() - started)
 
 
@@ -189,6 +192,19 @@ def experts(setup: Setup) -> Iterator[Figure]:
         yield from one_stream(setup, engine, 0.5)
 
 
+def speculation(setup: Setup) -> Iterator[Figure]:
+    """Random weights write no real text, so this measures the best case and the worst."""
+    guesses, plain = 11, setup.measured.get("llama", {}).get("one_stream_tok_s")
+    with launched(setup, LLAMA_8B, num_speculative_tokens=guesses, async_scheduling=True) as engine:
+        right = engine.one_stream(after=setup.longest // 4, allowed_token_ids=[1])
+        yield Figure("right_guesses_tok_s", right)
+        yield Figure("no_guess_tok_s", none := engine.one_stream(temperature=100))
+    if plain:
+        yield Figure("right_guesses_speedup", right / plain)
+        yield Figure("guessing_step_extra_ms", 1000 * ((1 + guesses) / right - 1 / plain))
+        yield Figure("no_guess_speedup", none / plain)
+
+
 def invariance(setup: Setup) -> Iterator[Figure]:
     with launched(setup, LLAMA_8B, batch_invariant=False) as engine:
         yield engine.ready
@@ -236,7 +252,8 @@ def transformers(setup: Setup) -> Iterator[Figure]:
 
 
 PARTS = {
-    part.__name__: part for part in (llama, four_bits, transformers, hybrid, experts, invariance)
+    part.__name__: part
+    for part in (llama, four_bits, transformers, hybrid, experts, speculation, invariance)
 }
 
 

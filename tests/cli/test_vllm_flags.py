@@ -68,7 +68,7 @@ def refusal(capsys):
         ),
         (
             "M -sc.model D -sc.num_speculative_tokens 3 --async-scheduling",
-            {"draft_model": "D", "num_speculative_tokens": 3},
+            {"draft_model": "D", "num_speculative_tokens": 3, "async_scheduling": True},
         ),
         (
             """M --speculative-config '{"method":"ngram","num_speculative_tokens":2}'""",

@@ -13,7 +13,7 @@ import torch
 from numpy.testing import assert_allclose
 from transformers import AutoModelForCausalLM
 
-from engine_core import LLM, ConfigError, LLMEngine, LoRARequest, SamplingParams
+from engine_core import LLM, ConfigError, LLMEngine, LoRARequest, RequestOutputKind, SamplingParams
 from tests.client.launch.test_supervisor import alive
 from tests.models.decoding import random_prompts
 from tests.processes import COMMAND, PATIENCE, Core, wait_until
@@ -88,6 +88,19 @@ def test_bits_are_the_same_together_cached_and_alone(engine):
     engine.reset_prefix_cache()
     alone = [engine.generate(prompt, SEEDED) for prompt in PROMPTS]
     assert [each.outputs[0] for each in cached + alone] == expected * 2
+
+
+def test_guesses_are_accepted_and_have_the_bits_of_a_prompt(engine):
+    repeating = SEEDED.clone(allowed_token_ids=[70], max_tokens=40)
+    engine.add_request("r", PROMPTS[1], repeating.clone(output_kind=RequestOutputKind.DELTA))
+    pieces = []
+    while engine.has_unfinished_requests():
+        pieces += [output.outputs[0] for output in engine.step()]
+    assert max(len(each.token_ids) for each in pieces) > 1
+    whole = {"prompt_token_ids": PROMPTS[1]["prompt_token_ids"] + [70] * 40}
+    scored = engine.generate(whole, SamplingParams(max_tokens=1, prompt_logprobs=0))
+    expected = [each[70].logprob for each in scored.prompt_logprobs[-40:]]
+    assert [each for piece in pieces for each in logprobs(piece)] == expected
 
 
 def test_an_adapter_reaches_both_ranks(engine, model, tmp_path):

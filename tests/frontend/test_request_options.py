@@ -24,7 +24,7 @@ def test_vllms_keywords_pass_through_the_flags_table(caplog):
         hf_token=None,
         kv_cache_dtype=None,
     )
-    ours = {"draft_model": "D", "num_speculative_tokens": 3, "async_scheduling": False}
+    ours = {"draft_model": "D", "num_speculative_tokens": 3}
     assert config == make_config(model="M", dtype="float16", max_model_len=8192, **ours)
     assert (pool.data_parallel_size, requests.seed) == (2, 0)
     [logged] = caplog.messages

@@ -13,13 +13,14 @@ def test_a_gpu_has_larger_steps_unless_they_are_given():
     assert sizes(True, max_num_seqs=64, max_num_batched_tokens=100) == (64, 100, 100)
 
 
-def test_two_steps_are_in_flight_by_default_only_on_a_gpu_with_no_draft_model():
+def test_two_steps_are_in_flight_by_default_only_on_a_gpu():
     def resolved(gpu, **options):
         return resolve_defaults(make_config(model="m", **options), gpu=gpu).async_scheduling
 
     assert resolved(True) and resolved(False, async_scheduling=True)
     assert not resolved(False)
-    assert not resolved(True, draft_model="d") and not resolved(True, async_scheduling=False)
+    assert resolved(True, draft_model="d") and resolved(True, speculative_method="mtp")
+    assert not resolved(True, async_scheduling=False)
 
 
 @pytest.mark.parametrize("device", ["gpu", "cuda:", "cuda:-1", "cpu\n"])

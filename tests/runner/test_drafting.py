@@ -10,7 +10,7 @@ from engine_core import (
     StructuredOutputsParams,
 )
 from engine_core.runner.drafting.ngram import NgramDrafter
-from engine_core.runner.drafting.pricing import fixed_step_cost, with_experts, worthwhile_lengths
+from engine_core.runner.drafting.pricing import StepCost, step_cost, worthwhile_lengths
 from engine_core.scheduling.plan import Chunk
 from tests.tiny_models import write_tiny_llama
 
@@ -95,38 +95,42 @@ def decoding(token_ids, lookahead=4):
 
 def test_the_longest_match_is_followed_and_a_loop_goes_round():
     text = [*range(1, 10), 20, 21, 22, 23, 9, 30, *range(1, 10)]
-    assert NgramDrafter(6).propose([decoding(text)]) == {0: [20, 21, 22, 23]}
-    assert NgramDrafter(6).propose([decoding([5, 6] * 8)]) == {0: [5, 6, 5, 6]}
-    assert NgramDrafter(6).propose([decoding([1, 2, 3])]) == {}
+    assert NgramDrafter(StepCost(6)).propose([decoding(text)], []) == {0: [20, 21, 22, 23]}
+    assert NgramDrafter(StepCost(6)).propose([decoding([5, 6] * 8)], []) == {0: [5, 6, 5, 6]}
+    assert NgramDrafter(StepCost(6)).propose([decoding([1, 2, 3])], []) == {}
 
 
 def test_guesses_that_keep_failing_stop_and_start_again_when_they_would_succeed():
-    drafter, text, proposed = NgramDrafter(6), [], []
+    drafter, text, proposed = NgramDrafter(StepCost(6)), [], []
     for novel in range(100, 140):
         text += [novel, 1, 2]
-        proposed.append(bool(drafter.propose([decoding(text)])))
+        proposed.append(bool(drafter.propose([decoding(text)], [])))
     assert (proposed[1], proposed[-1]) == (True, False)
     for novel in range(200, 210):
         text += [7, novel, 1, 2]
-        proposed.append(bool(drafter.propose([decoding(text)])))
+        proposed.append(bool(drafter.propose([decoding(text)], [])))
     assert proposed[-1]
 
 
 def test_a_fuller_step_checks_fewer_guesses():
     chances = {0: [0.8, 0.6, 0.5, 0.1]}
-    lengths = [worthwhile_lengths(chances, [decoding([1])] * n, 6).get(0, 0) for n in (1, 12, 32)]
+    lengths = [
+        worthwhile_lengths(chances, [decoding([1])] * n, StepCost(6)).get(0, 0) for n in (1, 12, 32)
+    ]
     assert lengths == [3, 1, 0]
 
 
 def test_a_gpu_can_afford_guesses_in_a_step_where_a_cpu_cannot():
     chances, chunks = {0: [0.8, 0.6, 0.5, 0.1]}, [decoding([1])] * 32
-    costs = [fixed_step_cost(16, gpu=gpu) for gpu in (False, True)]
+    costs = [step_cost(8e9, 16, gpu=gpu, waits=False) for gpu in (False, True)]
     assert [worthwhile_lengths(chances, chunks, cost) for cost in costs] == [{}, {0: 3}]
 
 
 def test_fewer_guesses_pay_where_each_row_reads_experts_of_its_own():
     chances, chunks = {0: [0.8, 0.6, 0.5, 0.1]}, [decoding([1])]
-    lengths = [worthwhile_lengths(chances, chunks, with_experts(6, s)) for s in (0, 0.33, 0.9)]
+    lengths = [
+        worthwhile_lengths(chances, chunks, StepCost(6).with_experts(s)) for s in (0, 0.33, 0.9)
+    ]
     assert lengths == [{0: 3}, {0: 2}, {}]
 
 

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from engine_core import ConfigError
 from engine_core import StructuredOutputsParams as Shape
 from engine_core.backends.cpu.backend import CpuBackend
 from engine_core.runner.model_runner import ModelRunner
@@ -77,7 +76,7 @@ def test_a_handle_that_is_aborted_in_flight_can_be_used_again_at_once(model, exp
 
 
 def test_nothing_waits_for_the_device_while_a_step_is_submitted(model, monkeypatch):
-    driver, events = Driver(model, async_scheduling=True), []
+    driver, events = Driver(model, async_scheduling=True, num_speculative_tokens=0), []
 
     def watch_waits(queue):
         def queued(*arguments):
@@ -98,11 +97,6 @@ def test_nothing_waits_for_the_device_while_a_step_is_submitted(model, monkeypat
     driver.together(REQUESTS[:3])
     assert "wait" in events
     assert events.count("fed") == 3 * 23  # all but each one's first token
-
-
-def test_it_is_refused_beside_a_draft_model(tiny_model):
-    with pytest.raises(ConfigError, match=r"draft_model.*async_scheduling"):
-        Driver(tiny_model, async_scheduling=True, draft_model=tiny_model)
 
 
 def test_the_real_model():

@@ -14,7 +14,7 @@ from engine_core.models.decoder import Decoder
 from engine_core.models.mtp_heads import MtpHead, StreamMtpHead
 from engine_core.models.text_files import read_model_files
 from engine_core.runner.drafting.mtp import MtpDrafter
-from engine_core.runner.drafting.pricing import HitRate
+from engine_core.runner.drafting.pricing import HitRate, StepCost
 from tests.models.decoding import random_prompts, rewrite, weights_of
 from tests.runner.driving import Driver, request
 from tests.runner.test_adapters import load
@@ -57,7 +57,7 @@ def small_head(monkeypatch):
     """A tiny model's head is nearly as large as the model. Price it as a large dense model's."""
     monkeypatch.setattr(
         "engine_core.runner.assembly.MtpDrafter",
-        lambda *arguments: MtpDrafter(*arguments[:-2], fixed_cost=12, relative_size=0.15),
+        lambda *arguments: MtpDrafter(*arguments[:-2], cost=StepCost(12), relative_size=0.15),
     )
 
 
@@ -109,8 +109,8 @@ def test_the_guesses_are_the_same_cold_and_cached_in_company_and_after_preemptio
 ):
     drafts, propose = {}, MtpDrafter.propose
 
-    def noting(drafter, chunks):
-        proposed = propose(drafter, chunks)
+    def noting(drafter, chunks, firsts):
+        proposed = propose(drafter, chunks, firsts)
         drafts.update({tuple(chunks[i].token_ids): each.copy() for i, each in proposed.items()})
         return proposed
 
@@ -237,7 +237,7 @@ def test_an_update_may_bring_the_head_or_not_and_sleep_keeps_it(good_head, small
 
 @pytest.mark.parametrize(
     "options",
-    [{"num_speculative_tokens": 0}, {"speculative_method": "ngram"}, {"async_scheduling": True}],
+    [{"num_speculative_tokens": 0}, {"speculative_method": "ngram"}],
 )
 def test_a_core_without_the_head_has_more_room_and_the_same_fingerprint(good_head, options):
     options = [{}, options]

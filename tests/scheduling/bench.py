@@ -75,19 +75,24 @@ class Bench:
 
     def step(self, seconds=None, during=lambda: None):
         """As the engine does it. Return how many tokens each request was planned."""
+        if self.in_flight and not self.runner.can_overlap():
+            self._finish_step(seconds, during)
         plan = self.scheduler.schedule(self.now)
         if plan.is_step:
             self.runner.submit(plan)
             self.in_flight.append(plan)
         if len(self.in_flight) >= (self.scheduler.steps_in_flight if plan.is_step else 1):
-            oldest, results = self.in_flight.pop(0), self.runner.result()
-            during()
-            encoding = self.per_encoded_token * sum(each.cost for each in oldest.encode)
-            self.now += seconds or self.cost(load_of(oldest.chunks)) + encoding
-            for output in self.scheduler.commit(oldest, results, self.now)[b""]:
-                self.outputs[output.handle].append(output)
-                self.times[output.handle].append(self.now)
+            self._finish_step(seconds, during)
         return {chunk.key[1]: chunk.end + chunk.lookahead - chunk.start for chunk in plan.chunks}
+
+    def _finish_step(self, seconds, during):
+        oldest, results = self.in_flight.pop(0), self.runner.result()
+        during()
+        encoding = self.per_encoded_token * sum(each.cost for each in oldest.encode)
+        self.now += seconds or self.cost(load_of(oldest.chunks)) + encoding
+        for output in self.scheduler.commit(oldest, results, self.now)[b""]:
+            self.outputs[output.handle].append(output)
+            self.times[output.handle].append(self.now)
 
     def run(self):
         for _ in range(5000):

@@ -82,6 +82,7 @@ def test_every_output_equals_its_solo_run_under_pressure(policy, two_in_flight, 
         images=ImageTerms(lambda feature: range(0, 4 * feature.length, 2), whole=seed % 2 == 1),
     )
     runs, aborted = solo_runs(layout, seed), set()
+    bench.runner.would_guess = lambda: not two_in_flight or rng.random() < 0.5
 
     def abort_one():
         if rng.random() < 0.1 and bench.scheduler.sequences:
@@ -114,6 +115,31 @@ def test_every_output_equals_its_solo_run_under_pressure(policy, two_in_flight, 
         else:
             assert len(ends) == 1
             assert bench.everything(name) == solo.everything(name)
+
+
+@pytest.mark.parametrize("policy", ["fifo", "deadline"])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_steps_with_guesses_and_steps_that_overlap_take_turns_in_any_order(layout, policy):
+    """Answers are long, and the pool has room for the states of guesses."""
+    rng, groups = random.Random(layout), LAYOUTS[layout]
+    pages = 3 * Footprint(groups, 2, 16).pages(70) + 60
+    options = {"scheduling_policy": policy, "max_num_batched_tokens": 16, "lookahead": 3}
+    options["max_num_seqs"] = 4
+    bench, plain = (
+        Bench(pages, groups=groups, async_scheduling=True, **options),
+        Bench(2000, groups=groups),
+    )
+    bench.runner.would_guess = lambda: rng.random() < 0.5
+    for name in range(12):
+        asked = {"max_tokens": rng.randint(30, 60), "logprobs": 1, "stop_token_ids": range(20, 24)}
+        for each in bench, plain:
+            each.add(name, prompt(10, 2 + name % 7), **asked)
+        for _ in range(rng.randrange(12)):
+            bench.step()
+    bench.run(), plain.run()
+    assert all(bench.everything(name) == plain.everything(name) for name in range(12))
+    assert min(bench.runner.num_accepted, bench.runner.num_overlapping) > 10
+    assert bench.scheduler.kv_cache.usage == 0
 
 
 def test_a_long_prompt_is_read_in_chunks_beside_a_stream():

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from engine_core.runner.drafting.pricing import HitRate, worthwhile_lengths
+from engine_core.runner.drafting.pricing import HitRate, StepCost, worthwhile_lengths
 from engine_core.scheduling.plan import Chunk, SequenceKey
 
 FIRST_CHANCES = {1: 0.15, 2: 0.3, 3: 0.45, 4: 0.55, 5: 0.65, 6: 0.7, 7: 0.75, 8: 0.85}
@@ -55,16 +55,25 @@ class _History:
 
 
 class NgramDrafter:
-    def __init__(self, fixed_cost: float) -> None:
-        self._fixed_cost = fixed_cost
+    def __init__(self, cost: StepCost) -> None:
+        self._cost = cost
         self._histories: defaultdict[SequenceKey, _History] = defaultdict(_History)
 
-    def propose(self, chunks: list[Chunk]) -> dict[int, list[int]]:
+    def propose(self, chunks: list[Chunk], firsts: list[int]) -> dict[int, list[int]]:
         drafts, chances = self.offers(chunks)
         if not any(chances.values()):
             return {}
-        lengths = worthwhile_lengths(chances, chunks, self._fixed_cost)
+        lengths = worthwhile_lengths(chances, chunks, self._cost)
         return {index: drafts[index][:length] for index, length in lengths.items()}
+
+    def is_worth_a_wait(self, chunks: list[Chunk], most: int) -> bool:
+        """A guess must get the token in flight right too, and gains nothing by that one."""
+        chances = {
+            index: self._histories[chunk.key].guess(chunk.token_ids, 1 + most)[1][1:]
+            for index, chunk in enumerate(chunks)
+            if chunk.samples
+        }
+        return bool(worthwhile_lengths(chances, chunks, self._cost))
 
     def offers(self, chunks: list[Chunk]) -> tuple[dict[int, list[int]], dict[int, list[float]]]:
         """The drafts before they are priced, and their chances."""

@@ -1,17 +1,17 @@
 """Next tokens: logits for only the rows that need them, sampling, and the checking of drafts.
 
-Nothing here waits for the device until results are asked for, unless there are drafts.
+Nothing here waits for the device until results are asked for, unless a model makes drafts.
 """
 
 import dataclasses
 from concurrent.futures import Future
 from functools import partial
+from itertools import count
 from typing import Any
 
 import numpy as np
-from msgspec.structs import replace
 
-from engine_core.backends.batch import Batch, Ints
+from engine_core.backends.batch import Batch, Ints, picked
 from engine_core.backends.interface import Backend
 from engine_core.models.interface import Model
 from engine_core.proto.messages import EngineCoreRequest
@@ -19,8 +19,9 @@ from engine_core.runner.batching import batch_of
 from engine_core.runner.drafting.interface import Drafter, Observer
 from engine_core.runner.heads.interface import PendingResults
 from engine_core.runner.heads.prompt_scores import PromptScores
+from engine_core.runner.heads.verification import Draft, Verifier
 from engine_core.runner.sampler import Picks, Samplers
-from engine_core.scheduling.plan import Chunk, ChunkResult, Plan, SequenceKey
+from engine_core.scheduling.plan import ChunkResult, Plan, SequenceKey
 
 
 class GenerationHead:
@@ -39,6 +40,7 @@ class GenerationHead:
         self._drafter = drafter
         self._observe = observe
         self._pick = partial(picks, backend, samplers)
+        self._verifier = Verifier(backend, samplers, picks)
         self._drafts: dict[int, list[int]] = {}  # those of the pass that was laid out last
         self._pending: Picks | None = None  # the latest, until its tokens are on the host
 
@@ -52,7 +54,7 @@ class GenerationHead:
     def lay_out(self, plan: Plan) -> Batch:
         chunks, pending = plan.chunks, self._pending
         firsts = pending.feed(chunks) if pending else [c.token_ids[c.start] for c in chunks]
-        self._drafts = self._drafter.propose(chunks)
+        self._drafts = self._drafter.propose(chunks, firsts)
         rests = {index: c.token_ids[c.start + 1 : c.end] for index, c in plan.others()}
         batch = batch_of(chunks, firsts, rests | self._drafts, [c.start for c in chunks])
         if self._observe or not rests:
@@ -66,17 +68,27 @@ class GenerationHead:
             for index, c in plan.others()
             if c.scored
         }
-        sampled = self._sample(plan, batch, hidden)
+        sampled, guessed, observe = self._sample(plan, batch, hidden), self._drafts, self._observe
+        if observe and not guessed:  # now, since the next pass may start before the results come
+            picks = map(picked, count())
+            made = [[next(picks)] if chunk.samples else [] for chunk in plan.chunks]
+            observe(plan.chunks, made, batch, hidden)
 
         def wait() -> list[ChunkResult]:
             results = sampled()
             for index, scores in prompts.items():
                 scores.wait_into(results[index])
-            if self._observe:
-                self._observe(plan.chunks, results, batch, hidden)
+            if observe and guessed:
+                observe(plan.chunks, [each.token_ids for each in results], batch, hidden)
             return results
 
         return wait
+
+    def can_overlap(self, plan: Plan) -> bool:
+        """Guesses decide where their sequences go on from, and new ones need every token known."""
+        if self._drafts:
+            return False
+        return not (plan.guess_room and self._drafter.is_worth_a_wait(plan.chunks, plan.guess_room))
 
     def _sample(self, plan: Plan, batch: Batch, hidden: Any) -> PendingResults:
         chunks, silent = plan.chunks, [index for index, c in plan.others() if not c.samples]
@@ -101,27 +113,16 @@ class GenerationHead:
                 self._pending = None
             for index in silent:
                 results.insert(index, ChunkResult([]))
+            checked = []
             for index, draft in drafts.items():
-                self._verify(logits[row : row + len(draft)], draft, chunks[index], results[index])
+                checked.append(Draft(draft, row, chunks[index], results[index]))
                 results[index].guessed = len(draft)
                 row += len(draft)
+            if checked:
+                self._verifier.verify(logits, checked)
             return results
 
         return wait
-
-    def _verify(self, logits: Any, draft: list[int], chunk: Chunk, result: ChunkResult) -> None:
-        """While the draft is what was sampled, the row after it is sound: sample from that too."""
-        ahead = replace(chunk, token_ids=chunk.token_ids.copy())
-        for row, guess in enumerate(draft):
-            if result.failure or result.token_ids[-1] != guess:
-                return
-            ahead.token_ids.append(guess)
-            [following] = self._pick(logits[row : row + 1], [ahead]).wait()
-            if following.failure:
-                return  # the tokens so far stand, and the next step meets the error if it is real
-            result.token_ids += following.token_ids
-            if result.logprobs and following.logprobs:
-                result.logprobs += following.logprobs
 
 
 def _read_rows(plan: Plan, batch: Batch) -> Ints:

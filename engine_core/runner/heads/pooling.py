@@ -7,7 +7,7 @@ import numpy as np
 from engine_core.backends.batch import Batch
 from engine_core.models.interface import Pooled, Pooler
 from engine_core.proto.messages import EngineCoreRequest
-from engine_core.runner.batching import known_tokens
+from engine_core.runner.batching import chunks_from
 from engine_core.runner.heads.interface import NOT_FINITE, PendingResults
 from engine_core.scheduling.plan import ChunkResult, Plan, SequenceKey
 
@@ -23,7 +23,8 @@ class PoolingHead:
         pass
 
     def lay_out(self, plan: Plan) -> Batch:
-        return known_tokens(plan.chunks, [c.start for c in plan.chunks])
+        firsts = [c.token_ids[c.start] for c in plan.chunks]
+        return chunks_from(plan.chunks, firsts, [c.start for c in plan.chunks])
 
     def read(self, plan: Plan, batch: Batch, hidden: Any) -> PendingResults:
         starts = batch.row_starts.tolist()
@@ -45,3 +46,6 @@ class PoolingHead:
             else:
                 results[index].failure = NOT_FINITE
         return lambda: results
+
+    def can_overlap(self, plan: Plan) -> bool:
+        return True

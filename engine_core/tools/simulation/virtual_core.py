@@ -36,6 +36,9 @@ class VirtualRunner:
     def submit(self, plan: Plan) -> None:
         self._plans.append(plan)
 
+    def can_overlap(self) -> bool:
+        return True
+
     def result(self) -> list[ChunkResult]:
         chunks = self._plans.popleft().chunks
         self.now += self._step_seconds(load_of(chunks))

@@ -20,7 +20,14 @@ collect_ignore_glob = ["test_compile*.py"] if ON_GPU else ["test_on_gpu.py"]
 collect_ignore_glob += [] if ON_GPU or find_spec("triton") else ["*.py"]
 
 # Time on a GPU is limited, so whole models go first, and the hundreds of small encodings last.
-_PLACES = {"on_gpu": -4, "engine": -3, "families": -2, "formats": -1, "encodings": 1}
+_PLACES = {
+    "on_gpu": -4,
+    "engine": -3,
+    "speculation": -3,
+    "families": -2,
+    "formats": -1,
+    "encodings": 1,
+}
 
 
 def pytest_collection_modifyitems(config, items):
