@@ -50,6 +50,7 @@ ENCODED = ("extensions/module.cpp", "encoded_*.cpp")
 VNNI = (*ENCODED, "formats.cpp")
 PLANES = ("extensions/*.cpp", "encoded_layout.cpp")
 X86 = {
+    "sse2": InstructionSet(),
     "avx2": InstructionSet(AVX2),
     "avx_vnni": InstructionSet(("-mavxvnni",), "avx2", VNNI, "{vex} vpdpbusd %ymm0, %ymm1, %ymm2"),
     "avx512": InstructionSet((*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq")),

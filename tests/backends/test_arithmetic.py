@@ -7,10 +7,11 @@ import pytest
 import torch
 
 from engine_core.backends.cpu.backend import CpuBackend
-from engine_core.backends.cpu.instruction_sets import available_instruction_sets
+from engine_core.backends.cpu.instruction_sets import UNFUSED, available_instruction_sets
 from tests.backends.operations import assert_same_bits, linear, normal, pack
 
-pytestmark = pytest.mark.parametrize("instruction_set", available_instruction_sets())
+FUSED = [name for name in available_instruction_sets() if name != UNFUSED]
+pytestmark = pytest.mark.parametrize("instruction_set", FUSED)
 
 
 def nearest_float(exact):

@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from engine_core.backends.cpu.backend import CpuBackend
-from engine_core.backends.cpu.instruction_sets import available_instruction_sets
+from engine_core.backends.cpu.instruction_sets import UNFUSED, available_instruction_sets
 from engine_core.backends.interface import (
     ExpertsShape,
     LowRank,
@@ -106,7 +106,7 @@ def test_a_rows_bits_depend_on_no_other_row_or_thread(make_invariant_backend, ra
 
 @each_encoding
 def test_instruction_sets_give_the_same_bits(random, encoding):
-    names = available_instruction_sets()
+    names = [name for name in available_instruction_sets() if name != UNFUSED]
     if len(names) < 2:
         pytest.skip("Only one instruction set is built.")
     rows, x = random_rows(random, encoding, 70, 320), normal(random, 9, 320)

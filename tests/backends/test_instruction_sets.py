@@ -17,6 +17,7 @@ from engine_core import ConfigError
 from engine_core.backends.cpu import instruction_sets, self_check
 from engine_core.backends.cpu.backend import CpuBackend
 from engine_core.backends.cpu.instruction_sets import (
+    UNFUSED,
     VARIABLE,
     available_instruction_sets,
     best_instruction_set,
@@ -31,7 +32,7 @@ from tests.backends.operations import assert_same_bits, linear, normal, pack, up
 from tests.backends.test_adapters import batch_of
 from tests.backends.written_out.modules import WrittenOut
 
-AVAILABLE = available_instruction_sets()
+AVAILABLE = tuple(name for name in available_instruction_sets() if name != UNFUSED)
 PLAIN = "avx2" if "avx2" in AVAILABLE else lineage(AVAILABLE[0])[0]
 WRITTEN_OUT = ["amx", "avx512_vnni", "avx_vnni"]
 FORMATS = {
@@ -163,6 +164,17 @@ def test_experts_with_few_rows_and_with_many_keep_the_bits(name, random, format)
 def test_the_checksums_are_those_of_the_portable_kernels():
     found = self_check.checksums(new_kernels("portable", 1))
     assert found == self_check.PORTABLE_CHECKSUMS, f"If bits were meant to change, use {found}"
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86 has it")
+@pytest.mark.parametrize("format", ["bfloat16", "int12"])
+def test_the_unfused_kernels_are_close_and_have_their_own_version(format, random):
+    unfused, portable = (CpuBackend(1, "float16", each) for each in (UNFUSED, "portable"))
+    weights, x = normal(random, 48, 256), normal(random, 7, 256)
+    own, fused = (linear(each, pack(each, weights, format), x, 48) for each in (unfused, portable))
+    assert own == pytest.approx(fused, abs=1e-4) and (own != fused).any()
+    assert_same_bits(linear(unfused, pack(unfused, weights, format), x[:1], 48), own[:1])
+    assert unfused.kernel_version != portable.kernel_version
 
 
 def test_an_instruction_set_passes_its_check(name):

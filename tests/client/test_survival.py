@@ -22,6 +22,7 @@ from engine_core import (
     SamplingParams,
     StructuredOutputsParams,
 )
+from engine_core.backends.cpu.instruction_sets import UNFUSED, available_instruction_sets
 from engine_core.proto.launch import Launch
 from tests.processes import Core, wait_until, wavering_memory
 from tests.tiny_tokenizers import FAIL, HANG, PAUSE
@@ -71,6 +72,7 @@ def test_every_kind_of_request_keeps_its_bits(tiny_model, undisturbed, own_socke
     assert list(own_sockets.iterdir()) == []
 
 
+@pytest.mark.skipif(UNFUSED in available_instruction_sets(), reason="it has its own bits")
 def test_streams_keep_their_bits_from_one_instruction_set_to_another(
     tiny_model, tiny_core, undisturbed, new_address
 ):

@@ -8,12 +8,12 @@ import pytest
 from numpy._core._multiarray_umath import __cpu_dispatch__, __cpu_features__
 
 from engine_core.backends.cpu.backend import KERNEL_REVISION
-from engine_core.backends.cpu.instruction_sets import available_instruction_sets
+from engine_core.backends.cpu.instruction_sets import UNFUSED, available_instruction_sets
 from tests.golden.cases import CASES, Result
 from tests.golden.record import Record
 from tests.processes import ROOT
 
-SLOWEST_FIRST = available_instruction_sets()[::-1]
+SLOWEST_FIRST = [name for name in available_instruction_sets()[::-1] if name != UNFUSED]
 
 
 @pytest.mark.parametrize("name", CASES)

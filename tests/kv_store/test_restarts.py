@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from engine_core import PoolingParams
-from engine_core.backends.cpu.instruction_sets import available_instruction_sets
+from engine_core.backends.cpu.instruction_sets import UNFUSED, available_instruction_sets
 from engine_core.frontend.pipeline.images.processor import ImageProcessor
 from engine_core.frontend.pipeline.tokenizer import load_tokenizer
 from engine_core.kv_store import offers
@@ -81,6 +81,7 @@ def test_a_sibling_takes_over_in_mid_answer(tmp_path, store, family, monkeypatch
     assert second.stats.external_prefix_cache_hits == 112
 
 
+@pytest.mark.skipif(UNFUSED in available_instruction_sets(), reason="it has its own bits")
 @pytest.mark.parametrize("other", available_instruction_sets()[1:])
 def test_another_processor_reads_the_same_blocks_and_states(tmp_path, store, other, monkeypatch):
     model = write_tiny_model(tmp_path / "model", "qwen3_5_text", linear_value_head_dim=40)

@@ -25,6 +25,7 @@ from engine_core.backends.cpu.caches import (
 )
 from engine_core.backends.cpu.fitting import fit
 from engine_core.backends.cpu.instruction_sets import (
+    UNFUSED,
     best_instruction_set,
     kernel_module,
     new_kernels,
@@ -79,7 +80,7 @@ class CpuBackend:
         self, threads: int, kv_cache_dtype: str, instruction_set: str | None = None
     ) -> None:
         instruction_set = instruction_set or best_instruction_set()
-        self.kernel_version = str(KERNEL_REVISION)
+        self.kernel_version = f"{KERNEL_REVISION}{', unfused' * (instruction_set == UNFUSED)}"
         self.kv_cache_dtype = kv_cache_dtype
         self.threads = threads
         self.block_size: int = kernel_module(instruction_set).BLOCK_SIZE

@@ -1,7 +1,7 @@
 """Finds the fastest kernels that this processor runs rightly, among those that the install built.
 
 An install has a module for every instruction set, only those for the machine that built it, or
-none, if that machine had no compiler. Every instruction set gives the same bits.
+none, if that machine had no compiler. Every instruction set but one gives the same bits.
 """
 
 from __future__ import annotations
@@ -23,7 +23,10 @@ logger = logging.getLogger(__name__)
 
 VARIABLE = "ENGINE_CORE_INSTRUCTION_SET"
 
-_PLAINEST_FIRST = ("portable", "neon", "avx2", "avx512")
+UNFUSED = "sse2"
+"""The portable kernels without fused multiply-adds, for x86 processors that have none."""
+
+_PLAINEST_FIRST = ("portable", UNFUSED, "neon", "avx2", "avx512")
 # An extension's module has only integer products, and takes all else from the set that it extends.
 _EXTENDS = {
     "avx_vnni": "avx2",
@@ -33,7 +36,7 @@ _EXTENDS = {
     "neon_i8mm": "neon_dotprod",
 }
 # Their integer products have passed the tests on real hardware. The others check themselves.
-_PROVEN = ("portable", "avx2")
+_PROVEN = ("portable", UNFUSED, "avx2")
 
 
 def lineage(instruction_set: str) -> tuple[str, ...]:

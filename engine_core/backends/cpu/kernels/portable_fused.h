@@ -9,7 +9,12 @@
 
 static_assert(FLT_EVAL_METHOD == 0, "floats must be rounded at each step: use -mfpmath=sse");
 
-#if defined(__FP_FAST_FMAF) || defined(__ARM_FEATURE_FMA)
+#if defined(ISA_SSE2)
+
+// This build alone rounds twice, since rounding once would take seven times as long.
+INLINE Floats fused(Floats a, Floats b, Floats c) { return a * b + c; }
+
+#elif defined(__FP_FAST_FMAF) || defined(__ARM_FEATURE_FMA)
 
 INLINE Floats fused(Floats a, Floats b, Floats c) {
   UNROLL for (int lane = 0; lane < kWidth; ++lane) {

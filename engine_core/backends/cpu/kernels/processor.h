@@ -53,6 +53,8 @@ void for_each_instruction_set(Found found) {
     }
     if (eax >> 4 & 1) found("avx_vnni");
     found("avx2");
+  } else {
+    found("sse2");  // it rounds in its own way, which is worth it only here
   }
 #elif defined(__aarch64__)
 #if defined(__linux__)
