@@ -10,6 +10,8 @@ from typing import NamedTuple
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.text import Annotation
+from matplotlib.transforms import Bbox
 
 from engine_core.proto.errors import ConfigError
 from scripts.harness import new_parser
@@ -24,6 +26,7 @@ LOOKS = {
     "OpenVINO": ("#8250df", "^"),
     "vLLM": ("#1a7f37", "v"),
 }
+SIDES = [(1, 0), (-1, 0), (0, 1), (0, -1), (1, 1), (1, -1), (-1, -1), (-1, 1)]
 TITLES = {
     "decode": "Writing, one stream",
     "prefill": "Reading a prompt of 512 tokens",
@@ -66,9 +69,8 @@ def draw_panel(axes: Axes, title: str, points: list[Point]) -> None:
             axes.annotate(
                 label_of(entrant),
                 (kl, rate),
-                xytext=(0, 7) if ours else (6, -3),
+                xytext=(0, 0),
                 textcoords="offset points",
-                ha="center" if ours else "left",
                 color=colour,
                 fontsize=9 if ours else 7,
                 fontweight="bold" if ours else "normal",
@@ -77,12 +79,29 @@ def draw_panel(axes: Axes, title: str, points: list[Point]) -> None:
     axes.set_xscale("log")
     axes.set_xlabel("KL divergence from float32 (left is closer)", color=FAINT_INK)
     axes.set_ylabel("Tokens a second", color=FAINT_INK)
-    axes.margins(x=0.11)
+    axes.margins(x=0.12)
     axes.set_ylim(0, 1.12 * max(point.rate for point in points))
     axes.minorticks_off()
     axes.grid(color=GRID)
     axes.tick_params(length=0, labelcolor=FAINT_INK)
     axes.spines[:].set_visible(False)
+
+
+def part_labels(axes: Axes) -> None:
+    """Moves each label to the first side of its point where it covers least."""
+    labels = [each for each in axes.texts if isinstance(each, Annotation)]
+    radius = 3.5 * axes.figure.dpi / 72
+    centres = axes.transData.transform([each.xy for each in labels])
+    taken = [Bbox([centre - radius, centre + radius]) for centre in centres]
+
+    def put(label: Annotation, side: tuple[int, int]) -> Bbox:
+        x, y = side
+        label.set_position((6 * x, 5 * y))
+        label.set(ha=("center", "left", "right")[x], va=("center", "bottom", "top")[y])
+        return label.get_window_extent()
+
+    for label in labels:
+        taken.append(put(label, min(SIDES, key=lambda s: put(label, s).count_overlaps(taken))))
 
 
 def draw(comparison: Comparison, model: str, workloads: list[str]) -> Figure:
@@ -100,6 +119,9 @@ def draw(comparison: Comparison, model: str, workloads: list[str]) -> Figure:
     figure.suptitle(title, x=0.01, ha="left", color=INK, fontweight="bold")
     legend = panels[0].get_legend_handles_labels()
     figure.legend(*legend, loc="outside lower left", ncols=len(LOOKS), frameon=False)
+    figure.draw_without_rendering()
+    for axes in panels:
+        part_labels(axes)
     return figure
 
 
