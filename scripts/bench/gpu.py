@@ -4,7 +4,7 @@
 
 It needs no network. It prints a line of JSON for each figure as that is measured, with its target
 if it has one. Each part runs in a process of its own, so one that fails costs no other its figures.
-docs/gpu.md says what each figure means.
+docs/gpu-kernels.md says what each figure means.
 """
 
 import json
