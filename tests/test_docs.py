@@ -20,6 +20,10 @@ def read(page):
     return (ROOT / page).read_text()
 
 
+def without_code(text):
+    return re.sub(r"^```.*?^```", "", text, flags=re.MULTILINE | re.DOTALL)
+
+
 def run_examples(page, folder, *arguments, **options):
     examples = re.findall(r"^```python\n(.*?)^```", read(page), re.MULTILINE | re.DOTALL)
     assert examples
@@ -64,8 +68,7 @@ def test_every_option_and_parameter_is_described():
 @pytest.mark.parametrize("name", engine_core.__all__)
 def test_every_public_name_is_described_with_its_fields(name):
     pages = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
-    prose = re.sub(r"^```.*?^```", "", pages, flags=re.MULTILINE | re.DOTALL)
-    described = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`]+)`", prose))))
+    described = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`]+)`", without_code(pages)))))
     public = getattr(engine_core, name)
     fields = [
         *getattr(public, "__struct_fields__", ()),
@@ -83,7 +86,16 @@ def test_every_field_on_the_wire_is_described():
             assert [name for name in struct.__struct_fields__ if name not in page] == []
 
 
+def anchors(page):
+    """As GitHub makes them from the headings."""
+    headings = re.findall(r"^#+ (.*)", without_code(page.read_text()), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 def test_every_link_between_pages_leads_somewhere():
     for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
-        for target in re.findall(r"]\((?!https?:)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+        for link in re.findall(r"]\((?!https?:)([^)]+)", without_code(page.read_text())):
+            name, _, anchor = link.partition("#")
+            target = page.parent / name if name else page
+            assert target.exists(), f"{page.name} links to {link}"
+            assert not anchor or anchor in anchors(target), f"{page.name} links to {link}"
