@@ -1,4 +1,4 @@
-# The OpenAI API, over whichever cores the name engine-cores leads to. See docs/cluster.md.
+# The HTTP server, over whichever cores the name engine-cores leads to. See docs/cluster.md.
 apiVersion: v1
 kind: Service
 metadata:
