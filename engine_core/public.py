@@ -27,8 +27,8 @@ from engine_core.frontend.pipeline.lora import LoRARequest
 from engine_core.frontend.pipeline.prompts import TextPrompt, TokensPrompt
 from engine_core.frontend.ray_data import BatchGenerator
 from engine_core.frontend.telemetry.stats import IterationStats, PrefixCacheMetrics, StatLogger
-from engine_core.proto.config import PoolConfig, split_options
-from engine_core.proto.engine_args import AsyncEngineArgs, EngineArgs
+from engine_core.proto.config import PoolConfig
+from engine_core.proto.engine_args import AsyncEngineArgs, EngineArgs, split_options
 from engine_core.proto.errors import (
     ConfigError,
     ContextLengthError,

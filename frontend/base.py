@@ -25,13 +25,8 @@ from engine_core.frontend.pipeline.prompts import TokensPrompt
 from engine_core.frontend.telemetry.stats import PrefixCacheMetrics, StatLogger
 from engine_core.frontend.telemetry.tracing import check_tracing
 from engine_core.proto import checks
-from engine_core.proto.config import (
-    RequestConfig,
-    make_pool_config,
-    make_request_config,
-    split_options,
-)
-from engine_core.proto.engine_args import EngineArgs
+from engine_core.proto.config import RequestConfig, make_pool_config, make_request_config
+from engine_core.proto.engine_args import EngineArgs, split_options
 from engine_core.proto.errors import EngineDeadError
 from engine_core.proto.messages import AdapterRef
 from engine_core.proto.sampling_params import SamplingParams

@@ -1,24 +1,19 @@
 """The engine's options. Each is declared here once, and gives both a flag and a keyword."""
 
-import functools
 import os
-from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 import msgspec
-from msgspec import Meta, inspect
+from msgspec import Meta
 
-from engine_core.proto import vllm_options
 from engine_core.proto.errors import ConfigError
 from engine_core.proto.limits import MAX_DEADLINE_MS
-
-S = TypeVar("S", bound=msgspec.Struct)
+from engine_core.proto.options import checked
 
 SECRET_FILE_HELP = "a file with the shared secret for tcp (default: $ENGINE_CORE_SECRET)"
 WEIGHT_CACHE_VARIABLE = "ENGINE_CORE_WEIGHT_CACHE"
 STORE_PASSWORD_VARIABLE = "ENGINE_CORE_KV_STORE_PASSWORD"
-
 
 SEVERAL = {"action": "extend", "nargs": "+"}
 """As a field's `Meta.extra`, it lets one flag take several values."""
@@ -37,13 +32,7 @@ def _deadline(description: str) -> Meta:
 
 
 class EngineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    model: Annotated[
-        str,
-        Meta(
-            min_length=1,
-            description="a Hugging Face model, a folder, a GGUF file or owner/repo:Q4_K_M",
-        ),
-    ]
+    model: Annotated[str, _name("a Hugging Face model, a folder, a GGUF file or owner/repo:Q4_K_M")]
     revision: Annotated[str, Meta(description="the model's branch, tag or commit")] | None = None
     tokenizer: (
         Annotated[str, _name("take the tokenizer and chat template from this model or folder")]
@@ -226,10 +215,7 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
         Literal["auto", "mtp", "ngram"],
         Meta(description="how to guess; 'auto' uses the checkpoint's MTP head if it has one"),
     ] = "auto"
-    draft_model: (
-        Annotated[str, Meta(min_length=1, description="guess with this smaller model instead")]
-        | None
-    ) = None
+    draft_model: Annotated[str, _name("guess with this smaller model instead")] | None = None
     max_logprobs: Annotated[
         int, Meta(ge=0, le=1000, description="the most alternatives reported for one token")
     ] = 20
@@ -238,13 +224,9 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
         Meta(description="report logprobs before or after penalties, temperature and filters"),
     ] = "raw_logprobs"
     worker_extension_cls: (
-        Annotated[str, Meta(min_length=1, description="the module.Class that collective_rpc calls")]
-        | None
+        Annotated[str, _name("the module.Class that collective_rpc calls")] | None
     ) = None
-    profile_dir: (
-        Annotated[str, Meta(min_length=1, description="allow profiling, and write traces here")]
-        | None
-    ) = None
+    profile_dir: Annotated[str, _name("allow profiling, and write traces here")] | None = None
     max_client_backlog_bytes: Annotated[
         int, _count("a client that leaves this much output unread is disconnected")
     ] = 256 * 2**20
@@ -297,7 +279,7 @@ class PoolConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_field
         ]
         | None
     ) = None
-    secret_file: Annotated[str, Meta(min_length=1, description=SECRET_FILE_HELP)] | None = None
+    secret_file: Annotated[str, _name(SECRET_FILE_HELP)] | None = None
     otlp_traces_endpoint: (
         Annotated[str, Meta(description="send a span for each request to this OTLP collector")]
         | None
@@ -369,74 +351,12 @@ class RequestConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fi
 
 
 def make_config(**options: Any) -> EngineConfig:
-    return _checked(EngineConfig, options)
+    return checked(EngineConfig, options)
 
 
 def make_pool_config(**options: Any) -> PoolConfig:
-    return _checked(PoolConfig, options)
-
-
-def split_options(**keywords: Any) -> tuple[EngineConfig, PoolConfig, RequestConfig]:
-    """A launching frontend's keywords, which may be vLLM's, as its cores' options and its own.
-    None stands for an option's default."""
-    translation = vllm_options.translate(keywords, own=())
-    if translation.refusals:
-        raise ConfigError(" ".join(translation.refusals))
-    structs = EngineConfig, PoolConfig, RequestConfig
-    known = {name for struct in structs for name in struct.__struct_fields__}
-    options = {k: v for k, v in translation.options.items() if v is not None or k not in known}
-    pool, requests = (
-        {name: options.pop(name) for name in struct.__struct_fields__ if name in options}
-        for struct in (PoolConfig, RequestConfig)
-    )
-    configs = make_config(**options), make_pool_config(**pool), make_request_config(**requests)
-    translation.log_ignored()
-    return configs
+    return checked(PoolConfig, options)
 
 
 def make_request_config(**options: Any) -> RequestConfig:
-    return _checked(RequestConfig, options)
-
-
-def field_type(field: inspect.Field) -> inspect.Metadata:
-    """An option's type and description, without its `| None`."""
-    annotated = field.type.types[0] if isinstance(field.type, inspect.UnionType) else field.type
-    assert isinstance(annotated, inspect.Metadata)
-    return annotated
-
-
-@functools.cache
-def choices_of(struct: type[msgspec.Struct]) -> dict[str, tuple[Any, ...]]:
-    """The values that each option may have, if it has only a few."""
-    described = inspect.type_info(struct)
-    assert isinstance(described, inspect.StructType)
-    kinds = {field.name: field_type(field).type for field in described.fields}
-    return {name: k.values for name, k in kinds.items() if isinstance(k, inspect.LiteralType)}
-
-
-def unknown_choices(
-    options: Mapping[str, Any],
-    choices: Mapping[str, tuple[Any, ...]],
-    spell: Callable[[str], str] = str,
-) -> list[str]:
-    """A sentence for each option whose value is not one of its `choices`."""
-    return [
-        f"{spell(name)} {value!r} is not supported. Choose from {', '.join(choices[name])}."
-        for name, value in options.items()
-        if name in choices and isinstance(value, str) and value not in choices[name]
-    ]
-
-
-def _checked(kind: type[S], options: dict[str, Any]) -> S:
-    """msgspec checks constraints only when converting."""
-    options = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in options.items()}
-    if unknown := unknown_choices(options, choices_of(kind)):
-        raise ConfigError(f"Bad engine option: {' '.join(unknown)}")
-    try:
-        config = msgspec.convert(options, kind)
-        msgspec.json.encode(config)
-        return config
-    except UnicodeEncodeError as error:
-        raise ConfigError(f"Bad engine option: {error.object!r} is not valid Unicode.") from None
-    except (msgspec.ValidationError, TypeError) as error:  # the latter for what JSON cannot hold
-        raise ConfigError(f"Bad engine option: {error}".replace("$.", "")) from None
+    return checked(RequestConfig, options)

@@ -1,7 +1,7 @@
-"""A launching frontend's keywords as one object, for programs that pass them around as vLLM's do.
+"""A launching frontend's keywords, which are those of the option structs and vLLM's.
 
-Its fields come from the option structs and from the tables of vLLM's options, so nothing is
-declared twice. Values are checked when a frontend is made from it.
+`split_options` checks them. `EngineArgs` holds them unchecked in one object, for programs that pass
+them around as vLLM's do.
 """
 
 import argparse
@@ -12,7 +12,9 @@ from typing import Any, Self, TypeVar
 from msgspec import inspect
 
 from engine_core.proto import vllm_options
-from engine_core.proto.config import EngineConfig, PoolConfig, RequestConfig, field_type
+from engine_core.proto.config import EngineConfig, PoolConfig, RequestConfig
+from engine_core.proto.errors import ConfigError
+from engine_core.proto.options import checked, field_type, fields_of
 
 P = TypeVar("P", bound=argparse.ArgumentParser)
 
@@ -23,6 +25,25 @@ _FOREIGN = [name for name in vllm_options.OPTIONS if name not in _OWN]
 _Fields: Any = dataclasses.make_dataclass(
     "EngineArgs", [(name, Any, None) for name in (*_OWN, *_FOREIGN)], repr=False
 )
+
+
+def split_options(**keywords: Any) -> tuple[EngineConfig, PoolConfig, RequestConfig]:
+    """The cores' options, and the frontend's own. None stands for an option's default."""
+    translation = vllm_options.translate(keywords, own=())
+    if translation.refusals:
+        raise ConfigError(" ".join(translation.refusals))
+    options = {k: v for k, v in translation.options.items() if v is not None or k not in _OWN}
+    pool, requests = (
+        {name: options.pop(name) for name in struct.__struct_fields__ if name in options}
+        for struct in (PoolConfig, RequestConfig)
+    )
+    configs = (
+        checked(EngineConfig, options),
+        checked(PoolConfig, pool),
+        checked(RequestConfig, requests),
+    )
+    translation.log_ignored()
+    return configs
 
 
 class EngineArgs(_Fields):  # type: ignore[misc]
@@ -37,9 +58,7 @@ class EngineArgs(_Fields):  # type: ignore[misc]
         """Give a program's own parser a flag for each field."""
         group = parser.add_argument_group("the engine")
         for struct in _STRUCTS:
-            described = inspect.type_info(struct)
-            assert isinstance(described, inspect.StructType)
-            for field in described.fields:
+            for field in fields_of(struct):
                 option = field_type(field)
                 description = (option.extra_json_schema or {})["description"]
                 group.add_argument(*_flags(field.name), help=description, **_parsing(option.type))

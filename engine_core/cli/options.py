@@ -8,8 +8,8 @@ import msgspec
 from msgspec import inspect
 
 from engine_core.cli.parser import Parser, flag_of
-from engine_core.proto.config import choices_of, field_type
 from engine_core.proto.errors import ConfigError
+from engine_core.proto.options import choices_of, field_type, fields_of
 from engine_core.proto.vllm_options import parse_size
 
 S = TypeVar("S", bound=msgspec.Struct)
@@ -19,9 +19,7 @@ def add_flags(parser: Parser, struct: type[msgspec.Struct], title: str) -> None:
     """A flag that is not given stays out of the namespace, so the struct's default applies. A
     field's `Meta.extra` goes to argparse."""
     group = parser.add_argument_group(title)
-    described = inspect.type_info(struct)
-    assert isinstance(described, inspect.StructType)
-    for field in described.fields:
+    for field in fields_of(struct):
         annotated = field_type(field)
         assert annotated.extra_json_schema
         description = annotated.extra_json_schema["description"]

@@ -13,8 +13,8 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from engine_core.proto import vllm_options
-from engine_core.proto.config import unknown_choices
 from engine_core.proto.errors import ConfigError
+from engine_core.proto.options import unknown_choices
 from engine_core.proto.vllm_options import Translation
 
 if TYPE_CHECKING:

@@ -3,7 +3,8 @@
 import pytest
 
 from engine_core import LLM, ConfigError, InvalidRequestError, SamplingParams
-from engine_core.proto.config import make_config, split_options
+from engine_core.proto.config import make_config
+from engine_core.proto.engine_args import split_options
 from tests.frontend.batch.batches import Batch, line
 from tests.processes import Core
 from tests.tiny_vision import random_image, write_tiny_smolvlm

@@ -22,7 +22,7 @@ from engine_core import (
     TextPrompt,
     TokensPrompt,
 )
-from engine_core.proto.config import split_options
+from engine_core.proto.engine_args import split_options
 from tests.processes import ROOT
 
 GREEDY = SamplingParams(temperature=0, max_tokens=4)

@@ -10,8 +10,10 @@ from engine_core.backends.interface import DTYPES, Encoding
 from engine_core.models.catalog import open_model, vet_weights
 from engine_core.models.checkpoint import Checkpoint
 from engine_core.models.formats import ROUNDINGS
-from engine_core.proto.config import EngineConfig, choices_of, make_config, split_options
+from engine_core.proto.config import EngineConfig, make_config
+from engine_core.proto.engine_args import split_options
 from engine_core.proto.errors import ConfigError, InvalidRequestError
+from engine_core.proto.options import choices_of
 from tests.backends.operations import assert_same_bits
 from tests.models.decoding import Model, random_prompts, rewrite, weights_of
 from tests.models.quantized.writers import LINEARS, awq, gptq, quantize
