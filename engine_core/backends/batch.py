@@ -83,7 +83,7 @@ def build_batch(
 
     `tables` are in the order of `Batch.block_starts`.
     """
-    # Only the few with more than a token get a turn of the loop, since hundreds may have one.
+    # Hundreds of sequences may have one token each, so the loop visits only those with more.
     token_ids, positions, lengths = firsts.copy(), starts.copy(), [1] * len(firsts)
     for index, rest in sorted(rests.items(), reverse=True):
         after, position = slice(index + 1, index + 1), starts[index] + 1
@@ -168,7 +168,7 @@ def picked(row: int) -> int:
 
 
 def resolve_picked(token_ids: Ints, picks: Ints) -> Ints:
-    """What `picked` means, for a backend whose picks are on the host."""
+    """Replaces each `picked` id by its token, for a backend whose picks are on the host."""
     lowest = token_ids.min(initial=0)
     if lowest == 0:
         return token_ids

@@ -18,8 +18,8 @@ Bytes = NDArray[np.uint8]
 class KvPlace(NamedTuple):
     memory: Any
     table: int = 0  # which of a batch's block tables names its pages
-    # In bytes, within a page. With None, all that shares the memory has this layer's shape, so the
-    # backend may order it as it likes.
+    # In bytes, within a page. None means that every layer in this memory has this layer's shape,
+    # so the backend may order the bytes as it likes.
     offset: int | None = None
 
 
@@ -53,5 +53,5 @@ class PageCopier(Protocol):
 
 
 def memories_of(places: Sequence[Place]) -> list[Any]:
-    """Each once, in order."""
+    """The distinct memories that the places lie in, in order."""
     return list({id(place.memory): place.memory for place in places}.values())

@@ -87,6 +87,7 @@ def _kv_cache_dtype(config: EngineConfig, backend: str) -> str:
 
 
 def _choose_gpu(config: EngineConfig) -> int | None:
+    """The GPU's index, or None for the CPU."""
     wants_gpu = config.backend == "cuda" or config.device.startswith("cuda")
     if config.device == "cpu" or config.backend in ("cpu", "reference"):
         if wants_gpu:
@@ -97,18 +98,17 @@ def _choose_gpu(config: EngineConfig) -> int | None:
         return None
     index, count = int(config.device.partition(":")[2] or 0), count_gpus()
     obstacle = _cuda_obstacle() if index < count else _driver_obstacle()
-    if obstacle is None:
-        if index < count:
-            return index
-        if wants_gpu:
-            raise ConfigError(
-                f"There is no cuda:{index}: NVIDIA's driver shows {count} GPUs. Check nvidia-smi "
-                "and CUDA_VISIBLE_DEVICES, or use --device cpu."
-            )
-        return None
-    if wants_gpu:
+    if obstacle and wants_gpu:
         raise ConfigError(f"The GPU cannot be used: {obstacle}.")
-    logger.warning("Running on the CPU, though there is a GPU: %s.", obstacle)
+    if obstacle:
+        logger.warning("Running on the CPU, though there is a GPU: %s.", obstacle)
+    elif index < count:
+        return index
+    elif wants_gpu:
+        raise ConfigError(
+            f"There is no cuda:{index}: NVIDIA's driver shows {count} GPUs. Check nvidia-smi "
+            "and CUDA_VISIBLE_DEVICES, or use --device cpu."
+        )
     return None
 
 

@@ -1,4 +1,4 @@
-"""The kernels' module. `_avx2`, `_avx512` and `_neon` are the same source, built otherwise."""
+"""The kernels' module. `_sse2`, `_avx2`, `_avx512` and `_neon` are other builds of it."""
 
 from typing import Any, NewType, TypeAlias
 

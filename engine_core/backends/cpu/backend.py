@@ -41,7 +41,7 @@ from engine_core.backends.cpu.matrices import (
     CpuMatrix,
 )
 from engine_core.backends.cpu.memory import reserve
-from engine_core.backends.cpu.pages import CpuPages, Plane
+from engine_core.backends.cpu.pages import CpuPages, PoolMemory
 from engine_core.backends.interface import (
     Activation,
     Encoding,
@@ -80,7 +80,8 @@ class CpuBackend:
         self, threads: int, kv_cache_dtype: str, instruction_set: str | None = None
     ) -> None:
         instruction_set = instruction_set or best_instruction_set()
-        self.kernel_version = f"{KERNEL_REVISION}{', unfused' * (instruction_set == UNFUSED)}"
+        rounding = ", unfused" if instruction_set == UNFUSED else ""
+        self.kernel_version = f"{KERNEL_REVISION}{rounding}"
         self.kv_cache_dtype = kv_cache_dtype
         self.threads = threads
         self.block_size: int = kernel_module(instruction_set).BLOCK_SIZE
@@ -147,8 +148,9 @@ class CpuBackend:
         return memory
 
     def attach_pool(self, places: Sequence[Place]) -> None:
-        planes = [Plane(each, *self._shelves.get(id(each), ())) for each in memories_of(places)]
-        self.pages = CpuPages(planes)
+        self.pages = CpuPages(
+            [PoolMemory(each, *self._shelves.get(id(each), ())) for each in memories_of(places)]
+        )
 
     def new_kv_cache(
         self, place: KvPlace | int, kv_heads: int, head_dim: int, latent: int = 0

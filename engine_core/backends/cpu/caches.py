@@ -45,8 +45,8 @@ class CpuKvCache:
         rotation: Rotation[Floats] | None,
         norm: HeadNorm[Floats] | None = None,
     ) -> None:
-        turning = _turning(rotation, norm)
-        self._launch(self._kernels.rope_and_store(self._pages, *turning, qkv), batch)
+        settings = _rotation(rotation), _norm(norm)
+        self._launch(self._kernels.rope_and_store(self._pages, *settings, qkv), batch)
 
     def rope_queries(
         self,
@@ -55,8 +55,8 @@ class CpuKvCache:
         rotation: Rotation[Floats] | None,
         norm: HeadNorm[Floats] | None = None,
     ) -> None:
-        turning = _turning(rotation, norm)
-        self._launch(self._kernels.rope_queries(self._pages, *turning, queries), batch)
+        settings = _rotation(rotation), _norm(norm)
+        self._launch(self._kernels.rope_queries(self._pages, *settings, queries), batch)
 
     def attend(
         self,
@@ -87,20 +87,19 @@ class CpuIndexedCache:
         norm: HeadNorm[Floats],
         index_norm: HeadNorm[Floats],
     ) -> None:
-        turning = *_turning(rotation, norm), _turning(None, index_norm)[1]
-        self._launch(self._kernels.store_indexed(self._pages, *turning, qkv, index), batch)
+        settings = _rotation(rotation), _norm(norm), _norm(index_norm)
+        self._launch(self._kernels.store_indexed(self._pages, *settings, qkv, index), batch)
 
     def attend(self, batch: Batch, qkv: Floats, index: Floats, scale: float, out: Floats) -> None:
         self._launch(self._kernels.attend_indexed(self._pages, qkv, index, scale, out), batch)
 
 
-def _turning(
-    rope: Rotation[Floats] | None, norm: HeadNorm[Floats] | None
-) -> tuple[_Rotation | None, _HeadNorm | None]:
-    return (
-        (rope.table, rope.axes, rope.interleaved, rope.query_scales) if rope else None,
-        (norm.query_gain, norm.key_gain, norm.epsilon, norm.values) if norm else None,
-    )
+def _rotation(rope: Rotation[Floats] | None) -> _Rotation | None:
+    return (rope.table, rope.axes, rope.interleaved, rope.query_scales) if rope else None
+
+
+def _norm(norm: HeadNorm[Floats] | None) -> _HeadNorm | None:
+    return (norm.query_gain, norm.key_gain, norm.epsilon, norm.values) if norm else None
 
 
 class CpuNgramCache:

@@ -11,7 +11,7 @@ from engine_core.backends.pages import Bytes
 SHELF_BLOCKS = 16  # `kShelfBlocks` in kv_layout.h
 
 
-class Plane(NamedTuple):
+class PoolMemory(NamedTuple):
     """One of a pool's memories. With `heads` it is in shelves, as kv_layout.h describes."""
 
     memory: Bytes
@@ -32,9 +32,9 @@ class CpuPages:
     batch_bytes = 2**22  # it stays in the processor's cache from one pass over it to the next
     concurrent = True
 
-    def __init__(self, planes: Sequence[Plane]) -> None:
-        self._planes = planes
-        self.width = sum(plane.page(0).size for plane in planes)
+    def __init__(self, memories: Sequence[PoolMemory]) -> None:
+        self._memories = memories
+        self.width = sum(memory.page(0).size for memory in memories)
 
     def read(self, pages: Sequence[int]) -> Callable[[], Bytes]:
         return partial(self._read, pages)
@@ -54,7 +54,7 @@ class CpuPages:
 
     def _pieces(self, page: int, row: Bytes) -> Iterator[tuple[Bytes, Bytes]]:
         start = 0
-        for plane in self._planes:
-            inside = plane.page(page)
+        for memory in self._memories:
+            inside = memory.page(page)
             yield inside, row[start : start + inside.size].reshape(inside.shape)
             start += inside.size

@@ -67,8 +67,8 @@ class Backend(Protocol[Tensor]):
     # Whether the first run of a kernel or of a recorded pass compiles it, which is slow and takes
     # memory. A core then runs them all before it serves.
     compiles_kernels: bool
-    # A format that it multiplies faster than 16-bit floats, and that moves a model's results less
-    # than rounding its activations to bfloat16 would. It holds such floats in it by default.
+    # The format that 16-bit weights take by default, if any. It multiplies faster than they do, and
+    # moves a model's results less than rounding the activations to bfloat16 would.
     fast_format: str | None
     # The type to which float32 rows may be rounded before quantized weights multiply them.
     packed_dtype: str
@@ -114,7 +114,7 @@ class Backend(Protocol[Tensor]):
         """Raise ConfigError for a format that it cannot hold."""
 
     def quantize(self, weights: Floats, encoding: Encoding, column_scales: Floats) -> QuantizedRows:
-        """Each row by itself, to Q4_K or Q5_K with column scales; or raise ConfigError."""
+        """Round each row by itself to Q4_K or Q5_K. Raise ConfigError if it cannot quantize."""
 
     def new_head_matrices(
         self, count: int, shape: MatrixShape, format: Format

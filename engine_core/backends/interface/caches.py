@@ -6,12 +6,7 @@ from typing import Generic, NamedTuple, Protocol
 
 from engine_core.backends.batch import Batch, Ints
 from engine_core.backends.interface.matrices import Matrix
-from engine_core.backends.interface.tensors import (
-    Activation,
-    Held,
-    Operand,
-    Tensor,
-)
+from engine_core.backends.interface.tensors import Activation, Held, Operand, Tensor
 
 
 @dataclass(slots=True, frozen=True)

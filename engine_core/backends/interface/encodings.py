@@ -77,7 +77,7 @@ class Part(NamedTuple):
 
 
 Format = str | Encoding | tuple[Part, ...]
-"""One of DTYPES; "int8", which quantizes weights as they come; an encoding; or parts.
+"""One of DTYPES; "int8" or "int12", which round floats as they come; an encoding; or parts.
 
 If a gated matrix has parts, they are its two halves.
 """

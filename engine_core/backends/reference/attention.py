@@ -7,14 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine_core.backends.batch import (
-    Batch,
-)
-from engine_core.backends.interface import (
-    Attention,
-    HeadNorm,
-    Rotation,
-)
+from engine_core.backends.batch import Batch
+from engine_core.backends.interface import Attention, HeadNorm, Rotation
 from engine_core.backends.pages import KvPlace
 from engine_core.backends.reference.rows import rms_normed
 from engine_core.backends.torch_memory import kv_blocks

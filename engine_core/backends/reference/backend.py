@@ -9,11 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from engine_core.backends import host
-from engine_core.backends.batch import (
-    Draw,
-    Floats,
-    Scores,
-)
+from engine_core.backends.batch import Draw, Floats, Scores
 from engine_core.backends.interface import (
     DTYPES,
     Activation,

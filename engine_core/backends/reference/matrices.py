@@ -7,9 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine_core.backends.batch import (
-    Batch,
-)
+from engine_core.backends.batch import Batch
 from engine_core.backends.interface import (
     Clamp,
     ExpertsShape,
@@ -33,11 +31,11 @@ class ReferenceMatrix:
         self._updates: dict[int, list[tuple[int, Tensor, Tensor]]] = {}
 
     def write(self, first_output: int, weights: HostArray | QuantizedRows) -> None:
-        self._weights[first_output : first_output + len(weights)] = _widened(widened(weights))
+        self._weights[first_output : first_output + len(weights)] = _tensor(widened(weights))
 
     def adapt(self, slot: int, updates: Sequence[LowRank]) -> None:
         self._updates[slot] = [
-            (first, _widened(down), _widened(up) * scale) for first, down, up, scale in updates
+            (first, _tensor(down), _tensor(up) * scale) for first, down, up, scale in updates
         ]
 
     def embed(
@@ -78,7 +76,7 @@ class ReferenceMatrix:
         return ACTIVATIONS[activation](y)
 
 
-def _widened(weights: HostArray) -> Tensor:
+def _tensor(weights: HostArray) -> Tensor:
     return torch.from_numpy(weights.astype(np.float32))
 
 

@@ -11,16 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from engine_core.backends.batch import (
-    Batch,
-)
-from engine_core.backends.interface import (
-    Activation,
-    Decay,
-    Matrix,
-    NgramHashing,
-    StateShape,
-)
+from engine_core.backends.batch import Batch
+from engine_core.backends.interface import Activation, Decay, Matrix, NgramHashing, StateShape
 from engine_core.backends.pages import StatePlace
 from engine_core.backends.reference.rows import ACTIVATIONS
 from engine_core.backends.reference.sampling import Picks
@@ -43,10 +35,8 @@ class ReferenceStateCache:
     ) -> None:
         def advance(tail: Tensor, row: int) -> Tensor:
             latest = torch.cat([tail, x[row, None]])
-            total = (latest[:: self._shape.dilation] * weights).sum(dim=0) + (
-                0 if bias is None else bias
-            )
-            out[row] = ACTIVATIONS[activation](total)
+            total = (latest[:: self._shape.dilation] * weights).sum(dim=0)
+            out[row] = ACTIVATIONS[activation](total if bias is None else total + bias)
             return latest[1:]
 
         _scan(batch, self._tails, (-1, self._shape.channels), advance)
