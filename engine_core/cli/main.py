@@ -17,7 +17,7 @@ if TYPE_CHECKING:  # a core is started before all that is imported
 COMMANDS = {
     "generate": "stream one answer",
     "chat": "talk with a model",
-    "serve": "serve the OpenAI API over HTTP",
+    "serve": "serve OpenAI's and Anthropic's APIs over HTTP",
     "batch": "answer a file of requests in OpenAI's batch format (also: run-batch)",
     "status": "show each core's state, load and speed",
     "bench": "measure the speed of a core or of any OpenAI-compatible server",

@@ -1,4 +1,4 @@
-"""`engine-core serve`: the OpenAI API over HTTP."""
+"""`engine-core serve`: OpenAI's and Anthropic's APIs over HTTP."""
 
 import argparse
 import logging
