@@ -9,14 +9,13 @@ bytes. So cores that would compute other bytes never ask for each other's entrie
 import hashlib
 import struct
 import sys
-from functools import cache
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import xxhash
 
 from engine_core.backends.pages import Bytes
+from engine_core.code_digest import code_digest
 from engine_core.kv_cache.table import BlockTable
 
 VERSION = 1
@@ -24,6 +23,10 @@ VERSION = 1
 _MAGIC = b"ECKV"
 _HEADER = struct.Struct("<4sIQ32s16s")
 HEADER_BYTES = _HEADER.size
+
+# The source that computes and lays out a block, so that no release reads another's. The compiled
+# kernels differ by processor, and their revision is in the fingerprint.
+_COMPUTING_CODE = "backends", "kv_cache", "models", "runner/inputs"
 
 
 class DamagedEntryError(Exception):
@@ -37,7 +40,7 @@ class Roots(NamedTuple):
     @classmethod
     def of(cls, identity: object, tower: object) -> "Roots":
         """The `repr` of each holds all that decides the bytes."""
-        common = _code_digest(), sys.byteorder, identity
+        common = code_digest(_COMPUTING_CODE), sys.byteorder, identity
         return cls(
             *(hashlib.blake2s(ascii(each).encode()).digest() for each in (common, (common, tower)))
         )
@@ -76,14 +79,3 @@ def content_of(entry: bytes, name: bytes, size: int) -> Bytes:
     if checksum != xxhash.xxh3_128_digest(content.data):
         raise DamagedEntryError("its checksum is wrong")
     return content
-
-
-@cache
-def _code_digest() -> str:
-    """Of the source that computes and lays out a block, so that no release reads another's. The
-    compiled kernels differ by processor, and their revision is in the fingerprint."""
-    digest, package = xxhash.xxh3_128(), Path(__file__).parents[1]
-    for folder in ("backends", "kv_cache", "models", "runner/inputs"):
-        for path in sorted((package / folder).rglob("*.py")):
-            digest.update(path.read_bytes())
-    return digest.hexdigest()

@@ -13,7 +13,6 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 
 import msgspec
@@ -22,6 +21,7 @@ import xxhash
 from engine_core.backends.host import usable_cores
 from engine_core.backends.interface import WeightRegion
 from engine_core.backends.numa import nodes_for_copy
+from engine_core.code_digest import code_digest
 from engine_core.models.cache_folder import CacheFolder, reading, writing
 from engine_core.proto.config import WEIGHT_CACHE_VARIABLE, EngineConfig
 
@@ -33,6 +33,7 @@ Digests = dict[str, str]
 _Stamp = tuple[int, int, int, int]
 
 _WEIGHTS, _MANIFEST, _DIGEST = "weights", "manifest.json", "digest.json"
+_PACKING_CODE = "models", "backends/interface", "backends/cpu"
 _HASHED_AT_ONCE = 4 * 2**20
 _MOST_HASHING_THREADS = 16
 
@@ -73,7 +74,7 @@ def fill_through(
         stamps = [_stamp(path.stat()) for path in files]
         contents = [_file_digest(folder, *each) for each in zip(files, stamps, strict=True)]
         nodes = nodes_for_copy(region.size, folder.limit)
-        key = _key(_code_digest(), contents, layout, region.size, nodes)
+        key = _key(code_digest(_PACKING_CODE, (".py", ".so")), contents, layout, region.size, nodes)
         with folder.entry(f"weights-{key}") as entry:
             if found := _map(entry, key, region):
                 logger.info("Mapped the packed weights from %s.", entry)
@@ -164,18 +165,6 @@ def _outlast_tick(stamp: _Stamp) -> None:
     changed = stamp[-1]
     tick = 0.02 if changed % 10**9 else 2.0
     time.sleep(min(max(changed / 1e9 + tick - time.time(), 0), tick))
-
-
-@cache
-def _code_digest() -> str:
-    """The version of the packed format, which nobody can forget to raise."""
-    digest, package = xxhash.xxh3_128(), Path(__file__).parents[1]
-    for folder in ("models", "backends/interface", "backends/cpu"):
-        for parent, _, names in sorted(os.walk(package / folder)):
-            for name in sorted(name for name in names if name.endswith((".py", ".so"))):
-                with open(os.path.join(parent, name), "rb") as file:
-                    digest.update(file.read())
-    return digest.hexdigest()
 
 
 def _checksum(region: WeightRegion) -> str:

@@ -130,7 +130,7 @@ def test_other_options_and_other_code_have_entries_of_their_own(start, monkeypat
     start(quantization="int4")
     start(max_model_len=32, threads=2, enable_lora=True)
     assert len(start.files()) == 2
-    monkeypatch.setattr(weight_cache, "_code_digest", lambda: "a later release")
+    monkeypatch.setattr(weight_cache, "code_digest", lambda *_: "a later release")
     start()
     assert start.packed
 
