@@ -1,34 +1,28 @@
 """Chooses how a checkpoint is run, and refuses one that cannot be, before any weight is read."""
 
 import logging
-import math
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from msgspec import structs
 
-from engine_core.backends.interface import Backend, Feature, Tensor
-from engine_core.models.adapters import open_adapters
+from engine_core.backends.interface import Backend, Feature
+from engine_core.models.builders import DecoderBuilder, EncoderBuilder
 from engine_core.models.checkpoint import MODULE_LIST, Checkpoint, NotNativeError
-from engine_core.models.decoder import Decoder
-from engine_core.models.encoder import Encoder
 from engine_core.models.encoder_families import ENCODERS
 from engine_core.models.families import FAMILIES, read_spec
 from engine_core.models.formats import fast_format, own_quantization, quantization_of
-from engine_core.models.interface import Measure, ModelDescription, Ranks
+from engine_core.models.interface import ModelDescription
 from engine_core.models.loader import Loader
 from engine_core.models.mtp import open_mtp
 from engine_core.models.naming import Naming
-from engine_core.models.pooling import HostPooler, LogitPooler, PoolingSpec
+from engine_core.models.pooling import PoolingSpec
 from engine_core.models.pooling_files import read_embedding
 from engine_core.models.pooling_labels import read_classifier, read_decoder_pooling
-from engine_core.models.sharding import Shard, check_divisible
+from engine_core.models.sharding import check_divisible
 from engine_core.models.sources import open_source
-from engine_core.models.spec import ModelSpec
 from engine_core.models.tensor_sources import WeightSource
-from engine_core.models.vision.wrappers import VisionWrapper, missing_tower, open_wrapper
-from engine_core.models.weights import Weights
+from engine_core.models.vision.wrappers import missing_tower, open_wrapper
 from engine_core.proto.config import EngineConfig
 from engine_core.proto.errors import ConfigError
 from engine_core.proto.extras import require_torch
@@ -142,11 +136,9 @@ def _open_in_transformers(
         )
     _refuse_ranks(checkpoint, config, "would run through transformers' modules")
     require_torch(f"Running {checkpoint.name!r} through transformers' modules")
-    from engine_core.models.transformers_impl.description import (
-        open_transformers_model,  # it imports torch
-    )
+    from engine_core.models.transformers_impl import description  # it imports torch
 
-    return open_transformers_model(checkpoint, config)
+    return description.open_transformers_model(checkpoint, config)
 
 
 def _refuse_own_class(raw: dict[str, Any], loader: str) -> None:
@@ -226,7 +218,7 @@ def _open_decoder(
         logger.info("%s runs as a text model, since %s.", checkpoint.name, no_images_cause)
         wrapper = None
     spec = wrapper.adapt(spec) if wrapper else spec
-    load = partial(_load_decoder, checkpoint, source, config, spec, pooling, wrapper)
+    builder = DecoderBuilder(checkpoint, source, config, spec, pooling, wrapper)
     head = 0 if pooling else spec.vocab_size * spec.hidden_size
     description = ModelDescription(
         vocab_size=spec.vocab_size,
@@ -234,10 +226,10 @@ def _open_decoder(
         max_model_len=spec.max_model_len,
         supported_tasks=("generate",),
         num_weights=spec.layer_weights(every_expert=False) + head,
-        load=load,
+        load=builder.load,
         routed_weights=spec.routed_weights,
-        load_share=load,
-        measure=partial(_measure_decoder, checkpoint, source, config, spec, pooling, wrapper),
+        load_share=builder.load,
+        measure=builder.measure,
         load_mtp=None if pooling else open_mtp(checkpoint, source, config, spec),
         whole_prompts=pooling is not None and pooling.modes != ("lasttoken",),
         image_tokens=wrapper.tokens if wrapper else None,
@@ -264,37 +256,19 @@ def _open_encoder(
     if backend:
         _require(backend, checkpoint, spec.features)
     if scores:
-        pooling, naming = read_classifier(checkpoint, spec.classifier), spec.names
+        pooling = read_classifier(checkpoint, spec.classifier)
     else:
-        pooling, naming = read_embedding(checkpoint, "mean"), spec.names.headless()
-
-    def build(backend: Backend[Tensor]) -> tuple[Loader, Weights[Tensor], Encoder[Tensor]]:
-        declared = str(raw.get("dtype") or raw.get("torch_dtype"))
-        loader = Loader(checkpoint, source, config, naming, declared)
-        count = spec.layer_weights + spec.vocab_size * spec.hidden_size
-        weights = loader.empty_weights(backend, count)
-        return loader, weights, Encoder(spec, weights)
-
-    def measure(backend: Backend[Any]) -> Measure:
-        *_, encoder = build(backend)
-        return Measure(_built_bytes(backend), encoder.caches)
-
-    def load(backend: Backend[Tensor]) -> Encoder[Tensor]:
-        loader, weights, encoder = build(backend)
-        encoder.pooler = _pooler(pooling, spec.hidden_size, loader, weights)
-        encoder.weights_digest = loader.fill(weights, spec, pooling)
-        encoder.weights = loader.table(weights)
-        encoder.adapters = open_adapters(config, weights.targets, encoder.weights)
-        return encoder
-
+        pooling = read_embedding(checkpoint, "mean")
+        spec = replace(spec, names=spec.names.headless())
+    builder = EncoderBuilder(checkpoint, source, config, spec, pooling)
     description = ModelDescription(
         vocab_size=spec.vocab_size,
         hidden_size=spec.hidden_size,
         max_model_len=spec.max_model_len,
         supported_tasks=(),
         num_weights=spec.layer_weights,
-        load=load,
-        measure=measure,
+        load=builder.load,
+        measure=builder.measure,
         whole_prompts=True,
         num_token_types=spec.num_token_types,
     )
@@ -313,91 +287,3 @@ def _pooled(model: ModelDescription, config: EngineConfig, spec: PoolingSpec) ->
         labels=spec.labels,
         pad_token_id=spec.pad_token_id,
     )
-
-
-def _build_decoder(
-    checkpoint: Checkpoint,
-    source: WeightSource | None,
-    config: EngineConfig,
-    spec: ModelSpec,
-    pooling: PoolingSpec | None,
-    backend: Backend[Tensor],
-    ranks: Ranks[Tensor] | None = None,
-) -> tuple[Loader, Weights[Tensor], Decoder[Tensor], ModelSpec]:
-    """On empty weights. The spec that it returns says whether the head turned out to be tied."""
-    names = spec.names
-    last_layer = names.layer.format(len(spec.layers) - 1)
-    # Vectors are stored, and compared with those of other engines, so they stay exact.
-    fast = None if pooling else fast_format(config, backend)
-    loader = Loader(checkpoint, source, config, names, spec.declared_dtype, last_layer, fast)
-    if spec.tied_embeddings:
-        spec = replace(spec, tied_embeddings=loader.settle_tie(names.embedding, names.head))
-    if not (generates := pooling is None or bool(pooling.logits)):
-        loader.skip(names.head)
-    tables = 2 if generates and not spec.tied_embeddings else 1
-    shard = ranks and Shard(spec, ranks, loader.formats(backend))
-    own = shard.spec if shard else spec
-    held = own if backend.dedicated_memory else spec  # otherwise the ranks share one memory
-    count = held.layer_weights(every_expert=True) + tables * spec.vocab_size * spec.hidden_size
-    weights = loader.empty_weights(backend, count, shard.weights if shard else Weights)
-    return loader, weights, Decoder(own, weights, generates=generates), spec
-
-
-def _measure_decoder(
-    checkpoint: Checkpoint,
-    source: WeightSource | None,
-    config: EngineConfig,
-    spec: ModelSpec,
-    pooling: PoolingSpec | None,
-    wrapper: VisionWrapper | None,
-    backend: Backend[Any],
-) -> Measure:
-    *_, decoder, spec = _build_decoder(checkpoint, source, config, spec, pooling, backend)
-    size = _built_bytes(backend)
-    tensors = source.tensors.values() if source and wrapper else ()
-    tower = [each for each in tensors if wrapper and each.name.startswith(wrapper.prefixes)]
-    mtp = spec.mtp.num_weights(spec.hidden_size, every_expert=True) if spec.mtp else 0
-    count = spec.layer_weights(every_expert=True) + spec.vocab_size * spec.hidden_size
-    mtp_bytes = size * mtp // count
-    return Measure(size, decoder.caches, sum(math.prod(each.shape) for each in tower), mtp_bytes)
-
-
-def _built_bytes(backend: Backend[Any]) -> int:
-    region = backend.weight_memory.end_region()
-    assert region, "the backend must say how large its matrices are"
-    return region.size
-
-
-def _load_decoder(
-    checkpoint: Checkpoint,
-    source: WeightSource | None,
-    config: EngineConfig,
-    spec: ModelSpec,
-    pooling: PoolingSpec | None,
-    wrapper: VisionWrapper | None,
-    backend: Backend[Tensor],
-    ranks: Ranks[Tensor] | None = None,
-) -> Decoder[Tensor]:
-    built = _build_decoder(checkpoint, source, config, spec, pooling, backend, ranks)
-    loader, weights, decoder, spec = built
-    if pooling and pooling.logits:
-        decoder.pooler = LogitPooler(pooling, backend, decoder.logits)
-    elif pooling:
-        decoder.pooler = _pooler(pooling, spec.hidden_size, loader, weights)
-    if wrapper and not (ranks and ranks.rank):
-        decoder.tower = wrapper.load_tower(backend)
-    tower_digest = decoder.tower.weights_digest if decoder.tower else None
-    decoder.weights_digest = loader.fill(weights, spec, pooling, tower_digest)
-    decoder.weights = loader.table(weights, decoder.tower)
-    optional = wrapper.prefixes if wrapper and wrapper.kind.is_family else ()
-    decoder.adapters = open_adapters(config, weights.targets, decoder.weights, optional)
-    return decoder
-
-
-def _pooler(
-    spec: PoolingSpec, hidden_size: int, loader: Loader, weights: Weights[Tensor]
-) -> HostPooler[Tensor]:
-    for projection in spec.projections:
-        if projection.own_folder:
-            loader.add_folder(projection.own_folder)
-    return HostPooler(spec, hidden_size, weights)
