@@ -61,8 +61,11 @@ def vet_weights(checkpoint: Checkpoint, config: EngineConfig, backend: Backend[A
     if checkpoint.with_weights:
         source, fast = open_source(checkpoint), fast_format(config, backend)
         Loader(checkpoint, source, config, Naming(), None, fast=fast).check_room(backend)
-    elif checkpoint.read_recipe():
+    elif recipe := checkpoint.read_recipe():
         _require(backend, checkpoint, {Feature.ENCODINGS})
+        # The method alone rules out transformers' modules, so a source needs no tensors for that.
+        unlisted = WeightSource({}, (), recipe.method)
+        _open(checkpoint, unlisted, structs.replace(config, load_format="dummy"), backend)
         if (size := checkpoint.download_bytes()) * _SURELY_LOADED > (free := backend.free_memory()):
             raise ConfigError(
                 f"The weights of {checkpoint.name!r} take {size / 1e6:,.0f} MB, and "

@@ -194,6 +194,15 @@ def test_so_is_a_quantized_checkpoint_that_memory_cannot_hold(hub):
     assert not any(name.endswith(".safetensors") for name in hub.downloads)
 
 
+def test_so_is_a_quantized_checkpoint_that_no_native_family_runs(hub):
+    quantized = {"quantization_config": {"quant_method": "awq"}}
+    hub.files["config.json"] = json.dumps({"model_type": "cohere"} | quantized).encode()
+    hub.files["model.safetensors"] = b""
+    [refusal] = hub.open_models("run org/tiny")
+    assert "transformers' modules, which cannot read weights in awq" in refusal
+    assert hub.downloads == ["config.json"]
+
+
 def test_a_file_alone_chats_and_follows_a_grammar_as_its_original_does(tmp_path, own_sockets):
     folder = tiny_tokenizers.write_tokenizer(write_tiny_llama(tmp_path / "original"))
     size = json.loads((folder / "config.json").read_text())["vocab_size"]
