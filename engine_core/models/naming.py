@@ -6,20 +6,23 @@ The same weights are saved bare, inside a model with a head or a tower, and by o
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from itertools import accumulate
+from itertools import accumulate, chain, count, takewhile
 
-from engine_core.models.tensor_sources import SourceTensor, StoredTensor
+from engine_core.models.tensor_sources import Interleaved, SourceTensor, StoredTensor
 from engine_core.proto.errors import ConfigError
 
 
 @dataclass(frozen=True, kw_only=True)
 class Naming:
-    """Every key and every one of the tuples is a regular expression, found anywhere in a name."""
+    """Unless noted, names are given as regular expressions, which may match anywhere."""
 
     renames: Mapping[str, str] = field(default_factory=dict)  # applied in order
     ignored: tuple[str, ...] = ()  # stored names of what the model does not use
     # A stack of matrices, and the names of the equal parts of each, with {} for its number.
     stacks: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    # The reverse: how the name of a matrix ends, and how those of the vectors end that may be stored
+    # in its place. Their values take turns in a row, and {} is the row's number. These are literal.
+    interleaved: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     precise: tuple[str, ...] = ()  # small matrices that are held in float32, whatever the rest are
     # These two have whole names for keys. A matrix that is known by its shards, and their rows:
     shards: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
@@ -50,6 +53,10 @@ class Naming:
             for name, tensor in self._unstack(self.rename(whole.name), whole):
                 if (other := tensors.setdefault(name, tensor)) is not tensor:
                     raise ConfigError(f"Both {other.name} and {tensor.name} are the weight {name}.")
+        for end, parts in self.interleaved.items():
+            first = parts[0].format(0)
+            for prefix in [name.removesuffix(first) for name in tensors if name.endswith(first)]:
+                _interleave(tensors, prefix + end, [prefix + part for part in parts])
         return tensors
 
     def _check_constant(self, tensor: SourceTensor) -> None:
@@ -71,8 +78,18 @@ class Naming:
         if not parts or len(tensor.shape) != 3 or 0 in tensor.shape or tensor.shape[1] % len(parts):
             yield name, tensor
             return
-        count, height = tensor.shape[0], tensor.shape[1] // len(parts)
-        for matrix in range(count):
+        height = tensor.shape[1] // len(parts)
+        for matrix in range(tensor.shape[0]):
             for place, part in enumerate(parts):
                 piece = tensor.part((matrix * len(parts) + place) * height, height)
                 yield re.sub(pattern, part.format(matrix), name), piece
+
+
+def _interleave(tensors: dict[str, SourceTensor], name: str, parts: list[str]) -> None:
+    """Vectors that make no matrix are left as they are, for the loader to refuse by name."""
+    numbered = ([part.replace("{}", str(row)) for part in parts] for row in count())
+    names = list(takewhile(lambda row: all(each in tensors for each in row), numbered))
+    match list({(tensors[each].shape, tensors[each].encoding) for each in chain(*names)}):
+        case [([width], _)] if width and name not in tensors:
+            rows = tuple(tuple(map(tensors.pop, row)) for row in names)
+            tensors[name] = Interleaved(name, (len(rows), len(parts) * width), rows)

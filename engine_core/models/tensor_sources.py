@@ -129,6 +129,26 @@ class _Widened(SourceTensor):
 
 
 @dataclass(frozen=True)
+class Interleaved(SourceTensor):
+    """A matrix, in each row of which the values of a few stored vectors take turns."""
+
+    rows: tuple[tuple[SourceTensor, ...], ...]
+
+    @property
+    def encoding(self) -> str | Encoding:
+        return self.rows[0][0].encoding
+
+    @property
+    def stored_type(self) -> str:
+        return self.rows[0][0].stored_type
+
+    def read_rows(self, first: int, end: int) -> HostArray:
+        return np.array(
+            [np.stack([v.read() for v in row], 1).ravel() for row in self.rows[first:end]]
+        )
+
+
+@dataclass(frozen=True)
 class WeightSource:
     tensors: dict[str, SourceTensor]
     files: tuple[Path, ...]  # all that decide a value, but for config.json

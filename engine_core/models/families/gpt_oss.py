@@ -1,5 +1,7 @@
 """OpenAI's gpt-oss: attention with sinks, and experts with biases and a clamped gate."""
 
+from dataclasses import replace
+
 from engine_core.backends.interface import Clamp
 from engine_core.models.families.llama import LLAMA_NAMES
 from engine_core.models.layers.layer import LayerSpec
@@ -8,7 +10,14 @@ from engine_core.models.rope import Positive
 from engine_core.models.settings import Config, Settings
 from engine_core.models.spec import ModelSpec
 
-_NAMES = LLAMA_NAMES.with_experts("mlp.experts", "gate_up_proj", "down_proj").having(
+# llm-compressor takes the experts apart, and their biases with them.
+_BIASES = {
+    "experts.gate_up_proj_bias": ("experts.{}.gate_proj.bias", "experts.{}.up_proj.bias"),
+    "experts.down_proj_bias": ("experts.{}.down_proj.bias",),
+}
+_NAMES = replace(
+    LLAMA_NAMES.with_experts("mlp.experts", "gate_up_proj", "down_proj"), interleaved=_BIASES
+).having(
     sinks="self_attn.sinks",
     router="mlp.router",
     expert_gate_and_up="mlp.experts.{}.gate_up_proj",

@@ -1,13 +1,9 @@
 """Turns each quantized module's several stored tensors into one logical `weight`."""
 
-import itertools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-import numpy as np
-
-from engine_core.backends.interface import HostArray
 from engine_core.models.checkpoint import Checkpoint
 from engine_core.models.quantized.input_major import take_awq, take_gptq
 from engine_core.models.quantized.output_major import (
@@ -36,36 +32,13 @@ class _PackedBias(StoredTensor):
         return not self.read().any()
 
 
-@dataclass(frozen=True)
-class _ExpertBiases(SourceTensor):
-    """A row for each expert, in which the biases of its modules take turns."""
-
-    experts: tuple[tuple[StoredTensor, ...], ...]
-
-    @property
-    def encoding(self) -> str:
-        return "float32"
-
-    @property
-    def stored_type(self) -> str:
-        return "F32"
-
-    def read_rows(self, first: int, end: int) -> HostArray:
-        rows = [
-            np.stack([bias.read() for bias in own], 1).ravel() for own in self.experts[first:end]
-        ]
-        return np.array(rows, np.float32)
-
-
 def open_quantized(checkpoint: Checkpoint, recipe: Recipe) -> WeightSource:
     stored = list_tensors(checkpoint)
     left = {name: tensor for name, tensor in stored.items() if not _UNNEEDED.search(name)}
     tensors: dict[str, SourceTensor] = {}
     try:
         joined = [each for name in list(left) if name in left for each in _take(name, left, recipe)]
-        is_gpt_oss = checkpoint.read_json("config.json").get("model_type") == "gpt_oss"
-        biases = list(_take_expert_biases(left, recipe)) if is_gpt_oss else []
-        for tensor in (*_order_experts_alike(joined), *biases, *left.values()):
+        for tensor in (*_order_experts_alike(joined), *left.values()):
             if tensors.setdefault(tensor.name, tensor) is not tensor:
                 raise ConfigError(f"{tensor.name} is stored both quantized and not.")
     except ConfigError as error:
@@ -79,10 +52,8 @@ def open_quantized(checkpoint: Checkpoint, recipe: Recipe) -> WeightSource:
 def _take(name: str, left: dict[str, StoredTensor], recipe: Recipe) -> Iterator[SourceTensor]:
     """If the named tensor holds codes: what it stands for, with the others that go with it."""
     tensor, suffix = left[name], name.rpartition(".")[2]
-    module, is_plain = (
-        Module(name.removesuffix(suffix), left, recipe),
-        tensor.stored_dtype in FLOATS,
-    )
+    module = Module(name.removesuffix(suffix), left, recipe)
+    is_plain = tensor.stored_dtype in FLOATS
     table = Module(name.rpartition("shard_")[0], left, recipe)
     if table.prefix and suffix == "weight" and not is_plain and "weight_scale" in table:
         yield from take_fp8_shards(table)
@@ -99,25 +70,6 @@ def _take(name: str, left: dict[str, StoredTensor], recipe: Recipe) -> Iterator[
         yield take_fp8_stack(Module(name, left, recipe))
     elif suffix.endswith("_proj_blocks"):
         yield from take_mxfp4_stack(Module(name.removesuffix("_blocks"), left, recipe))
-
-
-def _take_expert_biases(left: dict[str, StoredTensor], recipe: Recipe) -> Iterator[SourceTensor]:
-    """llm-compressor takes gpt-oss's experts apart, and their biases with them."""
-    first = "0.down_proj.bias"
-    for prefix in [name.removesuffix(first) for name in left if name.endswith(f".experts.{first}")]:
-        block = Module(prefix, left, recipe)
-        count = next(n for n in itertools.count() if f"{n}.down_proj.bias" not in block)
-        for stack, modules in (("gate_up", ("gate", "up")), ("down", ("down",))):
-            experts = tuple(
-                tuple(block.take(f"{n}.{module}_proj.bias", FLOATS, 1) for module in modules)
-                for n in range(count)
-            )
-            [width] = experts[0][0].shape
-            for bias in itertools.chain(*experts):
-                block.expect(bias, width)
-            yield _ExpertBiases(
-                f"{prefix}{stack}_proj_bias", (count, len(modules) * width), experts
-            )
 
 
 def _order_experts_alike(tensors: list[SourceTensor]) -> list[SourceTensor]:
