@@ -14,14 +14,13 @@ from engine_core.backends.interface import Forward, Rotation, Tensor
 from engine_core.backends.pages import Place
 from engine_core.kv_cache.layout import CacheSpec
 from engine_core.models.buffer import Buffer
-from engine_core.models.interface import Adapters, EncodedImage, Extras, Pooler, VisionTower
+from engine_core.models.interface import EncodedImage, Extras, Model
 from engine_core.models.layers.embeddings import EmbeddingTable
 from engine_core.models.layers.interface import BufferKey, Buffers, Pass, Rotations, Scope, Tensors
 from engine_core.models.layers.layer import Layer
 from engine_core.models.layers.streams import StreamMixer, each_stream
 from engine_core.models.rope import Rope
 from engine_core.models.spec import ModelSpec
-from engine_core.models.weight_table import WeightTable
 from engine_core.models.weights import Target, Weights
 
 _ROPE_ROWS_AT_ONCE = 4096
@@ -40,14 +39,9 @@ class _FinalNorm(Generic[Tensor]):
         self._backend.rms_norm(x, self._gain, self._epsilon, out)
 
 
-class Decoder(Generic[Tensor]):
+class Decoder(Model[Tensor]):
     """One that does not generate has no head, and its hidden states come normed, for a pooler."""
 
-    weights_digest = ""
-    weights: WeightTable | None = None
-    pooler: Pooler[Tensor] | None = None
-    adapters: Adapters | None = None
-    tower: VisionTower[Tensor] | None = None
     rotations: Rotations[Tensor]  # once it has its places
 
     def __init__(self, spec: ModelSpec, weights: Weights[Tensor], *, generates: bool) -> None:

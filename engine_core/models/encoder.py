@@ -16,10 +16,9 @@ from engine_core.backends.pages import KvPlace, Place
 from engine_core.kv_cache.layout import CacheSpec, KvSpec
 from engine_core.models.buffer import Buffer
 from engine_core.models.encoder_spec import EncoderSpec
-from engine_core.models.interface import Adapters, Extras, Pooler, VisionTower
+from engine_core.models.interface import Extras, Model
 from engine_core.models.pooling import LayerNorm, Norm
 from engine_core.models.rope import Rope
-from engine_core.models.weight_table import WeightTable
 from engine_core.models.weights import Slot, Weights
 
 _NUM_BUCKETS = 32
@@ -87,13 +86,7 @@ class _Layer(Generic[Tensor]):
             norm(x.hidden, x.hidden)
 
 
-class Encoder(Generic[Tensor]):
-    weights_digest = ""
-    weights: WeightTable | None = None
-    pooler: Pooler[Tensor] | None = None
-    adapters: Adapters | None = None
-    tower: VisionTower[Tensor] | None = None
-
+class Encoder(Model[Tensor]):
     def __init__(self, spec: EncoderSpec, weights: Weights[Tensor]) -> None:
         backend, hidden, names = weights.backend, spec.hidden_size, spec.names
         self._spec, self._backend = spec, backend

@@ -112,12 +112,12 @@ class Adapters(Protocol):
 
 class Model(Protocol[Tensor]):
     dtype: str
-    weights_digest: str
     caches: Sequence[CacheSpec]  # what its layers keep of earlier tokens
-    weights: WeightTable | None  # if they can be written again
-    pooler: Pooler[Tensor] | None  # if it embeds or scores
-    adapters: Adapters | None  # with enable_lora
-    tower: VisionTower[Tensor] | None  # if it takes images
+    weights_digest: str = ""
+    weights: WeightTable | None = None  # if they can be written again
+    pooler: Pooler[Tensor] | None = None  # if it embeds or scores
+    adapters: Adapters | None = None  # with enable_lora
+    tower: VisionTower[Tensor] | None = None  # if it takes images
 
     def reserve(self, places: Sequence[Place], max_model_len: int) -> None:
         """Takes a place for each of `caches`. It drops the old ones and every recorded pass."""

@@ -10,11 +10,7 @@ from engine_core.backends.interface import Backend, Tensor
 from engine_core.models.checkpoint import Checkpoint
 from engine_core.models.decoder import Decoder
 from engine_core.models.formats import fast_format
-from engine_core.models.interface import (
-    LoadMtp,
-    Model,
-    MtpModel,
-)
+from engine_core.models.interface import LoadMtp, Model, MtpModel
 from engine_core.models.loader import Loader
 from engine_core.models.mtp_heads import MtpHead, StreamMtpHead
 from engine_core.models.spec import ModelSpec, MtpSpec

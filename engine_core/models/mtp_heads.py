@@ -6,31 +6,23 @@ further guess the row stands in for the next hidden state. No result depends on 
 head is in no digest.
 """
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Generic
 
 from engine_core.backends.batch import Batch
 from engine_core.backends.interface import Tensor
 from engine_core.backends.pages import Place
 from engine_core.models.buffer import Buffer
 from engine_core.models.decoder import Decoder
-from engine_core.models.interface import Adapters, Extras, Pooler, VisionTower
-from engine_core.models.layers.interface import Buffers, Pass, Scope
+from engine_core.models.interface import Extras, MtpModel
+from engine_core.models.layers.interface import Buffers, Pass, Scope, Tensors
 from engine_core.models.layers.layer import Layer
 from engine_core.models.layers.streams import StreamMixer, each_stream
 from engine_core.models.spec import ModelSpec, StreamMtpSpec
-from engine_core.models.weight_table import WeightTable
 from engine_core.models.weights import Weights
 
 
-class _Head(ABC, Generic[Tensor]):
-    weights_digest = ""
-    weights: WeightTable | None = None
-    pooler: Pooler[Tensor] | None = None
-    adapters: Adapters | None = None
-    tower: VisionTower[Tensor] | None = None
-
+class _Head(MtpModel[Tensor]):
     def __init__(self, spec: ModelSpec, decoder: Decoder[Tensor], weights: Weights[Tensor]) -> None:
         own, hidden, offset = spec.mtp, spec.hidden_size, spec.norm_offset
         assert own
@@ -66,9 +58,27 @@ class _Head(ABC, Generic[Tensor]):
     def store(self, batch: Batch) -> None:
         self._layer.store(self._begin(batch))
 
-    @abstractmethod
+    def forward(self, batch: Batch, extras: Extras[Tensor] | None = None) -> Tensor:
+        self._layer.run(step := self._begin(batch))
+        return step[self._buffers.hidden]
+
+    def logits(self, hidden: Tensor, rows: Sequence[int]) -> Tensor:
+        spare, logits = self._buffers.spare(len(rows)), self._logits.first(len(rows))
+        self._take_for_head(hidden, rows, spare)
+        self._decoder.head.linear(spare[self._buffers.normed], logits)
+        return logits
+
     def _begin(self, batch: Batch) -> Pass[Tensor]:
-        """A pass whose hidden buffer holds the layer's input."""
+        self._join(step := Pass(batch, None, self._buffers.first(len(batch.token_ids))))
+        return step
+
+    @abstractmethod
+    def _join(self, step: Pass[Tensor]) -> None:
+        """Fills the `hidden` buffer with the layer's input, from the states and the next tokens."""
+
+    @abstractmethod
+    def _take_for_head(self, hidden: Tensor, rows: Sequence[int], spare: Tensors[Tensor]) -> None:
+        """Fills the `normed` buffer with what the model's head reads of those rows."""
 
 
 class MtpHead(_Head[Tensor]):
@@ -88,26 +98,20 @@ class MtpHead(_Head[Tensor]):
         return states
 
     def forward(self, batch: Batch, extras: Extras[Tensor] | None = None) -> Tensor:
-        self._layer.run(step := self._begin(batch))
-        hidden = step[self._buffers.hidden]
+        hidden = super().forward(batch)
         self._backend.rms_norm(hidden, self._final_gain, self._epsilon, hidden)
         return hidden
 
-    def logits(self, hidden: Tensor, rows: Sequence[int]) -> Tensor:
-        taken = self._buffers[self._buffers.normed].first(len(rows))
-        self._backend.take_rows(hidden, rows, taken)
-        self._decoder.head.linear(taken, logits := self._logits.first(len(rows)))
-        return logits
-
-    def _begin(self, batch: Batch) -> Pass[Tensor]:
-        backend, rows, width = self._backend, len(batch.token_ids), self._width
-        step = Pass(batch, None, self._buffers.first(rows))
+    def _join(self, step: Pass[Tensor]) -> None:
+        backend, states, width = self._backend, self.states(len(step.batch.token_ids)), self._width
         hidden, pair = step[self._buffers.hidden], step[self._pair]
-        self._decoder.embedding.embed(batch, hidden)
+        self._decoder.embedding.embed(step.batch, hidden)
         backend.rms_norm(hidden, self._embedding_gain, self._epsilon, pair[:, :width])
-        backend.rms_norm(self.states(rows), self._hidden_gain, self._epsilon, pair[:, width:])
+        backend.rms_norm(states, self._hidden_gain, self._epsilon, pair[:, width:])
         self._project(pair, hidden)
-        return step
+
+    def _take_for_head(self, hidden: Tensor, rows: Sequence[int], spare: Tensors[Tensor]) -> None:
+        self._backend.take_rows(hidden, rows, spare[self._buffers.normed])
 
 
 class StreamMtpHead(_Head[Tensor]):
@@ -135,28 +139,19 @@ class StreamMtpHead(_Head[Tensor]):
         self._backend.multiply(hidden[:rows], 1.0, states := self.states(rows))
         return states
 
-    def forward(self, batch: Batch, extras: Extras[Tensor] | None = None) -> Tensor:
-        self._layer.run(step := self._begin(batch))
-        return step[self._buffers.hidden]
-
-    def logits(self, hidden: Tensor, rows: Sequence[int]) -> Tensor:
-        spare, taken = self._buffers.spare(len(rows)), self._taken.first(len(rows))
-        self._backend.take_rows(hidden, rows, taken)
-        self._mix(taken, mixed := spare[self._buffers.normed], spare)
-        self._decoder.head.linear(mixed, logits := self._logits.first(len(rows)))
-        return logits
-
-    def _begin(self, batch: Batch) -> Pass[Tensor]:
-        backend, rows, count = self._backend, len(batch.token_ids), self._count
-        step = Pass(batch, None, self._buffers.first(rows))
+    def _join(self, step: Pass[Tensor]) -> None:
+        backend, states, count = self._backend, self.states(len(step.batch.token_ids)), self._count
         embedded, normed = step[self._embedded], step[self._buffers.normed]
-        self._decoder.embedding.embed(batch, embedded)
+        self._decoder.embedding.embed(step.batch, embedded)
         backend.rms_norm(embedded, self._embedding_gain, self._epsilon, normed)
         self._project_embedding(normed, embedded)
         old, new = step[self._streams], step[self._buffers.hidden]
-        backend.grouped_norm(self.states(rows), self._hidden_gain, self._epsilon, old, groups=count)
+        backend.grouped_norm(states, self._hidden_gain, self._epsilon, old, groups=count)
         streams = (each_stream(each, count, self._width) for each in (old, new))
         for before, after in zip(*streams, strict=True):
             self._project(before, after)
             backend.multiply(embedded, 1.0, after, accumulate=True)
-        return step
+
+    def _take_for_head(self, hidden: Tensor, rows: Sequence[int], spare: Tensors[Tensor]) -> None:
+        self._backend.take_rows(hidden, rows, taken := self._taken.first(len(rows)))
+        self._mix(taken, spare[self._buffers.normed], spare)

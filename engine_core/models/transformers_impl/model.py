@@ -16,19 +16,14 @@ from transformers import PreTrainedModel
 from engine_core.backends.batch import Batch
 from engine_core.backends.interface import MatrixShape
 from engine_core.backends.pages import Place
-from engine_core.models.interface import Extras
+from engine_core.models.interface import Extras, Model
 from engine_core.models.torch_bridge import Bridge
 from engine_core.models.transformers_impl.attention import PagedAttention
 
 _ID_WIDTH = 16
 
 
-class TransformersModel:
-    weights: Any = None
-    pooler: Any = None
-    adapters: Any = None
-    tower: Any = None
-
+class TransformersModel(Model[Any]):
     def __init__(
         self, model: PreTrainedModel, bridge: Bridge, max_model_len: int, dtype: str, digest: str
     ) -> None:
