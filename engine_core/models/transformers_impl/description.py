@@ -18,7 +18,7 @@ from engine_core.models.checkpoint import Checkpoint
 from engine_core.models.formats import Formats
 from engine_core.models.interface import ModelDescription
 from engine_core.models.tensor_sources import list_tensors
-from engine_core.models.torch_bridge import Bridge, to_host
+from engine_core.models.torch_bridge import Bridge
 from engine_core.models.transformers_impl import linears
 from engine_core.models.transformers_impl.attention import UnsupportedError
 from engine_core.models.transformers_impl.context import Context, settle_context
@@ -119,7 +119,7 @@ def _load(
             _check_room(checkpoint, backend)
         model, stored_dtype = _read_weights(checkpoint, config, settings)
         dtype = stored_dtype if config.dtype == "auto" else config.dtype
-        digest = _digest(model, context, checkpoint.hf_overrides)
+        digest = _digest(model, context, checkpoint)
         linears.widen(model, bridge)
         trial = Trial(model, bridge, context.max_model_len)
         pack = partial(linears.pack, model, bridge, Formats(dtype, config.quantization))
@@ -180,13 +180,14 @@ def _read_weights(
     return model, dtype
 
 
-def _digest(model: PreTrainedModel, context: Context, hf_overrides: dict[str, Any]) -> str:
+def _digest(model: PreTrainedModel, context: Context, checkpoint: Checkpoint) -> str:
+    """Its state has stored buffers beside the parameters, such as a router's biases."""
     digest = xxhash.xxh3_128(f"transformers {transformers.__version__}".encode())
     digest.update(b"long rope" if context.long_rope else b"")
-    digest.update(msgspec.json.encode(hf_overrides, order="sorted") if hf_overrides else b"")
-    for name, weight in model.named_parameters():
-        digest.update(f"{name} {weight.dtype} {tuple(weight.shape)}".encode())
-        digest.update(to_host(weight.flatten()).view("u1").data)
+    digest.update(msgspec.json.encode(checkpoint.read_json("config.json"), order="sorted"))
+    for name, tensor in model.state_dict().items():
+        digest.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
+        digest.update(tensor.flatten().contiguous().view(torch.uint8).numpy().data)
     return digest.hexdigest()
 
 

@@ -3,6 +3,7 @@
 The arithmetic is torch's, on the backend's device: float32 on a CPU, the checkpoint's on a GPU.
 """
 
+import json
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache, partial
@@ -57,9 +58,10 @@ class Tower:
             lambda shape, dtype: torch.empty(shape, dtype=dtype, device=device),
             on_host=on_cpu,
         )
+        declared = checkpoint.read_json("config.json")
         try:
             with no_init_weights():
-                self._encoder = kind(checkpoint.read_json("config.json")).eval()
+                self._encoder = kind(declared).eval()
             levels = _pixel_levels(checkpoint, self._encoder)
         except ConfigError:
             raise
@@ -67,7 +69,8 @@ class Tower:
             message = f"Cannot build the vision tower of {checkpoint.name!r}: {error}"
             raise ConfigError(message) from None
         self._dtype = self._load(checkpoint, config)
-        self.weights_digest = f"{self.digests} {levels[[0, -1]].tolist()}"
+        settings = json.dumps(declared["vision_config"], sort_keys=True)
+        self.weights_digest = f"{self.digests} {levels[[0, -1]].tolist()} {settings}"
         self._levels = torch.from_numpy(levels).to(device)
         self._slice_rows = _CPU_SLICE_ROWS if on_cpu else _GPU_SLICE_ROWS
         self._work = lru_cache(64)(self._count_work)

@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.llama.modeling_llama import LlamaMLP
 
 from engine_core import ConfigError, LLMEngine, SamplingParams
-from tests.models.decoding import Model, rewrite, weights_of
+from tests.models.decoding import Model, edit_json, rewrite, weights_of
 from tests.tiny_models import write_tiny_llama
 
 SIZES = {
@@ -230,6 +230,20 @@ def test_the_trial_finds_state_that_nothing_declares(tmp_path, monkeypatch, opti
     monkeypatch.setattr(LlamaMLP, "forward", lambda mlp, x: forward(mlp, x + 0.01 * x.cumsum(1)))
     with pytest.raises(ConfigError, match="differ from eager transformers'"):
         run(write_tiny_llama(tmp_path), **options)
+
+
+def test_the_digest_covers_the_settings_and_the_stored_buffers(tmp_path):
+    def digest():
+        return Model(tmp_path, model_impl="transformers").loaded.weights_digest
+
+    experts = {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1}
+    write(tmp_path, "deepseek_v3", first_k_dense_replace=1, moe_intermediate_size=16, **experts)
+    digests = [digest(), digest()]
+    edit_json(tmp_path / "config.json", rms_norm_eps=0.01)
+    digests.append(digest())
+    name = "model.layers.1.mlp.gate.e_score_correction_bias"
+    rewrite(tmp_path, {name: weights_of(tmp_path)[name] + 1})
+    assert digests[0] == digests[1] and len({*digests, digest()}) == 3
 
 
 def test_an_unknown_model_type_is_refused(tmp_path):

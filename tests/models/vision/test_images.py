@@ -1,5 +1,6 @@
 """Images through the whole engine, with tiny random models, against transformers."""
 
+import json
 import shutil
 
 import numpy as np
@@ -21,6 +22,7 @@ from engine_core import (
 )
 from engine_core.models.vision.tower import Tower
 from engine_core.runner.inputs.images import Images
+from tests.models.decoding import Model, edit_json
 from tests.tiny_vision import (
     GEMMA3_IMAGE,
     GEMMA4_IMAGE,
@@ -409,3 +411,10 @@ def test_only_the_image_fingerprint_names_the_machine(tiny, monkeypatch):
     assert ours.fingerprint == theirs.fingerprint
     assert ours.image_fingerprint != theirs.image_fingerprint
     assert torch.__version__ in ours.image_fingerprint
+
+
+def test_the_digest_covers_the_towers_settings(tmp_path):
+    before = Model(write_tiny_gemma3(tmp_path)).loaded.weights_digest
+    vision = json.loads((tmp_path / "config.json").read_text())["vision_config"]
+    edit_json(tmp_path / "config.json", vision_config=vision | {"layer_norm_eps": 0.01})
+    assert Model(tmp_path).loaded.weights_digest != before
