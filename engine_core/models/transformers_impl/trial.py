@@ -54,14 +54,18 @@ class Trial:
         # The median row, since rounding may send one token to another expert.
         errors = (actual - expected).norm(dim=-1) / expected.norm(dim=-1)
         error = max(float(errors.median()), float(errors[:, self._edges[1:-1]].median()))
-        limit = 0.02 if self._bridge.device.type == "cpu" else 0.1  # a GPU rounds inputs too
-        limit = 0.25 if backend.kv_cache_dtype == "fp8" else limit
-        if not error <= limit:
+        if not error <= (limit := self._limit()):
             raise UnsupportedError(
                 f"in chunks and batches its logits differ from eager transformers' by {error:.1%}, "
                 f"where rounding explains {limit:.0%}. It may keep state outside attention, or "
                 "ignore the positions that it is given"
             )
+
+    def _limit(self) -> float:
+        """The relative error that rounding explains. A GPU also rounds inputs to 16 bits."""
+        if self._bridge.backend.kv_cache_dtype == "fp8":
+            return 0.25
+        return 0.02 if self._bridge.device.type == "cpu" else 0.1
 
     def _batch(self, start: int, end: int, blocks: int) -> Batch:
         def multiples(count: int, step: int = 1) -> Ints:

@@ -1,7 +1,9 @@
 """Decoders that run through transformers' modules, and those that are refused."""
 
 import json
+from types import SimpleNamespace
 
+import ml_dtypes
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -9,6 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.llama.modeling_llama import LlamaMLP
 
 from engine_core import ConfigError, LLMEngine, SamplingParams
+from engine_core.backends.cpu.backend import CpuBackend
 from tests.models.decoding import Model, edit_json, rewrite, weights_of
 from tests.tiny_models import write_tiny_llama
 
@@ -230,6 +233,36 @@ def test_the_trial_finds_state_that_nothing_declares(tmp_path, monkeypatch, opti
     monkeypatch.setattr(LlamaMLP, "forward", lambda mlp, x: forward(mlp, x + 0.01 * x.cumsum(1)))
     with pytest.raises(ConfigError, match="differ from eager transformers'"):
         run(write_tiny_llama(tmp_path), **options)
+
+
+class Fp8Backend:
+    """The cpu backend, with keys and values rounded as in a GPU's FP8 cache."""
+
+    def __init__(self, kv_cache_dtype):
+        self._own, self.kv_cache_dtype = CpuBackend(1, "float32"), kv_cache_dtype
+
+    def __getattr__(self, name):
+        return getattr(self._own, name)
+
+    def new_kv_cache(self, place, kv_heads, head_dim):
+        def rope_and_store(batch, qkv, rotation):
+            stored = qkv[:, -2 * kv_heads * head_dim :]
+            stored[:] = stored.astype(ml_dtypes.float8_e4m3fn)
+            cache.rope_and_store(batch, qkv, rotation)
+
+        cache = self._own.new_kv_cache(place, kv_heads, head_dim)
+        return SimpleNamespace(rope_and_store=rope_and_store, attend=cache.attend)
+
+
+def test_the_trial_allows_for_an_fp8_cache_and_still_finds_state(tmp_path, monkeypatch):
+    load = Model(write(tmp_path, "llama", **GROUPED), model_impl="transformers").description.load
+    load(Fp8Backend("fp8"))
+    with pytest.raises(ConfigError, match="where rounding explains 2%"):
+        load(Fp8Backend("float32"))
+    forward = LlamaMLP.forward
+    monkeypatch.setattr(LlamaMLP, "forward", lambda mlp, x: forward(mlp, x + 0.1 * x.cumsum(1)))
+    with pytest.raises(ConfigError, match="where rounding explains 25%"):
+        load(Fp8Backend("fp8"))
 
 
 def test_the_digest_covers_the_settings_and_the_stored_buffers(tmp_path):
