@@ -165,8 +165,7 @@ class LoraAdapters:
         else:
             cause = (
                 "which is not among the linear layers of this model's mixers, dense MLPs and head. "
-                "It is "
-                "for another model, or it adapts experts, a router or a classifier"
+                "It is for another model, or it adapts experts, a router or a classifier"
             )
         raise ConfigError(f"It changes {module}, {cause}. {_MERGE}")
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from engine_core.backends.interface import Activation, Feature
+from engine_core.models.layers.interface import needed
 from engine_core.models.naming import Naming
 from engine_core.models.pooling import Classifier
 from engine_core.models.rope import Rope
@@ -69,7 +70,7 @@ class EncoderSpec:
             Feature.POSITION_BIAS: self.position_bias,
             Feature.TWO_SIDED_WINDOWS: any(self.windows),
         }
-        return {feature for feature, needed in needs.items() if needed}
+        return needed(needs)
 
     @property
     def layer_weights(self) -> int:

@@ -113,9 +113,9 @@ class Formats:
     def size(self, count: int) -> float:
         """About how many bytes a model takes whose large matrices hold `count` weights."""
         if not any(each.quantized for each in self.stored.values()):
-            return _size((count,), self.of("", "layer"))
+            return size_of((count,), self.of("", "layer"))
         return sum(
-            _size(each.shape, self.of(name.removesuffix(".weight"), "layer"))
+            size_of(each.shape, self.of(name.removesuffix(".weight"), "layer"))
             for name, each in self.stored.items()
         )
 
@@ -165,7 +165,7 @@ def quantization_of(
         return None
     floats = [each for each in source.tensors.values() if each.stored_type in STORED_DTYPES]
     matrices = [each for each in (*quantized, *floats) if len(each.shape) > 1]
-    size = sum(_size(each.shape, each.encoding) for each in matrices)
+    size = sum(size_of(each.shape, each.encoding) for each in matrices)
     return Quantization(method, 8 * size / max(sum(math.prod(e.shape) for e in matrices), 1))
 
 
@@ -188,7 +188,8 @@ def convert(weights: HostArray, format: str) -> HostArray:
     return widened
 
 
-def _size(shape: tuple[int, ...], format: str | Encoding) -> float:
+def size_of(shape: tuple[int, ...], format: str | Encoding) -> float:
+    """In bytes."""
     if isinstance(format, Encoding):
         return math.prod(shape[:-1]) * format.row_bytes(shape[-1])
     return math.prod(shape) * ROUNDINGS[format].bits / 8

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -20,7 +21,7 @@ from engine_core.backends.interface import (
 )
 from engine_core.models.cache_folder import CacheFolder
 from engine_core.models.checkpoint import WEIGHTS_FILE, Checkpoint
-from engine_core.models.formats import Formats, convert, own_quantization, types_of
+from engine_core.models.formats import Formats, convert, own_quantization, size_of, types_of
 from engine_core.models.interface import VisionTower
 from engine_core.models.naming import Naming
 from engine_core.models.sources import open_source
@@ -66,12 +67,12 @@ class Loader:
         self._aliases: dict[str, str | None] = {}
         self._digests: dict[str, str] = {}
         self._context: tuple[object, ...] = ()
-        self._source, self._dummy = source, source is None
+        self._source = source
         self._tensors = naming.apply(source.tensors.values()) if source else {}
         dtypes = {
             each.encoding for name, each in self._tensors.items() if naming.sets_dtype(name, each)
         }
-        if self._dummy and declared_dtype in DTYPES:
+        if not source and declared_dtype in DTYPES:
             dtypes = {declared_dtype}
         is_rounded = own_quantization(config) or (fast and dtypes - {"float32"})
         self._own_dtype = str(dtypes.pop()) if len(dtypes) == 1 else "float32"
@@ -93,7 +94,7 @@ class Loader:
     def add_folder(self, folder: str) -> None:
         """Takes in the tensors of a module that has a folder of its own, named after it."""
         self._folders.append(folder)
-        if not self._dummy:
+        if self._source:
             self._tensors |= {each.name: each for each in _list_folder(self._checkpoint, folder)}
 
     def settle_tie(self, embedding: str, head: str) -> bool:
@@ -156,7 +157,7 @@ class Loader:
             own_prefixes=(*(tower.prefixes if tower else ()), *(f"{f}." for f in self._folders)),
             list_tensors=self._list_all,
             origin=self._checkpoint,
-            dummies=list(dummies.items()) if self._dummy else [],
+            dummies=[] if self._source else list(dummies.items()),
             launch_digests=self._digests | of_tower,
             quantized={name: each for name, each in self._tensors.items() if each.quantized},
             model_digest=partial(_model_digest, self._context, of_tower),
@@ -195,31 +196,22 @@ class Loader:
         )
 
     def _report_widened(self, slots: Mapping[str, Slot]) -> None:
-        tensors = [
-            each
-            for name, slot in slots.items()
-            if (each := self._tensors[name]).quantized and not isinstance(slot.format, Encoding)
-        ]
-        if tensors:
+        sizes: dict[str, dict[str, float]] = defaultdict(dict)
+        for name, slot in slots.items():
+            tensor = self._tensors[name]
+            if not isinstance(slot.format, Encoding):
+                if tensor.quantized:
+                    sizes["float32"][name] = size_of(tensor.shape, "float32")
+            elif tensor.recoded:
+                sizes["more bits"][name] = size_of(tensor.shape, slot.format)
+        for format, own in sizes.items():
             logger.info(
-                "%d tensors of %s (%s) are widened to float32, in which they take %s MB.",
-                len(tensors),
+                "%d tensors of %s (%s) are widened to %s, in which they take %s MB.",
+                len(own),
                 self._checkpoint.name,
-                types_of(tensors),
-                f"{4 * sum(math.prod(each.shape) for each in tensors) / 1e6:,.1f}",
-            )
-        sizes = {
-            each: each.shape[0] * slot.format.row_bytes(each.shape[-1])
-            for name, slot in slots.items()
-            if (each := self._tensors[name]).recoded and isinstance(slot.format, Encoding)
-        }
-        if sizes:
-            logger.info(
-                "%d tensors of %s (%s) are widened to more bits, in which they take %s MB.",
-                len(sizes),
-                self._checkpoint.name,
-                types_of(sizes),
-                f"{sum(sizes.values()) / 1e6:,.1f}",
+                types_of([self._tensors[name] for name in own]),
+                format,
+                f"{sum(own.values()) / 1e6:,.1f}",
             )
 
     def _dummies(self, slots: Mapping[str, Slot]) -> dict[str, DummyTensor]:

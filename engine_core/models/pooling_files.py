@@ -9,11 +9,7 @@ from typing import Literal
 import msgspec
 
 from engine_core.models.checkpoint import MODULE_LIST, WEIGHTS_FILE, Checkpoint, read_json
-from engine_core.models.pooling import (
-    MODES,
-    PoolingSpec,
-    Projection,
-)
+from engine_core.models.pooling import MODES, PoolingSpec, Projection
 from engine_core.models.settings import Size
 from engine_core.proto.errors import ConfigError
 

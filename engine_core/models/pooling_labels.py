@@ -7,13 +7,7 @@ import msgspec
 from tokenizers import Tokenizer
 
 from engine_core.models.checkpoint import MODULE_LIST, Checkpoint
-from engine_core.models.pooling import (
-    Classifier,
-    Finish,
-    PoolingSpec,
-    Projection,
-    TokenLogit,
-)
+from engine_core.models.pooling import Classifier, Finish, PoolingSpec, Projection, TokenLogit
 from engine_core.models.pooling_files import (
     ModelConfig,
     Module,

@@ -6,7 +6,7 @@ the KV pool changes it, so a position is rotated alike in every step and on ever
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -131,6 +131,11 @@ def read_rope(
     rope = Rope(parameters, width, declared_positions)
     rope.frequencies()  # reports a missing parameter before any weight loads
     return rope
+
+
+def interleaved_axes(pairs: int, shares: Sequence[int]) -> tuple[int, ...]:
+    """Qwen's pairs take turns at time, height and width, until the last two have had their share."""
+    return tuple(pair % 3 if pair < 3 * shares[pair % 3] else 0 for pair in range(pairs))
 
 
 def yarn_amplitude(factor: float, strength: float = 1) -> float:

@@ -10,6 +10,7 @@ from engine_core.models.layers.interface import PartSpec
 from engine_core.models.layers.layer import LayerSpec
 from engine_core.models.layers.mlps import DenseSpec, ExpertsSpec
 from engine_core.models.layers.recurrent import GatedDeltaSpec
+from engine_core.models.rope import interleaved_axes
 from engine_core.models.settings import (
     Config,
     Count,
@@ -191,11 +192,10 @@ class _MultimodalRope(msgspec.Struct):
 
 
 def with_rope_axes(spec: ModelSpec, raw: Config) -> ModelSpec:
-    """Its pairs take turns at time, height and width, until the last two have had their share."""
     given = read_object(raw, "rope_scaling") or read_object(raw, "rope_parameters")
     shares = msgspec.convert(given, _MultimodalRope).mrope_section
-    pairs = range(spec.ropes[0].width // 2 if spec.ropes else 0)
-    return replace(spec, rope_axes=tuple(i % 3 if i < 3 * shares[i % 3] else 0 for i in pairs))
+    pairs = spec.ropes[0].width // 2 if spec.ropes else 0
+    return replace(spec, rope_axes=interleaved_axes(pairs, shares))
 
 
 FAMILIES = qwen2, qwen3, qwen3_moe, qwen3_next, qwen3_5, qwen3_5_text, qwen3_5_moe, qwen3_5_moe_text

@@ -207,10 +207,8 @@ class _WithNgrams(_Qwen4):
 
 def _with_table(names: WeightNames, layer: int, ngrams: NgramSpec) -> WeightNames:
     """The hub holds a table in shards, and transformers holds it whole."""
-    module, (multipliers, sizes, _) = (
-        f"{names.layer.format(layer)}ple.ple_embedding",
-        ngrams.hashing,
-    )
+    module = f"{names.layer.format(layer)}ple.ple_embedding"
+    multipliers, sizes, _ = ngrams.hashing
     values = multipliers, sizes, tuple(accumulate(sizes[:-1], initial=0))
     constants = {f"{module}.{name}": own for name, own in zip(_HASHES, values, strict=True)}
     shard = f"{names.layer.format(layer)}{names.modules['ngram_table']}.weight"

@@ -72,10 +72,6 @@ class GgufFile:
     def architecture(self) -> str:
         return str(self.metadata["general.architecture"])
 
-    def length(self, key: str) -> int:
-        """Of an array in the metadata, without decoding it. 0 if there is none."""
-        return self.metadata.length(key)
-
 
 def _read_parts(path: Path) -> dict[Path, Header]:
     given = read_header(path)

@@ -11,12 +11,7 @@ from dataclasses import replace
 import numpy as np
 
 from engine_core.backends.interface import HostArray
-from engine_core.models.gguf.tensors import (
-    BlockTensor,
-    ComputedTensor,
-    Order,
-    computed,
-)
+from engine_core.models.gguf.tensors import BlockTensor, ComputedTensor, Order, computed
 from engine_core.models.layers.attention import AttentionSpec
 from engine_core.models.layers.indexed_attention import IndexedAttentionSpec
 from engine_core.models.layers.latent_attention import LatentAttentionSpec

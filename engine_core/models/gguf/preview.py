@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from engine_core.models import hub
+from engine_core.models.gguf.architectures.rope import FACTOR_TENSORS
 from engine_core.models.gguf.file import GgufFile
 from engine_core.models.gguf.header import CutShortError, read_header
 from engine_core.proto.errors import ConfigError
@@ -20,7 +21,6 @@ logger = logging.getLogger(__name__)
 _HEADER_SIZES = (2**22, 2**25)
 """How much of a file is fetched, in turn, to find its header. Gemma 4's takes 16 MB."""
 
-_SETTINGS = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")
 _LARGEST_SETTING = 2**16
 
 
@@ -35,7 +35,7 @@ def preview(
                 for path, name in names.items():
                     _copy_header(download, name, path, sizes[name])
                 file = GgufFile.open(next(iter(names)))
-                for tensor in filter(None, map(file.tensors.get, _SETTINGS)):
+                for tensor in filter(None, map(file.tensors.get, FACTOR_TENSORS)):
                     size = min(tensor.size, _LARGEST_SETTING)
                     _copy(download, names[tensor.path], tensor.path, tensor.offset, size)
                 vet(file.paths[0])

@@ -18,7 +18,7 @@ from engine_core.backends.interface import HostArray
 from engine_core.models.families import FAMILIES
 from engine_core.models.gguf import layouts
 from engine_core.models.gguf.architectures.qwen import check_hashing
-from engine_core.models.gguf.architectures.rope import FACTORS, LONG_FACTORS, SHORT_FACTORS
+from engine_core.models.gguf.architectures.rope import FACTOR_TENSORS
 from engine_core.models.gguf.config import derive_config
 from engine_core.models.gguf.file import GgufFile
 from engine_core.models.gguf.keys import Keys
@@ -91,7 +91,7 @@ def _by_layer(file: GgufFile, spec: ModelSpec) -> dict[int | None, Tensors]:
     tensors = {
         name: BlockTensor.of(entry, files[entry.path])
         for name, entry in file.tensors.items()
-        if name not in (FACTORS, LONG_FACTORS, SHORT_FACTORS) and not _UNUSED.search(name)
+        if name not in FACTOR_TENSORS and not _UNUSED.search(name)
     }
     for name, tensor in list(tensors.items()):
         own = name.removesuffix(".weight") + ".scale"

@@ -152,7 +152,6 @@ def _read_columns(tensor: StoredTensor, first: int, end: int) -> HostArray:
     height, width = tensor.shape
     columns, step = np.empty((height, end - first), np.int32), max(1, _WORDS_IN_READ // width)
     for at in range(0, height, step):
-        columns[at : at + step] = read_lines(tensor, at, min(at + step, height), width)[
-            :, first:end
-        ]
+        lines = read_lines(tensor, at, min(at + step, height), width)
+        columns[at : at + step] = lines[:, first:end]
     return columns

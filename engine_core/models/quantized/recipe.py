@@ -179,17 +179,15 @@ def _awq(settings: Config) -> Recipe:
 
 def _auto_round(settings: Config) -> Recipe:
     """It borrows the others' layouts."""
-    first, second = (
-        ("auto_round:auto_gptq", "auto_round:gptq"),
-        ("auto_round", "auto_round:gptqmodel"),
-    )
+    as_gptq = ("auto_round:auto_gptq", "auto_round:gptq")
+    as_gptq_v2 = ("auto_round", "auto_round:gptqmodel")
     as_awq = ("auto_round:auto_awq", "auto_round:awq")
-    layout = settings.get("packing_format") or settings.get("backend") or first[0]
-    _require("packing_format", layout, (*first, *second, *as_awq))
+    layout = settings.get("packing_format") or settings.get("backend") or as_gptq[0]
+    _require("packing_format", layout, (*as_gptq, *as_gptq_v2, *as_awq))
     grouped = msgspec.convert(settings, _Grouped)
     if layout in as_awq:
         return Recipe("auto-round", grouped.schemes(_AWQ_BITS), "awq")
-    lessened: Literal["each"] | None = "each" if layout in first else None
+    lessened: Literal["each"] | None = "each" if layout in as_gptq else None
     return Recipe("auto-round", grouped.schemes(_GPTQ_BITS), "gptq", lessened)
 
 

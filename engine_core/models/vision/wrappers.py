@@ -10,14 +10,14 @@ from typing import Any, Literal, NamedTuple
 from engine_core.backends.interface import Backend, Feature
 from engine_core.models.checkpoint import Checkpoint
 from engine_core.models.interface import ImageTokens, VisionTower
+from engine_core.models.rope import interleaved_axes
+from engine_core.models.settings import Config
 from engine_core.models.sources import open_source
 from engine_core.models.spec import Attending, ModelSpec
 from engine_core.proto.config import EngineConfig
 from engine_core.proto.errors import ConfigError
 from engine_core.proto.extras import require_torch, torch_obstacle
 from engine_core.proto.multimodal import image_token_id
-
-Config = dict[str, Any]
 
 
 def _own_text_config(declared: Config) -> Config:
@@ -140,7 +140,7 @@ def missing_tower(checkpoint: Checkpoint) -> str | None:
     return f"only the text half of model_type {declared.get('model_type')!r} is supported"
 
 
-def _as_qwen3(text: dict[str, Any]) -> tuple[dict[str, Any], tuple[int, ...]]:
+def _as_qwen3(text: Config) -> tuple[Config, tuple[int, ...]]:
     """Qwen3-VL's text half is Qwen3, but its rope's pairs take turns at time, height and width."""
     defaults = {"head_dim": 128, "rope_theta": 500_000.0, "max_position_embeddings": 128_000}
     text = defaults | text | {"model_type": "qwen3"}
@@ -151,8 +151,7 @@ def _as_qwen3(text: dict[str, Any]) -> tuple[dict[str, Any], tuple[int, ...]]:
             text[field] = {name: rope[name] for name in rope if not name.startswith("mrope_")}
     match sections, text["head_dim"]:
         case [int(), int(), int()], int(head_dim):
-            pairs = range(head_dim // 2)
-            return text, tuple(pair % 3 if pair < 3 * sections[pair % 3] else 0 for pair in pairs)
+            return text, interleaved_axes(head_dim // 2, sections)
     raise ConfigError(
         f"mrope_section must be three integers and head_dim one, but they are {sections!r} "
         f"and {text['head_dim']!r}."

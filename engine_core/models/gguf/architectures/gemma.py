@@ -50,10 +50,7 @@ def _gemma3(keys: Keys) -> Config:
 
 def _gemma4(keys: Keys) -> Config:
     config, sliding = read_sizes(keys, "gemma4_text") | read_epsilon(keys), read_sliding(keys, 6)
-    full, sharing = (
-        [not each for each in sliding],
-        keys.get("attention.shared_kv_layers", Layers, 0),
-    )
+    full = [not each for each in sliding]
     if sliding[-1]:
         raise ConfigError("its last layer has a sliding window, which is not supported.")
     config |= keys.sizes(
@@ -70,7 +67,7 @@ def _gemma4(keys: Keys) -> Config:
         "num_key_value_heads": keys.size("attention.head_count_kv", heads, among=sliding),
         "num_global_key_value_heads": keys.size("attention.head_count_kv", heads, among=full),
         "attention_k_eq_v": not values[full.index(True)],
-        "num_kv_shared_layers": sharing,
+        "num_kv_shared_layers": keys.get("attention.shared_kv_layers", Layers, 0),
         "intermediate_size": inner[0],
         "use_double_wide_mlp": inner[-1] != inner[0],
         "hidden_size_per_layer_input": keys.size("embedding_length_per_layer_input", 0),

@@ -8,6 +8,7 @@ from engine_core.proto.errors import ConfigError
 
 FACTORS = "rope_freqs.weight"
 LONG_FACTORS, SHORT_FACTORS = "rope_factors_long.weight", "rope_factors_short.weight"
+FACTOR_TENSORS = FACTORS, LONG_FACTORS, SHORT_FACTORS  # they hold settings, and not weights
 
 
 def read_rope(keys: Keys, head_dim: int) -> Config:
