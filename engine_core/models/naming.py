@@ -20,8 +20,8 @@ class Naming:
     ignored: tuple[str, ...] = ()  # stored names of what the model does not use
     # A stack of matrices, and the names of the equal parts of each, with {} for its number.
     stacks: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    # The reverse: how the name of a matrix ends, and how those of the vectors end that may be stored
-    # in its place. Their values take turns in a row, and {} is the row's number. These are literal.
+    # A matrix, and the vectors that may be stored in its place, whose values take turns in row {}.
+    # These are the literal ends of names.
     interleaved: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     precise: tuple[str, ...] = ()  # small matrices that are held in float32, whatever the rest are
     # These two have whole names for keys. A matrix that is known by its shards, and their rows:

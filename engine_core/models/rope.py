@@ -134,7 +134,7 @@ def read_rope(
 
 
 def interleaved_axes(pairs: int, shares: Sequence[int]) -> tuple[int, ...]:
-    """Qwen's pairs take turns at time, height and width, until the last two have had their share."""
+    """Qwen's pairs take turns at time, height and width, until the last two have their share."""
     return tuple(pair % 3 if pair < 3 * shares[pair % 3] else 0 for pair in range(pairs))
 
 
