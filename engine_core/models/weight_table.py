@@ -1,7 +1,7 @@
 """A loaded model's weights by name, so that they can be written again."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from engine_core.backends.interface import Encoding
 from engine_core.models.checkpoint import Checkpoint
@@ -45,7 +45,9 @@ class WeightTable:
             # Before it is taken apart.
             if stack.shape[0] > len(self.slots) and self.naming.is_stack(stack.name):
                 raise ConfigError(f"{stack.name[:200]} has more matrices than the model.")
-        named = self.naming.apply(each for each in stored if not each.name.startswith(prefixes))
+        # Tensors that are sent are written as they arrive, so none can wait to be joined to others.
+        naming = self.naming if whole else replace(self.naming, interleaved={})
+        named = naming.apply(each for each in stored if not each.name.startswith(prefixes))
         named |= {each.name: each for each in stored if each.name.startswith(prefixes)}
         placed = [
             (slot, each) for name, each in named.items() if (slot := self.aliases.get(name, name))

@@ -8,8 +8,10 @@ import pytest
 from safetensors.numpy import save_file
 
 from engine_core.backends.interface import DTYPES
+from engine_core.core.weight_update import SentUpdate
 from engine_core.models import tensor_sources
 from engine_core.proto.errors import ConfigError
+from engine_core.proto.messages import TensorSpec
 from tests.backends.operations import assert_same_bits
 from tests.models.decoding import Model, random_prompts, rewrite, weights_of
 from tests.tiny_models import write_tiny_llama, write_tiny_model
@@ -165,3 +167,12 @@ print(peak() - before - (model.checkpoint.folder / "model.safetensors").stat().s
 """
     excess = subprocess.check_output([sys.executable, "-c", script], cwd=pytestconfig.rootpath)
     assert int(excess) < 45e6
+
+
+def test_biases_that_a_checkpoint_may_hold_by_expert_are_sent_only_as_a_matrix(tmp_path):
+    model = Model(write_tiny_model(tmp_path, "gpt_oss"))
+    experts = "model.layers.0.mlp.experts"
+    count, width = weights_of(tmp_path)[f"{experts}.down_proj_bias"].shape
+    specs = [TensorSpec(f"{experts}.{n}.down_proj.bias", "float32", (width,)) for n in range(count)]
+    with pytest.raises(ConfigError, match=f"{count} unknown"):
+        SentUpdate(model.loaded.weights, specs)
