@@ -157,9 +157,6 @@ def _of_layer(
     experts = layer.mlp.experts if isinstance(layer.mlp, SideBySideSpec) else layer.mlp
     if isinstance(experts, ExpertsSpec):
         layouts.unstack_experts(tensors, experts)
-        if experts.transposed:  # here they are not, so they are named as other families' are
-            names = spec.names.with_experts("mlp.experts", "gate_proj", "up_proj", "down_proj")
-            modules = names.modules
     own = {role: prefix + name for role, name in modules.items()}
     yield from _of_streams(tensors, "hc_attn_", spec, own["mixer_norm"])
     yield from _of_streams(tensors, "hc_ffn_", spec, own["mlp_norm"])

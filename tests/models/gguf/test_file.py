@@ -35,12 +35,8 @@ def test_any_part_gives_what_the_library_reads_in_all_parts(tmp_path, options):
     file = pickle.loads(pickle.dumps(GgufFile.open(paths[-1])))
     assert list(file.paths) == paths and file.architecture == "llama"
     assert {key: file.metadata[key] for key in METADATA} == METADATA
-    assert [file.metadata.length(key) for key in ("words", "numbers", "text", "absent")] == [
-        3,
-        2,
-        0,
-        0,
-    ]
+    lengths = map(file.metadata.length, ("words", "numbers", "text", "absent"))
+    assert list(lengths) == [3, 2, 0, 0]
     assert list(file.tensors) == list(TENSORS) and file.tensors["stack"].shape == VALUES.shape
     for path in paths:
         for theirs in gguf.GGUFReader(path).tensors:
