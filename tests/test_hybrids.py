@@ -99,7 +99,7 @@ def test_guesses_save_steps_and_change_no_bit(models, plain, family):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_preempted(models, plain, family):
     options = {"max_num_batched_tokens": 24}
-    pool = driver(models[family], **options).engine.host._pool
+    pool = driver(models[family], **options).engine.host._pool_plan
     size = (pool.footprint.pages(CONTEXT) + 1) * pool.layout.page_bytes
     core = driver(models[family], kv_cache_memory_bytes=size, **options)
     assert core.together(REQUESTS) == plain[family][0]

@@ -3,7 +3,6 @@
 import logging
 import uuid
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import xxhash
@@ -15,18 +14,16 @@ from engine_core.backends.select import create_backend
 from engine_core.core.engine import EngineCore
 from engine_core.core.extension import Extension
 from engine_core.core.model_host import ModelHost
+from engine_core.core.model_set import open_model_set
 from engine_core.core.ranks.leader import load_on_ranks
 from engine_core.core.ranks.team import Abandon
-from engine_core.core.sizing import Pool, reserve_pool, wanted_context
+from engine_core.core.sizing import PoolSize, caches_of, plan_pool, reserve_pool
 from engine_core.core.stored_blocks import join_store
 from engine_core.kv_cache.layout import num_tables
 from engine_core.kv_store.select import open_store
-from engine_core.models.catalog import open_draft, open_model, vet_weights
-from engine_core.models.checkpoint import Checkpoint
-from engine_core.models.interface import LoadMtp, ModelDescription
+from engine_core.models.interface import ModelDescription
 from engine_core.models.overridden_files import overridden_files, overrides_fingerprint
-from engine_core.proto.config import EngineConfig, ResolvedConfig, resolve_defaults
-from engine_core.proto.errors import ConfigError
+from engine_core.proto.config import EngineConfig, ResolvedConfig
 from engine_core.proto.extras import require_torch
 from engine_core.proto.launch import WHOLE_MACHINE, Share
 from engine_core.proto.limits import MAX_N
@@ -55,58 +52,54 @@ def assemble_engine(
     """
     # Everything that can refuse the config cheaply comes before the weights.
     create_policy(config)
-    if (size := config.tensor_parallel_size) > 1:
+    if (ranks := config.tensor_parallel_size) > 1:
         require_torch("A tensor_parallel_size above 1")
     extension, store = Extension(config.worker_extension_cls), open_store(config)
     threads = config.threads or usable_cores() // machine_shares
-    config = replace(config, threads=max(1, threads // size))
+    config = replace(config, threads=max(1, threads // ranks))
     backend = create_backend(config, share.board)
 
-    checkpoint = Checkpoint.from_config(config, partial(vet_checkpoint, config, backend))
-    description = open_model(checkpoint, config, backend)
-    context = wanted_context(config, description.max_model_len)
-    guessers = open_guessers(config, backend, description, context)
-    load_mtp = choose_mtp(config, backend, description)
-    pools = "generate" not in description.supported_tasks
-    files = checkpoint.text_files(pools=pools)
+    opened = open_model_set(config, backend)
+    config, checkpoint, description = opened.config, opened.checkpoint, opened.main
+    files = checkpoint.text_files(pools="generate" not in description.supported_tasks)
     files |= overridden_files(checkpoint, config)
     eos = frozenset(token for token in eos_token_ids(files) if 0 <= token < description.vocab_size)
 
     leading = None
-    if size > 1:
+    if ranks > 1:
         leading = load_on_ranks(config, checkpoint, description, backend, abandon, share.board)
-    config = resolve_defaults(config, gpu=backend.large_steps, pools=pools)
     main = Loaded(description, leading or description.load(backend))
-    drafts = [Loaded(each, each.load(backend)) for each in guessers]
-    mtp = load_mtp(backend, main.model) if load_mtp else None
+    drafts = [Loaded(each, each.load(backend)) for each in opened.drafts]
+    mtp = opened.load_mtp(backend, main.model) if opened.load_mtp else None
     models = [each.model for each in (main, *drafts)] + ([mtp] if mtp else [])
+
     inherited = inherited_context()
-    pool = reserve_pool(
+    context = min(opened.context, inherited or opened.context)
+    plan = plan_pool(config, description, caches_of(models), backend.block_size, context)
+    size = reserve_pool(
         config,
         backend,
         models,
-        min(context, inherited or context),
-        machine_shares * size,
+        plan,
+        free_memory=(leading or backend).free_memory,
+        machine_shares=machine_shares * ranks,
         inherited=inherited is not None,
-        whole_prompts=description.whole_prompts,
-        whole_images=bool(description.image_tokens and description.image_tokens.see_each_other),
-        free_memory=leading.free_memory if leading else None,
         allowance=share.pool_bytes,
     )
 
     scheduler = Scheduler(
         config,
-        num_pages=pool.size.num_pages,
-        footprint=pool.footprint,
-        max_model_len=pool.size.max_model_len,
+        num_pages=size.num_pages,
+        footprint=plan.footprint,
+        max_model_len=size.max_model_len,
         eos_token_ids=eos,
         whole_prompts=description.whole_prompts,
         images=_image_terms(main),
     )
     parts = assemble_runner(config, backend, main, drafts, mtp, files, eos)
-    info = _describe(config, backend, main, pool, scheduler, files, eos)
+    info = _describe(config, backend, main, size, scheduler, files, eos)
     extension.offer(model=main.model, backend=backend, config=config)
-    host = ModelHost(backend, models, pool, scheduler.token_budget, extension, parts.cache_droppers)
+    host = ModelHost(backend, models, plan, size, extension, parts.cache_droppers)
     if store:
         join_store(config, store, info, host, scheduler)
     engine = EngineCore(
@@ -123,75 +116,11 @@ def assemble_engine(
     return engine
 
 
-def vet_checkpoint(
-    config: EngineConfig, backend: Backend[Any], checkpoint: Checkpoint, draft: bool = False
-) -> None:
-    """Refuses what can be refused without the weights, before they are downloaded."""
-    if config.load_format != "dummy":
-        vet_weights(checkpoint, config, backend)
-    if not checkpoint.with_weights:
-        config = replace(config, load_format="dummy", quantization=None)
-    if draft:
-        open_draft(checkpoint, config, backend)
-    else:
-        open_model(checkpoint, config, backend)
-        checkpoint.text_files()
-
-
 def _image_terms(main: Loaded) -> ImageTerms | None:
     description, model = main
     if model.tower is None or (tokens := description.image_tokens) is None:
         return None
     return ImageTerms(model.tower.work, 2 * description.num_weights, tokens.see_each_other)
-
-
-def choose_mtp(
-    config: EngineConfig, backend: Backend[Any], main: ModelDescription
-) -> LoadMtp | None:
-    if config.speculative_method == "ngram" or config.draft_model:
-        return None
-    for unused, reason in (
-        (not config.num_speculative_tokens, "num_speculative_tokens is 0"),
-        (config.tensor_parallel_size > 1, "an MTP head cannot run with tensor_parallel_size"),
-        (not main.load_mtp, f"{config.model!r} has no MTP head that can be run"),
-    ):
-        if unused and config.speculative_method == "mtp":
-            raise ConfigError(f"speculative_method is 'mtp', but {reason}. Leave the method out.")
-        if unused:
-            return None
-    return main.load_mtp
-
-
-def open_guessers(
-    config: EngineConfig, backend: Backend[Any], main: ModelDescription, context: int
-) -> list[ModelDescription]:
-    if config.draft_model is None:
-        return []
-    for unused, reason in (
-        (not config.num_speculative_tokens, "num_speculative_tokens is 0"),
-        ("generate" not in main.supported_tasks, f"{config.model} generates no text"),
-        (config.speculative_method != "auto", f"speculative_method is {config.speculative_method}"),
-    ):
-        if unused:
-            raise ConfigError(f"draft_model would never be used, since {reason}.")
-    own = replace(config, model=config.draft_model, revision=None, runner="generate")
-    own = replace(own, enable_lora=False, tensor_parallel_size=1)
-    own = replace(own, load_format="dummy" if config.load_format == "dummy" else "auto")
-    own = replace(own, tokenizer=None, tokenizer_revision=None, hf_overrides=None)
-    vet = partial(vet_checkpoint, own, backend, draft=True)
-    draft = open_draft(Checkpoint.from_config(own, vet), own, backend)
-    if draft.vocab_size != main.vocab_size:
-        raise ConfigError(
-            f"draft_model has a vocabulary of {draft.vocab_size} tokens and the model one of "
-            f"{main.vocab_size}. Choose a draft model with the same tokenizer."
-        )
-    # Past its context a native model only guesses badly, but another may have no such position.
-    if draft.implementation != "native" and draft.max_model_len < context:
-        raise ConfigError(
-            f"draft_model has a context of {draft.max_model_len} tokens and the model one of "
-            f"{context}. Lower max_model_len."
-        )
-    return [draft]
 
 
 def _implementation(description: ModelDescription, backend: Backend[Any]) -> str:
@@ -206,7 +135,7 @@ def _describe(
     config: ResolvedConfig,
     backend: Backend[Any],
     main: Loaded,
-    pool: Pool,
+    size: PoolSize,
     scheduler: Scheduler,
     files: dict[str, bytes],
     eos: frozenset[int],
@@ -215,14 +144,15 @@ def _describe(
     quantization = description.quantization and description.quantization.name
     formats = {slot.format for slot in model.weights.slots.values()} if model.weights else set()
     rounding = backend.fast_format if backend.fast_format in formats else None
-    num_blocks = pool.size.num_pages // max(num_tables(pool.layout.groups), 1)  # of every layer
+    groups = scheduler.kv_cache.footprint.groups
+    num_blocks = size.num_pages // max(num_tables(groups), 1)  # of every layer
     logger.info(
         "Loaded %s (%s) on the %s backend with %d threads; the KV pool holds %d tokens.",
         config.model,
         quantization or (f"{model.dtype} as {rounding}" if rounding else model.dtype),
         backend.name,
         backend.threads,
-        max(num_blocks * backend.block_size, pool.size.max_model_len),
+        max(num_blocks * backend.block_size, size.max_model_len),
     )
     return CoreInfo(
         boot_id=uuid.uuid4().hex,
@@ -246,7 +176,7 @@ def _describe(
         supported_tasks=description.supported_tasks,
         vocab_size=description.vocab_size,
         eos_token_ids=tuple(sorted(eos)),
-        max_model_len=pool.size.max_model_len,
+        max_model_len=size.max_model_len,
         max_logprobs=min(config.max_logprobs, description.vocab_size),
         max_num_seqs=scheduler.seats,
         max_num_batched_tokens=scheduler.token_budget,

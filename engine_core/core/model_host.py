@@ -14,7 +14,7 @@ from engine_core.backends.interface import Backend
 from engine_core.backends.pages import PageCopier
 from engine_core.core.extension import Extension
 from engine_core.core.ranks.leader import LeadingModel
-from engine_core.core.sizing import Pool, PoolSize, give_places, make_pool
+from engine_core.core.sizing import PoolPlan, PoolSize, give_places, make_pool
 from engine_core.core.weight_update import CheckpointUpdate, SentUpdate, WeightUpdate
 from engine_core.models.checkpoint import Checkpoint
 from engine_core.models.interface import Model
@@ -37,14 +37,14 @@ class ModelHost:
         self,
         backend: Backend[Any],
         models: Sequence[Model[Any]],
-        pool: Pool,
-        step_tokens: int,
+        pool_plan: PoolPlan,
+        pool_size: PoolSize,
         extension: Extension,
         cache_droppers: Sequence[Callable[[], None]] = (),
     ) -> None:
         """The first of `models` is the one that serves, and any other is its draft."""
         self._backend, self._models = backend, models
-        self._pool, self._step_tokens = pool, step_tokens
+        self._pool_plan, self._pool_size = pool_plan, pool_size
         self._extension, self._cache_droppers = extension, cache_droppers
         self._memories: list[Releasable] = [backend.weight_memory]
         self._memories += [model.tower.weight_memory for model in models if model.tower]
@@ -66,7 +66,7 @@ class ModelHost:
     @property
     def page_layout(self) -> object:
         """What lies where in a page."""
-        return self._pool.layout, [list(model.caches) for model in self._models]
+        return self._pool_plan.layout, [list(model.caches) for model in self._models]
 
     def copier(self) -> PageCopier:
         """Of the pool's present memory. Any thread may ask."""
@@ -77,13 +77,13 @@ class ModelHost:
     def weights_identity(self) -> list[object] | None:
         """Names the present weights of each model. None if some are missing, or if the extension
         may have changed them."""
-        main, *guessers = self._models
+        main, *drafts = self._models
         if self._extension.has_run or self.missing():
             return None
         identity: list[object] = [
             main.weights.model_digest(self._digests) if main.weights else main.weights_digest
         ]
-        for each in guessers:
+        for each in drafts:
             launched = each.weights.launch_digests if each.weights else {}
             identity += each.weights_digest, sorted({**launched, **self._head_digests}.items())
         return identity
@@ -104,7 +104,7 @@ class ModelHost:
     def sleep(self, level: int) -> None:
         """Level 1 drops the KV pool and moves the weights to the host. Level 2 drops both."""
         self._drop_encodings()
-        give_places(self._backend, self._models, self._pool.layout, PoolSize(1, 1))
+        give_places(self._backend, self._models, self._pool_plan.layout, PoolSize(1, 1))
         gc.collect()
         if level == 2:
             self._digests, self._head_digests, self._drafts_dropped = {}, {}, True
@@ -129,7 +129,7 @@ class ModelHost:
 
     def wake_kv_cache(self) -> None:
         """After the weights, since a GPU runs the model to capture its graphs."""
-        make_pool(self._backend, self._models, self._pool, self._step_tokens)
+        make_pool(self._backend, self._models, self._pool_plan, self._pool_size)
 
     def begin_update(self, source: list[TensorSpec] | str | None, outdated: bool) -> str | None:
         """Check the tensors that will be sent, or a checkpoint's, or with None the last one's.

@@ -15,7 +15,7 @@ import numpy as np
 from engine_core.backends.batch import Add, Batch, Draw, StateMoves
 from engine_core.backends.interface import Backend
 from engine_core.kv_cache.layout import CacheLayout, CacheSpec, Footprint, num_tables, plan_layout
-from engine_core.models.interface import Model
+from engine_core.models.interface import Model, ModelDescription
 from engine_core.models.pool import new_places
 from engine_core.proto.config import EngineConfig, ResolvedConfig
 from engine_core.proto.errors import ConfigError
@@ -39,10 +39,13 @@ class PoolSize(NamedTuple):
     max_model_len: int
 
 
-class Pool(NamedTuple):
+class PoolPlan(NamedTuple):
+    """All that is known of a pool before the free memory is."""
+
+    context: int  # that it should hold
+    step_tokens: int  # in the largest step
     layout: CacheLayout
     footprint: Footprint
-    size: PoolSize
 
 
 def wanted_context(config: EngineConfig, model_context: int) -> int:
@@ -54,23 +57,34 @@ def wanted_context(config: EngineConfig, model_context: int) -> int:
     return config.max_model_len or model_context
 
 
+def plan_pool(
+    config: ResolvedConfig,
+    main: ModelDescription,
+    caches: Sequence[CacheSpec],
+    block_size: int,
+    context: int,
+) -> PoolPlan:
+    step_tokens = max(config.max_num_batched_tokens, context if main.whole_prompts else 0)
+    whole_images = main.image_tokens and main.image_tokens.see_each_other
+    longest_chunk = step_tokens + (LONGEST_WHOLE_IMAGE if whole_images else 0)
+    layout = plan_layout(caches, block_size, context)
+    footprint = Footprint(layout.groups, block_size, longest_chunk)
+    return PoolPlan(context, step_tokens, layout, footprint)
+
+
 def reserve_pool(
     config: ResolvedConfig,
     backend: Backend[Any],
     models: Sequence[Model[Any]],
-    context: int,
-    machine_shares: int = 1,
+    plan: PoolPlan,
     *,
-    inherited: bool = False,
-    whole_prompts: bool = False,
-    whole_images: bool = False,
-    free_memory: Callable[[], int] | None = None,
-    allowance: int | None = None,
-) -> Pool:
+    free_memory: Callable[[], int],
+    machine_shares: int,
+    inherited: bool,
+    allowance: int | None,
+) -> PoolSize:
     """Sizes and makes the models' pool. Kernels that need it are also compiled and checked."""
-    dedicated = backend.dedicated_memory
-    step_tokens = max(config.max_num_batched_tokens, context if whole_prompts else 0)
-    layout = plan_layout(_caches(models), backend.block_size, context)
+    context, step_tokens, layout, footprint = plan
     if backend.compiles_kernels:
         logger.info("Running the largest step. The first start compiles kernels, and is slower.")
         longest = min(context, step_tokens)
@@ -79,38 +93,37 @@ def reserve_pool(
             batch = _blank_batch(layout, step_tokens, longest, backend.block_size)
             _run_largest_step(config, backend, model, batch)
 
-    longest_chunk = step_tokens + whole_images * LONGEST_WHOLE_IMAGE
-    footprint = Footprint(layout.groups, backend.block_size, longest_chunk)
-    free_bytes = (free_memory or backend.free_memory)() // (1 if dedicated else machine_shares)
+    dedicated = backend.dedicated_memory
+    free_bytes = free_memory() // (1 if dedicated else machine_shares)
     sizes = context, footprint, layout.page_bytes, free_bytes
     size = size_pool(config, *sizes, dedicated=dedicated, inherited=inherited, allowance=allowance)
     backend.check_kernels(models[0].dtype)
-    make_pool(backend, models, pool := Pool(layout, footprint, size), step_tokens)
-    return pool
+    make_pool(backend, models, plan, size)
+    return size
 
 
 def make_pool(
-    backend: Backend[Any], models: Sequence[Model[Any]], pool: Pool, step_tokens: int
+    backend: Backend[Any], models: Sequence[Model[Any]], plan: PoolPlan, size: PoolSize
 ) -> None:
-    give_places(backend, models, pool.layout, pool.size)
+    give_places(backend, models, plan.layout, size)
     for model in models if backend.compiles_kernels else ():
         # The largest pass first, so that the rest fit in its scratch.
-        for rows in sorted({min(rows, step_tokens) for rows in backend.recorded_rows})[::-1]:
-            model.forward(_blank_batch(pool.layout, rows, 1, backend.block_size))
+        for rows in sorted({min(rows, plan.step_tokens) for rows in backend.recorded_rows})[::-1]:
+            model.forward(_blank_batch(plan.layout, rows, 1, backend.block_size))
 
 
 def give_places(
     backend: Backend[Any], models: Sequence[Model[Any]], layout: CacheLayout, size: PoolSize
 ) -> None:
     """In new memory. The old is freed once all the models have let go of it."""
-    places = new_places(backend, _caches(models), layout, size.num_pages)
+    places = new_places(backend, caches_of(models), layout, size.num_pages)
     left = iter(places)
     for model in models:
         model.reserve(list(islice(left, len(model.caches))), size.max_model_len)
     backend.attach_pool(places)
 
 
-def _caches(models: Sequence[Model[Any]]) -> list[CacheSpec]:
+def caches_of(models: Sequence[Model[Any]]) -> list[CacheSpec]:
     return [spec for model in models for spec in model.caches]
 
 

@@ -6,7 +6,6 @@ packed size and its caches exactly. The memory of a step is a rule of thumb.
 
 import math
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
@@ -15,13 +14,12 @@ from engine_core.backends import host
 from engine_core.backends.cpu.backend import CpuBackend
 from engine_core.backends.interface import Backend
 from engine_core.backends.select import create_backend, place_core
-from engine_core.core.assembly import choose_mtp, open_guessers, vet_checkpoint
-from engine_core.core.sizing import wanted_context, wanted_pool_bytes
-from engine_core.kv_cache.layout import Footprint, KvSpec, plan_layout
-from engine_core.models.catalog import open_model
+from engine_core.core.model_set import open_model_set
+from engine_core.core.sizing import plan_pool, wanted_pool_bytes
+from engine_core.kv_cache.layout import KvSpec
 from engine_core.models.checkpoint import Checkpoint
 from engine_core.models.interface import Measure, ModelDescription
-from engine_core.proto.config import EngineConfig, ResolvedConfig, resolve_defaults
+from engine_core.proto.config import EngineConfig, ResolvedConfig
 from engine_core.proto.errors import EngineError
 from engine_core.proto.survey import HOST, Estimate, Memory, Survey
 from engine_core.runner.heads.interface import MAX_SCORED_ROWS
@@ -71,26 +69,19 @@ def survey(models: Sequence[tuple[EngineConfig, int]]) -> Survey:
 def estimate_model(config: EngineConfig) -> Estimate:
     """`config.device` must be settled."""
     backend = create_backend(replace(config, threads=1))
-    checkpoint = Checkpoint.from_config(config, partial(vet_checkpoint, config, backend))
-    main = open_model(checkpoint, config, backend)
-    context = wanted_context(config, main.max_model_len)
-    pools = "generate" not in main.supported_tasks
-    resolved = resolve_defaults(config, gpu=backend.large_steps, pools=pools)
-    own = _measure(main, backend, checkpoint, with_mtp=bool(choose_mtp(config, backend, main)))
-    drafts = [
-        _measure(d, backend, checkpoint) for d in open_guessers(config, backend, main, context)
-    ]
+    opened = open_model_set(config, backend)
+    config, main, context = opened.config, opened.main, opened.context
+    own = _measure(main, backend, opened.checkpoint, with_mtp=bool(opened.load_mtp))
+    drafts = [_measure(each, backend, opened.checkpoint) for each in opened.drafts]
 
     on_gpu, ranks = backend.dedicated_memory, config.tensor_parallel_size
-    step_tokens = max(resolved.max_num_batched_tokens, context if main.whole_prompts else 0)
     caches = [spec for each in (own, *drafts) for spec in each.caches]
-    layout = plan_layout(caches, backend.block_size, context)
-    footprint = Footprint(layout.groups, backend.block_size, step_tokens)
+    _, step_tokens, layout, footprint = plan_pool(config, main, caches, backend.block_size, context)
     # Ranks divide the heads, down to one each.
     heads = min((spec.kv_heads for spec in caches if isinstance(spec, KvSpec)), default=ranks)
     page_bytes = math.ceil(layout.page_bytes / min(ranks, heads))
     least = page_bytes * footprint.pages(config.max_model_len or min(context, LEAST_CONTEXT))
-    wanted = wanted_pool_bytes(resolved, context, footprint, page_bytes, dedicated=on_gpu)
+    wanted = wanted_pool_bytes(config, context, footprint, page_bytes, dedicated=on_gpu)
 
     is_mapped = main.quantization and not on_gpu and own.weight_bytes <= config.weight_cache_bytes
     mapped = own.weight_bytes if is_mapped else 0
@@ -99,7 +90,7 @@ def estimate_model(config: EngineConfig) -> Estimate:
     uses_torch = own.tower_weights or ranks > 1 or backend.name != "cpu" or not main.measure
     process = CUDA_BYTES if on_gpu else TORCH_BYTES if uses_torch else PROCESS_BYTES
     return Estimate(
-        rank_bytes=weights + process + _step_bytes(resolved, main, step_tokens),
+        rank_bytes=weights + process + _step_bytes(config, main, step_tokens),
         least_pool_bytes=config.kv_cache_memory_bytes or least,
         wanted_pool_bytes=config.kv_cache_memory_bytes or wanted,
         is_pool_fixed=config.kv_cache_memory_bytes is not None,

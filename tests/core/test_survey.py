@@ -31,6 +31,14 @@ def test_the_pools_that_are_estimated_are_those_that_a_core_makes(family, tmp_pa
     assert loaded(model, found.least_pool_bytes - 1).max_model_len < alone.max_model_len
 
 
+def test_the_least_pool_has_room_for_an_image_that_may_not_be_split(tmp_path):
+    from tests.tiny_vision import write_tiny_gemma3
+
+    model, options = write_tiny_gemma3(tmp_path), {"max_num_batched_tokens": 16}
+    least = estimate(model, max_model_len=128, **options).least_pool_bytes
+    assert loaded(model, least, max_model_len=128, **options).max_model_len == 128
+
+
 def test_a_long_context_need_not_fit_whole_unless_it_is_asked_for(tmp_path):
     model = write_tiny_model(tmp_path, "llama", max_position_embeddings=4 * survey.LEAST_CONTEXT)
     asked = estimate(model, max_model_len=4 * survey.LEAST_CONTEXT)

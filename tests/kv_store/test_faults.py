@@ -157,7 +157,7 @@ def test_steps_go_on_beside_a_load_and_one_that_ends_writes_no_more(
 
 
 def test_saves_that_hang_hold_no_block_and_no_stop(tiny_model, tmp_path, hang):
-    page_bytes = StoringDriver(tiny_model, None).engine.host._pool.layout.page_bytes
+    page_bytes = StoringDriver(tiny_model, None).engine.host._pool_plan.layout.page_bytes
     options = {"kv_cache_memory_bytes": 10 * page_bytes, "step_timeout": 0.05}
     core = StoringDriver(tiny_model, tmp_path, **options)
     hang("touch")

@@ -49,7 +49,7 @@ def test_a_restarted_core_goes_on_from_the_last_answer(tmp_path, store, family):
     expected = StoringDriver(model, None).together([next_turn])
 
     # Its blocks lie elsewhere, in a pool whose last shelf is short.
-    pool = first.engine.host._pool
+    pool = first.engine.host._pool_plan
     size = (pool.footprint.pages(160) + 13) * pool.layout.page_bytes
     second = StoringDriver(model, store, kv_cache_memory_bytes=size, async_scheduling=True)
     second.together([request(text(2, 150), max_tokens=1)])
