@@ -2,7 +2,8 @@
 
     document   reads any draft into one dialect, with `patterns` for its regexes
     solver     turns each subschema into a union of `shapes`, which have no logic left in them
-    grammar    writes those as Lark, with `terminals` for strings and numbers
+    forms      lays those out, and drops the ones that have no value
+    grammar    writes the rest as Lark, with `terminals` for strings and numbers
     arguments  does the same for a tool's arguments, which need not be JSON
     validator  checks a finished value, and so catches what no grammar can enforce
 

@@ -12,15 +12,8 @@ from dataclasses import replace
 from engine_core.proto.reply_format import WRITTEN_SPACE, ArgumentSyntax, before_text, pattern
 from engine_core.runner.json_schema import terminals
 from engine_core.runner.json_schema.document import Document, SchemaError
-from engine_core.runner.json_schema.grammar import (
-    MAX_DISTINCT,
-    Forms,
-    Grammar,
-    Layout,
-    Pairs,
-    Writer,
-    solve,
-)
+from engine_core.runner.json_schema.forms import MAX_DISTINCT, Forms, Layout, solve
+from engine_core.runner.json_schema.grammar import Grammar, Pairs, Writer
 from engine_core.runner.json_schema.shapes import Constants, Scalar, String, Terms, Word
 from engine_core.runner.json_schema.terminals import BODY, literal
 

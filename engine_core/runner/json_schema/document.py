@@ -24,6 +24,7 @@ _ONE = {"additionalProperties", "contains", "else", "if", "items", "not", "prope
 _ONE |= {"unevaluatedItems", "unevaluatedProperties"}
 _LISTS = {"allOf", "anyOf", "oneOf", "prefixItems"}
 _MAPS = {"dependencies", "dependentRequired", "dependentSchemas", "patternProperties", "properties"}
+_NAMING = {*_MAPS, "$defs", "definitions"}  # their keys are names, and not keywords
 _BOUNDS = {"exclusiveMaximum", "exclusiveMinimum", "maximum", "minimum", "multipleOf"}
 _COUNTS = {
     end + what for end in ("min", "max") for what in ("Contains", "Items", "Length", "Properties")
@@ -53,9 +54,7 @@ class Document:
         except ValueError as error:
             raise SchemaError(f"is not JSON: {error}") from None
         self.patterns: dict[str, Pattern] = {}  # by source, as the schemas here have it
-        self.tags: dict[
-            int, str
-        ] = {}  # by a union's id, the property that tells its branches apart
+        self.tags: dict[int, str] = {}  # by a union's id, the property that names its branch
         self._origins: dict[int, tuple[str, Any]] = {}  # by a schema's id, its place and its text
         self._definitions: dict[str, Schema] = {}
         self._targets: dict[str, str] = {}  # the name of each place's definition
@@ -268,9 +267,7 @@ class _Index:
                     self._dynamic_anchors.add(anchor)
         self._bases[id(at)] = base
         for keyword, value in at.items():
-            if isinstance(value, dict) and (
-                keyword in _MAPS or keyword in ("$defs", "definitions")
-            ):
+            if isinstance(value, dict) and keyword in _NAMING:
                 for name, each in value.items():
                     self._visit(each, base, place + pointer(keyword, name))
             elif keyword in _ONE or keyword in _LISTS:
