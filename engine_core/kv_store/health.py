@@ -25,9 +25,8 @@ class Health:
         self.rests_until = -math.inf
         self._next_rest = FIRST_REST_SECONDS
         self._attempts: dict[object, tuple[float, float]] = {}  # each one's start and patience
-        self._damage: dict[
-            str, tuple[float, int]
-        ] = {}  # when each cause was logged; how many since
+        # For each cause: when it was last logged, and how often it has been met since.
+        self._damage: dict[str, tuple[float, int]] = {}
         self._lock = threading.Lock()
 
     def check(self) -> bool:

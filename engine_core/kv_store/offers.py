@@ -5,7 +5,7 @@ cached are offered too, which marks them as used, and saves again any that the s
 """
 
 import time
-from collections.abc import Sequence as Several
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from engine_core.kv_cache.groups import Group
@@ -46,7 +46,7 @@ class Offers:
         now = time.monotonic()
         self._trails[sequence] = _Trail(Names(roots, sequence.table), now, time.time_ns(), now)
 
-    def committed(self, owners: Several[Sequence], chunks: Several[Chunk]) -> None:
+    def committed(self, owners: Iterable[Sequence], chunks: Iterable[Chunk]) -> None:
         if not self._saver.health.check():
             return
         saves, size = [], self._cache.block_size

@@ -2,8 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable
-from collections.abc import Sequence as Several
+from collections.abc import Callable, Iterable
 
 from engine_core.backends.pages import PageCopier
 from engine_core.kv_cache.manager import KVCacheManager
@@ -94,7 +93,7 @@ class PrefixesInStore(StoredPrefixes):
             self._fetches.admitted(sequence)
             self._offers.admitted(sequence, self._roots)
 
-    def committed(self, owners: Several[Sequence], chunks: Several[Chunk]) -> None:
+    def committed(self, owners: Iterable[Sequence], chunks: Iterable[Chunk]) -> None:
         self._offers.committed(owners, chunks)
 
     def released(self, sequence: Sequence, *, spoiled: bool = False) -> None:
