@@ -12,6 +12,7 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from engine_core.cli.actions import JsonList, JsonObject, Switch, Value, json_or_text
 from engine_core.proto import vllm_options
 from engine_core.proto.errors import ConfigError
 from engine_core.proto.options import unknown_choices
@@ -19,8 +20,6 @@ from engine_core.proto.vllm_options import Translation
 
 if TYPE_CHECKING:
     from engine_core.cli.config_file import Entry, Section
-
-_SECRETS = ("api_key", "hf_token")
 
 _FLAG = re.compile(r"(--?[A-Za-z][\w-]*)((?:\.[\w-]+)*)(\+?)(?:=(.*))?", re.DOTALL)
 """The name, any keys within its JSON object, a `+` that makes the value a list, and the value."""
@@ -42,10 +41,10 @@ class Parser(argparse.ArgumentParser):
     def __init__(self, prog: str, **options: Any) -> None:
         # No abbreviations: a new flag would make an old script's ambiguous.
         super().__init__(prog, allow_abbrev=False, **options)
-        self.register("action", None, _Value)
-        self.register("action", "json", _JsonObject)
-        self.register("action", "json_list", _JsonList)
-        self.register("action", argparse.BooleanOptionalAction, _Switch)
+        self.register("action", None, Value)
+        self.register("action", "json", JsonObject)
+        self.register("action", "json_list", JsonList)
+        self.register("action", argparse.BooleanOptionalAction, Switch)
         self.choices: dict[str, tuple[Any, ...]] = {}  # checked once vLLM's values are renamed
         self._own: set[str] | None = None  # the command's options, if it takes vLLM's as well
         # Of a command that takes several models: what each may set, and what only launched ones do.
@@ -70,7 +69,7 @@ class Parser(argparse.ArgumentParser):
             elif name.endswith("_config") or name in vllm_options.IGNORED_OPTIONS:
                 self.add_argument(flag_of(name), action="append", **hidden)
             else:
-                self.add_argument(flag_of(name), type=_json_or_text, **hidden)
+                self.add_argument(flag_of(name), type=json_or_text, **hidden)
 
     def read(self, words: Sequence[str]) -> argparse.Namespace:
         """The command's own options, with vLLM's turned into those. If there are several models,
@@ -102,21 +101,17 @@ class Parser(argparse.ArgumentParser):
     def _read_model(
         self, section: "Section", entries: list["Entry"], typed: list[str], common: Translation
     ) -> argparse.Namespace:
+        server_wide = set(self._own or ()).difference(self.model_options, self.launch_options)
         for name, _, place in section.entries:
-            dest = self._action(self._entry_flag(name, place)).dest
-            if dest in (self._own or ()) and dest not in {
-                *self.model_options,
-                *self.launch_options,
-            }:
+            if self._action(self._entry_flag(name, place)).dest in server_wide:
                 self.error(f"{place}: {name} is for all models at once. Move it to the file's top.")
         own = self._file_words(section.entries, typed)
         words = [*self._file_words(entries, own + typed), *own, *typed]
         self._place = f"{section.place}: "
         result = self._translate(words, typed, is_listed=True)
         options = result.options
-        if ("model" in options) == bool(options["connect"]) or isinstance(
-            options.get("model"), list
-        ):
+        has_several = isinstance(options.get("model"), list)
+        if has_several or ("model" in options) == bool(options["connect"]):
             self.error("each of the models needs either one `model`, or `connect`.")
         self._place = ""
         common.ignored += [name for name in result.ignored if name not in common.ignored]
@@ -128,7 +123,7 @@ class Parser(argparse.ArgumentParser):
 
     def _translate(self, words: list[str], typed: list[str], is_listed: bool) -> Translation:
         for action in self._actions:
-            if isinstance(action, _Value | _Switch):
+            if isinstance(action, Value | Switch):
                 action.given = None
         args, unknown = self.parse_known_args(words)
         given = vars(args)
@@ -159,9 +154,9 @@ class Parser(argparse.ArgumentParser):
                 text = next(rest, None) if match[4] is None else match[4]
                 if text is None or text.startswith("--"):
                     self.error(f"argument {word}: expected one argument")
-                if not isinstance(self._action(flag), _JsonObject) and self._is_own(flag):
+                if not isinstance(self._action(flag), JsonObject) and self._is_own(flag):
                     self.error(f"argument {flag}: has no keys, but got {match[2][1:]!r}")
-                value = text.split(",") if match[3] else _json_or_text(text)
+                value = text.split(",") if match[3] else json_or_text(text)
                 for key in reversed(match[2].split(".")[1:]):
                     value = {key: value}
                 yield f"{flag}={json.dumps(value)}"
@@ -261,64 +256,3 @@ class Parser(argparse.ArgumentParser):
             flag_of(typed.lstrip("-").lower()), self._option_string_actions, n=1, cutoff=0.8
         )
         return f" Did you mean {close[0]}?" if close else ""
-
-
-def _json_or_text(text: str) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
-        try:
-            return vllm_options.parse_size(text)
-        except ValueError:
-            return text
-
-
-class _Value(argparse.Action):
-    """It remembers what it was `given`, until its parser begins another reading."""
-
-    given: Any = None
-
-    def __call__(self, _: Any, args: argparse.Namespace, value: Any, flag: Any = None) -> None:
-        if self.given is not None and value != self.given:
-            both = "two values" if self.dest in _SECRETS else f"both '{self.given}' and '{value}'"
-            raise argparse.ArgumentError(self, f"takes one value, but got {both}. Leave one out.")
-        self.given = value
-        setattr(args, self.dest, value)
-
-
-class _JsonObject(argparse.Action):
-    """Several objects are merged, so that each key can have a flag of its own."""
-
-    def __call__(self, _: Any, args: argparse.Namespace, text: Any, flag: Any = None) -> None:
-        if not isinstance(value := _json_or_text(text), dict):
-            wanted = """a JSON object, such as '{"key": 1}'"""
-            raise argparse.ArgumentError(self, f"takes {wanted}, but got {text!r}.")
-        setattr(args, self.dest, self._merged(getattr(args, self.dest, {}), value))
-
-    def _merged(self, old: Any, new: Any) -> Any:
-        if isinstance(old, dict) and isinstance(new, dict):
-            return old | {k: self._merged(old[k], v) if k in old else v for k, v in new.items()}
-        if old != new and not (isinstance(old, list) and isinstance(new, list)):
-            raise argparse.ArgumentError(self, f"has both {old!r} and {new!r}. Leave one out.")
-        return old if old == new else old + new
-
-
-class _JsonList(argparse.Action):
-    """A repeatable flag, whose value is one item or a JSON list of them."""
-
-    def __call__(self, _: Any, args: argparse.Namespace, text: Any, flag: Any = None) -> None:
-        items = _json_or_text(text) if text.lstrip().startswith("[") else [text]
-        if not isinstance(items, list):
-            wanted = """one value or a JSON list, such as '["a", "b"]'"""
-            raise argparse.ArgumentError(self, f"takes {wanted}, but got {text!r}.")
-        setattr(args, self.dest, [*getattr(args, self.dest, ()), *items])
-
-
-class _Switch(argparse.BooleanOptionalAction):
-    given: str | None = None
-
-    def __call__(self, parser: Any, args: argparse.Namespace, value: Any, flag: Any = None) -> None:
-        if self.given not in (None, flag):
-            raise argparse.ArgumentError(self, "is turned both on and off. Leave one out.")
-        self.given = flag
-        super().__call__(parser, args, value, flag)

@@ -38,11 +38,8 @@ def run(args: argparse.Namespace) -> None:
     options.check()
     # Until it serves. A container's first process would otherwise ignore the signal.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    _serve(args, options)
 
-
-def _serve(args: argparse.Namespace, options: ServerOptions) -> None:
-    """Mistakes that need no model are found before one loads."""
+    # Mistakes that need no model, such as a taken port, are found before one loads.
     import_server = partial(_import_server, options)
     open_models = models_opener(args, import_server)
     with port.bind(options) as listener, open_models() as models:

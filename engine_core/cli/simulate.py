@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -15,6 +14,7 @@ from engine_core.cli.reports import STDOUT, check_writable, open_console, write_
 from engine_core.client.core_client import CoreClient
 from engine_core.proto.config import EngineConfig, PoolConfig, make_config, make_pool_config
 from engine_core.proto.errors import ConfigError
+from engine_core.proto.extras import missing
 from engine_core.proto.limits import MAX_DEADLINE_MS
 from engine_core.tools.simulation.calibration import measure_profile
 from engine_core.tools.simulation.planning import MAX_CORES, Goal
@@ -189,8 +189,8 @@ def _check_question(question: QuestionFlags, goal: Goal, loads: list[Traffic]) -
         raise ConfigError(
             "--plot needs several loads: repeat --request-rate, --speed-up or --cores."
         )
-    if find_spec("matplotlib") is None:
-        raise ConfigError("--plot needs matplotlib: pip install 'engine-core[plot]'.")
+    if obstacle := missing("matplotlib", "plot"):
+        raise ConfigError(f"--plot cannot be drawn, since {obstacle}")
     check_writable("--plot", question.plot)
 
 
@@ -222,9 +222,7 @@ def _profile(args: argparse.Namespace, source: SourceFlags) -> CoreProfile:
 
 
 def _publish(report: Report, question: QuestionFlags, *, quiet_stdout: bool) -> None:
-    from engine_core.tools.simulation.tables import (
-        print_outcomes,  # slow, and --help does not need it
-    )
+    from engine_core.tools.simulation.tables import print_outcomes  # --help does not need rich
 
     console = open_console(stderr=quiet_stdout)
     print_outcomes(report.runs, report.goal, console)

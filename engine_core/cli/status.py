@@ -1,4 +1,7 @@
-"""`engine-core status`: each core's state, load and speed. It exits with 0 if all are ready."""
+"""`engine-core status`: each core's state, load and speed.
+
+It exits with 0 if every core is ready. A core that answers is ready, even while paused or asleep.
+"""
 
 import argparse
 import contextlib
