@@ -47,7 +47,7 @@ class Grammar:
         return matcher.try_consume_tokens(tokens) == len(tokens) and matcher.is_accepting()
 
     def fault(self, text):
-        return find_fault(0, (Check("", self.text), [text]))
+        return find_fault(None, (Check("", self.text), [text]))
 
     def samples(self, count):
         chance, found = random.Random(0), []

@@ -2,17 +2,18 @@
 checked against its schema at the end, also off the loop, since no grammar has every keyword."""
 
 import functools
-import sys
 import threading
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from concurrent.futures import Future
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import msgspec
 
 from engine_core.proto.errors import RequestFailedError
 from engine_core.proto.messages import EngineCoreRequest
 from engine_core.proto.reply_format import ReplyFormat, Turn
+from engine_core.proto.structured_outputs import StructuredOutputsParams
 from engine_core.runner.grammars.lanes import Job, Lanes
 from engine_core.runner.grammars.limits import TOO_COSTLY, explain, parser_limits
 from engine_core.runner.grammars.mask import Grammar, GrammarMask, refusal
@@ -26,7 +27,37 @@ CACHED_GRAMMARS = 64
 
 _SHAPE, _CALLS, _BUDGET = "structured_outputs", "tools", "thinking_token_budget"
 
-_Source = tuple[str, str, str | None]  # its kind, its text and the request's cache salt
+
+class _Source(NamedTuple):
+    kind: str
+    text: str
+    cache_salt: str | None
+
+
+class _Wanted(NamedTuple):
+    """All of a request that decides its grammars."""
+
+    shape: StructuredOutputsParams | None
+    turn: Turn | None
+    cache_salt: str | None
+
+    def sources(self) -> dict[str, _Source]:
+        """By the request's field."""
+        shape, turn, salt = self
+        sources = {_SHAPE: _Source(*shape.source(), salt)} if shape else {}
+        if turn and turn.tools:
+            # Only what decides the grammar of its calls, so that a chat's turns share one.
+            form = ReplyFormat(turn.format.calls)
+            calls = Turn(form, turn.tools, turn.must_call, turn.several_calls)
+            sources[_CALLS] = _Source(_CALLS, msgspec.json.encode(calls).decode(), salt)
+        return sources
+
+
+@dataclass(slots=True)
+class _Compilation:
+    source: _Source
+    job: Job[Grammar]
+    num_users: int = 0
 
 
 class Grammars:
@@ -38,11 +69,12 @@ class Grammars:
     ) -> None:
         self._lanes = Lanes()
         self._compiler = _Compiler(files, vocab_size, eos_token_ids)
-        self._recent = OrderedDict[_Source, Job[Grammar]]()
-        self._in_use: dict[_Source, Job[Grammar]] = {}
-        self._num_users = Counter[_Source]()
-        self._sources: dict[SequenceKey, dict[str, _Source]] = {}  # by the request's field
+        self._recent = OrderedDict[_Source, _Compilation]()  # those that have no user
+        self._in_use: dict[_Source, _Compilation] = {}
+        self._used: dict[SequenceKey, dict[str, _Compilation]] = {}  # by the request's field
         self._masks: dict[SequenceKey, GrammarMask | TurnMask] = {}
+        self._latest = _Wanted(None, None, None)
+        self._latest_sources: dict[str, _Source] = {}
 
     def prepare(self, key: SequenceKey, request: EngineCoreRequest) -> Future[Any] | None:
         """The future fails with `InvalidRequestError` if a grammar does not compile."""
@@ -50,23 +82,19 @@ class Grammars:
         shape, turn = request.sampling_params.structured_outputs, request.turn
         if not shape and not turn:
             return None
-        texts = {_SHAPE: shape.source()} if shape else {}
-        if turn and turn.tools:
-            texts[_CALLS] = _CALLS, _calls_text(turn)
-        # Interned, so that n samples keep one copy.
-        sources = self._sources[key] = {
-            field: (kind, sys.intern(text), request.cache_salt)
-            for field, (kind, text) in texts.items()
-        }
-        futures: list[Future[Any]] = [self._use(source).future for source in sources.values()]
-        if len(futures) > 1:
-            return all_of(futures)
-        return futures[0] if futures else self._compiler.load_vocabulary(_BUDGET)
+        # A text may have megabytes, and the samples that share it come one after another.
+        if (wanted := _Wanted(shape, turn, request.cache_salt)) != self._latest:
+            self._latest, self._latest_sources = wanted, wanted.sources()
+        used = {field: self._use(source) for field, source in self._latest_sources.items()}
+        self._used[key] = used
+        vocabulary = self._compiler.load_vocabulary()  # while the grammars are on trial
+        futures: list[Future[Any]] = [each.job.future for each in used.values()] or [vocabulary]
+        return all_of(futures) if len(futures) > 1 else futures[0]
 
     def mask(self, key: SequenceKey, request: EngineCoreRequest) -> GrammarMask | TurnMask | None:
-        if (sources := self._sources.get(key)) is None:
+        if (used := self._used.get(key)) is None:
             return None
-        grammars = {field: self._in_use[each].future.result() for field, each in sources.items()}
+        grammars = {field: each.job.future.result() for field, each in used.items()}
         start = len(request.prompt_token_ids)
         if turn := request.turn:
             budget = request.sampling_params.thinking_token_budget
@@ -82,8 +110,8 @@ class Grammars:
         with `RequestFailedError` if the output is not valid. Cancel it if nobody waits for it."""
         if not (mask := self._masks.get(key)) or not (written := mask.finish()):
             return None
-        field, source = next(iter(self._sources[key].items()))
-        call = ["find_fault", id(self._in_use[source]), *written]
+        field, compilation = next(iter(self._used[key].items()))
+        call = ["find_fault", compilation.source.cache_salt, *written]
         job = Job(call, functools.partial(_verdict, field), urgent=True)
         job.future.add_done_callback(functools.partial(self._drop_if_cancelled, job))
         self._lanes.submit(job)
@@ -91,25 +119,26 @@ class Grammars:
 
     def forget(self, key: SequenceKey) -> None:
         self._masks.pop(key, None)
-        for source in self._sources.pop(key, {}).values():
-            self._num_users[source] -= 1
-            if not self._num_users[source]:
-                self._retire(source)
+        for compilation in self._used.pop(key, {}).values():
+            compilation.num_users -= 1
+            if not compilation.num_users:
+                self._retire(compilation)
 
-    def _use(self, source: _Source) -> Job[Grammar]:
-        self._num_users[source] += 1
-        if source not in self._in_use:
-            cached = source in self._recent
-            self._in_use[source] = self._recent.pop(source) if cached else self._start(*source[:2])
-        return self._in_use[source]
+    def _use(self, source: _Source) -> _Compilation:
+        if not (found := self._in_use.get(source)):
+            found = self._recent.pop(source, None) or _Compilation(source, self._start(source))
+            self._in_use[source] = found
+        found.num_users += 1
+        return found
 
-    def _retire(self, source: _Source) -> None:
-        del self._num_users[source]
-        job = self._in_use.pop(source)
+    def _retire(self, compilation: _Compilation) -> None:
+        source, job = compilation.source, compilation.job
+        del self._in_use[source]
         if not job.future.done():
             self._lanes.abandon(job)
-        elif not ((error := job.future.exception()) and error.__cause__):  # that one may pass
-            self._recent[source] = job
+        # A failure with a cause was no fault of the grammar, which may pass the next time.
+        elif not ((error := job.future.exception()) and error.__cause__):
+            self._recent[source] = compilation
             if len(self._recent) > CACHED_GRAMMARS:
                 self._recent.popitem(last=False)
 
@@ -117,7 +146,8 @@ class Grammars:
         if verdict.cancelled():
             self._lanes.abandon(job)
 
-    def _start(self, kind: str, text: str) -> Job[Grammar]:
+    def _start(self, source: _Source) -> Job[Grammar]:
+        kind, text, _ = source
         finish = functools.partial(self._compiler.compile, kind)
         if kind == _CALLS:  # schemas that are too costly to follow are given up
             exact, loose = (["translate_calls", each, text] for each in (False, True))
@@ -128,12 +158,6 @@ class Grammars:
         return job
 
 
-def _calls_text(turn: Turn) -> str:
-    """Only what decides the grammar of its calls, so that a chat's turns share one."""
-    calls = Turn(ReplyFormat(turn.format.calls), turn.tools, turn.must_call, turn.several_calls)
-    return msgspec.json.encode(calls).decode()
-
-
 class _Compiler:
     """Compiles for the model's tokens a grammar that has passed its trial."""
 
@@ -141,8 +165,9 @@ class _Compiler:
         # Built on first use, since it takes as long as the rest of start-up.
         self._vocabulary = functools.cache(lambda: Vocabulary(files, size, eos_token_ids))
         self._lock = threading.Lock()
+        # Its error names the budget, since only a request with no grammar waits for this future.
         self.load_vocabulary = functools.cache(
-            lambda field: Worker(field).submit(self.vocabulary, field)
+            lambda: Worker(_BUDGET).submit(self.vocabulary, _BUDGET)
         )
 
     def vocabulary(self, field: str) -> Vocabulary:

@@ -102,10 +102,10 @@ def translate_calls(loose: bool, text: str) -> dict[str, Any]:
     return {"grammar": grammar, "checks": checks, "sets": _sets(calls.written) if is_json else None}
 
 
-def find_fault(compilation: int, *written: tuple[Check, list[str]]) -> str | None:
+def find_fault(cache_salt: str | None, *written: tuple[Check, list[str]]) -> str | None:
     """Each check comes with the texts that were written for it."""
     for (subject, schema, syntax), texts in written:
-        validator = _validator(compilation, schema)
+        validator = _validator(cache_salt, schema)
         for text in texts:
             if syntax is not None:
                 text = to_json(text, msgspec.convert(syntax, ArgumentSyntax), json.loads(schema))
@@ -121,8 +121,8 @@ def _sets(schemas: list[Grammar]) -> list[str | None]:
 
 
 @functools.lru_cache(16)
-def _validator(compilation: int, schema: str) -> Validator:
-    """Shared only by the requests that share a compilation, and so a cache salt."""
+def _validator(cache_salt: str | None, schema: str) -> Validator:
+    """As with a grammar, only requests with the same salt share one."""
     return Validator(Document(schema))
 
 

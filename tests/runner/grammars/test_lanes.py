@@ -104,6 +104,17 @@ def test_a_grammar_is_compiled_once_for_each_cache_salt(asked):
     assert asked == ["a", "a"]
 
 
+def test_the_samples_of_a_request_write_out_its_grammar_once(monkeypatch):
+    grammars, written, source = new_grammars(), [], Shape.source
+    request = shaped(Shape(choice=["a", "b"]))
+    request.sampling_params.n = 50
+    samples = request.samples()
+    monkeypatch.setattr(Shape, "source", lambda shape: written.append(shape) or source(shape))
+    futures = {grammars.prepare(key(handle), each) for handle, each in enumerate(samples)}
+    assert (len(samples), len(futures), len(written)) == (50, 1, 1)
+    futures.pop().result()
+
+
 def test_an_output_that_takes_for_ever_to_check_fails_alone(monkeypatch):
     monkeypatch.setattr(grammar_lanes, "SLOW_CPU_SECONDS", 0.3)
     twice = {str(n): {"allOf": [{"$ref": f"#/$defs/{n + 1}"}] * 2} for n in range(60)}
