@@ -1,6 +1,7 @@
-"""What `generate` and `chat` share: the sampling flags, and streaming an answer to a terminal."""
+"""What `generate` and `chat` share: their flags, and streaming an answer to a terminal."""
 
 import argparse
+import io
 import os
 import re
 import sys
@@ -9,11 +10,12 @@ from typing import Annotated, TextIO
 import msgspec
 from msgspec import Meta
 
-from engine_core.cli.core_choice import add_core_choice
-from engine_core.cli.options import add_flags, given_flags
+from engine_core.cli.core_choice import add_core_choice, open_frontend
+from engine_core.cli.options import add_flags, given_flags, some_fields
 from engine_core.cli.parser import Parser
 from engine_core.frontend.llm import LLM
 from engine_core.frontend.pipeline.prompts import Prompt
+from engine_core.proto.config import RequestConfig
 from engine_core.proto.errors import EngineUnavailableError
 from engine_core.proto.sampling_params import SamplingParams
 
@@ -36,10 +38,18 @@ class SamplingFlags(msgspec.Struct):
     ignore_eos: Annotated[bool, Meta(description="go on past the end of the answer")] | None = None
 
 
+TemplateFlags = some_fields(RequestConfig, "chat_template default_chat_template_kwargs")
+
+
 def add_answer_flags(parser: Parser) -> None:
     parser.add_argument("--system", metavar="TEXT", help="a system message")
     add_flags(parser, SamplingFlags, "sampling (what is not given follows the model's advice)")
+    add_flags(parser, TemplateFlags, "the chat template")
     add_core_choice(parser)
+
+
+def open_llm(args: argparse.Namespace) -> LLM:
+    return open_frontend(LLM, args, **given_flags(args, TemplateFlags))
 
 
 def opening_messages(args: argparse.Namespace) -> list[dict[str, str]]:
@@ -79,6 +89,8 @@ class _ReplyPrinter:
         self._thought: list[str] = []
         self._answer: list[str] = []
         self._thinking = False
+        if isinstance(sys.stdout, io.TextIOWrapper):  # the locale's encoding may lack a character
+            sys.stdout.reconfigure(errors="replace")
 
     def think(self, text: str) -> None:
         if not self._thinking:

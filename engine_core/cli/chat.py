@@ -2,17 +2,17 @@
 
 import argparse
 import contextlib
+import io
 import sys
 
 from engine_core.cli.answering import (
     add_answer_flags,
+    open_llm,
     opening_messages,
     print_answer,
     sampling_params,
 )
-from engine_core.cli.core_choice import open_frontend
 from engine_core.cli.parser import Parser
-from engine_core.frontend.llm import LLM
 from engine_core.proto.errors import (
     ContextLengthError,
     EngineUnavailableError,
@@ -33,8 +33,10 @@ def add_arguments(parser: Parser) -> None:
 def run(args: argparse.Namespace) -> None:
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401  (gives `input` line editing and history)
+    if isinstance(sys.stdin, io.TextIOWrapper):  # a line in another encoding is refused by itself
+        sys.stdin.reconfigure(errors="surrogateescape")
 
-    with open_frontend(LLM, args) as llm:
+    with open_llm(args) as llm:
         params = sampling_params(llm, args)
         messages = opening_messages(args)
         print("Ctrl-C stops an answer, /clear forgets the chat, Ctrl-D leaves.", file=sys.stderr)

@@ -4,13 +4,12 @@ import argparse
 
 from engine_core.cli.answering import (
     add_answer_flags,
+    open_llm,
     opening_messages,
     print_answer,
     sampling_params,
 )
-from engine_core.cli.core_choice import open_frontend
 from engine_core.cli.parser import Parser
-from engine_core.frontend.llm import LLM
 from engine_core.proto import checks
 from engine_core.proto.errors import ConfigError
 
@@ -27,6 +26,6 @@ def run(args: argparse.Namespace) -> None:
     if args.raw and args.system is not None:
         raise ConfigError("--system needs the chat template, which --raw turns off.")
     messages = [*opening_messages(args), {"role": "user", "content": args.prompt}]
-    with open_frontend(LLM, args) as llm:
+    with open_llm(args) as llm:
         prompt = args.prompt if args.raw else llm.render_chat(messages)
         print_answer(llm, prompt, sampling_params(llm, args))

@@ -37,6 +37,13 @@ def add_flags(parser: Parser, struct: type[msgspec.Struct], title: str) -> None:
     parser.choices |= choices_of(struct)
 
 
+def some_fields(struct: type[msgspec.Struct], names: str) -> type[msgspec.Struct]:
+    """A struct of only these, for a command that has no use for the rest."""
+    fields = [each for each in msgspec.structs.fields(struct) if each.name in names.split()]
+    described = [(each.name, each.type, each.default) for each in fields]
+    return msgspec.defstruct(struct.__name__, described, kw_only=True)
+
+
 def given_flags(args: argparse.Namespace, struct: type[msgspec.Struct]) -> dict[str, Any]:
     return {name: getattr(args, name) for name in struct.__struct_fields__ if name in args}
 

@@ -3,12 +3,12 @@
 import argparse
 import contextlib
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Meta
 
-from engine_core.cli.options import add_flags, given_flags, list_flags, read_flags
+from engine_core.cli.options import add_flags, given_flags, list_flags, read_flags, some_fields
 from engine_core.cli.parser import Parser
 from engine_core.cli.reports import STDOUT, check_writable, open_console, write_json, writing
 from engine_core.client.core_client import CoreClient
@@ -77,22 +77,13 @@ class SourceFlags(msgspec.Struct, kw_only=True):
     save_profile: Annotated[Text, _help("write it to this file")] | None = None
 
 
-def _fields_of(struct: type[msgspec.Struct], names: str) -> list[tuple[str, Any, Any]]:
-    fields = msgspec.structs.fields(struct)
-    return [(each.name, each.type, each.default) for each in fields if each.name in names.split()]
-
-
-LaunchFlags = msgspec.defstruct(
-    "LaunchFlags",
-    _fields_of(
-        EngineConfig,
-        "model revision load_format dtype quantization kv_cache_dtype backend device threads "
-        "kv_cache_memory_bytes gpu_memory_utilization enforce_eager batch_invariant "
-        "async_scheduling model_impl trust_remote_code tokenizer download_dir",
-    ),
-    kw_only=True,
+LaunchFlags = some_fields(
+    EngineConfig,
+    "model revision load_format dtype quantization kv_cache_dtype backend device threads "
+    "kv_cache_memory_bytes gpu_memory_utilization enforce_eager batch_invariant "
+    "async_scheduling model_impl trust_remote_code tokenizer download_dir",
 )
-SecretFlags = msgspec.defstruct("SecretFlags", _fields_of(PoolConfig, "secret_file"))
+SecretFlags = some_fields(PoolConfig, "secret_file")
 
 
 def add_arguments(parser: Parser) -> None:

@@ -74,6 +74,15 @@ def test_chat_remembers_until_cleared_and_survives_a_turn_that_is_too_long(fake_
     assert done.returncode == 0
 
 
+def test_chat_goes_on_when_text_does_not_fit_the_locales_encoding(fake_core):
+    lines = b"caf\xe9\n<|say|>hello<|say|>"
+    command = [COMMAND, "chat", "--connect", fake_core.address]
+    command += ["--chat-template", "{{ messages[-1].content | replace('o', '\u263a') }}"]
+    environment = os.environ | {"PYTHONIOENCODING": "ascii:strict"}
+    done = subprocess.run(command, input=lines, env=environment, capture_output=True, check=True)
+    assert done.stdout == b"hell?\n" and b"not valid Unicode" in done.stderr
+
+
 def test_escape_codes_in_an_answer_do_not_reach_a_terminal(fake_core):
     reader, writer = pty.openpty()
     prompt = "<|say|>a\x1b[2Jb<|say|>"
@@ -125,6 +134,13 @@ def test_chat_remembers_a_thought_as_reasoning(thinker, monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.StringIO("<|say|><think>Hmm.</think>Yes.<|say|>\nAnd?"))
     assert main() == 0
     assert "[assistant] <think>\nHmm.\n</think>\n\nYes.\n[user] And?" in prompts[1]
+
+
+def test_generate_takes_a_template_and_its_variables(fake_core, monkeypatch, capsys):
+    flags = ["--chat-template", "{{ messages[0].content }}<|say|>{{ word }}<|say|>"]
+    flags += ["--default-chat-template-kwargs.word", "hello", "--connect", fake_core.address]
+    monkeypatch.setattr(sys, "argv", ["engine-core", "generate", "a", *flags])
+    assert (main(), capsys.readouterr().out) == (0, "hello\n")
 
 
 def test_a_reader_that_leaves_ends_generate_quietly(fake_core):
