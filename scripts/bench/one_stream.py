@@ -7,7 +7,7 @@ loaded, and they take short turns with a loop that only reads. It prints a line 
 import contextlib
 import json
 import statistics
-from typing import Any
+from functools import partial
 
 from engine_core import LLM
 from engine_core.backends.cpu.instruction_sets import runnable_instruction_sets
@@ -20,12 +20,7 @@ from scripts.peers.race import read_shape
 from scripts.peers.roofline import Machine, speed_limits
 from scripts.rounds import alternate, median_ratio, seconds
 
-OPTIONS: dict[str, dict[str, Any]] = {
-    "16-bit": {"dtype": "bfloat16"},
-    "default": {},
-    "int8": {"quantization": "int8"},
-    "int4": {"quantization": "int4"},
-}
+FORMATS = ["16-bit", "default", "int8", "int4"]
 READING = "reading"
 DECODE = WORKLOADS["decode"]
 
@@ -39,7 +34,7 @@ def writing_speed(llm: LLM, length: int) -> float:
 
 def main() -> None:
     parser = new_parser(__doc__, SMOLLM2_360M)
-    parser.add_argument("--weights", nargs="+", choices=OPTIONS, default=list(OPTIONS))
+    parser.add_argument("--weights", nargs="+", choices=FORMATS, default=FORMATS)
     parser.add_argument("--rounds", type=positive, default=9, help="(default: %(default)s)")
     parser.add_argument("--tokens", type=positive, default=64, help="in a turn")
     args = parser.parse_args()
@@ -52,10 +47,8 @@ def main() -> None:
         return writing_speed(cores[side], args.tokens)
 
     with contextlib.ExitStack() as stack:
-        cores = {
-            name: stack.enter_context(LLM(args.model, num_speculative_tokens=0, **OPTIONS[name]))
-            for name in args.weights
-        }
+        launch = partial(LLM, args.model, num_speculative_tokens=0)
+        cores = {w: stack.enter_context(launch(**WEIGHTS[w].options)) for w in args.weights}
         results = alternate([*cores, READING], args.rounds, measure)
 
     unit = Machine(instruction_set="", threads=threads, read_gb_per_s=1, fma_gflop_per_s=1e9)

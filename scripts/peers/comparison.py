@@ -7,7 +7,7 @@ compared.
 
 import statistics
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -24,7 +24,7 @@ class Weights(NamedTuple):
     """One of our formats, and the peers' formats of the nearest size."""
 
     name: str
-    flags: str
+    options: dict[str, Any]  # of the engine
     bits: Bits
     gguf_type: str
     openvino_type: str | None = None
@@ -34,11 +34,11 @@ class Weights(NamedTuple):
 WEIGHTS = {
     each.name: each
     for each in (
-        Weights("default", "", Bits(layers=12.25, head=12.25), "F16", "fp16"),
-        Weights("16-bit", "--dtype bfloat16", Bits(layers=16, head=16), "F16", "fp16"),
-        Weights("int8", "--quantization int8", Bits(layers=8.25, head=8.25), "Q8_0", "int8"),
-        Weights("int4", "--quantization int4", Bits(layers=4.5, head=8.25), "Q4_0", "int4"),
-        Weights("gguf", "", Bits(layers=4.82, head=6.5625), "Q4_K_M", same_file=True),
+        Weights("default", {}, Bits(layers=12.25, head=12.25), "F16", "fp16"),
+        Weights("16-bit", {"dtype": "bfloat16"}, Bits(layers=16, head=16), "F16", "fp16"),
+        Weights("int8", {"quantization": "int8"}, Bits(layers=8.25, head=8.25), "Q8_0", "int8"),
+        Weights("int4", {"quantization": "int4"}, Bits(layers=4.5, head=8.25), "Q4_0", "int4"),
+        Weights("gguf", {}, Bits(layers=4.82, head=6.5625), "Q4_K_M", same_file=True),
     )
 }
 

@@ -87,6 +87,8 @@ async def divergence(engine: Engine, format: str, original: Original, shape: Sha
 
 def race(args: argparse.Namespace) -> Comparison:
     field, model = line_up(args), args.model
+    for entrant, (engine, _) in field.items():
+        engine.model_in(entrant.format)  # a missing file must not end the race an hour in
     shape = read_shape(model)
     machine = measure_machine(args.threads)
     comparison = load(args.output) if args.output.exists() else Comparison(machine=machine)
