@@ -77,7 +77,8 @@ class LLM(BlockingFrontend):
         if chat_template_content_format not in ("auto", "string"):
             wanted = "'auto' or 'string', since a template gets text unless it takes only parts"
             checks.refuse("chat_template_content_format", wanted, chat_template_content_format)
-        several = bool(messages) and isinstance(messages[0], list | tuple)
+        first = messages[0] if isinstance(messages, Sequence) and messages else None
+        several = isinstance(first, list | tuple)
         conversations = cast(Sequence[Conversation], messages if several else [messages])
         prompts = [self.render_chat(each, **template_options) for each in conversations]
         return self.generate(

@@ -59,7 +59,7 @@ def test_chat_applies_the_template_and_adds_no_second_bos(llm):
 
 
 @pytest.mark.parametrize(
-    "messages", [[], "hello", [{"content": "a"}], [{"role": "user", "content": 5}]]
+    "messages", [[], "hello", HELLO[0], [{"content": "a"}], [{"role": "user", "content": 5}]]
 )
 def test_bad_messages_are_refused(llm, messages):
     with pytest.raises(InvalidRequestError, match="messages"):
