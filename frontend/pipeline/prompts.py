@@ -306,8 +306,7 @@ class PromptReader:
 
     @cached_property
     def _images(self) -> "ImageProcessor":
-        from engine_core.frontend.pipeline.images.processor import (
-            ImageProcessor,  # it imports Pillow
-        )
+        """Made only when it is needed, since it imports Pillow."""
+        from engine_core.frontend.pipeline.images.processor import ImageProcessor
 
         return ImageProcessor(self.files, self.tokenizer, self.info.max_model_len)
