@@ -1,11 +1,9 @@
 """Any number of cores, offered to a frontend as one that does not die.
 
-The client joins three parts that do the work. The pool keeps the connections, the dispatcher
-decides which core has each request, and the state sync keeps restarted cores in step. Nothing here
-blocks but `wait`, `await_a_core` and `poll`, so the blocking and the asyncio frontends share it.
-
-If the model takes turns in memory with others, a `Tenant` holds it for requests and calls, which
-wait while it is away. The frontend need not know.
+This is all that a frontend sees of the client: it checks what it is given, and a `Coordinator` does
+the work. For a model that takes turns in memory with others, that is a `Tenant`. Once a client is
+made, nothing here blocks but `wait`, `ask`, `await_a_core` and `poll`, so the blocking and the
+asyncio frontends share it.
 """
 
 import contextlib
@@ -25,33 +23,27 @@ from msgspec.structs import replace
 
 from engine_core.client.connection import Transport
 from engine_core.client.control import weights
-from engine_core.client.control.fan_out import FanOutCall, Procedure, Procedures, Targets
+from engine_core.client.control.fan_out import FanOutCall, Procedure, Targets
 from engine_core.client.control.state_sync import RunState, StateSync
+from engine_core.client.coordinator import Coordinator
 from engine_core.client.discovery import AddressBook, CoreAddress, locate
-from engine_core.client.dispatcher import Dispatcher, Sends
+from engine_core.client.dispatcher import Dispatcher
 from engine_core.client.launch.launcher import Launcher
-from engine_core.client.pool import CoreStatus, Joined, Left, Pool, PoolEntry, RecoveryTimer
+from engine_core.client.pool import CoreStatus, Pool, PoolEntry, RecoveryTimer
 from engine_core.client.residency.link import Link, Residence
 from engine_core.client.residency.tenant import Tenant
 from engine_core.proto import checks, wire
 from engine_core.proto.address import resolve_address
 from engine_core.proto.config import EngineConfig, PoolConfig
-from engine_core.proto.errors import (
-    ConfigError,
-    EngineDeadError,
-    EngineUnavailableError,
-    InvalidRequestError,
-)
+from engine_core.proto.errors import ConfigError, EngineDeadError, InvalidRequestError
 from engine_core.proto.limits import MAX_MESSAGE_BYTES
 from engine_core.proto.messages import (
     AdapterRef,
     Add,
     CoreInfo,
-    EngineCoreOutput,
     EngineCoreOutputs,
     EngineCoreRequest,
     Ping,
-    SchedulerStats,
 )
 from engine_core.proto.validation import check_takes_adapters
 
@@ -74,12 +66,12 @@ class CoreClient:
         self._pool.selector.register(self.address_book.wakeup, selectors.EVENT_READ)
         self._dispatcher = Dispatcher()
         self._state_sync = StateSync()
-        self._procedures = Procedures()
-        self.launcher = config and Launcher(config, options, self._state_sync)
         troubles = self.address_book.troubles
         self._recovery = RecoveryTimer(self._pool, options.recovery_timeout, troubles)
-        self._outputs: list[tuple[int, EngineCoreOutputs]] = []
-        self._tenant: Tenant | None = None
+        self._coordinator = Coordinator(
+            self.address_book, self._pool, self._dispatcher, self._state_sync, self._recovery
+        )
+        self.launcher = config and Launcher(config, options, self._state_sync)
         self._files: dict[str, bytes] | None = None
         self._closed = False
 
@@ -171,8 +163,7 @@ class CoreClient:
 
     def follow_keeper(self, line: socket.socket) -> None:
         """Over a line from `Launcher.open_link`, which this client then owns."""
-        parts = self._pool, self._dispatcher, self._state_sync, self._recovery
-        self._tenant = Tenant(Link(line), *parts)
+        self._coordinator = Tenant(**vars(self._coordinator), link=Link(line))
         self._pool.selector.register(line, selectors.EVENT_READ)
         self.advance()
 
@@ -188,26 +179,11 @@ class CoreClient:
         """Attach to a core, or with no address launch one. The future gives its rank."""
         self.check_open()
         _check_timeout(timeout)
-        if address is not None and self._tenant:
-            raise ConfigError("This model is loaded on demand, so it uses only its own cores.")
         if address is not None:
-            located = locate(address, self._options.secret_file)
-            return self._pool.add(*located, timeout=timeout).joined
+            return self._coordinator.attach(locate(address, self._options.secret_file), timeout)
         if not self.launcher:
             raise ConfigError("This frontend launched no core, so add_core needs an address.")
-        if not self._tenant:
-            return self._launch_core()
-
-        def procedure() -> Procedure[int]:
-            joined = self._launch_core()
-            while not joined.done():
-                yield None
-            return joined.result()
-
-        added = self._procedures.start(self._holding(procedure))
-        if not added.done():  # the model must be held until the core has started
-            added.set_running_or_notify_cancel()
-        return added
+        return self._coordinator.launch(self.launcher)
 
     def remove_core(self, rank: int) -> None:
         """Move a core's requests elsewhere, and stop the core if we launched it."""
@@ -217,17 +193,17 @@ class CoreClient:
             raise ConfigError(f"There is no core {rank!r}; the ranks are {list(cores)}.")
         if all(each.rank == rank or not each.joined.done() for each in cores.values()):
             raise ConfigError(f"Core {rank} is the last one. Add another first.")
-        self._remove(cores[rank])
-        self._place()
+        self._coordinator.remove(cores[rank])
+        self._coordinator.place()
 
     def ask_for_stats(self, older_than: float = 0) -> None:
         """Ping the cores whose last report is at least `older_than` seconds old. Unasked, a core
         reports its load only along with this client's outputs."""
         now = time.monotonic()
         for core in self._pool.ready():
-            if now - core.heard_at >= older_than:
+            if core.session and now - core.heard_at >= older_than:
                 core.heard_at = now
-                self._send([(core.rank, Ping())])
+                core.session.send(Ping())
 
     # Requests
 
@@ -235,7 +211,6 @@ class CoreClient:
         """The request's `n` samples take the handles from `handle` up. It must have a seed, so
         that it can be resumed."""
         self._begin_waiting()
-        self._check_worth_loading()
         pinned = request.data_parallel_rank
         if pinned is not None and pinned not in self._pool.cores:
             checks.refuse("data_parallel_rank", f"one of {list(self._pool.cores)}", pinned)
@@ -246,18 +221,14 @@ class CoreClient:
             raise InvalidRequestError(
                 f"The request encodes to {len(frame)} bytes; the limit is {limit}."
             )
-        self._dispatcher.add(handle, request, self.info.max_model_len, held=bool(self._tenant))
-        self._tell_keeper()
-        self._send(self._dispatcher.place(time.monotonic()), (message, frame))
+        self._coordinator.add(message, frame, self.info.max_model_len)
         if len(self._pool.cores) > 1:
             self.ask_for_stats(STALE_REPORT_SECONDS)
 
     def abort(self, handles: list[int]) -> None:
         """End these requests, wherever they are. It never raises."""
         if handles and not self._closed:
-            self._send(self._dispatcher.abort(handles))
-            self._place()
-            self._tell_keeper()
+            self._coordinator.abort(handles)
 
     def rank_of(self, handles: Iterable[int]) -> int | None:
         """The rank of a core that has one of these requests."""
@@ -279,7 +250,7 @@ class CoreClient:
             return (yield FanOutCall(method, {rank: session}, []))[rank]
 
         self.check_health()
-        return self.wait(self._procedures.start(self._holding(procedure)))
+        return self.wait(self._coordinator.start(procedure))
 
     def model_files(self) -> dict[str, bytes]:
         """The tokenizer and the like. The first call blocks."""
@@ -290,23 +261,22 @@ class CoreClient:
     def control(self, procedure: Callable[[Targets], Procedure[T]], timeout: float) -> Future[T]:
         """Start a procedure on every ready core."""
         self.check_health()
-        held = self._holding(lambda: procedure(self._targets(timeout)), timeout)
-        return self._procedures.start(held, timeout)
+        coordinator = self._coordinator
+        return coordinator.start(lambda: procedure(coordinator.targets(timeout)), timeout)
 
     def load_adapter(self, path: str) -> Future[AdapterRef]:
         """Have every ready core read it. Like a request, this waits for a core and outlasts one.
         A core that comes later reads the adapter when a request names it."""
         check_takes_adapters(self.info)
         self._begin_waiting()
-        read = self._holding(lambda: weights.load_adapter(self._await_targets, path))
-        loaded = self._procedures.start(read)
+        loaded = self._coordinator.start(lambda: weights.load_adapter(self._await_targets, path))
         if not loaded.done():  # several requests may wait for it, so none may cancel it
             loaded.set_running_or_notify_cancel()
         return loaded
 
     def unload_adapter(self, adapter: AdapterRef) -> None:
         """Let the cores free it. Nothing depends on their answer."""
-        self._targets().call("unload_adapter", adapter.digest)
+        self._coordinator.targets().call("unload_adapter", adapter.digest)
 
     # Reading and waiting
 
@@ -314,51 +284,20 @@ class CoreClient:
         """Read the sockets and act on what came, without waiting. Return whether anything happened;
         if so, call it again."""
         self.check_open()
-        now, stirred = time.monotonic(), self._follow_address_book()
-        stirred |= bool(self._tenant and self._tenant.read(now))
-        changed = False
-        for rank, event in self._pool.advance(now):
-            stirred = True
-            match event:
-                case EngineCoreOutputs():
-                    changed |= event.state is not None
-                    self._dispatcher.received(rank, event, now)
-                    self._outputs.append((rank, event))
-                case Joined():
-                    changed = True
-                    self._dispatcher.core_joined(rank, event.info, event.state)
-                    self._recovery.end()
-                    if event.is_newcomer:
-                        self._state_sync.core_arrived(rank)
-                case Left():
-                    self._leave(rank, event.died)
-        if changed:
-            self._review_states()
-        if self._tenant and stirred and (refused := self._tenant.admit()):
-            self._report(next(iter(self._pool.cores), 0), refused)
-        if stirred:
-            self._place()
-        if self._recovery.time_left_since(self._dispatcher.stranded_since, now) <= 0:
-            stirred = True
-            failed = self._dispatcher.give_up(now - self._recovery.timeout_for_missing)
-            self._report(self._pool.ready()[0].rank, failed)
-        stirred |= self._procedures.advance(now)
-        if not self._procedures:
-            self._state_sync.settle()
-        self._tell_keeper()
-        return stirred
+        return self._coordinator.advance(time.monotonic())
 
     def poll(self, block: bool) -> list[tuple[int, EngineCoreOutputs]]:
         """The outputs that have arrived, each with its core's rank. An empty list means that
         nothing more is waiting. It raises as `check_alive` does. It does not block on a paused
         core, since the caller may be keeping out the thread that would resume it."""
-        while not self._outputs:
+        coordinator = self._coordinator
+        while not coordinator.outputs:
             if not self.advance():
                 self.check_alive()
-                if not block or self._dispatcher.is_paused:
+                if not block or coordinator.is_paused:
                     break
                 self._pool.selector.select(self.next_timer())
-        outputs, self._outputs = self._outputs, []
+        outputs, coordinator.outputs = coordinator.outputs, []
         return outputs
 
     def wait(self, future: Future[T]) -> T:
@@ -389,11 +328,7 @@ class CoreClient:
         return self._pool.selector.fileno()  # type: ignore[attr-defined,no-any-return,unused-ignore]
 
     def next_timer(self) -> float | None:
-        now = time.monotonic()
-        timers = [self._pool.next_timer(now), self._procedures.next_timer(now)]
-        if self._anything_waits:
-            timers.append(self._recovery.next_timer(now, self._dispatcher.stranded_since))
-        return min((timer for timer in timers if timer is not None), default=None)
+        return self._coordinator.next_timer(time.monotonic())
 
     # Health
 
@@ -414,26 +349,15 @@ class CoreClient:
     def check_serving(self) -> None:
         """Raise unless some core would take a request."""
         self.check_health()
-        self._check_worth_loading()
-        unfit = [core.rank in self._dispatcher.unfit for core in self._pool.ready()]
-        if unfit and all(unfit):
-            raise EngineUnavailableError("Every core is asleep, or lacks the newest weights.")
+        self._coordinator.check_serving()
 
     def close(self) -> None:
         # A forked child runs our exit handlers too, and must leave its parent's cores alone.
         if not self._closed and os.getpid() == self._owner_pid:
             self._closed = True
-            self._pool.close()
-            if self._tenant:
-                self._tenant.close()
-            self._procedures.advance(time.monotonic())  # each has lost its cores, and ends
-            self.address_book.close()
+            self._coordinator.close()
             if self.launcher:
                 self.launcher.cleanup.close()
-
-    @property
-    def _anything_waits(self) -> bool:
-        return bool(self._dispatcher.entries or self._procedures)
 
     @contextlib.contextmanager
     def _closed_on_error(self) -> Iterator[None]:
@@ -443,34 +367,11 @@ class CoreClient:
             self.close()
             raise
 
-    def _check_worth_loading(self) -> None:
-        """Its new cores would go to sleep, and refuse the request that they were loaded for."""
-        if self.residence == "unloaded" and self.run_state.asleep:
-            raise EngineUnavailableError("The model is asleep until wake_up.")
-
-    def _launch_core(self) -> Future[int]:
-        assert self.launcher
-        supervisor = self.launcher.launch()
-        return self._pool.add(supervisor.address, supervisor.keys, supervisor=supervisor).joined
-
-    def _holding(
-        self, start: Callable[[], Procedure[T]], timeout: float = math.inf
-    ) -> Procedure[T]:
-        return self._tenant.holding(start, timeout) if self._tenant else start()
-
-    def _tell_keeper(self) -> None:
-        if self._tenant:
-            self._tenant.tell_keeper()
-
-    def _targets(self, timeout: float = math.inf) -> Targets:
-        version = self._state_sync.newest.weights_version
-        return Targets(self._pool.sessions(), self._dispatcher.router, version, timeout)
-
     def _await_targets(self) -> Procedure[Targets]:
         while not self._pool.ready():
             self.check_alive()
             yield None
-        return self._targets()
+        return self._coordinator.targets()
 
     def _status(self, core: PoolEntry) -> CoreStatus:
         if core.session and core.state == "ready":
@@ -478,52 +379,10 @@ class CoreClient:
             return dataclasses.replace(core.status(), activity=activity, reason=reason)
         return core.status()
 
-    def _review_states(self) -> None:
-        sync, dispatcher, sessions = self._state_sync, self._dispatcher, self._pool.sessions()
-        sync.review(sessions)
-        dispatcher.unfit = {r for r, each in sessions.items() if sync.would_refuse(each.state)}
-        if sync.newest.weights_version > dispatcher.weights_version:
-            dispatcher.weights_version = sync.newest.weights_version
-            dispatcher.router.forget_prefixes()
-
-    def _follow_address_book(self) -> bool:
-        leaving, arriving = self.address_book.changes(self._pool.cores.values())
-        for core in leaving:
-            logger.info("%s is no longer listed.", self._pool.label(core))
-            self._remove(core)
-        for listed in arriving:
-            self._pool.add(*listed).expect()
-        return bool(leaving or arriving)
-
-    def _remove(self, core: PoolEntry) -> None:
-        self._pool.remove(core)
-        if core.state == "ready":
-            self._leave(core.rank, died=False)
-
-    def _leave(self, rank: int, died: bool) -> None:
-        self._report(rank, self._dispatcher.core_left(rank, died))
-        self._recovery.begin()
-
     def _begin_waiting(self) -> None:
         self.check_open()
-        if not self._anything_waits:
+        if not self._coordinator.has_work:
             self._recovery.begin()  # a core may have come back while nobody looked
-
-    def _report(self, rank: int, failed: list[EngineCoreOutput]) -> None:
-        """Tell the readers of requests that were ended here, as that core would."""
-        core = self._pool.cores.get(rank)
-        stats = (core and core.stats) or SchedulerStats()
-        self._outputs.append((rank, EngineCoreOutputs(failed, stats)))
-
-    def _place(self) -> None:
-        self._send(self._dispatcher.place(time.monotonic()))
-
-    def _send(self, sends: Sends, encoded: tuple[Add, bytes] | None = None) -> None:
-        """`encoded` is a message whose frame has been made already."""
-        for rank, message in sends:
-            if session := self._pool.cores[rank].session:
-                frame = encoded and message == encoded[0] and encoded[1]
-                session.transport.send(frame or wire.encode(message))
 
 
 def _check_timeout(timeout: Any) -> None:

@@ -175,6 +175,17 @@ class ControlState(msgspec.Struct, frozen=True):
     checkpoint: str | None = None  # the folder that holds that version, if an update read one
     directed: bool = False  # it has been told to pause, resume, sleep or wake, so follows no others
 
+    @property
+    def is_resting(self) -> bool:
+        """Whether it is asleep or lacks weights. It then keeps its requests, and refuses new
+        ones."""
+        return bool(self.asleep or self.num_missing_weights)
+
+    @property
+    def is_stopped(self) -> bool:
+        """Whether it runs nothing until it is resumed, woken or given weights."""
+        return self.paused or self.is_resting
+
 
 class TensorSpec(Record):
     name: str

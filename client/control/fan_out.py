@@ -11,7 +11,7 @@ the blocking and the asyncio frontends run the same procedures. For example:
 
 import math
 import time
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
@@ -70,6 +70,7 @@ class Targets:
 
     sessions: dict[int, Session]
     router: Router
+    abort_waiting: Callable[[], None]  # ends the requests that were waiting in the client then
     newest_version: int  # of the weights
     timeout: float
 

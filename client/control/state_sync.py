@@ -63,8 +63,7 @@ class StateSync:
 
     def would_refuse(self, state: ControlState) -> bool:
         """Whether a core in that state refuses new requests."""
-        outdated = state.weights_version != self.newest.weights_version
-        return outdated or bool(state.asleep or state.num_missing_weights)
+        return state.is_resting or state.weights_version != self.newest.weights_version
 
     def activity(self, session: Session) -> tuple[Activity, str | None]:
         """What a ready core is doing, and why that is not serving."""

@@ -99,7 +99,9 @@ class Link:
         elif not waiting:
             self.release(self._waiting)
             self._waiting = None
-        if not running:
+        if running and self._running is None:  # they were paused, and have gone on
+            self._running = self.want(urgent=True)
+        elif not running:
             self.release(self._running)
             self._running = None
 

@@ -88,8 +88,8 @@ class ResidencyPolicy:
         self._actions: list[Action] = []
 
     def want(self, model: int, ticket: Ticket, urgent: bool = False) -> None:
-        """A closed model still grants an urgent ticket, which is for a call such as `resume`: its
-        requests may never finish without that."""
+        """A closed model still grants an urgent ticket. That is for a call, which its running
+        requests may be waiting for, or for requests that its cores have already."""
         wanted = self._tickets[ticket] = self.models[model]
         if not wanted.waiting:
             wanted.place = next(self._places)

@@ -95,6 +95,29 @@ def test_models_take_turns_and_keep_their_adapters_and_updated_weights(
     assert answer(b) == others
 
 
+@pytest.mark.parametrize(
+    ("stop", "go_on"), [("pause_generation", "resume_generation"), ("sleep", "wake_up")]
+)
+def test_a_stream_that_is_kept_lets_another_model_in_and_goes_on_with_the_same_bits(
+    pair, stop, go_on
+):
+    def bits(outputs):
+        samples = [each.outputs[0] for each in outputs]
+        return [t for each in samples for t in each.token_ids], samples[-1].cumulative_logprob
+
+    a, b = pair
+    long = PARAMS.clone(max_tokens=400)
+    expected = bits(a.stream("Hello", long))
+    first = next(stream := a.stream("Hello", long))
+    getattr(a, stop)(mode="keep")
+    answer(b)
+    assert state(a).state == "unloaded"
+    answer(b)
+    assert state(a).state == "unloaded"  # its stream does not ask for it
+    getattr(a, go_on)()
+    assert bits([first, *stream]) == expected
+
+
 def test_a_launched_core_posts_on_the_board_when_it_works(pair):
     llm = next(each for each in pair if state(each).state == "ready")
     board = llm._pipeline.client.launcher.share.board.descriptor
