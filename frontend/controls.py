@@ -138,7 +138,7 @@ class Controls:
         """Level 0 stops scheduling, 1 also drops the KV pool and moves the weights off the device,
         and 2 drops the weights too. `mode` is as for `pause_generation`."""
         level = checks.integer("level", level, 0, 2)
-        return _states((yield targets.call("sleep", level, _checked_mode(mode))))
+        return (yield from _stop(targets, mode, "sleep", level, mode))
 
     @_procedure
     @staticmethod
@@ -169,7 +169,7 @@ class Controls:
         """Abort the cores' requests, wait for them to end, or keep them for later. New ones wait
         for `resume_generation`."""
         clear_cache = checks.flag("clear_cache", clear_cache)
-        return _states((yield targets.call("pause", _checked_mode(mode), clear_cache)))
+        return (yield from _stop(targets, mode, "pause", mode, clear_cache))
 
     @_procedure
     @staticmethod
@@ -273,7 +273,11 @@ def _states(results: dict[int, Any]) -> States:
     return msgspec.convert(results, States)
 
 
-def _checked_mode(mode: object) -> object:
+def _stop(targets: Targets, mode: PauseMode, method: str, *args: Any) -> Procedure[States]:
+    """A pause or a sleep. The cores cannot abort the requests that they do not have yet."""
     if mode not in get_args(PauseMode):
         checks.refuse("mode", f"one of {', '.join(get_args(PauseMode))}", mode)
-    return mode
+    states = yield targets.call(method, *args)
+    if mode == "abort":
+        targets.abort_waiting()
+    return _states(states)

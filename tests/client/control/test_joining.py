@@ -108,6 +108,29 @@ def test_a_request_kept_through_a_sleep_outlasts_its_core(cores, old, level):
     assert bits(finish(cores.engine)["r"]) == old
 
 
+@pytest.mark.parametrize("call", ["pause_generation", "sleep"])
+def test_the_mode_abort_also_ends_a_request_that_waits_in_the_client(cores, old, call):
+    begun = start(cores.engine).outputs[0].token_ids
+    cores.engine.sleep(0, "keep")
+    cores.restart(0)
+    assert cores.client.num_waiting == 1
+    getattr(cores.engine, call)(mode="abort")
+    assert cores.client.num_waiting == 0
+    [ended] = finish(cores.engine)["r"].outputs
+    assert ended.finish_reason == "abort"
+    assert len(ended.token_ids) >= len(begun) and ended.token_ids == old[0][: len(ended.token_ids)]
+
+
+def test_a_state_that_a_core_reports_just_before_it_leaves_is_not_forgotten(cores):
+    first = cores.running[0]
+    cores.tell(0, "pause", "keep", False)
+    frames = first.receive()
+    first.close()
+    first._outbox[:0] = frames  # so that they are read together with its goodbye
+    wait_until(lambda: cores.states()[0] and cores.running[0] is not first)
+    assert cores.states() == [(True, (), 0)]
+
+
 def test_a_core_that_joins_during_a_call_follows_its_outcome(cores):
     def pause(targets):
         yield targets.call("pause", "wait", True)
