@@ -9,12 +9,11 @@ import msgspec
 import uvloop
 from msgspec import Meta
 
-from engine_core.cli.core_choice import add_core_choice, open_frontend
+from engine_core.cli.core_choice import add_core_choice, given_launch_flags, open_frontend
 from engine_core.cli.options import add_flags, given_flags, list_flags, read_flags
 from engine_core.cli.parser import Parser
 from engine_core.cli.reports import STDOUT, check_writable, open_console, write_json
 from engine_core.frontend.api.config import Text
-from engine_core.proto.config import EngineConfig
 from engine_core.proto.errors import ConfigError
 from engine_core.proto.extras import missing
 from engine_core.tools.bench.core_target import CoreTarget
@@ -33,6 +32,8 @@ from engine_core.tools.bench.workloads import (
 API_KEY_VARIABLE = "ENGINE_CORE_BENCH_API_KEY"
 
 NAMES = ", ".join([*WORKLOADS, "poisson"])
+
+_SPECULATION_OPTIONS = ("num_speculative_tokens", "speculative_method", "draft_model")
 
 
 class UrlFlags(msgspec.Struct):
@@ -54,8 +55,8 @@ def add_arguments(parser: Parser) -> None:
     add_flags(parser, UrlFlags, "a server in place of a core")
     add_core_choice(parser)
     parser.epilog = (
-        "A core that this launches does not speculate unless --num-speculative-tokens or "
-        "--draft-model is given, because random prompts would flatter it."
+        "A core that this launches does not speculate, because random prompts would flatter it, "
+        f"unless one of these is given: {list_flags(_SPECULATION_OPTIONS)}."
     )
 
 
@@ -89,7 +90,7 @@ def _measure_core(
 ) -> Report:
     if flags := _given(args, UrlFlags):
         raise ConfigError(f"Only a server takes {flags}: give its --url.")
-    if "model" in args and "num_speculative_tokens" not in args and "draft_model" not in args:
+    if "model" in args and not any(name in args for name in _SPECULATION_OPTIONS):
         args.num_speculative_tokens = 0
     with open_frontend(CoreTarget, args) as target:
         return uvloop.run(measure(target, workloads, limits))
@@ -104,7 +105,7 @@ def _measure_url(
     from engine_core.tools.bench.http_target import HttpTarget  # slow, like rich
 
     model = vars(args).pop("model", None)
-    if flags := "--connect" if args.connect else _given(args, EngineConfig):
+    if flags := "--connect" if args.connect else given_launch_flags(args):
         raise ConfigError(f"--url measures a server as it runs, so it does not go with {flags}.")
     server = read_flags(args, UrlFlags)
     api_key = server.api_key or os.environ.get(API_KEY_VARIABLE)

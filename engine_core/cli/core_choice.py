@@ -69,6 +69,11 @@ def models_opener(
     return partial(open_models, plans, meanwhile, memory_bytes)
 
 
+def given_launch_flags(args: argparse.Namespace) -> str:
+    """Those that only a launched core takes, listed for a message."""
+    return list_flags(name for name in _LAUNCH_OPTIONS if name in args)
+
+
 def _plan(args: argparse.Namespace) -> ModelPlan:
     try:
         options, pool = read_flags(args, ModelOptions), read_flags(args, PoolConfig)
@@ -86,8 +91,6 @@ def _plan(args: argparse.Namespace) -> ModelPlan:
 def _launch_options(args: argparse.Namespace) -> dict[str, Any]:
     """Empty if the flags ask for running cores."""
     options = given_flags(args, EngineConfig)
-    launching = [name for name in _LAUNCH_OPTIONS if name in args]
-    if launching and (args.connect or "model" not in options):
-        flags = list_flags(launching)
+    if (flags := given_launch_flags(args)) and (args.connect or "model" not in options):
         raise ConfigError(f"Only a launched core takes {flags}: use --model, and not --connect.")
     return options

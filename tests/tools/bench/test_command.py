@@ -86,7 +86,12 @@ def test_a_refusal_is_explained(run, keyed_server, flags, message):
 
 @pytest.mark.parametrize(
     ("flags", "expected"),
-    [((), 0), (("--num-speculative-tokens", 3), 3), (("--draft-model", "d"), None)],
+    [
+        ((), 0),
+        (("--num-speculative-tokens", 3), 3),
+        (("--draft-model", "d"), None),
+        (("--speculative-method", "mtp"), None),
+    ],
 )
 def test_a_launched_core_speculates_only_on_request(run, fake_core, monkeypatch, flags, expected):
     launched = []
@@ -265,6 +270,7 @@ def test_an_unreachable_server_is_one_line():
         (("--url", "http://127.0.0.1:port"), "must look like"),
         (("--url", "http://me:secret@"), "must look like"),
         (("--url", "unused", "--threads", 1), "does not go with --threads"),
+        (("--url", "unused", "--data-parallel-size", 2), "does not go with --data-parallel-size"),
         (("--url", "unused", "--connect", "unused"), "does not go with --connect"),
         (("--url", "unused", "--api-key", "a\nb"), "printable"),
     ],
