@@ -3,13 +3,14 @@
 import argparse
 
 from engine_core.cli.answering import (
+    TemplateFlags,
     add_answer_flags,
     open_llm,
     opening_messages,
     print_answer,
     sampling_params,
 )
-from engine_core.cli.parser import Parser
+from engine_core.cli.parser import Parser, flag_of
 from engine_core.proto import checks
 from engine_core.proto.errors import ConfigError
 
@@ -23,8 +24,9 @@ def add_arguments(parser: Parser) -> None:
 def run(args: argparse.Namespace) -> None:
     if not args.prompt:
         checks.refuse("PROMPT", "some text", args.prompt)
-    if args.raw and args.system is not None:
-        raise ConfigError("--system needs the chat template, which --raw turns off.")
+    for name in ("system", *TemplateFlags.__struct_fields__):
+        if args.raw and getattr(args, name, None) is not None:
+            raise ConfigError(f"{flag_of(name)} needs the chat template, which --raw turns off.")
     messages = [*opening_messages(args), {"role": "user", "content": args.prompt}]
     with open_llm(args) as llm:
         prompt = args.prompt if args.raw else llm.render_chat(messages)

@@ -160,6 +160,7 @@ def test_a_reader_that_leaves_ends_generate_quietly(fake_core):
         (["--model", "m", "--max-num-seqs", "0"], "max_num_seqs"),
         (["--model", "m", "--address", "8000"], "not an address"),
         (["generate", ""], "PROMPT"),
+        (["generate", "a", "--raw", "--chat-template", "{{ 1 }}"], "--raw turns off"),
         (["generate", "a", "--connect", "ADDRESS", "--temperature", "nan"], "temperature"),
         (["generate", "a", "--connect", "ADDRESS", "--threads", "1"], "--threads"),
         (["generate", "\udcff", "--raw", "--connect", "ADDRESS"], "not valid Unicode"),
