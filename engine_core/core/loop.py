@@ -92,8 +92,10 @@ def _loop(listener: Listener, sessions: Sessions, watchdog: Watchdog) -> None:
         poller.register(signalled, zmq.POLLIN)
         while True:
             if not sessions.has_work:
+                timeout_ms = int(1000 * PROBE_SECONDS) if sessions.awaits_update else None
                 with watchdog.resting():
-                    poller.poll(int(1000 * PROBE_SECONDS) if sessions.awaits_update else None)
+                    if signalled.fileno() in dict(poller.poll(timeout_ms)):
+                        signalled.recv(4096)  # an extension may handle a signal and go on
             stop_reading = time.monotonic() + MAX_READING_SECONDS
             while time.monotonic() < stop_reading and (frames := listener.receive()):
                 watchdog.feed()

@@ -25,6 +25,14 @@ def answers(address):
         return llm.generate("hello", use_tqdm=False)[0].finished
 
 
+def uses_no_cpu(core, seconds):
+    process = psutil.Process(core.pid)
+    before = process.cpu_times()
+    with pytest.raises(subprocess.TimeoutExpired):
+        core.wait(seconds)
+    return process.cpu_times() == before
+
+
 def test_a_second_core_on_one_address_is_refused_and_the_first_serves_on(tiny_core, tiny_model):
     assert "Another core is listening" in refused(tiny_model, tiny_core.address)
     assert answers(tiny_core.address)
@@ -73,15 +81,7 @@ def test_a_step_that_never_ends_kills_the_core_and_shows_where(new_address):
 def test_an_idle_core_sleeps_and_its_watchdog_with_it(tiny_model, new_address):
     with Core.real(tiny_model, new_address(), "--step-timeout", "1") as core:
         assert answers(core.address)
-        process = psutil.Process(core.pid)
-
-        def used_no_cpu_for_two_seconds():
-            before = process.cpu_times()
-            with pytest.raises(subprocess.TimeoutExpired):
-                core.wait(2)
-            return process.cpu_times() == before
-
-        wait_until(used_no_cpu_for_two_seconds)
+        wait_until(lambda: uses_no_cpu(core, 2))
 
 
 def test_a_core_that_is_told_to_stop_waits_for_no_stuck_thread(new_address):
@@ -92,3 +92,15 @@ def test_a_core_that_is_told_to_stop_waits_for_no_stuck_thread(new_address):
     with Core([sys.executable, "-c", program, new_address()]) as core:
         core.terminate()
         assert core.wait(PATIENCE) == 0
+
+
+def test_an_idle_core_sleeps_again_after_a_signal_that_other_code_handles(new_address):
+    program = (
+        "import runpy, signal; signal.signal(signal.SIGUSR1, lambda *_: print(flush=True)); "
+        "runpy.run_module('tests.fake_core', run_name='__main__')"
+    )
+    with Core([sys.executable, "-c", program, new_address()]) as core:
+        assert answers(core.address)
+        core.send_signal(signal.SIGUSR1)
+        assert core.stdout.readline() == "\n"
+        wait_until(lambda: uses_no_cpu(core, 0.3))
