@@ -66,6 +66,14 @@ def test_a_core_that_is_missing_frozen_or_stuck_is_a_row_beside_the_others(new_a
     assert (result.returncode, result.stderr) == (1, "engine-core: Ready cores: 1 of 4.\n")
 
 
+def test_a_paused_core_is_ready_and_its_activity_says_that_it_is_paused(new_address):
+    with Core.fake(new_address()) as core, LLM.connect(core.address) as llm:
+        llm.pause_generation()
+        result = status(*connect(core.address), "--json", "--timeout", PATIENCE)
+    [seen] = json.loads(result.stdout)["cores"]
+    assert (result.returncode, seen["state"], seen["activity"]) == (0, "ready", "paused")
+
+
 def test_cores_of_several_models_are_listed_by_model(fake_core, tiny_core, tiny_model):
     result = status(*connect(fake_core.address, tiny_core.address), "--json", "--timeout", PATIENCE)
     cores = [(c["model"], c["rank"], c["state"]) for c in json.loads(result.stdout)["cores"]]
