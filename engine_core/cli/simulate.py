@@ -19,7 +19,7 @@ from engine_core.proto.limits import MAX_DEADLINE_MS
 from engine_core.tools.simulation.calibration import measure_profile
 from engine_core.tools.simulation.planning import MAX_CORES, Goal
 from engine_core.tools.simulation.profile import CoreProfile, read_profile
-from engine_core.tools.simulation.study import Report, conclusions, study
+from engine_core.tools.simulation.study import Report, Search, conclusions, study
 from engine_core.tools.simulation.traces import MAX_REQUESTS, MAX_TOKENS, Trace, read_trace
 from engine_core.tools.simulation.traffic import DeadlineClass, Shape, Traffic, make_traffic
 
@@ -60,10 +60,7 @@ class QuestionFlags(msgspec.Struct, kw_only=True):
     cores: (
         Annotated[list[Annotated[int, Meta(ge=1, le=MAX_CORES)]], _help("(default: 1)")] | None
     ) = None
-    find: (
-        Annotated[Literal["cores", "capacity"], _help("the fewest cores, or the highest rate")]
-        | None
-    ) = None
+    find: Annotated[Search, _help("the fewest cores, or the highest rate")] | None = None
     plot: Annotated[Text, _help("draw latency against load in this .svg or .png")] | None = None
     json: Annotated[Text, _help("also write the report to this file; - for stdout")] | None = None
 

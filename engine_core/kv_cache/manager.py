@@ -83,7 +83,7 @@ class KVCacheManager:
     def publish(self, table: BlockTable, token_ids: list[int], num_computed: int) -> None:
         """Offer the full blocks among the first `num_computed` tokens to later sequences."""
         while (index := table.num_published) < num_computed // self.block_size:
-            if self.caching and table.epoch == self._epoch:
+            if self._is_current(table):
                 for group in self.groups:
                     group.publish(table, token_ids, index)
             table.num_published += 1
@@ -149,7 +149,8 @@ class KVCacheManager:
 
     def _new_group(self, specs: Sequence[CacheGroup], index: int) -> Group:
         spec, first_row = specs[index], num_tables(specs[:index])
-        common = spec, self.pool, self.block_size, bytes(index)
+        tag = b"\0" * index  # so the first group's keys are the table's own
+        common = spec, self.pool, self.block_size, tag
         match spec.kind:
             case "full":
                 return FullGroup(*common, first_row, replaces_twins=len(specs) > 1)

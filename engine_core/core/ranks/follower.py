@@ -21,7 +21,7 @@ from engine_core.proto.config import EngineConfig
 from engine_core.proto.launch import Board
 
 
-class Share(NamedTuple):
+class LoadedPart(NamedTuple):
     caches: Sequence[CacheSpec]
     kernel_version: str
 
@@ -34,14 +34,14 @@ class Follower:
 
     def load(
         self, config: EngineConfig, checkpoint: Checkpoint, store: int, board: Board | None = None
-    ) -> Share:
+    ) -> LoadedPart:
         backend = self._backend = create_backend(config, board)
         size, description = config.tensor_parallel_size, open_model(checkpoint, config, backend)
         self._group = ProcessGroup(self.rank, size, store, self._broken)
         sums = OrderedSums(backend, description.hidden_size, self.rank, size, self._group.gather)
         assert description.load_share
         self._model = description.load_share(backend, sums)
-        return Share(self._model.caches, backend.kernel_version)
+        return LoadedPart(self._model.caches, backend.kernel_version)
 
     def join(self) -> None:
         self._group.join(self._backend)
