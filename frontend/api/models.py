@@ -11,7 +11,8 @@ from typing import Any
 import msgspec
 
 from engine_core.frontend.api.catalog import Catalog
-from engine_core.frontend.api.dialect import Body, Listing, NeedsStore, read_body
+from engine_core.frontend.api.dialect import Listing, NeedsStore
+from engine_core.frontend.api.fields import Body, read_body
 from engine_core.frontend.api.opening import OpenedModel
 from engine_core.frontend.api.response_store import ResponseStore
 from engine_core.frontend.api.served_model import ServedModel

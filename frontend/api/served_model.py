@@ -12,11 +12,13 @@ import msgspec
 from engine_core.client.residency.link import Residence
 from engine_core.frontend.api.config import ModelOptions, ServingConfig
 from engine_core.frontend.api.errors import StatusError
+from engine_core.frontend.api.fields import JobRequest
+from engine_core.frontend.chat.conversation import Chat
 from engine_core.frontend.chat.template import ChatTemplate
 from engine_core.frontend.chat.turn import ChatModel
 from engine_core.frontend.pipeline.input_processor import PreparedRequest, RawRequest
 from engine_core.frontend.pipeline.pipeline import Pipeline
-from engine_core.frontend.pipeline.prompts import Prompt, PromptReader
+from engine_core.frontend.pipeline.prompts import PromptReader, TokensPrompt, with_fields
 from engine_core.proto import checks
 from engine_core.proto.errors import ConfigError, InvalidRequestError
 from engine_core.proto.messages import AdapterRef
@@ -67,14 +69,21 @@ class ServedModel:
             raise StatusError(404, "model_not_found", message, "model")
         return asked or self.name, adapter
 
+    def chat_token_ids(self, chat: Chat, cache_salt: str | None) -> list[int]:
+        """Its prompt as the core would get it, even if that is too long to run."""
+        prompt = self.chat.prompt(chat, self.prompts.for_counting())
+        if not chat.images:
+            return prompt["prompt_token_ids"]
+        prompt["cache_salt"] = cache_salt  # each image takes as many tokens as its size makes
+        return self.prompts.request_for(prompt, None, None).prompt_token_ids
+
     def prepare(
         self,
         label: str,
-        prompts: list[Prompt],
+        request: JobRequest,
+        prompts: list[TokensPrompt],
         sampling: dict[str, Any],
-        default_max_tokens: int | None,
-        priority: int,
-        adapter: AdapterRef | None,
+        default_max_tokens: int | None = None,
     ) -> list[PreparedRequest]:
         """Where `sampling` is silent the model's own advice applies. A `max_tokens` beyond the
         context is no error: the core ends the answer there, with the reason "length"."""
@@ -83,8 +92,12 @@ class ServedModel:
             defaults["max_tokens"] = max(most, sampling["min_tokens"])
         params = _capped(SamplingParams(**defaults | sampling), self.inputs.max_tokens_limit)
         _check_size(len(prompts) * params.n, params)
-        raws = (RawRequest(label, prompt, params, priority, adapter=adapter) for prompt in prompts)
-        return list(map(self.inputs.prepare, raws))
+        _, adapter = self.choose(request.model)
+        salted = (with_fields(prompt, cache_salt=request.cache_salt) for prompt in prompts)
+        return [
+            self.inputs.prepare(RawRequest(label, each, params, request.priority, adapter=adapter))
+            for each in salted
+        ]
 
 
 def _capped(params: SamplingParams, limit: int | None) -> SamplingParams:

@@ -15,7 +15,7 @@ from typing import Any
 
 import msgspec
 
-from engine_core.frontend.api.dialect import Body, parse_object
+from engine_core.frontend.api.fields import Body, parse_object
 from engine_core.frontend.batch.cells import is_missing, whole_as_int
 from engine_core.proto import checks
 from engine_core.proto.errors import ConfigError, InvalidRequestError

@@ -6,8 +6,8 @@ from typing import Annotated, Self
 import msgspec
 from msgspec import Meta
 
-from engine_core.frontend.api.dialect import Body
 from engine_core.frontend.api.errors import StatusError
+from engine_core.frontend.api.fields import Body
 from engine_core.frontend.batch.input_file import CustomId, Line
 
 ROW_START = b'{"id":"batch_req_'

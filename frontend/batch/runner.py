@@ -21,9 +21,10 @@ import uvloop
 import xxhash
 from tqdm import tqdm
 
-from engine_core.frontend.api.dialect import Job, Step, checked_body, convert, is_streamed
+from engine_core.frontend.api.dialect import Job, Step, is_streamed
 from engine_core.frontend.api.dialects import ENDPOINTS, dialect_of
 from engine_core.frontend.api.errors import with_status
+from engine_core.frontend.api.fields import checked_body, convert
 from engine_core.frontend.api.models import Models
 from engine_core.frontend.api.opening import OpenedModel
 from engine_core.frontend.api.response_store import ResponseStore

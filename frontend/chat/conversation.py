@@ -73,6 +73,12 @@ class Chat:
     mm_processor_kwargs: Mapping[str, Any] | None = None
 
 
+def past_call(call_id: str | None, name: str, arguments: Any) -> Message:
+    """An entry of an assistant message's `tool_calls`."""
+    function = {"name": name, "arguments": arguments}
+    return ({} if call_id is None else {"id": call_id}) | {"type": "function", "function": function}
+
+
 def take_images(messages: Any) -> tuple[Any, list[Any]]:
     """The messages with `{"type": "image"}` for each image part, and the images in order.
 

@@ -12,8 +12,8 @@ from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
 from engine_core.frontend.api.config import check_adapter_name
-from engine_core.frontend.api.dialect import Body, convert, read_body
 from engine_core.frontend.api.errors import StatusError
+from engine_core.frontend.api.fields import Body, convert, read_body
 from engine_core.frontend.api.models import Models
 from engine_core.frontend.api.service import Service
 from engine_core.frontend.http import exchange

@@ -13,8 +13,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from engine_core.frontend.api.dialect import Body, convert, read_body
 from engine_core.frontend.api.errors import StatusError
+from engine_core.frontend.api.fields import Body, convert, read_body
 from engine_core.frontend.api.models import Models
 from engine_core.frontend.controls import AsyncControls
 from engine_core.frontend.http import exchange

@@ -15,8 +15,9 @@ from functools import cached_property
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from engine_core.frontend.api.dialect import Body, Job
+from engine_core.frontend.api.dialect import Job
 from engine_core.frontend.api.errors import StatusError
+from engine_core.frontend.api.fields import Body
 from engine_core.frontend.api.served_model import ServedModel
 from engine_core.frontend.http.exchange import error_response
 from engine_core.frontend.http.options import ServerOptions

@@ -16,7 +16,6 @@ from starlette.routing import BaseRoute, Route, WebSocketRoute
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from engine_core.frontend.api.dialect import (
-    Body,
     Endpoint,
     Job,
     Listing,
@@ -24,10 +23,10 @@ from engine_core.frontend.api.dialect import (
     Step,
     StreamedJob,
     is_streamed,
-    read_body,
 )
 from engine_core.frontend.api.dialects import DIALECTS
 from engine_core.frontend.api.errors import StatusError, with_status
+from engine_core.frontend.api.fields import Body, read_body
 from engine_core.frontend.api.models import Models
 from engine_core.frontend.api.responses.routes import PATH as RESPONSES_PATH
 from engine_core.frontend.api.service import Service

@@ -12,8 +12,9 @@ from typing import NamedTuple
 
 from starlette.types import Message, Receive, Scope, Send
 
-from engine_core.frontend.api.dialect import Body, Job, read_body
+from engine_core.frontend.api.dialect import Job
 from engine_core.frontend.api.errors import StatusError, with_status
+from engine_core.frontend.api.fields import Body, read_body
 from engine_core.frontend.api.models import Models
 from engine_core.frontend.api.responses.routes import PATH, RESPONSES
 from engine_core.frontend.api.responses.session import Session, SocketJob, WarmUp, refusal

@@ -6,9 +6,9 @@ a note instead: an agent would send that result again with every later turn, and
 
 import base64
 import contextlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import groupby
-from typing import Any, TypeVar
+from typing import Any
 
 from engine_core.frontend.api.anthropic import requests as blocks
 from engine_core.frontend.api.anthropic.requests import (
@@ -18,11 +18,8 @@ from engine_core.frontend.api.anthropic.requests import (
     UserMessage,
 )
 from engine_core.frontend.api.anthropic.tools import Toolset
-from engine_core.frontend.api.dialect import Body, NeedsImages
-from engine_core.frontend.api.fields import log_ignored
-from engine_core.frontend.api.generation import fetching_images
-from engine_core.frontend.api.served_model import ServedModel
-from engine_core.frontend.chat.conversation import Chat
+from engine_core.frontend.api.fields import Body, log_ignored
+from engine_core.frontend.chat.conversation import Chat, past_call
 from engine_core.proto.errors import InvalidRequestError
 
 BILLING_HEADER = "x-anthropic-billing-header:"
@@ -32,35 +29,24 @@ _SIGNATURE_PREFIX = "engine-core."
 
 _EFFORTS = {"xhigh": "high", "max": "high"}  # templates know nothing above "high"
 
-T = TypeVar("T")
 
-
-def with_chat(
-    model: ServedModel, request: MessagesPrompt, build: Callable[[Chat], T]
-) -> T | NeedsImages[T]:
-    """Call `build` with the request's chat, once its images are at hand."""
-    history = _History(request, takes_images=model.info.image_token_id is not None)
+def read_chat(request: MessagesPrompt, takes_images: bool) -> Chat:
+    history = _History(request, takes_images)
     offer = history.toolset.offer(request.tool_choice)
     shape = (request.output_config and request.output_config.format) or request.output_format
-
-    def resume(messages: list[Body], images: list[Any]) -> T:
-        chat = Chat(
-            messages=messages,
-            images=images,
-            tools=offer.tools,
-            callable_tools=offer.callable_tools,
-            must_call=offer.must_call,
-            several_calls=offer.several_calls,
-            answer_schema=shape.schema if shape else None,
-            reasoning_effort=_reasoning_effort(request),
-            variables=request.chat_template_kwargs,
-            add_generation_prompt=not history.is_prefill,
-            continue_final_message=history.is_prefill,
-            mm_processor_kwargs=request.mm_processor_kwargs,
-        )
-        return build(chat)
-
-    return fetching_images(model, "messages", history.messages, resume)
+    return Chat(
+        messages=history.messages,
+        tools=offer.tools,
+        callable_tools=offer.callable_tools,
+        must_call=offer.must_call,
+        several_calls=offer.several_calls,
+        answer_schema=shape.schema if shape else None,
+        reasoning_effort=_reasoning_effort(request),
+        variables=request.chat_template_kwargs,
+        add_generation_prompt=not history.is_prefill,
+        continue_final_message=history.is_prefill,
+        mm_processor_kwargs=request.mm_processor_kwargs,
+    )
 
 
 def signature(hidden_thought: str) -> str:
@@ -146,8 +132,7 @@ class _History:
             if isinstance(block, blocks.Text):
                 texts.append(block.text)
             elif isinstance(block, blocks.ToolUse):
-                function = {"name": block.name, "arguments": block.input}
-                calls.append({"id": block.id, "type": "function", "function": function})
+                calls.append(past_call(block.id, block.name, block.input))
             else:
                 thoughts.append(_thought(block))
         message: Body = {"role": "assistant", "content": "\n".join(filter(None, texts))}

@@ -7,21 +7,24 @@ from typing import Any
 
 import msgspec
 
-from engine_core.frontend.api.anthropic.conversation import signature, with_chat
+from engine_core.frontend.api.anthropic.conversation import read_chat, signature
 from engine_core.frontend.api.anthropic.requests import (
     OWN_SAMPLING_FIELDS,
     MessagesPrompt,
     MessagesRequest,
     read_request,
 )
-from engine_core.frontend.api.dialect import Body, Echo, Job, NeedsImages
+from engine_core.frontend.api.dialect import Job, Step
 from engine_core.frontend.api.errors import StatusError
-from engine_core.frontend.api.fields import read_sampling
-from engine_core.frontend.api.generation import Usage, check_not_aborted, typed_event
+from engine_core.frontend.api.fields import Body, read_sampling
+from engine_core.frontend.api.generation import (
+    OneReplyJob,
+    typed_event,
+    with_images,
+)
 from engine_core.frontend.api.served_model import ServedModel
 from engine_core.frontend.chat.conversation import Chat
 from engine_core.frontend.outputs import CompletionOutput, PartKind, ReplyPart, RequestOutput
-from engine_core.frontend.pipeline.prompts import TokensPrompt
 from engine_core.proto import checks, limits
 from engine_core.proto.errors import ContextLengthError, RequestFailedError
 from engine_core.proto.structured_outputs import StructuredOutputsParams
@@ -55,66 +58,57 @@ def error_body(error: StatusError) -> Body:
     return {"type": "error", "error": {"type": kind, "message": message}}
 
 
-def create_message(model: ServedModel, body: Body) -> Job | NeedsImages[Job]:
+def create_message(model: ServedModel, body: Body) -> Step[Job]:
     request = read_request(body, MessagesRequest)
     model.choose(request.model)
     check_task("generate", model.info)
-    return with_chat(model, request, partial(MessageJob, model, request, body))
+    chat = read_chat(request, takes_images=model.info.image_token_id is not None)
+    return with_images(model, "messages", chat, partial(MessageJob, model, request, body))
 
 
-def count_tokens(model: ServedModel, body: Body) -> Body | NeedsImages[Body]:
+def count_tokens(model: ServedModel, body: Body) -> Step[Body]:
     def count(chat: Chat) -> Body:
-        prompt = _prompt(model, request, chat)
-        if chat.images:  # each stands for as many tokens as its size makes
-            return {
-                "input_tokens": len(model.prompts.request_for(prompt, None, None).prompt_token_ids)
-            }
-        return {"input_tokens": len(prompt["prompt_token_ids"])}
+        return {"input_tokens": len(model.chat_token_ids(chat, request.cache_salt))}
 
     request = read_request(body, MessagesPrompt)
     model.choose(request.model)
-    return with_chat(model, request, count)
+    chat = read_chat(request, takes_images=model.info.image_token_id is not None)
+    return with_images(model, "messages", chat, count)
 
 
-def _prompt(model: ServedModel, request: MessagesPrompt, chat: Chat) -> TokensPrompt:
-    """It is tokenized even if it is too long, since clients go by how much too long it is."""
-    prompt = model.chat.prompt(chat, model.prompts.for_counting())
-    prompt["cache_salt"] = request.cache_salt
-    return prompt
-
-
-class MessageJob:
+class MessageJob(OneReplyJob):
     """A `StreamedJob`."""
 
     def __init__(
         self, model: ServedModel, request: MessagesRequest, body: Body, chat: Chat
     ) -> None:
-        name, adapter = model.choose(request.model)
+        super().__init__(model, request)
         label, sampling = request.label("msg_"), _sampling(request, body)
-        prompt = _prompt(model, request, chat)
+        # It is tokenized even if it is too long, since clients go by how much too long it is.
+        prompt = model.chat.prompt(chat, model.prompts.for_counting())
         if (length := len(prompt["prompt_token_ids"])) > (most := model.info.max_model_len - 1):
             raise ContextLengthError(f"{TOO_LONG}: {length} tokens > {most} maximum", "messages")
-        self.requests = model.prepare(label, [prompt], sampling, None, request.priority, adapter)
+        self.requests = model.prepare(label, request, [prompt], sampling)
         self.grammar_field: str | None = "tools" if chat.tools else None
         if "structured_outputs" in sampling:
             self.grammar_field = (
                 "output_format" if request.output_format else "output_config.format"
             )
-        self.num_sent_tokens = 0
-        self._head = {"id": label, "type": "message", "role": "assistant", "model": name}
+        self._head = {
+            "id": label,
+            "type": "message",
+            "role": "assistant",
+            "model": self._model_name,
+        }
         self._hides_thoughts = bool(request.thinking and request.thinking.display == "omitted")
         self._blocks = _BlockEvents(self._hides_thoughts)
         self._first_kind: PartKind = "text" if chat.reasoning_effort == "none" else "reasoning"
         self._num_pings = 0
-        self._counted = Usage()
         self._started = self._has_calls = False
         self._latest: CompletionOutput | None = None
 
-    def echo(self) -> Echo:
-        return Echo(0, 0)
-
     def answer(self, outputs: list[RequestOutput]) -> Body:
-        parts = self._take(outputs[0])
+        parts = self._parts(outputs[0])
         ending = self._ending()
         cut = parts[-1] if parts and ending["stop_reason"] == "max_tokens" else None
         content = [_whole_block(part, self._hides_thoughts, part is cut) for part in parts]
@@ -122,7 +116,7 @@ class MessageJob:
 
     def events(self, position: int, output: RequestOutput) -> bytes:
         self.num_sent_tokens = self._counted.output_tokens
-        parts = self._take(output)
+        parts = self._parts(output)
         return b"".join([self._start(), *map(self._blocks.add, parts)])
 
     def keep_alive(self) -> bytes:
@@ -138,11 +132,8 @@ class MessageJob:
         delta = {"type": "message_delta", "delta": self._ending(), **self._totals()}
         return self._blocks.close() + typed_event(delta) + typed_event({"type": "message_stop"})
 
-    def _take(self, output: RequestOutput) -> list[ReplyPart]:
-        [completion] = output.outputs
-        check_not_aborted(completion)
-        self._counted.count(0, output)
-        self._latest = completion
+    def _parts(self, output: RequestOutput) -> list[ReplyPart]:
+        completion = self._latest = self._take(output)
         self._has_calls = self._has_calls or any(part.kind == "call" for part in completion.parts)
         return completion.parts
 

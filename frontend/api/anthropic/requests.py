@@ -6,12 +6,13 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from msgspec import Meta
 
-from engine_core.frontend.api.dialect import Body, convert
 from engine_core.frontend.api.fields import (
     SAMPLING_FIELDS,
+    Body,
     Fields,
     JobRequest,
     Unsupported,
+    convert,
     screen_fields,
 )
 from engine_core.proto.errors import InvalidRequestError

@@ -2,29 +2,37 @@
 choices. An unstreamed message is worded as a stream's only delta would be."""
 
 from collections import defaultdict
-from collections.abc import Callable
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any
 
-from engine_core.frontend.api.dialect import Body, NeedsImages, convert
-from engine_core.frontend.api.generation import fetching_images
-from engine_core.frontend.api.openai.generation import GenerationJob, by_token_id
+from engine_core.frontend.api.dialect import Job, Step
+from engine_core.frontend.api.fields import Body, convert
+from engine_core.frontend.api.generation import with_images
+from engine_core.frontend.api.openai.generation import GenerationJob
+from engine_core.frontend.api.openai.logprobs import by_token_id
 from engine_core.frontend.api.openai.requests import (
     ChatPrompt,
     ChatRequest,
     Message,
-    PastCall,
     read_job,
     sampling_fields,
 )
 from engine_core.frontend.api.served_model import ServedModel
-from engine_core.frontend.chat.conversation import Chat, Tool
+from engine_core.frontend.chat.conversation import Chat, Tool, past_call
 from engine_core.frontend.outputs import CompletionOutput, ReplyPart, RequestOutput
 from engine_core.proto import checks
 from engine_core.proto.errors import InvalidRequestError
+from engine_core.proto.validation import check_task
 
 _EMPTY_MESSAGE: Body = {"role": "assistant", "content": "", "refusal": None}
 
-T = TypeVar("T")
+
+def create_chat_completion(model: ServedModel, body: Body) -> Step[Job]:
+    request = read_job(body, ChatRequest, ChatPrompt)
+    model.choose(request.model)
+    check_task("generate", model.info)
+    chat = read_chat(convert(body, ChatPrompt), body)
+    return with_images(model, "messages", chat, partial(ChatJob, model, request, body))
 
 
 class ChatJob(GenerationJob):
@@ -32,16 +40,10 @@ class ChatJob(GenerationJob):
     OBJECT = "chat.completion"
     CHUNK_OBJECT = "chat.completion.chunk"
 
-    def __init__(self, model: ServedModel, body: Body, images: list[Any]) -> None:
-        request = read_job(body, ChatRequest, ChatPrompt)
+    def __init__(self, model: ServedModel, request: ChatRequest, body: Body, chat: Chat) -> None:
         super().__init__(model, request)
         sampling = sampling_fields(body, request) | _chat_sampling(model, request)
-        chat = read_chat(convert(body, ChatPrompt), body, images)
-        prompt = model.chat.prompt(chat)
-        prompt["cache_salt"] = request.cache_salt
-        self.requests = model.prepare(
-            self._id, [prompt], sampling, None, request.priority, self._adapter
-        )
+        self.requests = model.prepare(self._id, request, [model.chat.prompt(chat)], sampling)
         self._return_prompt_text = request.return_prompt_text
         self._top_logprobs = request.top_logprobs or 0
         self._deltas = defaultdict[int, _Deltas](lambda: _Deltas(request.include_reasoning))
@@ -140,18 +142,7 @@ def _chat_sampling(model: ServedModel, request: ChatRequest) -> dict[str, Any]:
     return {"logprobs": top} if request.logprobs else {}
 
 
-def with_images(
-    route: Callable[[ServedModel, Body, list[Any]], T], model: ServedModel, body: Body
-) -> T | NeedsImages[T]:
-    """Call a route with the images taken out of the body's messages."""
-
-    def build(messages: Any, images: list[Any]) -> T:
-        return route(model, body | {"messages": messages} if images else body, images)
-
-    return fetching_images(model, "messages", body.get("messages"), build)
-
-
-def read_chat(request: ChatPrompt, body: Body, images: list[Any]) -> Chat:
+def read_chat(request: ChatPrompt, body: Body) -> Chat:
     """`body` has the fields that only a template knows, and in the order that they were sent."""
     tools = [
         Tool(each.name, each.parameters, {"type": "function"} | given, bool(each.strict))
@@ -174,7 +165,6 @@ def read_chat(request: ChatPrompt, body: Body, images: list[Any]) -> Chat:
         answer_schema=shape.json_schema.schema if shape and shape.json_schema else None,
         reasoning_effort=request.reasoning_effort,
         variables=request.chat_template_kwargs,
-        images=images,
         add_generation_prompt=request.add_generation_prompt,
         continue_final_message=request.continue_final_message,
         add_special_tokens=request.add_special_tokens,
@@ -198,9 +188,8 @@ def _message(message: Message, given: Body) -> Body:
         raise InvalidRequestError(
             f"In messages, a {message.role} message has no content.", "messages"
         )
-    return given | {"tool_calls": [_past_call(call) for call in message.tool_calls or ()]}
-
-
-def _past_call(call: PastCall) -> Body:
-    function = {"name": call.function.name, "arguments": call.function.arguments}
-    return ({"id": call.id} if call.id else {}) | {"type": "function", "function": function}
+    calls = [
+        past_call(call.id or None, call.function.name, call.function.arguments)
+        for call in message.tool_calls or ()
+    ]
+    return given | {"tool_calls": calls}

@@ -4,8 +4,10 @@ from typing import Any
 
 import msgspec
 
-from engine_core.frontend.api.dialect import Body, Echo
-from engine_core.frontend.api.openai.generation import GenerationJob, Scores, by_token_id
+from engine_core.frontend.api.dialect import Echo
+from engine_core.frontend.api.fields import Body
+from engine_core.frontend.api.openai.generation import GenerationJob
+from engine_core.frontend.api.openai.logprobs import Scores, by_token_id
 from engine_core.frontend.api.openai.requests import (
     CompletionRequest,
     read_job,
@@ -16,10 +18,10 @@ from engine_core.frontend.api.served_model import ServedModel
 from engine_core.frontend.outputs import CompletionOutput, RequestOutput
 from engine_core.frontend.pipeline.detokenizer import Detokenizer
 from engine_core.frontend.pipeline.input_processor import PreparedRequest
-from engine_core.frontend.pipeline.prompts import Prompt, TokensPrompt
+from engine_core.frontend.pipeline.prompts import TokensPrompt
 from engine_core.frontend.pipeline.tokenizer import Tokenizer
 from engine_core.proto import checks
-from engine_core.proto.validation import check_context
+from engine_core.proto.validation import check_context, check_task
 
 DEFAULT_MAX_TOKENS = 16
 
@@ -31,6 +33,7 @@ class CompletionJob(GenerationJob):
     def __init__(self, model: ServedModel, body: Body) -> None:
         request = read_job(body, CompletionRequest)
         super().__init__(model, request)
+        check_task("generate", model.info)
         sampling = sampling_fields(body, request) | {"logprobs": request.logprobs}
         self._wants_prompt_logprobs = "prompt_logprobs" in sampling
         if request.echo and request.logprobs is not None:
@@ -38,9 +41,7 @@ class CompletionJob(GenerationJob):
             sampling.setdefault("prompt_logprobs", top)
         given = split_prompts("prompt", request.prompt)
         prompts = [_read_prompt(model, request, each) for each in given]
-        self.requests = model.prepare(
-            self._id, prompts, sampling, DEFAULT_MAX_TOKENS, request.priority, self._adapter
-        )
+        self.requests = model.prepare(self._id, request, prompts, sampling, DEFAULT_MAX_TOKENS)
         self._params = self.requests[0].request.sampling_params
         if "max_tokens" in sampling:  # one who asks for a length is told that it cannot be had
             longest = max(len(each.request.prompt_token_ids) for each in self.requests)
@@ -135,10 +136,9 @@ def _prompt_offsets(tokenizer: Tokenizer | None, token_ids: list[int], text: str
     return [max(0, offset - unwritten) for offset in offsets]
 
 
-def _read_prompt(model: ServedModel, request: CompletionRequest, given: Any) -> Prompt:
-    prompt: TokensPrompt = {"prompt_token_ids": given, "cache_salt": request.cache_salt}
-    if isinstance(given, str):
-        token_ids = model.prompts.encode(given, request.add_special_tokens)
-        check_context(len(token_ids), 0, model.info.max_model_len)  # before encoding the next
-        prompt["prompt"], prompt["prompt_token_ids"] = given, token_ids
-    return prompt
+def _read_prompt(model: ServedModel, request: CompletionRequest, given: Any) -> TokensPrompt:
+    if not isinstance(given, str):
+        return {"prompt_token_ids": given}
+    token_ids = model.prompts.encode(given, request.add_special_tokens)
+    check_context(len(token_ids), 0, model.info.max_model_len)  # before encoding the next
+    return {"prompt": given, "prompt_token_ids": token_ids}

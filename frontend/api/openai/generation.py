@@ -1,32 +1,23 @@
-"""What completions and chat share: the object around their choices, usage, events, errors, and
-logprobs in the three shapes that clients read."""
+"""What completions and chat share: the object around their choices, usage, events and errors."""
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import ClassVar
 
-import msgspec
-
-from engine_core.frontend.api.dialect import Body, Echo
+from engine_core.frontend.api.dialect import Echo
 from engine_core.frontend.api.errors import StatusError
+from engine_core.frontend.api.fields import Body
 from engine_core.frontend.api.generation import Usage, event
+from engine_core.frontend.api.openai.logprobs import LogprobWriter
 from engine_core.frontend.api.openai.requests import GenerationRequest, StreamOptions
 from engine_core.frontend.api.served_model import ServedModel
-from engine_core.frontend.outputs import CompletionOutput, Logprob, PositionLogprobs, RequestOutput
+from engine_core.frontend.outputs import CompletionOutput, RequestOutput
 from engine_core.frontend.pipeline.input_processor import PreparedRequest
-from engine_core.frontend.pipeline.tokenizer import Tokenizer
-from engine_core.proto.validation import check_task
 
 _ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
 _TOKEN_ID_JSON_BYTES = len("123456,")
-
-FLOOR = -9999.0
-"""JSON has no minus infinity. This is what OpenAI sends for it."""
-
-Scores = Sequence[PositionLogprobs | None]
 
 
 def error_body(error: StatusError) -> Body:
@@ -47,8 +38,7 @@ class GenerationJob(ABC):
     requests: list[PreparedRequest]
 
     def __init__(self, model: ServedModel, request: GenerationRequest) -> None:
-        name, self._adapter = model.choose(request.model)
-        check_task("generate", model.info)
+        name, _ = model.choose(request.model)
         self.streamed = request.stream
         self.grammar_field = request.grammar_field
         self._id = request.label(self.ID_PREFIX)
@@ -134,69 +124,3 @@ class GenerationJob(ABC):
         if counted.reasoning_tokens:
             usage["completion_tokens_details"] = {"reasoning_tokens": counted.reasoning_tokens}
         return usage
-
-
-class LogprobWriter:
-    def __init__(self, tokenizer: Tokenizer | None, as_token_ids: bool) -> None:
-        self._tokenizer = tokenizer
-        self._as_token_ids = as_token_ids
-
-    def for_completion(self, token_ids: list[int], scores: Scores, offsets: list[int]) -> Body:
-        return {
-            "tokens": [self._spell(token_id) for token_id in token_ids],
-            "token_logprobs": [
-                position and max(position[token_id].logprob, FLOOR)
-                for token_id, position in zip(token_ids, scores, strict=True)
-            ],
-            "top_logprobs": [
-                position and _json(self._by_spelling(position)) for position in scores
-            ],
-            "text_offset": offsets,
-        }
-
-    def for_chat(self, token_ids: list[int], scores: list[PositionLogprobs], top: int) -> Body:
-        content = []
-        for token_id, position in zip(token_ids, scores, strict=True):
-            likeliest = sorted(position, key=lambda each: position[each].rank)[:top]
-            alternatives = [self._entry(each, position) for each in likeliest]
-            content.append(_json(self._entry(token_id, position) | {"top_logprobs": alternatives}))
-        return {"content": content, "refusal": None}
-
-    def _entry(self, token_id: int, position: PositionLogprobs) -> Body:
-        return {
-            "token": self._spell(token_id),
-            "logprob": max(position[token_id].logprob, FLOOR),
-            "bytes": self._tokenizer and list(self._tokenizer.token_bytes(token_id)),
-        }
-
-    def _by_spelling(self, position: PositionLogprobs) -> dict[str, float]:
-        """A position's logprobs, keyed by each token's text. If two ids have the same text, the
-        likelier is kept."""
-        spelt: dict[str, float] = {}
-        for token_id, entry in sorted(position.items(), key=lambda item: -item[1].logprob):
-            spelt.setdefault(self._spell(token_id), max(entry.logprob, FLOOR))
-        return spelt
-
-    def _spell(self, token_id: int) -> str:
-        if self._as_token_ids or self._tokenizer is None:
-            return f"token_id:{token_id}"
-        piece = self._tokenizer.token_bytes(token_id)
-        try:
-            return piece.decode()
-        except UnicodeDecodeError:  # a part of a character, which OpenAI spells like this
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
-
-
-def by_token_id(scores: Scores) -> list[msgspec.Raw]:
-    def described(entry: Logprob) -> Body:
-        logprob = max(entry.logprob, FLOOR)
-        return {"logprob": logprob, "rank": entry.rank, "decoded_token": entry.decoded_token}
-
-    return [
-        _json(position and {token_id: described(entry) for token_id, entry in position.items()})
-        for position in scores
-    ]
-
-
-def _json(value: object) -> msgspec.Raw:
-    return msgspec.Raw(msgspec.json.encode(value))

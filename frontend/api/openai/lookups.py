@@ -1,10 +1,11 @@
 """The routes that answer from the model's files: /v1/models and the tokenizer's."""
 
 from datetime import UTC, datetime
-from typing import Any
 
 from engine_core.frontend.api.catalog import Catalog
-from engine_core.frontend.api.dialect import Body
+from engine_core.frontend.api.dialect import Step
+from engine_core.frontend.api.fields import Body
+from engine_core.frontend.api.generation import with_images
 from engine_core.frontend.api.openai.chat import read_chat
 from engine_core.frontend.api.openai.requests import (
     DetokenizeRequest,
@@ -31,7 +32,7 @@ def get_model(catalog: Catalog, body: Body) -> Body:
     return _describe(model, *model.choose(body["model"]))
 
 
-def tokenize(model: ServedModel, body: Body, images: list[Any]) -> Body:
+def tokenize(model: ServedModel, body: Body) -> Step[Body]:
     """A text, or a conversation as /v1/chat/completions would see it."""
     request = (
         read_request(body, TokenizeChatRequest)
@@ -39,19 +40,23 @@ def tokenize(model: ServedModel, body: Body, images: list[Any]) -> Body:
         else read_request(body, TokenizeRequest)
     )
     model.choose(request.model)
-    reader = model.prompts.for_counting()
-    if isinstance(request, TokenizeChatRequest):
-        prompt = model.chat.prompt(read_chat(request, body, images), reader)
-        tokens = prompt["prompt_token_ids"]
-        if images:
-            prompt["cache_salt"] = body.get("cache_salt")
-            tokens = model.prompts.request_for(prompt, None, None).prompt_token_ids
-    else:
-        tokens = reader.encode(request.prompt, request.add_special_tokens)
-    answer = {"tokens": tokens, "count": len(tokens), "max_model_len": model.info.max_model_len}
-    if request.return_token_strs:
-        answer["token_strs"] = list(map(reader.require_tokenizer("prompt").spelling, tokens))
-    return answer
+
+    def listed(tokens: list[int]) -> Body:
+        answer = {"tokens": tokens, "count": len(tokens), "max_model_len": model.info.max_model_len}
+        if request.return_token_strs:
+            tokenizer = model.prompts.require_tokenizer("prompt")
+            answer["token_strs"] = list(map(tokenizer.spelling, tokens))
+        return answer
+
+    if isinstance(request, TokenizeRequest):
+        reader = model.prompts.for_counting()
+        return listed(reader.encode(request.prompt, request.add_special_tokens))
+    return with_images(
+        model,
+        "messages",
+        read_chat(request, body),
+        lambda chat: listed(model.chat_token_ids(chat, request.cache_salt)),
+    )
 
 
 def detokenize(model: ServedModel, body: Body) -> Body:

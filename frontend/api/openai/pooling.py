@@ -7,8 +7,8 @@ from typing import Any, TypeVar, get_args
 
 import msgspec
 
-from engine_core.frontend.api.dialect import Body
 from engine_core.frontend.api.errors import blaming
+from engine_core.frontend.api.fields import Body
 from engine_core.frontend.api.openai.requests import (
     EmbeddingRequest,
     InputRequest,
@@ -96,13 +96,8 @@ class PoolJob(_PoolingJob):
             message = "data is not supported. It is for vLLM's plugins; send texts as input."
             raise InvalidRequestError(message, "data")
         request = self._request = read_job(body, PoolRequest)
-        task = request.task
-        if task is None:
-            task = (
-                "embed"
-                if {"score", "classify"}.isdisjoint(model.info.supported_tasks)
-                else "classify"
-            )
+        classifies = not {"score", "classify"}.isdisjoint(model.info.supported_tasks)
+        task = ("classify" if classifies else "embed") if request.task is None else request.task
         if task not in get_args(PoolingTask):
             wanted = "'embed' or 'classify', since a whole input gets one result"
             checks.refuse("task", wanted, request.task)

@@ -8,13 +8,14 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 from msgspec import Meta
 
-from engine_core.frontend.api.dialect import Body, convert
 from engine_core.frontend.api.fields import (
     SAMPLING_FIELDS,
+    Body,
     Fields,
     JobRequest,
     Request,
     Unsupported,
+    convert,
     read_sampling,
     screen_fields,
 )

@@ -1,10 +1,8 @@
 """The dialect's table of routes."""
 
-from functools import partial
-
 from engine_core.frontend.api.dialect import Dialect
 from engine_core.frontend.api.openai import lookups
-from engine_core.frontend.api.openai.chat import ChatJob, with_images
+from engine_core.frontend.api.openai.chat import create_chat_completion
 from engine_core.frontend.api.openai.completions import CompletionJob
 from engine_core.frontend.api.openai.generation import error_body
 from engine_core.frontend.api.openai.pooling import (
@@ -20,7 +18,7 @@ _SCORE_PATHS = ("/score", "/v1/score")
 
 OPENAI = Dialect(
     endpoints={
-        "/v1/chat/completions": partial(with_images, ChatJob),
+        "/v1/chat/completions": create_chat_completion,
         "/v1/completions": CompletionJob,
         "/v1/embeddings": EmbeddingJob,
         "/pooling": PoolJob,
@@ -29,7 +27,7 @@ OPENAI = Dialect(
         **dict.fromkeys(_SCORE_PATHS, ScoreJob),
     },
     lookups={
-        ("POST", "/tokenize"): partial(with_images, lookups.tokenize),
+        ("POST", "/tokenize"): lookups.tokenize,
         ("POST", "/detokenize"): lookups.detokenize,
         ("GET", "/tokenizer_info"): lookups.tokenizer_info,
     },

@@ -11,9 +11,10 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
-from engine_core.frontend.api.dialect import Body, convert
+from engine_core.frontend.api.fields import Body, convert
 from engine_core.frontend.api.response_store import Item
 from engine_core.frontend.api.responses.tools import CUSTOM_PARAMETER, shown_name
+from engine_core.frontend.chat.conversation import past_call
 from engine_core.proto import checks
 from engine_core.proto.errors import InvalidRequestError
 
@@ -200,8 +201,7 @@ def _past_call(item: Item) -> Body:
         arguments = item["arguments"]
     else:
         arguments = json.dumps({CUSTOM_PARAMETER: item["input"]}, ensure_ascii=False)
-    function = {"name": shown_name(item.get("namespace"), item["name"]), "arguments": arguments}
-    return {"id": item["call_id"], "type": "function", "function": function}
+    return past_call(item["call_id"], shown_name(item.get("namespace"), item["name"]), arguments)
 
 
 def _other_message(item: Item, called: set[str]) -> Body:

@@ -3,9 +3,9 @@
 import time
 from dataclasses import replace
 
-from engine_core.frontend.api.dialect import Body, Echo
 from engine_core.frontend.api.errors import StatusError
-from engine_core.frontend.api.generation import Usage, check_not_aborted, typed_event
+from engine_core.frontend.api.fields import Body
+from engine_core.frontend.api.generation import OneReplyJob, typed_event
 from engine_core.frontend.api.openai.generation import error_body
 from engine_core.frontend.api.response_store import Record
 from engine_core.frontend.api.responses.items import compaction, new_id
@@ -13,7 +13,7 @@ from engine_core.frontend.api.responses.logprobs import TextLogprobs
 from engine_core.frontend.api.responses.output import Event, OutputWriter
 from engine_core.frontend.api.responses.requests import TextFormat, Turn, sampling_fields
 from engine_core.frontend.api.served_model import ServedModel
-from engine_core.frontend.outputs import CompletionOutput, RequestOutput
+from engine_core.frontend.outputs import RequestOutput
 from engine_core.proto.errors import RequestFailedError
 from engine_core.proto.sampling_params import SamplingParams
 
@@ -24,30 +24,17 @@ COMPACTION_PROMPT = (
 )
 
 
-class _TurnJob:
-    """It runs one turn of a chat, and counts its tokens."""
-
-    num_sent_tokens = 0  # a stream's last event repeats everything, so nothing is let go
+class _TurnJob(OneReplyJob):
+    """It leaves `num_sent_tokens` at 0, since a stream's last event repeats the whole answer."""
 
     def __init__(self, model: ServedModel, turn: Turn) -> None:
-        request = turn.request
+        super().__init__(model, turn.request)
         self.id = new_id("resp")
         self._created_at = int(time.time())
-        self._model_name, adapter = model.choose(request.model)
         sampling = sampling_fields(model, turn)
         prompt = model.chat.prompt(turn.chat)
-        prompt["cache_salt"] = request.cache_salt
-        self.requests = model.prepare(self.id, [prompt], sampling, None, request.priority, adapter)
+        self.requests = model.prepare(self.id, turn.request, [prompt], sampling)
         self.grammar_field = "text.format" if sampling["structured_outputs"] else None
-        self._counted = Usage()
-
-    def echo(self) -> Echo:
-        return Echo(0, 0)
-
-    def _count(self, output: RequestOutput) -> CompletionOutput:
-        [completion] = output.outputs
-        self._counted.count(0, output)
-        return completion
 
     def _usage(self) -> Body:
         counted = self._counted
@@ -102,8 +89,7 @@ class ResponseJob(_TurnJob):
         return self._opening() + self.write(*events) + b"data: [DONE]\n\n"
 
     def _read(self, output: RequestOutput) -> list[Event]:
-        completion = self._count(output)
-        check_not_aborted(completion)
+        completion = self._take(output)
         logprobs = self._logprobs.read(completion) if self._logprobs else None
         events = []
         for position, part in enumerate(completion.parts):
@@ -209,8 +195,7 @@ class CompactionJob(_TurnJob):
         ]
 
     def answer(self, outputs: list[RequestOutput]) -> Body:
-        completion = self._count(outputs[0])
-        check_not_aborted(completion)
+        completion = self._take(outputs[0])
         if completion.finish_reason != "stop":
             message = (
                 f"The summary was cut off after {len(completion.token_ids)} tokens. Compact a "

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from engine_core.frontend.api.openai.generation import LogprobWriter
+from engine_core.frontend.api.openai.logprobs import LogprobWriter
 from engine_core.frontend.outputs import CompletionOutput, PositionLogprobs
 from engine_core.frontend.pipeline.tokenizer import Tokenizer
 

@@ -12,11 +12,11 @@ from typing import Any
 
 import msgspec
 
-from engine_core.frontend.api.dialect import Body
+from engine_core.frontend.api.fields import Body
 from engine_core.frontend.api.response_store import Item
 from engine_core.frontend.api.responses.custom_input import CustomInputReader
 from engine_core.frontend.api.responses.items import new_item
-from engine_core.frontend.api.responses.tools import Toolbox
+from engine_core.frontend.api.responses.tools import Toolset
 from engine_core.frontend.outputs import ReplyPart
 
 Event = Body
@@ -153,7 +153,7 @@ class _CustomCall(_ItemWriter):
 
 
 class OutputWriter:
-    def __init__(self, tools: Toolbox) -> None:
+    def __init__(self, tools: Toolset) -> None:
         self.finished: list[Item] = []
         self._tools = tools
         self._open: _ItemWriter | None = None

@@ -9,21 +9,23 @@ from typing import Any, Literal, TypeVar
 
 import msgspec
 
-from engine_core.frontend.api.dialect import Body, NeedsStore, Step, convert
+from engine_core.frontend.api.dialect import NeedsStore, Step
 from engine_core.frontend.api.errors import StatusError, blaming
 from engine_core.frontend.api.fields import (
     SAMPLING_FIELDS,
+    Body,
     Fields,
-    Request,
+    JobRequest,
     Unsupported,
+    convert,
     log_ignored,
     read_sampling,
     screen_fields,
 )
-from engine_core.frontend.api.generation import fetching_images
+from engine_core.frontend.api.generation import with_images
 from engine_core.frontend.api.response_store import Item, OwnResponses, Record
 from engine_core.frontend.api.responses.items import as_messages, read_items
-from engine_core.frontend.api.responses.tools import Toolbox
+from engine_core.frontend.api.responses.tools import Toolset
 from engine_core.frontend.api.served_model import ServedModel
 from engine_core.frontend.chat.conversation import Chat
 from engine_core.frontend.pipeline.lanes import charge
@@ -56,7 +58,7 @@ class ReasoningOptions(Fields):
     summary: str | None = None
 
 
-class ResponseRequest(Request, kw_only=True):
+class ResponseRequest(JobRequest, kw_only=True):
     """Besides these it takes most fields of `SamplingParams`."""
 
     input: str | list[Body] = []
@@ -72,7 +74,6 @@ class ResponseRequest(Request, kw_only=True):
     top_logprobs: int = 0
     stream: bool = False
     store: bool = True
-    priority: int = 0
     chat_template_kwargs: Body = {}
     mm_processor_kwargs: Body | None = None
     # The response only repeats these.
@@ -90,7 +91,8 @@ _HARMLESS = {
 }
 """No answer depends on them. Input that `truncation` would cut is refused, and never cut."""
 
-_KNOWN = {*ResponseRequest.__struct_fields__, *_SAMPLING_FIELDS, *_HARMLESS}
+_KNOWN = {*ResponseRequest.__struct_fields__, *_SAMPLING_FIELDS, *_HARMLESS} - {"request_id"}
+"""A caller does not choose a response's id, since that is its key in the store."""
 
 _UNSUPPORTED: Unsupported = {
     "background": ((False,), "Set stream, and keep the connection open."),
@@ -117,7 +119,7 @@ class Turn:
     body: Body
     history: list[Item]
     inputs: list[Item]
-    tools: Toolbox
+    tools: Toolset
     chat: Chat
 
 
@@ -190,29 +192,28 @@ def _with_items(
 ) -> Step[T]:
     items = history + inputs
     charge(SIZE_PER_ITEM * len(items))
-    tools = Toolbox(request.tools)
+    tools = Toolset(request.tools)
     for item in items:
         if item["type"] == "additional_tools":
             tools.add(item["tools"], "input")
     choice = tools.choose(request.tool_choice)
+    chat = Chat(
+        messages=as_messages(request.instructions, items),
+        tools=[] if choice.mode == "none" else tools.shown,
+        callable_tools=None if choice.mode == "none" else choice.tools,
+        must_call=choice.mode == "required",
+        several_calls=request.parallel_tool_calls and not choice.single,
+        answer_schema=request.text.format.schema if request.text.format else None,
+        reasoning_effort=request.reasoning.effort,
+        variables=request.chat_template_kwargs,
+        mm_processor_kwargs=request.mm_processor_kwargs,
+    )
 
-    def with_images(messages: list[Body], images: list[Any]) -> T:
-        chat = Chat(
-            messages=messages,
-            images=images,
-            tools=[] if choice.mode == "none" else tools.shown,
-            callable_tools=None if choice.mode == "none" else choice.tools,
-            must_call=choice.mode == "required",
-            several_calls=request.parallel_tool_calls and not choice.single,
-            answer_schema=request.text.format.schema if request.text.format else None,
-            reasoning_effort=request.reasoning.effort,
-            variables=request.chat_template_kwargs,
-            mm_processor_kwargs=request.mm_processor_kwargs,
-        )
+    def finish(chat: Chat) -> T:
         with blaming("input", ("messages", "prompt")):
             return build(model, Turn(request, body, history, inputs, tools, chat))
 
-    return fetching_images(model, "input", as_messages(request.instructions, items), with_images)
+    return with_images(model, "input", chat, finish)
 
 
 def sampling_fields(model: ServedModel, turn: Turn) -> dict[str, Any]:

@@ -7,9 +7,9 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from engine_core.frontend.api.catalog import Catalog
-from engine_core.frontend.api.dialect import Body, Dialect, Job, NeedsStore, Step, convert
+from engine_core.frontend.api.dialect import Dialect, Job, NeedsStore, Step
 from engine_core.frontend.api.errors import StatusError
-from engine_core.frontend.api.fields import Fields
+from engine_core.frontend.api.fields import Body, Fields, convert
 from engine_core.frontend.api.openai.generation import error_body
 from engine_core.frontend.api.response_store import OwnResponses
 from engine_core.frontend.api.responses.jobs import CompactionJob, ResponseJob
@@ -39,11 +39,7 @@ def compact(model: ServedModel, body: Body) -> Step[Job]:
 
 
 def count_tokens(model: ServedModel, turn: Turn) -> Body:
-    prompt = model.chat.prompt(turn.chat, model.prompts.for_counting())
-    tokens = prompt["prompt_token_ids"]
-    if turn.chat.images:
-        prompt["cache_salt"] = turn.request.cache_salt
-        tokens = model.prompts.request_for(prompt, None, None).prompt_token_ids
+    tokens = model.chat_token_ids(turn.chat, turn.request.cache_salt)
     return {"object": "response.input_tokens", "input_tokens": len(tokens)}
 
 

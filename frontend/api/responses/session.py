@@ -13,8 +13,9 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta
 
-from engine_core.frontend.api.dialect import Body, Step, convert
+from engine_core.frontend.api.dialect import Step
 from engine_core.frontend.api.errors import StatusError
+from engine_core.frontend.api.fields import Body, convert
 from engine_core.frontend.api.openai.generation import error_body
 from engine_core.frontend.api.response_store import MAX_CONVERSATION_BYTES, Item, Record
 from engine_core.frontend.api.responses.items import CALLS, new_id, read_items

@@ -8,8 +8,7 @@ from typing import Annotated, Literal, NamedTuple
 
 from msgspec import Meta
 
-from engine_core.frontend.api.dialect import Body, convert
-from engine_core.frontend.api.fields import Fields, log_ignored
+from engine_core.frontend.api.fields import Body, Fields, convert, log_ignored
 from engine_core.frontend.chat.conversation import Tool
 from engine_core.proto import checks
 from engine_core.proto.errors import InvalidRequestError
@@ -74,7 +73,7 @@ def shown_name(namespace: str | None, name: str) -> str:
     return f"{namespace.removesuffix('__')}__{name}" if namespace else name
 
 
-class Toolbox:
+class Toolset:
     def __init__(self, given: list[Body]) -> None:
         self._tools: dict[str, tuple[Tool, Target]] = {}  # by the name that the model sees
         self.echo = self.add(given, "tools")

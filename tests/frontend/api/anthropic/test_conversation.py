@@ -1,15 +1,12 @@
 """What a Messages request becomes, with no model."""
 
-from types import SimpleNamespace
-
 import pytest
 
-from engine_core.frontend.api.anthropic.conversation import signature, with_chat
+from engine_core.frontend.api.anthropic.conversation import read_chat, signature
 from engine_core.frontend.api.anthropic.requests import MessagesPrompt, read_request
 from engine_core.frontend.chat.conversation import plain_messages
 from engine_core.proto.errors import InvalidRequestError
 
-BLIND = SimpleNamespace(info=SimpleNamespace(image_token_id=None))
 IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AA=="}}
 PDF = {"type": "document", "source": {"type": "url", "url": "https://example.com/a.pdf"}}
 CALL = {"type": "tool_use", "id": "t1", "name": "a", "input": {}}
@@ -41,7 +38,7 @@ def tool(name, **fields):
 
 def chat_of(*messages, **body):
     body = {"messages": list(messages) or [user(text("hi"))], **body}
-    return with_chat(BLIND, read_request(body, MessagesPrompt), lambda chat: chat)
+    return read_chat(read_request(body, MessagesPrompt), takes_images=False)
 
 
 def said(*messages, **body):

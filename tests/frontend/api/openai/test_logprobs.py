@@ -6,7 +6,7 @@ import math
 import msgspec
 
 from engine_core import Logprob
-from engine_core.frontend.api.openai.generation import LogprobWriter, by_token_id
+from engine_core.frontend.api.openai.logprobs import LogprobWriter, by_token_id
 from engine_core.frontend.pipeline.tokenizer import Tokenizer
 from tests.tiny_tokenizers import byte_level
 

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from engine_core.frontend.api.responses.tools import Toolbox
+from engine_core.frontend.api.responses.tools import Toolset
 
 A, B = ({"type": "function", "name": name} for name in "ab")
 C = {"type": "custom", "name": "c"}
@@ -27,23 +27,23 @@ def allowed(*tools, **mode):
     ],
 )
 def test_each_form_of_tool_choice(choice, mode, names, single):
-    chosen = Toolbox([A, B, C, GROUP]).choose(choice)
+    chosen = Toolset([A, B, C, GROUP]).choose(choice)
     assert chosen.mode == mode and chosen.single == single
     assert (chosen.tools and [tool.name for tool in chosen.tools]) == names
 
 
 def test_the_model_is_told_of_a_namespace_and_a_grammar_once():
     lark = C | {"format": {"type": "grammar", "syntax": "lark", "definition": "start: WORD"}}
-    shown = repr([tool.definition for tool in Toolbox([lark, GROUP]).shown])
+    shown = repr([tool.definition for tool in Toolset([lark, GROUP]).shown])
     assert shown.count("For git.") == shown.count("start: WORD") == 1
 
 
 def test_a_regex_holds_a_custom_tools_whole_input():
     regex = C | {"format": {"type": "grammar", "syntax": "regex", "definition": "a|b+"}}
-    [tool] = Toolbox([regex]).shown
+    [tool] = Toolset([regex]).shown
     pattern = tool.parameters["properties"]["input"]["pattern"]
     assert [text for text in ("a", "bb", "ax", "xb") if re.search(pattern, text)] == ["a", "bb"]
 
 
 def test_strict_reaches_the_chat():
-    assert [tool.strict for tool in Toolbox([A | {"strict": True}, B]).shown] == [True, False]
+    assert [tool.strict for tool in Toolset([A | {"strict": True}, B]).shown] == [True, False]
