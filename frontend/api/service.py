@@ -87,25 +87,25 @@ class Service:
     async def stream(
         self,
         job: StreamedJob,
-        turn: asyncio.Lock,
+        lock: asyncio.Lock,
         states: list[RequestState[Any]] | None = None,
         owner: str = "",
     ) -> AsyncGenerator[bytes, None]:
-        """A streamed job's events. `turn` is held while each is worded and sent, which keeps
+        """A streamed job's events. `lock` is held while each is worded and sent, which keeps
         keep-alives out of it. An error is raised, since it may still be able to have a status."""
         try:
             async with contextlib.aclosing(self.driver.follow(job.requests, states)) as follow:
                 async for position, output in follow:
                     # One output may hold a whole prompt's scores, or a slow reader's backlog.
                     size = SIZE_PER_TOKEN * _num_tokens(output)
-                    async with turn:
+                    async with lock:
                         yield await self.driver.lanes.run(
                             size, partial(job.events, position, output)
                         )
         except EngineError as error:
             raise _blamed(error, job) from None
         await self.keep(job, owner)
-        async with turn:
+        async with lock:
             yield job.last_events(None)
 
     async def keep(self, job: Job, owner: str) -> None:

@@ -7,7 +7,6 @@ from importlib.metadata import version
 from urllib.parse import quote
 
 from starlette.applications import Starlette
-from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
@@ -31,26 +30,21 @@ from engine_core.frontend.api.models import Models
 from engine_core.frontend.api.responses.routes import PATH as RESPONSES_PATH
 from engine_core.frontend.api.service import Service
 from engine_core.frontend.http import exchange
-from engine_core.frontend.http.adapter_routes import adapter_routes
-from engine_core.frontend.http.admin_routes import admin_routes
-from engine_core.frontend.http.admission import (
-    Admission,
-    ApiKey,
+from engine_core.frontend.http.access import (
     RefuseForeignPages,
     RequireApiKey,
-    StripRootPath,
+    owner_of,
     salted,
 )
+from engine_core.frontend.http.adapter_routes import adapter_routes
+from engine_core.frontend.http.admin_routes import admin_routes
+from engine_core.frontend.http.admission import Admission
 from engine_core.frontend.http.monitoring_routes import monitoring_routes
 from engine_core.frontend.http.options import ServerOptions
 from engine_core.frontend.http.page import Page, build_page
 from engine_core.frontend.http.websocket import ResponseSocket
-from engine_core.frontend.pipeline.input_processor import read_trace_headers
 from engine_core.frontend.telemetry.metrics import Metrics
-from engine_core.proto import checks
 from engine_core.proto.errors import EngineError
-
-RANK_HEADER = "X-data-parallel-rank"
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,13 +91,17 @@ def build_app(state: AppState, address: str) -> ASGIApp:
 
 
 def _under(root_path: str, app: ASGIApp) -> ASGIApp:
-    """The page's links are relative, so a browser at `/llm` is sent on to `/llm/`."""
-    stripped = StripRootPath(app, root_path)
+    """Take `--root-path` off a request's path, before the key or a route is checked. A path without
+    it is served too, since some proxies take it off themselves."""
+    # The page's links are relative, so a browser at `/llm` is sent on to `/llm/`.
     to_page = RedirectResponse(f"./{quote(root_path.rpartition('/')[2])}/")
 
     async def served(scope: Scope, receive: Receive, send: Send) -> None:
-        is_bare = scope["path"] == root_path and scope.get("method") in ("GET", "HEAD")
-        await (to_page if is_bare else stripped)(scope, receive, send)
+        if scope["path"] == root_path and scope.get("method") in ("GET", "HEAD"):
+            return await to_page(scope, receive, send)
+        if scope["path"].startswith(f"{root_path}/"):
+            scope["path"] = scope["path"].removeprefix(root_path)
+        await app(scope, receive, send)
 
     return served
 
@@ -124,7 +122,7 @@ class _Generate:
             await exchange.error_response(scope, error)(scope, receive, send)
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        owner = _owner(scope)
+        owner = owner_of(scope)
         raw = await exchange.receive_body(
             Request(scope, receive), self.state.options.max_body_bytes
         )
@@ -133,40 +131,40 @@ class _Generate:
             job = await service.interpret(
                 len(raw), lambda: self.endpoint(service.model, salted(read_body(raw), scope)), owner
             )
-            _apply_headers(scope, service, job)
+            exchange.apply_headers(scope, service, job)
             with self.state.admission.room_for(job, service.model):
                 if is_streamed(job):
-                    await self._stream(service, job, exchange.Reply(send), owner)
+                    await self._stream(service, job, exchange.Sender(send), owner)
                 else:
-                    await self._send_whole(service, job, exchange.Reply(send), owner)
+                    await self._send_whole(service, job, exchange.Sender(send), owner)
 
     async def _stream(
-        self, service: Service, job: StreamedJob, reply: exchange.Reply, owner: str
+        self, service: Service, job: StreamedJob, sender: exchange.Sender, owner: str
     ) -> None:
         """An error has its own status if nothing was sent yet, and is the last event otherwise.
         A stream that was ended inside an event loses its connection."""
         try:
-            with reply.kept_alive(job.keep_alive):
+            with sender.kept_alive(job.keep_alive):
                 async with service.memory.room_for(job) as states:
-                    events = service.stream(job, reply.turn, states, owner)
-                    await reply.send_events(events)
+                    events = service.stream(job, sender.lock, states, owner)
+                    await sender.send_events(events)
             return
         except EngineError as error:
-            if not reply.started:
+            if not sender.started:
                 raise
             last_events = job.last_events(with_status(error))
-        if not reply.inside_event:  # by now the error, and the outputs that it holds, are freed
-            await reply.send_last(last_events)
+        if not sender.inside_event:  # by now the error, and the outputs that it holds, are freed
+            await sender.send_last(last_events)
 
     async def _send_whole(
-        self, service: Service, job: Job, reply: exchange.Reply, owner: str
+        self, service: Service, job: Job, sender: exchange.Sender, owner: str
     ) -> None:
         """An answer that is ended for its size part of the way loses its connection."""
         try:
             async with service.memory.room_for(job) as states:
-                await reply.send_json(await service.answer(job, states, owner))
+                await sender.send_json(await service.answer(job, states, owner))
         except StatusError:
-            if not reply.started:
+            if not sender.started:
                 raise
 
 
@@ -175,33 +173,8 @@ class _Converse:
     state: AppState
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        state, headers = self.state, partial(_apply_headers, scope)
-        socket = ResponseSocket(state.models, state.admission, _owner(scope), headers)
-        await socket(scope, receive, send)
-
-
-def _owner(scope: Scope) -> str:
-    """Whose stored responses a request may use."""
-    key: ApiKey | None = scope.get("auth")
-    return key.cache_salt("") if key else ""
-
-
-def _apply_headers(scope: Scope, service: Service, job: Job) -> None:
-    headers = Headers(scope=scope)
-    _pin(job, headers, service)
-    for prepared in job.requests if "traceparent" in headers else ():
-        prepared.trace_headers.update(read_trace_headers(headers))
-
-
-def _pin(job: Job, headers: Headers, service: Service) -> None:
-    if not (values := headers.getlist(RANK_HEADER)):
-        return
-    asked = ",".join(values).strip()
-    ranks = {str(core.rank): core.rank for core in service.cores()}
-    if asked not in ranks:
-        checks.refuse(RANK_HEADER, f"one of {list(ranks.values())}", asked)
-    for prepared in job.requests:
-        prepared.request.data_parallel_rank = ranks[asked]
+        socket = ResponseSocket(self.state.models, self.state.admission, scope, send)
+        await socket.serve(receive)
 
 
 async def _look_up(state: AppState, lookup: Lookup, request: Request) -> Response:
@@ -211,11 +184,11 @@ async def _look_up(state: AppState, lookup: Lookup, request: Request) -> Respons
     models, query, posted = state.models, _query(request), request.method == "POST"
     raw = await exchange.receive_body(request, state.options.max_body_bytes) if posted else b""
     service = await models.route(raw, None) if posted else models.choose(query, None)
-    return exchange.json_response(await service.interpret(len(raw), work, _owner(request.scope)))
+    return exchange.json_response(await service.interpret(len(raw), work, owner_of(request.scope)))
 
 
 async def _list(state: AppState, listing: Listing, request: Request) -> Response:
-    answer = await state.models.answer(listing, _query(request), _owner(request.scope))
+    answer = await state.models.answer(listing, _query(request), owner_of(request.scope))
     return exchange.json_response(answer)
 
 

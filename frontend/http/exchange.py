@@ -1,19 +1,25 @@
-"""One request on the wire: its body, its answer or its events, and its client hanging up."""
+"""One request on the wire: its headers and body, its answer or events, and its client leaving."""
 
 import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
 
 import msgspec
+from starlette.datastructures import Headers
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from engine_core.frontend.api.dialect import Job
 from engine_core.frontend.api.dialects import dialect_of
 from engine_core.frontend.api.errors import StatusError, with_status
+from engine_core.frontend.api.service import Service
+from engine_core.frontend.pipeline.input_processor import read_trace_headers
+from engine_core.proto import checks
 from engine_core.proto.errors import EngineError
 
 JSON = "application/json"
+RANK_HEADER = "X-data-parallel-rank"
 
 PIECE_BYTES = 4 * 2**20
 
@@ -46,6 +52,21 @@ def error_response(scope: Scope, error: EngineError) -> Response:
     return Response(body, error.status, _ERROR_HEADERS.get(error.status), JSON)
 
 
+def apply_headers(scope: Scope, service: Service, job: Job) -> None:
+    """Pin a job to the core that its headers name, and put it under their trace."""
+    headers = Headers(scope=scope)
+    if values := headers.getlist(RANK_HEADER):
+        asked = ",".join(values).strip()
+        ranks = {str(core.rank): core.rank for core in service.cores()}
+        if asked not in ranks:
+            checks.refuse(RANK_HEADER, f"one of {list(ranks.values())}", asked)
+        for prepared in job.requests:
+            prepared.request.data_parallel_rank = ranks[asked]
+    if "traceparent" in headers:
+        for prepared in job.requests:
+            prepared.trace_headers.update(read_trace_headers(headers))
+
+
 async def receive_body(request: Request, limit: int) -> bytes:
     """Stop reading as soon as the body is known to be too large."""
     # The HTTP parser admits only digits, and any number of leading zeros, which int() does not.
@@ -63,14 +84,14 @@ async def receive_body(request: Request, limit: int) -> bytes:
     return b"".join(pieces)
 
 
-class Reply:
+class Sender:
     """Sends an answer only as fast as its client reads. The transport would buffer any amount,
     and keep it where no limit on answers counts it."""
 
     def __init__(self, send: Send) -> None:
         self.started = False
         self.inside_event = False
-        self.turn = asyncio.Lock()  # held while events are worded and sent
+        self.lock = asyncio.Lock()  # held while events are worded and sent
         self._send = send
         self._silent_ticks = 0
         self._ended = False
@@ -100,7 +121,7 @@ class Reply:
         async def watch() -> None:
             while True:
                 await asyncio.sleep(KEEP_ALIVE_SECONDS / _TICKS)
-                async with self.turn:
+                async with self.lock:
                     self._silent_ticks += 1
                     if self._silent_ticks >= _TICKS and not self._ended:
                         await self._send_event(keep_alive())

@@ -41,7 +41,7 @@ _TOO_SLOW = StatusError(
 
 
 class BoundedProtocol(HttpToolsProtocol):
-    _in_message = _in_body = False
+    _in_message = _in_body = _upgraded = False
     _unparsed_bytes = 0  # since the last piece of a body, so trailers count too
     _header_bytes = 0  # of those that the parser has finished with
     _seconds_left: float = UPLOAD_SECONDS
@@ -104,6 +104,12 @@ class BoundedProtocol(HttpToolsProtocol):
             self._ticker = None
         super().on_message_complete()
 
+    def handle_websocket_upgrade(self) -> None:
+        if self._answering:  # it was pipelined, and two protocols cannot share the connection
+            return self.transport.abort()
+        self._upgraded = True
+        super().handle_websocket_upgrade()
+
     def pause_writing(self) -> None:
         self._unread = self.loop.call_later(UNREAD_SECONDS, self.transport.abort)
         super().pause_writing()
@@ -142,6 +148,8 @@ class BoundedProtocol(HttpToolsProtocol):
 
     def _close_when_idle(self) -> None:
         """Start the keep-alive timer. uvicorn itself starts it only at the end of an answer."""
+        if self._upgraded:  # the connection is now a WebSocket's
+            return
         self.timeout_keep_alive_task = self.loop.call_later(
             self.timeout_keep_alive, self.timeout_keep_alive_handler
         )

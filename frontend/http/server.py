@@ -26,12 +26,11 @@ from engine_core.frontend.http.admission import Admission
 from engine_core.frontend.http.app import AppState, build_app
 from engine_core.frontend.http.options import ServerOptions
 from engine_core.frontend.http.protocol import UNREAD_SECONDS, BoundedProtocol
-from engine_core.frontend.http.websocket import UpgradingProtocol
 from engine_core.frontend.telemetry.metrics import Metrics, ModelStatLogger, ThroughputLog
 
 logger = logging.getLogger(__name__)
 
-KEEP_ALIVE_SECONDS = 75
+IDLE_SECONDS = 75
 """Longer than the 60 s for which proxies and clients commonly keep an idle connection."""
 
 FLUSH_SECONDS = 1
@@ -84,7 +83,7 @@ class Server(uvicorn.Server):
     ) -> None:
         config = uvicorn.Config(
             build_app(state, listener.getsockname()[0]),
-            http=UpgradingProtocol,
+            http=BoundedProtocol,
             ws=WebSocketsSansIOProtocol,  # not by name, so that it is imported while the cores load
             ws_max_size=state.options.max_body_bytes,
             ws_ping_timeout=UNREAD_SECONDS,
@@ -97,7 +96,7 @@ class Server(uvicorn.Server):
             server_header=False,
             date_header=False,
             backlog=port.BACKLOG,
-            timeout_keep_alive=KEEP_ALIVE_SECONDS,
+            timeout_keep_alive=IDLE_SECONDS,
         )
         config.load()
         config.ssl = port.tls_context(state.options)

@@ -12,16 +12,15 @@ from typing import NamedTuple
 
 from starlette.types import Message, Receive, Scope, Send
 
-from engine_core.frontend.api.dialect import Job
 from engine_core.frontend.api.errors import StatusError, with_status
 from engine_core.frontend.api.fields import Body, read_body
 from engine_core.frontend.api.models import Models
 from engine_core.frontend.api.responses.routes import PATH, RESPONSES
 from engine_core.frontend.api.responses.session import Session, SocketJob, WarmUp, refusal
 from engine_core.frontend.api.service import Service
-from engine_core.frontend.http.admission import Admission, salted
-from engine_core.frontend.http.exchange import Reply
-from engine_core.frontend.http.protocol import BoundedProtocol
+from engine_core.frontend.http.access import owner_of, salted
+from engine_core.frontend.http.admission import Admission
+from engine_core.frontend.http.exchange import Sender, apply_headers
 from engine_core.proto import checks
 from engine_core.proto.errors import EngineError
 
@@ -35,28 +34,12 @@ _TOO_OLD = StatusError(
 )
 
 
-class UpgradingProtocol(BoundedProtocol):
-    """Once its connection is a WebSocket's, it must not close that for being idle."""
-
-    _upgraded = False
-
-    def handle_websocket_upgrade(self) -> None:
-        if self._answering:  # it was pipelined, and two protocols cannot share the connection
-            return self.transport.abort()
-        self._upgraded = True
-        super().handle_websocket_upgrade()
-
-    def _close_when_idle(self) -> None:
-        if not self._upgraded:
-            super()._close_when_idle()
-
-
-class _Frames(Reply):
+class _Frames(Sender):
     """Sends each line of its events as a message."""
 
-    def __init__(self, send: Send, turn: asyncio.Lock) -> None:
+    def __init__(self, send: Send, lock: asyncio.Lock) -> None:
         super().__init__(send)
-        self.started, self.turn = True, turn
+        self.started, self.lock = True, lock
 
     async def _write(self, content: bytes, more: bool) -> None:
         for line in content.splitlines():
@@ -69,29 +52,16 @@ class _Create(NamedTuple):
 
 
 class ResponseSocket:
-    def __init__(
-        self,
-        models: Models,
-        admission: Admission,
-        owner: str,
-        apply_headers: Callable[[Service, Job], None],
-    ) -> None:
+    def __init__(self, models: Models, admission: Admission, scope: Scope, send: Send) -> None:
         self._models, self._admission = models, admission
-        self._owner = owner
-        self._apply_headers = apply_headers
+        self._scope, self._asgi_send = scope, send
+        self._owner = owner_of(scope)
         self._session = Session()
-        self._turn = asyncio.Lock()  # held while the session changes, and events are sent
+        self._lock = asyncio.Lock()  # held while the session changes, and events are sent
         self._inbox = asyncio.Queue[_Create | StatusError | None](1)  # None only wakes the runner
         self._ended = asyncio.Event()
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def send_or_end(message: Message) -> None:
-            try:
-                await send(message)
-            except (OSError, RuntimeError):  # the client has gone, or uvicorn has closed on it
-                self._ended.set()
-
-        self._scope, self._send = scope, send_or_end
+    async def serve(self, receive: Receive) -> None:
         await receive()
         await self._send({"type": "websocket.accept"})
         async with asyncio.TaskGroup() as group:
@@ -99,6 +69,12 @@ class ResponseSocket:
             await self._ended.wait()
             for task in tasks:
                 task.cancel()
+
+    async def _send(self, message: Message) -> None:
+        try:
+            await self._asgi_send(message)
+        except (OSError, RuntimeError):  # the client has gone, or uvicorn has closed on it
+            self._ended.set()
 
     async def _read(self, receive: Receive) -> None:
         while (message := await receive())["type"] == "websocket.receive":
@@ -157,7 +133,7 @@ class ResponseSocket:
                 service = self._models.choose(message.body, RESPONSES.tasks(PATH))
                 work = partial(session.job, service.model)
                 job = await service.interpret(message.size, work, self._owner)
-                self._apply_headers(service, job)
+                apply_headers(self._scope, service, job)
                 with self._admission.room_for(job, service.model):
                     await self._stream(service, job)
             except EngineError as error:
@@ -165,15 +141,15 @@ class ResponseSocket:
             await self._tell(partial(session.end, failure))
 
     async def _stream(self, service: Service, job: SocketJob) -> None:
-        reply = _Frames(self._send, self._turn)
+        frames = _Frames(self._send, self._lock)
         await self._tell(partial(self._session.begin, job))
         if isinstance(job, WarmUp):
             await service.keep(job, self._owner)
             return await self._tell(partial(job.last_events, None))
-        with reply.kept_alive(job.keep_alive):
+        with frames.kept_alive(job.keep_alive):
             async with service.memory.room_for(job) as states:
-                await reply.send_events(service.stream(job, self._turn, states, self._owner))
+                await frames.send_events(service.stream(job, self._lock, states, self._owner))
 
     async def _tell(self, events: Callable[[], bytes]) -> None:
-        async with self._turn:
-            await _Frames(self._send, self._turn).send_last(events())
+        async with self._lock:
+            await _Frames(self._send, self._lock).send_last(events())

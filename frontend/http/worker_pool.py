@@ -78,9 +78,9 @@ class _WorkerPool:
         with tempfile.TemporaryDirectory(prefix="server-", dir=socket_folder()) as folder:
             metrics_folder(Path(folder)).mkdir()
             try:
-                async with asyncio.TaskGroup() as addresses:
+                async with asyncio.TaskGroup() as tasks:
                     for _ in range(self._num_starting):
-                        addresses.create_task(self._keep_a_worker(folder))
+                        tasks.create_task(self._keep_a_worker(folder))
             except ExceptionGroup as errors:
                 raise errors.exceptions[0] from None
             finally:

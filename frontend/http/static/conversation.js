@@ -70,7 +70,6 @@ async function answer(earlier, question, { signal, onAccepted, onDelta }) {
   }
 }
 
-// While a long prompt is read, chunks with no choices keep the stream alive.
 async function readReply(response, onDelta) {
   const reply = { finishReason: null, tokens: 0, firstTokenAt: null };
   for await (const { error, usage, choices } of events(response)) {

@@ -162,7 +162,7 @@ def test_a_large_answer_is_handed_over_only_as_fast_as_it_is_read():
         messages.append(message)
 
     messages, answer = [], bytes(range(256)) * 40_000
-    asyncio.run(exchange.Reply(send).send_json(answer))
+    asyncio.run(exchange.Sender(send).send_json(answer))
     _, *pieces = messages
     assert [piece["more_body"] for piece in pieces] == [True, True, False]
     assert b"".join(piece["body"] for piece in pieces) == answer
@@ -176,7 +176,7 @@ def test_a_backlog_of_events_is_cut_between_them_so_that_an_error_can_follow(mon
         yield b"data: 1\n\ndata: 2\n\ndata: 3456789\n\n"
 
     monkeypatch.setattr(exchange, "PIECE_BYTES", 12)
-    pieces, reply = [], exchange.Reply(send)
+    pieces, reply = [], exchange.Sender(send)
     asyncio.run(reply.send_events(events()))
     assert pieces[1:] == [
         (b"data: 1\n\n", False),

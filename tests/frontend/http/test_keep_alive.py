@@ -8,7 +8,7 @@ from itertools import pairwise
 
 import pytest
 
-from engine_core.frontend.http.exchange import Reply
+from engine_core.frontend.http.exchange import Sender
 from engine_core.tools.bench.event_stream import EventStream
 from tests.frontend.http.servers import Server, ask, parse_events, say
 
@@ -42,12 +42,12 @@ def sent(steps, wording_seconds=0):
     async def events(reply):
         for delay, event in steps:
             await asyncio.sleep(delay)
-            async with reply.turn:
+            async with reply.lock:
                 await asyncio.sleep(wording_seconds)
                 yield event
 
     async def main():
-        reply = Reply(send)
+        reply = Sender(send)
         with reply.kept_alive(lambda: PING):
             await reply.send_events(events(reply))
             await asyncio.sleep(60)

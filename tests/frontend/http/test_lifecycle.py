@@ -11,7 +11,7 @@ import openai
 import psutil
 import pytest
 
-from engine_core.frontend.http.admission import ApiKey
+from engine_core.frontend.http.access import ApiKey
 from engine_core.models.checkpoint import Checkpoint
 from tests.frontend.http.servers import ENDLESS, Server, ask, parse_events, request_bytes, say
 from tests.processes import COMMAND, PATIENCE, REAL_MODEL, Core, wait_until

@@ -3,7 +3,7 @@
 import pytest
 from starlette.datastructures import Headers
 
-from engine_core.frontend.http.admission import RefuseForeignPages
+from engine_core.frontend.http.access import RefuseForeignPages
 from engine_core.frontend.http.options import ServerOptions
 from engine_core.proto.errors import ConfigError
 
