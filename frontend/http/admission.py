@@ -1,14 +1,53 @@
-"""Which requests the server takes on: the model's queue must have room, and the server must not
-be draining."""
+"""Which requests the server takes on. There must be room for the body and in the model's queue, and
+the server must not be draining."""
 
 import asyncio
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator
+
+from starlette.requests import Request
 
 from engine_core.frontend.api.dialect import Job
 from engine_core.frontend.api.errors import StatusError
 from engine_core.frontend.api.served_model import ServedModel
+from engine_core.frontend.http.exchange import receive_body
 from engine_core.proto.errors import InvalidRequestError
+
+MAX_BODIES = 64
+"""All bodies together may take this many times `--max-body-bytes`, until they have been parsed."""
+
+SMALL_BODY_BYTES = 2**16
+"""A body this small is never turned away. A connection's headers may take as much."""
+
+
+class Uploads:
+    """Bounds the memory of the bodies that are arriving or waiting to be parsed. Bytes count as
+    they come, so a client that only announces a large body takes no room from the others."""
+
+    def __init__(self, max_body_bytes: int) -> None:
+        self._max_body_bytes, self._limit = max_body_bytes, MAX_BODIES * max_body_bytes
+        self._num_bytes = 0
+
+    @contextlib.asynccontextmanager
+    async def receive(self, request: Request) -> AsyncIterator[bytes]:
+        """Read a request's body, and count it until the block ends."""
+        own = 0
+
+        def count(size: int) -> None:
+            nonlocal own
+            own += size
+            self._num_bytes += size
+            if self._num_bytes > self._limit and own > SMALL_BODY_BYTES:
+                message = (
+                    f"The bodies that are being read have passed {self._limit} bytes together "
+                    f"({MAX_BODIES} times --max-body-bytes). Try again shortly."
+                )
+                raise StatusError(429, "queue_full", message)
+
+        try:
+            yield await receive_body(request, self._max_body_bytes, count)
+        finally:
+            self._num_bytes -= own
 
 
 class Admission:

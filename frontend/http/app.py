@@ -38,7 +38,7 @@ from engine_core.frontend.http.access import (
 )
 from engine_core.frontend.http.adapter_routes import adapter_routes
 from engine_core.frontend.http.admin_routes import admin_routes
-from engine_core.frontend.http.admission import Admission
+from engine_core.frontend.http.admission import Admission, Uploads
 from engine_core.frontend.http.monitoring_routes import monitoring_routes
 from engine_core.frontend.http.options import ServerOptions
 from engine_core.frontend.http.page import Page, build_page
@@ -53,6 +53,7 @@ class AppState:
 
     models: Models
     admission: Admission
+    uploads: Uploads
     metrics: Metrics
     options: ServerOptions
 
@@ -122,21 +123,26 @@ class _Generate:
             await exchange.error_response(scope, error)(scope, receive, send)
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        owner = owner_of(scope)
-        raw = await exchange.receive_body(
-            Request(scope, receive), self.state.options.max_body_bytes
-        )
-        async with exchange.until_hangup(receive):
-            service = await self.state.models.route(raw, self.tasks)
-            job = await service.interpret(
-                len(raw), lambda: self.endpoint(service.model, salted(read_body(raw), scope)), owner
-            )
-            exchange.apply_headers(scope, service, job)
-            with self.state.admission.room_for(job, service.model):
+        service, job = await self._read(scope, receive)
+        exchange.apply_headers(scope, service, job)
+        sender, owner = exchange.Sender(send), owner_of(scope)
+        with self.state.admission.room_for(job, service.model):
+            async with exchange.until_hangup(receive):
                 if is_streamed(job):
-                    await self._stream(service, job, exchange.Sender(send), owner)
+                    await self._stream(service, job, sender, owner)
                 else:
-                    await self._send_whole(service, job, exchange.Sender(send), owner)
+                    await self._send_whole(service, job, sender, owner)
+
+    async def _read(self, scope: Scope, receive: Receive) -> tuple[Service, Job]:
+        """The body's bytes are freed when this returns, however long the answer then takes."""
+
+        def work() -> Step[Job]:
+            return self.endpoint(service.model, salted(read_body(raw), scope))
+
+        upload = self.state.uploads.receive(Request(scope, receive))
+        async with upload as raw, exchange.until_hangup(receive):
+            service = await self.state.models.route(raw, self.tasks)
+            return service, await service.interpret(len(raw), work, owner_of(scope))
 
     async def _stream(
         self, service: Service, job: StreamedJob, sender: exchange.Sender, owner: str
@@ -182,9 +188,10 @@ async def _look_up(state: AppState, lookup: Lookup, request: Request) -> Respons
         return lookup(service.model, salted(read_body(raw), request.scope) if posted else query)
 
     models, query, posted = state.models, _query(request), request.method == "POST"
-    raw = await exchange.receive_body(request, state.options.max_body_bytes) if posted else b""
-    service = await models.route(raw, None) if posted else models.choose(query, None)
-    return exchange.json_response(await service.interpret(len(raw), work, owner_of(request.scope)))
+    async with state.uploads.receive(request) as raw:
+        service = await models.route(raw, None) if posted else models.choose(query, None)
+        answer = await service.interpret(len(raw), work, owner_of(request.scope))
+    return exchange.json_response(answer)
 
 
 async def _list(state: AppState, listing: Listing, request: Request) -> Response:

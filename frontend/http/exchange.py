@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
 
 import msgspec
 from starlette.datastructures import Headers
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
@@ -67,7 +67,9 @@ def apply_headers(scope: Scope, service: Service, job: Job) -> None:
             prepared.trace_headers.update(read_trace_headers(headers))
 
 
-async def receive_body(request: Request, limit: int) -> bytes:
+async def receive_body(
+    request: Request, limit: int, on_piece: Callable[[int], None] = lambda size: None
+) -> bytes:
     """Stop reading as soon as the body is known to be too large."""
     # The HTTP parser admits only digits, and any number of leading zeros, which int() does not.
     size = int(request.headers.get("content-length", "").lstrip("0") or 0)
@@ -78,6 +80,7 @@ async def receive_body(request: Request, limit: int) -> bytes:
             pieces.append(piece)
             if (size := size + len(piece)) > limit:
                 break
+            on_piece(len(piece))
     if size > limit:
         message = f"The request has at least {size} bytes; the limit is {limit} (--max-body-bytes)."
         raise StatusError(413, "request_too_large", message)
@@ -164,17 +167,20 @@ def _pieces(content: bytes) -> Iterator[tuple[bytes, bool]]:
 
 @contextlib.asynccontextmanager
 async def until_hangup(receive: Receive) -> AsyncIterator[None]:
-    """Cancel the block, quietly, if the client goes. The body must have been read."""
+    """If the client goes, cancel the block and raise `ClientDisconnect`. The body must have been
+    read."""
 
     async def listen(scope: asyncio.Timeout) -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
         scope.reschedule(0)
 
-    with contextlib.suppress(TimeoutError):
+    try:
         async with asyncio.timeout(None) as scope:
             listening = asyncio.create_task(listen(scope))
             try:
                 yield
             finally:
                 listening.cancel()
+    except TimeoutError:
+        raise ClientDisconnect from None

@@ -22,7 +22,7 @@ from engine_core.frontend.api.models import Models
 from engine_core.frontend.api.opening import OpenedModel
 from engine_core.frontend.api.response_store import ResponseStore
 from engine_core.frontend.http import port
-from engine_core.frontend.http.admission import Admission
+from engine_core.frontend.http.admission import Admission, Uploads
 from engine_core.frontend.http.app import AppState, build_app
 from engine_core.frontend.http.options import ServerOptions
 from engine_core.frontend.http.protocol import UNREAD_SECONDS, BoundedProtocol
@@ -62,7 +62,7 @@ def open_app_state(
     )
     models = Models(opened, store, stat_logger)
     admission = Admission(options.max_num_queued_reqs, models.catalog.models)
-    return AppState(models, admission, metrics, options)
+    return AppState(models, admission, Uploads(options.max_body_bytes), metrics, options)
 
 
 def metrics_folder(shared_folder: Path) -> Path:
