@@ -4,14 +4,17 @@ Lines often come from a table. A column with a gap holds its integers as floats 
 or null, so in a line's own fields and its body's, `4.0` is 4 and NaN is absent.
 """
 
+import contextlib
 import hashlib
 import json
+import os
+import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import msgspec
 
@@ -79,9 +82,43 @@ class Line:
             return _digest(self.text)
 
     def has_digest(self, digest: str) -> bool:
-        """Whether an output row's digest is this line's. Files of version 1 hold a hash of its
+        """Whether an output row's digest is this line's. Older files hold a hash of its
         text."""
         return digest in (self.digest, _digest(self.text))
+
+
+class Backlog:
+    """Lines that are set aside, oldest first. They wait in a temporary file, since the input may be
+    a pipe and they may be most of it."""
+
+    def __init__(self) -> None:
+        self._file: IO[bytes] | None = None
+        self._start = 0  # of the oldest line
+
+    def put(self, line: Line) -> None:
+        try:
+            self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115
+            self._file.seek(0, os.SEEK_END)
+            self._file.write(f"{line.number} {line.text}\n".encode())
+            self._file.flush()
+        except OSError as error:
+            raise ConfigError(
+                f"Cannot set line {line.number} aside while its model is not serving: "
+                f"{error.strerror}. Set TMPDIR to a folder with room, and run this again."
+            ) from None
+
+    def take(self) -> Line | None:
+        if self._file is None:
+            return None
+        self._file.seek(self._start)
+        number, _, text = self._file.readline().decode().removesuffix("\n").partition(" ")
+        self._start = self._file.tell()
+        return Line(int(number), text) if number else None
+
+    def close(self) -> None:
+        if self._file:
+            with contextlib.suppress(OSError):  # it tries a write that has failed once more
+                self._file.close()
 
 
 def read_lines(path: Path) -> Iterator[Line]:

@@ -19,7 +19,7 @@ class Origin(NamedTuple):
     """What an answer says of its maker."""
 
     model: str
-    system_fingerprint: str | None  # files of version 1 have none
+    system_fingerprint: str | None  # older files have none
     weights_version: int
 
 

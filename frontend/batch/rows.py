@@ -22,7 +22,7 @@ class Answer(msgspec.Struct):
     """What a batch needs to know of a body with the status 200."""
 
     model: str
-    system_fingerprint: str | None = None  # files of version 1 have none
+    system_fingerprint: str | None = None  # older files have none
     weights_version: int = 0
     first_weights_version: int | None = None  # only of generated text
     choices: list[_Choice] = []
@@ -57,15 +57,15 @@ class Row(msgspec.Struct):
     error: _Problem | None
 
     @classmethod
-    def answered(cls, line: Line, custom_id: CustomId, body: bytes, fingerprint: str) -> Self:
+    def answered(cls, line: Line, body: bytes, fingerprint: str) -> Self:
         fields = msgspec.json.decode(body, type=dict[str, msgspec.Raw])
         response = _response(200, {**fields, "system_fingerprint": fingerprint})
-        return cls(_id(line), custom_id, response, None)
+        return cls(_id(line), line.custom_id, response, None)
 
     @classmethod
-    def refused(cls, line: Line, custom_id: CustomId, error: StatusError, body: Body) -> Self:
+    def refused(cls, line: Line, error: StatusError, body: Body) -> Self:
         response = _response(error.status, body)
-        return cls(_id(line), custom_id, response, _problem(line, error.code, error))
+        return cls(_id(line), line.custom_id, response, _problem(line, error.code, error))
 
     @classmethod
     def unreadable(cls, line: Line, error: Exception) -> Self:

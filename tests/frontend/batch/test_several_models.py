@@ -2,7 +2,9 @@
 
 import pytest
 
+from engine_core import LLM
 from engine_core.frontend.api.config import ModelOptions, ModelPlan
+from engine_core.frontend.batch.output_file import OutputFile
 from engine_core.proto.config import PoolConfig
 from engine_core.proto.errors import ConfigError, EngineDeadError
 from tests.frontend.batch.batches import Batch, line
@@ -64,3 +66,22 @@ def test_the_other_models_finish_when_one_is_lost(tmp_path, fake_core, new_addre
         batch.run_plans(plan(doomed, "doomed"), plan(fake_core))
     assert list(models_of(batch).values()).count("fake") == 300
     assert not any(row["error"] for row in batch.rows() if row["custom_id"] != "end")
+
+
+def test_the_other_models_go_on_while_one_is_paused(tmp_path, fake_core, new_address, monkeypatch):
+    """The paused model has more lines than there are slots, and they come first."""
+    waiting = [line(f"p{n}", model="paused", prompt=say(f"é {n}")) for n in range(600)]
+    (batch := Batch(tmp_path, None)).write([*waiting, line("last", model="fake", prompt=say("a"))])
+    append = OutputFile.append
+
+    def append_and_resume(self, row):
+        append(self, row)
+        if row.custom_id == "last":
+            other.resume_generation()
+
+    monkeypatch.setattr(OutputFile, "append", append_and_resume)
+    with Core.fake(new_address(), max_num_seqs=8) as core, LLM.connect(core.address) as other:
+        other.pause_generation("keep")
+        batch.run_plans(plan(core, "paused"), plan(fake_core))
+    assert batch.rows()[0]["custom_id"] == "last"
+    assert batch.texts() == sorted([("last", "a"), *((f"p{n}", f"é {n}") for n in range(600))])
