@@ -52,7 +52,7 @@ def open_app_state(
     def stat_logger(model: OpenedModel) -> ModelStatLogger:
         name, interval = model.names[0], options.log_stats_interval
         prefix = f"{name}: " if len(opened) > 1 else ""
-        log = ThroughputLog(interval, prefix) if interval else None
+        log = ThroughputLog(interval, prefix, model.client.cores) if interval else None
         return ModelStatLogger(metrics, name, model.client.cores, log)
 
     metrics = Metrics(metrics_folder(shared_folder) if shared_folder else None)

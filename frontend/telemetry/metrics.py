@@ -187,13 +187,11 @@ class ThroughputLog:
     """Logs a line while a model has work: this frontend's throughput, and the load of all of the
     model's cores. It has to be fed on a running loop."""
 
-    def __init__(self, interval: float, prefix: str) -> None:
-        self._interval, self._prefix = interval, prefix
-        self._loads: dict[int, SchedulerStats] = {}
+    def __init__(self, interval: float, prefix: str, cores: Callable[[], list[CoreStatus]]) -> None:
+        self._interval, self._prefix, self._cores = interval, prefix, cores
         self._unlogged: IterationStats | None = None
 
-    def record(self, load: SchedulerStats, stats: IterationStats) -> None:
-        self._loads[stats.engine_index] = load
+    def record(self, stats: IterationStats) -> None:
         if not (stats.num_prompt_tokens or stats.num_generation_tokens):
             return
         if self._unlogged is None:  # only work sets the timer, so an idle server never wakes
@@ -205,7 +203,7 @@ class ThroughputLog:
 
     def _log(self, stats: IterationStats) -> None:
         self._unlogged = None
-        loads = self._loads.values()
+        loads = [core.stats for core in self._cores() if core.stats]
         logger.info(
             "%sPrompt %.0f tok/s, output %.0f tok/s; %d running, %d waiting; "
             "KV cache %.0f%% used, prefix hits %.0f%%",
@@ -214,7 +212,7 @@ class ThroughputLog:
             stats.num_generation_tokens / self._interval,
             sum(load.num_running_reqs for load in loads),
             sum(load.num_waiting_reqs for load in loads),
-            100 * max(load.kv_cache_usage for load in loads),
+            100 * max((load.kv_cache_usage for load in loads), default=0),
             100 * stats.num_cached_tokens / max(1, stats.num_prompt_tokens),
         )
 
@@ -231,4 +229,4 @@ class ModelStatLogger:
     def record(self, scheduler_stats: SchedulerStats, iteration_stats: IterationStats) -> None:
         self.metrics.record(self.name, self.cores(), iteration_stats)
         if self.log:
-            self.log.record(scheduler_stats, iteration_stats)
+            self.log.record(iteration_stats)
