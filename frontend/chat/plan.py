@@ -5,9 +5,10 @@ it is *constrained*: after its thought it is calls or that shape, and nothing el
 """
 
 import json
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any, Self
 
 from msgspec.structs import replace
@@ -15,7 +16,7 @@ from msgspec.structs import replace
 from engine_core.frontend.chat.conversation import Chat, Tool
 from engine_core.frontend.chat.formats import HERMES
 from engine_core.frontend.chat.reader import FormatReader
-from engine_core.frontend.chat.reply import PlainReader, Reader, Reply
+from engine_core.frontend.chat.reply import PlainReader, Reader, Reply, StopTokenReply, StopTokens
 from engine_core.frontend.chat.response_template import TemplateReader
 from engine_core.frontend.chat.style import ReplyStyle
 from engine_core.frontend.pipeline.reading import Reading
@@ -25,6 +26,8 @@ from engine_core.proto.limits import MAX_LEAD_CHARS
 from engine_core.proto.messages import EngineCoreRequest
 from engine_core.proto.reply_format import ReplyFormat, ToolSchema, Turn, plain
 from engine_core.proto.sampling_params import SamplingParams
+
+logger = logging.getLogger(__name__)
 
 _SIGNATURE_KEYWORDS = {"type", "properties", "required", "title", "description", "$schema", "$defs"}
 
@@ -72,14 +75,37 @@ class TurnPlan:
             new_reader = partial(FormatReader, form, schemas, constrained)
         if self._needs_core(params, form, constrained):
             request.turn = self._turn(form, lead, tuple(markers))
+        elif form.calls:
+            self._do_without_grammar()
 
         specials = self.style.special_ids if params.skip_special_tokens else frozenset()
         hidden = [text for token_id, text in markers.items() if token_id in specials]
         lead = "" if own else lead  # that reader has had the whole prompt
-        new_reply = partial(
-            Reply, new_reader, lead, several_calls=self.several_calls, hidden=hidden
-        )
+        stop_tokens = self._take_stop_tokens(params, form)
+        kind: Callable[..., Reply] = partial(StopTokenReply, stop_tokens) if stop_tokens else Reply
+        new_reply = partial(kind, new_reader, lead, several_calls=self.several_calls, hidden=hidden)
         return Reading(new_reply, markers)
+
+    def _do_without_grammar(self) -> None:
+        """A core applies either `allowed_token_ids` or a grammar."""
+        if strict := next((tool for tool in self.tools.values() if tool.strict), None):
+            raise InvalidRequestError(
+                f"The tool {strict.name!r} is strict, but no grammar can hold a call to its schema "
+                "beside allowed_token_ids. Leave out one of the two, or set tool_choice to 'none'.",
+                "allowed_token_ids",
+            )
+        _warn_of_free_calls()
+
+    def _take_stop_tokens(self, params: SamplingParams, form: ReplyFormat) -> StopTokens | None:
+        """Take from the core those that could stand inside a call, which only a reader can tell."""
+        if not (form.calls and params.detokenize and params.stop_tokens):
+            return None
+        style, tokens = self.style, params.stop_tokens
+        ids = frozenset(each for each in tokens if each < style.vocab_size)
+        ids -= style.special_ids | style.markers.keys()
+        params.stop_token_ids = [each for each in tokens if each not in ids]
+        markers = [plain(each.marker) for each in form.calls if each.marker]
+        return StopTokens(ids, params.include_stop_str_in_output, markers) if ids else None
 
     def _format(self, constrained: bool) -> tuple[ReplyFormat, str]:
         """The part of the model's format that this reply can have, and the lead that counts."""
@@ -117,6 +143,11 @@ class TurnPlan:
             lead = self._open_thought() + lead[-MAX_LEAD_CHARS // 2 :]
         tools = tuple(map(_schema, self.tools.values())) if form.calls else ()
         return Turn(form, tools, self.must_call, self.several_calls, lead, marker_ids)
+
+
+@cache
+def _warn_of_free_calls() -> None:
+    logger.warning("A request has allowed_token_ids, so its tool calls have no grammar.")
 
 
 def _schema(tool: Tool) -> ToolSchema:

@@ -8,10 +8,11 @@ import string
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Protocol
+from typing import Any, NamedTuple, Protocol
 
 from engine_core.frontend.outputs import PartKind, ReplyPart
 from engine_core.frontend.pipeline.detokenizer import StopStrings
+from engine_core.frontend.pipeline.reading import Stop
 
 
 class Reader(Protocol):
@@ -77,14 +78,14 @@ class Reply:
 
         self._reader = new_reader(self)
         self._reader.feed(lead)
-        self._parts = [(replace(part, index=0), texts) for part, texts in self._parts[-1:]]
-        self._parts *= self._in_call
+        open_call = self._parts[-1:] if self._in_call else []
+        self._parts = [(replace(part, index=0), texts) for part, texts in open_call]
         self._latest = self._parts[0][0] if self._parts else None
         self._num_calls = len(self._parts)
 
     # What the pipeline calls.
 
-    def push(self, text: str, armed: bool) -> tuple[str, str | None]:
+    def push(self, text: str, armed: bool, token_id: int | None = None) -> tuple[str, Stop | None]:
         self._armed = armed
         self._length += len(text)
         self._token_ends.append(self._length)
@@ -196,6 +197,35 @@ class Reply:
         for special in self._hidden:
             text = text.replace(special, "")
         return text
+
+
+class StopTokens(NamedTuple):
+    """Those of a request's `stop_token_ids` that are ordinary text, which a call may hold too."""
+
+    ids: frozenset[int]
+    are_shown: bool
+    call_markers: Sequence[str]
+
+
+class StopTokenReply(Reply):
+    """It ends at a stop token, unless that falls between a call's marker and the end of its
+    arguments. A core would cut the call there, and a part of a call is of no use."""
+
+    def __init__(self, stop_tokens: StopTokens, *args: Any, **keywords: Any) -> None:
+        super().__init__(*args, **keywords)
+        self._stop_tokens = stop_tokens
+        self._unread = ""  # it holds a call's marker until the name is known
+
+    def push(self, text: str, armed: bool, token_id: int | None = None) -> tuple[str, Stop | None]:
+        ids, is_shown, markers = self._stop_tokens
+        ends = armed and token_id in ids
+        if ends and not (self._in_call or any(each in self._unread for each in markers)):
+            shown, _ = super().push(text if is_shown else "", armed)
+            rest, stop = self.flush(cut_short=False)
+            return shown + rest, token_id if stop is None else stop
+        result, whole = super().push(text, armed), self._unread + text
+        self._unread = whole[max(len(whole) - (self._length - self._reader.position), 0) :]
+        return result
 
 
 def _call_id() -> str:

@@ -29,6 +29,7 @@ class ReplyStyle:
     response_template: ResponseTemplate | None  # the tokenizer's, if it disagrees with `format`
     markers: dict[int, str]  # the added tokens that either of those looks for
     special_ids: frozenset[int]
+    vocab_size: int
 
 
 def learn_style(
@@ -73,7 +74,7 @@ def learn_style(
         if token_id < info.vocab_size and token_id not in info.eos_token_ids
     ]
     special_ids = tokenizer.special_ids if tokenizer else frozenset()
-    return ReplyStyle(form, own, dict(markers[:MAX_MARKER_TOKENS]), special_ids)
+    return ReplyStyle(form, own, dict(markers[:MAX_MARKER_TOKENS]), special_ids, info.vocab_size)
 
 
 def _same_thought(first: ReplyFormat, second: ReplyFormat) -> bool:

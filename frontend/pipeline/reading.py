@@ -10,11 +10,14 @@ from engine_core.frontend.outputs import ReplyPart
 from engine_core.frontend.pipeline.detokenizer import StopStrings
 from engine_core.proto.messages import EngineCoreRequest
 
+Stop = int | str
+"""The stop token or the stop string that ended a reply."""
+
 
 class ReplyReader(Protocol):
     num_reasoning_tokens: int
 
-    def push(self, text: str, armed: bool) -> tuple[str, str | None]:
+    def push(self, text: str, armed: bool, token_id: int | None = None) -> tuple[str, Stop | None]:
         """As `StopStrings.push`, for the text of one token."""
 
     def flush(self, cut_short: bool) -> tuple[str, str | None]: ...

@@ -84,6 +84,10 @@ class Completion:
     def num_produced(self) -> int:
         return self._num_resumed + len(self.token_ids)
 
+    @property
+    def _is_armed(self) -> bool:
+        return self.num_produced > self._params.min_tokens
+
     def update(self, output: EngineCoreOutput) -> None:
         self.has_news = True
         # The core says "stop" only for a stop token, whose text is left out unless asked for.
@@ -95,7 +99,7 @@ class Completion:
                 self._logprobs.append(position_logprobs(token_id, scores, self._tokenizer))
                 self._cumulative_logprob += scores.logprob
             if self._detokenizer and not (hide_last and count == len(output.new_token_ids)):
-                self._write(self._detokenizer.push(token_id))
+                self._write(self._detokenizer.push(token_id), token_id)
                 if self.finish_reason:
                     return
         if output.finish_reason:
@@ -134,13 +138,15 @@ class Completion:
         self._num_taken = len(self.token_ids) if delta else 0
         return output
 
-    def _write(self, text: str) -> None:
-        if watcher := self._reply or self._stops:
-            self._show(*watcher.push(text, armed=self.num_produced > self._params.min_tokens))
+    def _write(self, text: str, token_id: int | None = None) -> None:
+        if self._reply:
+            self._show(*self._reply.push(text, self._is_armed, token_id))
+        elif self._stops:
+            self._show(*self._stops.push(text, self._is_armed))
         else:
             self._pieces.append(text)
 
-    def _show(self, text: str, stop: str | None) -> None:
+    def _show(self, text: str, stop: int | str | None) -> None:
         self._pieces.append(text)
         if stop is not None:
             self.finish_reason, self._stop_reason = "stop", stop

@@ -13,6 +13,7 @@ from engine_core.proto.cursor import compiled
 from engine_core.proto.errors import ConfigError, InvalidRequestError
 from tests.frontend.chat.call_templates import FORMATS, UNMARKED, Written
 from tests.frontend.chat.turns import QUESTION, Model, model, summary, tool
+from tests.tiny_tokenizers import EOS
 
 NOTE = tool(
     "save_note",
@@ -288,6 +289,39 @@ def test_a_stop_string_cuts_only_the_answer(size):
     output = turn.output(text)
     assert (summary(output.parts), output.text, output.stop_reason) == (expected, kept, "\n\n")
     assert turn.model.tokenizer.decode(output.token_ids) == f"{kept}\n\n"
+
+
+@pytest.mark.parametrize("name", sorted(FORMATS.keys() - UNMARKED))
+def test_a_stop_token_cuts_no_call(name):
+    chats, calls = model(name), [("save_note", {"text": "a#b"})]
+    [stop] = chats.turn().encode("#")
+    turn = chats.turn(tools=TOOLS, params={"stop_token_ids": [stop, EOS]})
+    assert turn.request.sampling_params.stop_token_ids == [EOS]
+    thought = "So." if FORMATS[name].thought else ""
+    assert turn.read(chats.written(thought, "", calls)) == (thought, "", dumped(calls))
+    output = turn.output(chats.written(thought, "One#two", calls))
+    assert (summary(output.parts), output.stop_reason) == ((thought, "One", []), stop)
+    assert output.token_ids[-1] == stop and "#" not in output.text
+
+
+@pytest.mark.parametrize("ending", ["", "\n"])
+def test_a_stop_token_does_not_part_a_marker_from_its_call(ending):
+    chats, text = model("hermes"), f"<tool_call>\n{F}</tool_call>One\ntwo"
+    params = {
+        "stop_token_ids": chats.turn().encode("\n"),
+        "include_stop_str_in_output": bool(ending),
+    }
+    output = chats.turn(tools=TOOLS, params=params).output(text)
+    assert summary(output.parts) == ("", "One", [CALLED])
+    assert output.text == text.removesuffix("\ntwo") + ending
+
+
+def test_a_strict_tool_is_refused_beside_allowed_token_ids():
+    params = {"allowed_token_ids": [50, 51]}
+    assert model("hermes").turn(tools=TOOLS, params=params).request.turn is None
+    with pytest.raises(InvalidRequestError, match="'g' is strict") as raised:
+        model("hermes").turn(tools=[*TOOLS, tool("g", strict=True)], params=params)
+    assert raised.value.param == "allowed_token_ids"
 
 
 def test_special_tokens_are_read_as_markers_and_left_out_of_the_text():

@@ -125,6 +125,12 @@ def test_calls_can_be_limited_to_one_or_none(qwen):
     assert both_ways(qwen, **request, tool_choice="none")[0][2:] == ([], "stop")
 
 
+def test_a_stop_token_leaves_a_call_whole(qwen):
+    stops = {"stop_token_ids": byte_level().encode("O", add_special_tokens=False).ids}
+    request = {"messages": slowly(f"{hermes('Oslo')}So. One more"), "tools": [WEATHER]}
+    assert both_ways(qwen, **request, extra_body=stops) == [(None, "So.", [OSLO], "tool_calls")]
+
+
 def test_a_stop_string_leaves_a_thought_and_a_call_whole(qwen):
     reply = f"Hm.\nSo.</think>\n{hermes('Oslo')}\nOne\nTwo"
     request = {"messages": slowly(reply), "tools": [WEATHER], "stop": "\n"}
