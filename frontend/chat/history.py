@@ -67,19 +67,14 @@ class HistoryRenderer:
             messages = [with_thought_in_text(each, *thought_tags) for each in messages]
         if tools and writer.slot:
             tools = list(map(self._fitter.fit, tools))
-        given = (
-            self._with_shown_roles(messages, writer),
-            tools or (),
-            variables or {},
-            write_calls,
-        )
+        messages = self._with_shown_roles(messages, writer)
+        given = messages, tools or (), variables or {}, write_calls
+        ending = add_generation_prompt, continue_final_message
         try:
-            return writer.write(*given, add_generation_prompt, continue_final_message)
+            return writer.write(*given, *ending)
         except InvalidRequestError:
             with contextlib.suppress(InvalidRequestError):
-                return _plainest(writer).write(
-                    *given, add_generation_prompt, continue_final_message
-                )
+                return _plainest(writer).write(*given, *ending)
             raise
 
     def _with_shown_roles(self, messages: list[Message], writer: HistoryWriter) -> list[Message]:

@@ -191,9 +191,8 @@ class Probe:
     def _without_ending(self, text: str) -> str:
         shared = re.search(_TAG, _shared_end(text, self._ending))
         ends = [*self._eos_texts, *([shared[0]] if shared else [])]
-        return text[
-            : min((text.index(each) for each in ends if each in text), default=None)
-        ].rstrip()
+        end = min((text.index(each) for each in ends if each in text), default=len(text))
+        return text[:end].rstrip()
 
     def _marker(self, before: str) -> str:
         """The first tag before a name, unless an ordinary reply has that tag too."""

@@ -204,10 +204,8 @@ def _type(schema: Any, root: Schema) -> str | None:
     """The one type that it has beside null, if that is plain to see."""
     schema = _object(schema)
     kinds: set[str] = set()
-    for each in _list(schema.get("anyOf") or schema.get("oneOf") or schema.get("allOf")) or [
-        schema
-    ]:
-        each = _object(each)
+    branches = _list(schema.get("anyOf") or schema.get("oneOf") or schema.get("allOf"))
+    for each in map(_object, branches or [schema]):
         if isinstance(reference := each.get("$ref"), str):
             *_, section, name = ["", *reference.split("/")]
             each = _object(_object(root.get(section)).get(name))
