@@ -3,23 +3,15 @@
 import asyncio
 import json
 import selectors
-import sys
 from itertools import pairwise
 
 import pytest
 
 from engine_core.frontend.http.exchange import Sender
 from engine_core.tools.bench.event_stream import EventStream
-from tests.frontend.http.servers import Server, ask, parse_events, say
+from tests.frontend.http.servers import ask, parse_events, say
 
 PING = b": ping\n\n"
-
-EAGER = """
-from engine_core.cli.main import main
-from engine_core.frontend.http import exchange
-exchange.KEEP_ALIVE_SECONDS = 0.02
-main()
-"""
 
 
 class SkippingSelector(selectors.DefaultSelector):
@@ -76,13 +68,6 @@ def test_outputs_that_send_nothing_do_not_count_as_signs_of_life():
 
 def test_a_keep_alive_waits_while_an_event_is_worded():
     assert sent([(1, b"a")], wording_seconds=30) == [(31, "status"), (31, b"a"), (31, b"")]
-
-
-@pytest.fixture(scope="module")
-def eager(fake_core):
-    program = sys.executable, "-c", EAGER
-    with Server.on(fake_core, "--enable-admin-api", program=program) as server:
-        yield server
 
 
 def held_back(server, path, body):

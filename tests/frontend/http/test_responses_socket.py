@@ -2,24 +2,16 @@
 
 import contextlib
 import json
-import sys
 
 import openai
 import pytest
 
-from tests.frontend.http.servers import SLOW, Server, ask, say
-from tests.frontend.http.test_keep_alive import EAGER, held_back
+from tests.frontend.http.servers import SLOW, ask, say
+from tests.frontend.http.test_keep_alive import held_back
 from tests.frontend.http.test_responses import CLOCK, EVENT, call, parse_events, stages
 
 ENDINGS = ("response.completed", "response.incomplete", "response.failed", "error")
 HASHED = {"temperature": 0, "max_output_tokens": 8, "store": False}
-
-
-@pytest.fixture(scope="module")
-def eager(fake_core):
-    program = sys.executable, "-c", EAGER
-    with Server.on(fake_core, "--enable-admin-api", program=program) as server:
-        yield server
 
 
 @pytest.fixture
