@@ -97,8 +97,9 @@ class TurnPlan:
         _warn_of_free_calls()
 
     def _take_stop_tokens(self, params: SamplingParams, form: ReplyFormat) -> StopTokens | None:
-        """Take from the core those that could stand inside a call, which only a reader can tell."""
-        if not (form.calls and params.detokenize and params.stop_tokens):
+        """Take from the core those that could stand inside a call, which only a reader can tell.
+        With `min_tokens` the core keeps them all, since it must ban them until then."""
+        if params.min_tokens or not (form.calls and params.detokenize and params.stop_tokens):
             return None
         style, tokens = self.style, params.stop_tokens
         ids = frozenset(each for each in tokens if each < style.vocab_size)

@@ -304,6 +304,11 @@ def test_a_stop_token_cuts_no_call(name):
     assert output.token_ids[-1] == stop and "#" not in output.text
 
 
+def test_the_core_keeps_the_stop_tokens_that_min_tokens_bans():
+    turn = model("hermes").turn(tools=TOOLS, params={"stop_token_ids": [50], "min_tokens": 3})
+    assert turn.request.sampling_params.stop_token_ids == [50]
+
+
 @pytest.mark.parametrize("ending", ["", "\n"])
 def test_a_stop_token_does_not_part_a_marker_from_its_call(ending):
     chats, text = model("hermes"), f"<tool_call>\n{F}</tool_call>One\ntwo"
