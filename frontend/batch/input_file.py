@@ -82,8 +82,7 @@ class Line:
             return _digest(self.text)
 
     def has_digest(self, digest: str) -> bool:
-        """Whether an output row's digest is this line's. Older files hold a hash of its
-        text."""
+        """Whether an output row's digest is this line's. Older files hash its text."""
         return digest in (self.digest, _digest(self.text))
 
 

@@ -4,8 +4,9 @@ A row is a whole answer, or the line's own failure. Whatever passes, such as ano
 or sleep, is waited out, and the line is run again from its start. A model whose cores are gone
 for good leaves its lines to a later run, and the other models finish theirs.
 
-Each model has its own slots for lines in flight. When they are full, reading waits. If that model
-is not serving and another is, its lines are set aside instead, so that it holds up no other.
+Each model has its own slots for lines in flight, and may borrow as many as the others leave free.
+When a line finds none, reading waits. If its model is not serving and another is, the line is set
+aside instead, so that it holds up no other model.
 """
 
 import asyncio
@@ -32,13 +33,7 @@ from engine_core.frontend.api.models import Models
 from engine_core.frontend.api.opening import OpenedModel
 from engine_core.frontend.api.response_store import ResponseStore
 from engine_core.frontend.api.service import Service
-from engine_core.frontend.batch.input_file import (
-    Backlog,
-    Entry,
-    Line,
-    count_lines,
-    read_lines,
-)
+from engine_core.frontend.batch.input_file import Backlog, Entry, Line, count_lines, read_lines
 from engine_core.frontend.batch.output_file import OutputFile
 from engine_core.frontend.batch.provenance import Provenance, maker
 from engine_core.frontend.batch.rows import Answer, Row
@@ -109,7 +104,7 @@ class _ModelQueue:
     service: Service
     provenance: Provenance
     prefix: str  # of messages about it
-    free_slots: int
+    free_slots: int  # negative while it borrows
     backlog: Backlog = field(default_factory=Backlog)
     is_serving: bool = True  # or will be, once it has had its turn to load
     may_retry: asyncio.Event = field(default_factory=asyncio.Event)
@@ -157,15 +152,15 @@ class _Batch:
                     self._on_line()
                 elif await self._take_slot(queue):
                     slots.create_task(self._fill_slot(queue, line))
-                    continue
                 else:
                     queue.backlog.put(line)
-                await asyncio.sleep(0)  # a long run of such lines must not hold up Ctrl-C
+                await asyncio.sleep(0)  # for the line to start, and for Ctrl-C
 
     async def _take_slot(self, queue: _ModelQueue) -> bool:
         """Wait for one. False if the wait would hold up a model that could be at work."""
-        while not queue.free_slots:
-            if not queue.is_serving and any(each.is_serving for each in self._queues.values()):
+        queues = self._queues.values()
+        while queue.free_slots <= 0 and sum(each.free_slots for each in queues) <= 0:
+            if not queue.is_serving and any(each.is_serving for each in queues):
                 return False
             self._changed.clear()
             await self._changed.wait()
