@@ -30,12 +30,7 @@ from engine_core.frontend.api.models import Models
 from engine_core.frontend.api.responses.routes import PATH as RESPONSES_PATH
 from engine_core.frontend.api.service import Service
 from engine_core.frontend.http import exchange
-from engine_core.frontend.http.access import (
-    RefuseForeignPages,
-    RequireApiKey,
-    owner_of,
-    salted,
-)
+from engine_core.frontend.http.access import RefuseForeignPages, RequireApiKey, owner_of, salted
 from engine_core.frontend.http.adapter_routes import adapter_routes
 from engine_core.frontend.http.admin_routes import admin_routes
 from engine_core.frontend.http.admission import Admission, Uploads

@@ -183,4 +183,6 @@ async def until_hangup(receive: Receive) -> AsyncIterator[None]:
             finally:
                 listening.cancel()
     except TimeoutError:
+        if not scope.expired():  # it is the block's own
+            raise
         raise ClientDisconnect from None
