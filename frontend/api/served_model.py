@@ -101,7 +101,7 @@ class ServedModel:
 
 
 def _capped(params: SamplingParams, limit: int | None) -> SamplingParams:
-    if limit is None or (params.max_tokens or limit + 1) <= limit:
+    if limit is None or (params.max_tokens is not None and params.max_tokens <= limit):
         return params
     if params.min_tokens > limit:
         checks.refuse("min_tokens", f"at most this server's limit of {limit}", params.min_tokens)

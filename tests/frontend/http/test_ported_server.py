@@ -81,7 +81,7 @@ def test_each_origin_in_the_list_is_allowed(call):
 
 
 def test_max_new_tokens_caps_every_request(call):
-    for asked, made in ((None, 6), (3, 3), (1000, 6)):
+    for asked, made in ((None, 6), (-1, 6), (0, 0), (3, 3), (1000, 6)):
         _, raw = call("/v1/completions", {"prompt": "a", "max_tokens": asked, "ignore_eos": True})
         assert json.loads(raw)["usage"]["completion_tokens"] == made
     assert call("/v1/completions", {"prompt": "a", "min_tokens": 7})[0] == 400
