@@ -96,7 +96,7 @@ class CompletionJob(GenerationJob):
         offsets = self._offsets[index].of(token_ids)
         if echoed is not None:
             token_ids = prompt_ids + token_ids
-            scores = [*(prompt.prompt_logprobs or ()), *scores]
+            scores = [*(prompt.prompt_logprobs or [None] * len(prompt_ids)), *scores]
             offsets = _prompt_offsets(self._tokenizer, prompt_ids, echoed) + offsets
         return self._logprobs.for_completion(token_ids, scores, offsets)
 

@@ -105,9 +105,10 @@ class GenerationJob(ABC):
         self._head |= self._counted.versions
         if position in self._prompts:
             return completions
-        # A prompt's logprobs come with its first sample, which another may overtake.
+        # A prompt's logprobs come with its first sample, which another may overtake. They never
+        # come if the request is aborted before its prompt has been read.
         scored = self.requests[position].request.sampling_params.prompt_logprobs is not None
-        if scored and output.prompt_logprobs is None:
+        if scored and output.prompt_logprobs is None and not output.finished:
             self._early.setdefault(position, []).extend(completions)
             return []
         self._prompts[position] = replace(output, outputs=[])
