@@ -17,11 +17,7 @@ from engine_core.frontend.api.anthropic.requests import (
 from engine_core.frontend.api.dialect import Job, Step
 from engine_core.frontend.api.errors import StatusError
 from engine_core.frontend.api.fields import Body, read_sampling
-from engine_core.frontend.api.generation import (
-    OneReplyJob,
-    typed_event,
-    with_images,
-)
+from engine_core.frontend.api.generation import OneReplyJob, typed_event, with_images
 from engine_core.frontend.api.served_model import ServedModel
 from engine_core.frontend.chat.conversation import Chat
 from engine_core.frontend.outputs import CompletionOutput, PartKind, ReplyPart, RequestOutput

@@ -74,6 +74,7 @@ class ResponseRequest(JobRequest, kw_only=True):
     top_logprobs: int = 0
     stream: bool = False
     store: bool = True
+    request_id: Any = None  # ignored, since a response's id is its key in the store
     chat_template_kwargs: Body = {}
     mm_processor_kwargs: Body | None = None
     # The response only repeats these.
@@ -92,7 +93,6 @@ _HARMLESS = {
 """No answer depends on them. Input that `truncation` would cut is refused, and never cut."""
 
 _KNOWN = {*ResponseRequest.__struct_fields__, *_SAMPLING_FIELDS, *_HARMLESS} - {"request_id"}
-"""A caller does not choose a response's id, since that is its key in the store."""
 
 _UNSUPPORTED: Unsupported = {
     "background": ((False,), "Set stream, and keep the connection open."),
