@@ -105,8 +105,8 @@ class TurnPlan:
         ids = frozenset(each for each in tokens if each < style.vocab_size)
         ids -= style.special_ids | style.markers.keys()
         params.stop_token_ids = [each for each in tokens if each not in ids]
-        markers = [plain(each.marker) for each in form.calls if each.marker]
-        return StopTokens(ids, params.include_stop_str_in_output, markers) if ids else None
+        starts = [start for each in form.calls if (start := plain(each.marker or each.head))]
+        return StopTokens(ids, params.include_stop_str_in_output, starts) if ids else None
 
     def _format(self, constrained: bool) -> tuple[ReplyFormat, str]:
         """The part of the model's format that this reply can have, and the lead that counts."""

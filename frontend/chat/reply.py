@@ -204,23 +204,23 @@ class StopTokens(NamedTuple):
 
     ids: frozenset[int]
     are_shown: bool
-    call_markers: Sequence[str]
+    call_starts: Sequence[str]  # each spelling's marker, or else what stands before a name
 
 
 class StopTokenReply(Reply):
-    """It ends at a stop token, unless that falls between a call's marker and the end of its
+    """It ends at a stop token, unless that falls between a call's start and the end of its
     arguments. A core would cut the call there, and a part of a call is of no use."""
 
     def __init__(self, stop_tokens: StopTokens, *args: Any, **keywords: Any) -> None:
         super().__init__(*args, **keywords)
         self._stop_tokens = stop_tokens
-        self._unread = ""  # it holds a call's marker until the name is known
+        self._unread = ""  # it holds a call's start until the name is known
 
     def push(self, text: str, armed: bool, token_id: int | None = None) -> tuple[str, Stop | None]:
-        ids, is_shown, markers = self._stop_tokens
+        ids, are_shown, starts = self._stop_tokens
         ends = armed and token_id in ids
-        if ends and not (self._in_call or any(each in self._unread for each in markers)):
-            shown, _ = super().push(text if is_shown else "", armed)
+        if ends and not (self._in_call or any(each in self._unread for each in starts)):
+            shown, _ = super().push(text if are_shown else "", armed)
             rest, stop = self.flush(cut_short=False)
             return shown + rest, token_id if stop is None else stop
         result, whole = super().push(text, armed), self._unread + text

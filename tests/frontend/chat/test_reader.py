@@ -304,6 +304,12 @@ def test_a_stop_token_cuts_no_call(name):
     assert output.token_ids[-1] == stop and "#" not in output.text
 
 
+def test_a_stop_token_may_open_the_arguments_of_a_call_with_no_marker():
+    chats, calls = model("harmony"), [("f", {"x": 1})]
+    turn = chats.turn(tools=TOOLS, params={"stop_token_ids": chats.turn().encode('{"')})
+    assert turn.read(chats.written("So.", "", calls)) == ("So.", "", [CALLED])
+
+
 def test_the_core_keeps_the_stop_tokens_that_min_tokens_bans():
     turn = model("hermes").turn(tools=TOOLS, params={"stop_token_ids": [50], "min_tokens": 3})
     assert turn.request.sampling_params.stop_token_ids == [50]
