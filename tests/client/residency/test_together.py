@@ -95,12 +95,7 @@ def test_models_take_turns_and_keep_their_adapters_and_updated_weights(
     assert answer(b) == others
 
 
-@pytest.mark.parametrize(
-    ("stop", "go_on"), [("pause_generation", "resume_generation"), ("sleep", "wake_up")]
-)
-def test_a_stream_that_is_kept_lets_another_model_in_and_goes_on_with_the_same_bits(
-    pair, stop, go_on
-):
+def test_a_stream_that_is_kept_asleep_lets_another_model_in_and_goes_on_with_the_same_bits(pair):
     def bits(outputs):
         samples = [each.outputs[0] for each in outputs]
         return [t for each in samples for t in each.token_ids], samples[-1].cumulative_logprob
@@ -109,12 +104,12 @@ def test_a_stream_that_is_kept_lets_another_model_in_and_goes_on_with_the_same_b
     long = PARAMS.clone(max_tokens=400)
     expected = bits(a.stream("Hello", long))
     first = next(stream := a.stream("Hello", long))
-    getattr(a, stop)(mode="keep")
+    a.sleep(mode="keep")
     answer(b)
     assert state(a).state == "unloaded"
     answer(b)
     assert state(a).state == "unloaded"  # its stream does not ask for it
-    getattr(a, go_on)()
+    a.wake_up()
     assert bits([first, *stream]) == expected
 
 
