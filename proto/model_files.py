@@ -89,6 +89,15 @@ def special_tokens(files: dict[str, bytes]) -> dict[str, str]:
     return {name: token for name, token in found.items() if isinstance(token, str)}
 
 
+def unnamed_special_tokens(files: dict[str, bytes]) -> list[str]:
+    """The text of the special tokens that are only listed."""
+    settings = tokenizer_settings(files)
+    listed = settings.get("extra_special_tokens") or settings.get("additional_special_tokens")
+    if not isinstance(listed, list):
+        return []
+    return [each["content"] if isinstance(each, dict) else each for each in listed]
+
+
 def eos_token_ids(files: dict[str, bytes]) -> set[int]:
     """Every id that ends an output. Models often name one in one file and another in the next."""
     declared = read_json(files, "generation_config.json").get("eos_token_id")

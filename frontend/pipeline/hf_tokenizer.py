@@ -16,6 +16,7 @@ from engine_core.proto.model_files import (
     read_text,
     special_tokens,
     tokenizer_settings,
+    unnamed_special_tokens,
 )
 
 if TYPE_CHECKING:
@@ -67,16 +68,13 @@ def _opening_with(bos: str, template: str, named: dict[str, Any]) -> str:
 
 def _special_tokens(files: dict[str, bytes], backend: tokenizers.Tokenizer) -> dict[str, Any]:
     """Older models, such as GPT-2, leave them to their class, and have only ids in config.json."""
-    settings, config = tokenizer_settings(files), read_json(files, "config.json")
+    config = read_json(files, "config.json")
     added = backend.get_added_tokens_decoder()
     named: dict[str, Any] = special_tokens(files) or {
         name: added[token_id].content
         for name in ("bos_token", "eos_token", "pad_token")
         if isinstance(token_id := config.get(f"{name}_id"), int) and token_id in added
     }
-    unnamed = settings.get("extra_special_tokens") or settings.get("additional_special_tokens")
-    if isinstance(unnamed, list):
-        named["extra_special_tokens"] = [
-            each["content"] if isinstance(each, dict) else each for each in unnamed
-        ]
+    if unnamed := unnamed_special_tokens(files):
+        named["extra_special_tokens"] = unnamed
     return named

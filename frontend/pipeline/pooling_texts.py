@@ -22,6 +22,7 @@ from engine_core.proto.model_files import (
     read_json,
     special_tokens,
     tokenizer_settings,
+    unnamed_special_tokens,
 )
 from engine_core.proto.pooling_params import PoolingParams
 
@@ -49,8 +50,7 @@ class PoolingTexts:
         settings = tokenizer_settings(files)
         kind = settings.get("tokenizer_class")
         self._class_names_tokens = kind not in ("TokenizersBackend", "PreTrainedTokenizerFast")
-        extra = settings.get("extra_special_tokens") or settings.get("additional_special_tokens")
-        self._named_tokens = [*self._special_tokens.values(), *(extra or ())]
+        self._named_tokens = [*self._special_tokens.values(), *unnamed_special_tokens(files)]
         self.keeps_end = settings.get("truncation_side") == "left"
         self.encoder = TextEncoder(tokenizer, keeps_end=self.keeps_end)
         # A tokenizer numbers the texts of a pair even for a model that was never shown that.
