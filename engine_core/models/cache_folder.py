@@ -19,7 +19,7 @@ from pathlib import Path
 
 logger = logging.getLogger(__name__)
 
-_ENTRY = re.compile(r"(weights|digest)-[0-9a-f]{32}")  # nothing else in the folder is ever removed
+_ENTRY = re.compile(r"(weights|digest|names)-[0-9a-f]{32}")  # nothing else is ever removed
 _LOCK = "lock"
 _SMALLEST_ENTRY = 8192  # bytes of a disk
 _POLL_SECONDS = 0.02

@@ -2,7 +2,7 @@
 
 Weights that a checkpoint has quantized keep their values: they stay packed, or are widened to
 float32. Only weights that it holds as floats are ever rounded: as an option asks, or by default
-from 16 bits to the backend's fast format.
+from 16 bits to the backend's fast format, unless they have outliers.
 """
 
 import math
@@ -72,6 +72,7 @@ class Formats:
     last_layer: str | None = None  # how the names of its modules begin
     packs: Callable[[Encoding], bool] = lambda _: True  # as the backend's
     fast: str | None = None  # for 16-bit floats, if they need not be exact
+    outliers: Collection[str] = ()  # the tensors that it would serve badly
 
     @classmethod
     def mixed(
@@ -108,7 +109,7 @@ class Formats:
             return str(ROUNDINGS[self.quantization].vocabulary)
         exact = tensor.encoding if tensor and tensor.encoding != self.replaced else self.dtype
         stays = exact == "float32" or use in ("projection", "small")
-        return exact if stays else self.fast or exact
+        return exact if stays or f"{module}.weight" in self.outliers else self.fast or exact
 
     def size(self, count: int) -> float:
         """About how many bytes a model takes whose large matrices hold `count` weights."""

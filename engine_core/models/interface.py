@@ -171,7 +171,7 @@ class Ranks(Protocol[Tensor]):
 
 
 class Measure(NamedTuple):
-    """What a model will take, found without reading a weight."""
+    """What a model will take, found without loading it."""
 
     weight_bytes: int
     caches: Sequence[CacheSpec]

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import xxhash
@@ -24,6 +24,7 @@ from engine_core.models.checkpoint import WEIGHTS_FILE, Checkpoint
 from engine_core.models.formats import Formats, convert, own_quantization, size_of, types_of
 from engine_core.models.interface import VisionTower
 from engine_core.models.naming import Naming
+from engine_core.models.outliers import find_outliers
 from engine_core.models.sources import open_source
 from engine_core.models.tensor_sources import (
     DummyTensor,
@@ -32,13 +33,14 @@ from engine_core.models.tensor_sources import (
     WeightSource,
     list_file,
 )
-from engine_core.models.weight_cache import fill_through, open_cache
+from engine_core.models.weight_cache import fill_through, open_cache, recall_names
 from engine_core.models.weight_table import (
     Source,
     WeightTable,
     as_taken,
     describe_faults,
     misshapen,
+    some_of,
 )
 from engine_core.models.weights import Slot, Weights
 from engine_core.proto.config import EngineConfig
@@ -83,6 +85,19 @@ class Loader:
 
     def formats(self, backend: Backend[Any]) -> Formats:
         """Ask only once the head is settled."""
+        return replace(self._usual_formats(backend), outliers=self._outliers)
+
+    @cached_property
+    def _outliers(self) -> frozenset[str]:
+        if not (self._source and self._fast):
+            return frozenset()
+        find, names = partial(find_outliers, self._tensors), list(self._tensors)
+        return frozenset(
+            recall_names(self._cache, self._source.files, names, find) if self._cache else find()
+        )
+
+    def _usual_formats(self, backend: Backend[Any]) -> Formats:
+        """These need no weight to be read."""
         config = self._config
         if self._source and self._source.method:
             formats = Formats.mixed(config, self._tensors, backend)
@@ -114,7 +129,7 @@ class Loader:
     def check_room(self, backend: Backend[Any]) -> None:
         """For every tensor of the source, without a model."""
         count = sum(math.prod(each.shape) for each in self._tensors.values())
-        self._check_room(backend, self.formats(backend).size(count))
+        self._check_room(backend, self._usual_formats(backend).size(count))
 
     def empty_weights(
         self, backend: Backend[Tensor], count: int, make: Callable[..., Weights[Tensor]] = Weights
@@ -140,6 +155,12 @@ class Loader:
             self._digests = self._fill_through(self._cache, self._source, region, weights)
         else:
             self._digests = fill(slots, self._tensors)
+        # They stay exact through any update, so they decide the bits as much as the weights do.
+        if exact := sorted(name for name in self._outliers if name in slots and slots[name].format):
+            logger.info(
+                "Kept %d matrices exact for their outliers (%s).", len(exact), some_of(exact)
+            )
+            context = (*context, exact)
         self._context = context
         return _model_digest(context, {}, self._digests)
 

@@ -32,8 +32,8 @@ Digests = dict[str, str]
 
 _Stamp = tuple[int, int, int, int]
 
-_WEIGHTS, _MANIFEST, _DIGEST = "weights", "manifest.json", "digest.json"
-_PACKING_CODE = "models", "backends/interface", "backends/cpu"
+_WEIGHTS, _MANIFEST, _DIGEST, _NAMES = "weights", "manifest.json", "digest.json", "names.json"
+_UNREADABLE = OSError, ValueError, msgspec.DecodeError
 _HASHED_AT_ONCE = 4 * 2**20
 _MOST_HASHING_THREADS = 16
 
@@ -74,7 +74,7 @@ def fill_through(
         stamps = [_stamp(path.stat()) for path in files]
         contents = [_file_digest(folder, *each) for each in zip(files, stamps, strict=True)]
         nodes = nodes_for_copy(region.size, folder.limit)
-        key = _key(code_digest(_PACKING_CODE, (".py", ".so")), contents, layout, region.size, nodes)
+        key = _key(_packing_code(), contents, layout, region.size, nodes)
         with folder.entry(f"weights-{key}") as entry:
             if found := _map(entry, key, region):
                 logger.info("Mapped the packed weights from %s.", entry)
@@ -102,6 +102,24 @@ def fill_through(
     return digests or pack()
 
 
+def recall_names(
+    folder: CacheFolder, files: Sequence[Path], question: object, find: Callable[[], list[str]]
+) -> list[str]:
+    """What `find` reads in the files, which is kept while they and the `question` stay the same."""
+    names = None
+    with suppress(OSError):  # `fill_through` reports a folder that cannot be used
+        folder.create(0)
+        stamps = [_stamp(path.stat()) for path in files]
+        paths = list(map(os.path.realpath, files))
+        with folder.entry(f"names-{_key(_packing_code(), paths, stamps, question)}") as entry:
+            with suppress(*_UNREADABLE), reading(entry / _NAMES) as known:
+                return msgspec.json.decode(known.read(), type=list[str])
+            for stamp in stamps:
+                _outlast_tick(stamp)
+            _write_json(entry / _NAMES, names := find())
+    return find() if names is None else names
+
+
 def _map(entry: Path, key: str, region: WeightRegion) -> Digests | None:
     """After a miss, the region must be written."""
     if not os.path.exists(entry / _MANIFEST):
@@ -122,7 +140,7 @@ def _map(entry: Path, key: str, region: WeightRegion) -> Digests | None:
             manifest.stamp = _stamp(status)
             with suppress(OSError):
                 _write_json(entry / _MANIFEST, manifest)
-    except (OSError, ValueError, msgspec.DecodeError) as error:
+    except _UNREADABLE as error:
         logger.warning("The packed weights in %s cannot be used: %s.", entry, error)
         region.unmap(keep=False)
         return None
@@ -132,7 +150,7 @@ def _map(entry: Path, key: str, region: WeightRegion) -> Digests | None:
 def _file_digest(folder: CacheFolder, path: Path, stamp: _Stamp) -> str:
     """It is SHA-256, so that no checkpoint can be made to stand for another."""
     with folder.entry(f"digest-{_key(os.path.realpath(path), stamp)}") as entry:
-        with suppress(OSError, ValueError, msgspec.DecodeError), reading(entry / _DIGEST) as known:
+        with suppress(*_UNREADABLE), reading(entry / _DIGEST) as known:
             return msgspec.json.decode(known.read(), type=str)
         _outlast_tick(stamp)
         with path.open("rb") as file:
@@ -165,6 +183,10 @@ def _outlast_tick(stamp: _Stamp) -> None:
     changed = stamp[-1]
     tick = 0.02 if changed % 10**9 else 2.0
     time.sleep(min(max(changed / 1e9 + tick - time.time(), 0), tick))
+
+
+def _packing_code() -> str:
+    return code_digest(("models", "backends/interface", "backends/cpu"), (".py", ".so"))
 
 
 def _checksum(region: WeightRegion) -> str:
