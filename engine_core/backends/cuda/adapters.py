@@ -115,10 +115,8 @@ def _shrink(
     INPUTS: tl.constexpr, X_STRIDE: tl.constexpr, LOW_STRIDE: tl.constexpr,
     DOWN_STRIDE: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_INPUTS: tl.constexpr,
 ) -> None:  # fmt: skip
-    rows, slot = (
-        tl.program_id(0).to(tl.int64) * TILE_ROWS + tl.arange(0, TILE_ROWS),
-        tl.program_id(1),
-    )
+    rows = tl.program_id(0).to(tl.int64) * TILE_ROWS + tl.arange(0, TILE_ROWS)
+    slot = tl.program_id(1)
     live = slots_of(rows, row_slots) == slot
     if tl.max(live.to(tl.int32)) == 0:
         return

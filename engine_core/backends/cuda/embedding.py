@@ -7,7 +7,7 @@ from torch import Tensor
 from engine_core.backends.cuda.device import ceil_div
 from engine_core.backends.cuda.language import Kernel, put, resolved
 from engine_core.backends.cuda.staging import Staging
-from engine_core.backends.cuda.transforms import inputs_of, piece_of, rotated, scaled
+from engine_core.backends.cuda.transforms import inputs_of, inputs_per_program, rotated, scaled
 from engine_core.backends.cuda.weights import Weights
 from engine_core.backends.cuda.widening import weights_tile
 
@@ -16,7 +16,7 @@ def look_up(
     staging: Staging, tokens: Tensor, weights: Weights, out: Tensor, scale: float, accumulate: bool
 ) -> None:
     """`tokens` holds their number, and then their ids."""
-    layout, piece = weights.layout, piece_of(weights.layout)
+    layout, piece = weights.layout, inputs_per_program(weights.layout)
     _embed(
         staging.device, (len(out), ceil_div(layout.inputs, piece)),
         tokens, staging.picks(), weights.memory, out, float(scale),
@@ -53,9 +53,5 @@ def _copy(
         values, columns = tl.reshape(tile, (PIECE,)), first + tl.arange(0, PIECE)
         if PART.packing is not None:
             values = scaled(rotated(values, PART.packing.rotation), weights, columns, PART)
-        put(
-            out + inputs_of(weights, columns, PART),
-            values * scale,
-            columns < PART.inputs,
-            ACCUMULATE,
-        )
+        places = out + inputs_of(weights, columns, PART)
+        put(places, values * scale, columns < PART.inputs, ACCUMULATE)

@@ -179,12 +179,9 @@ def _recur(
         shared + QUERIES_AT, shared + KEYS_AT, x + VALUES_AT + own, steps + head,
         None if strengths is None else strengths + head, plan + tl.load(plan + 1), in_key, in_value,
     )  # fmt: skip
-    rate, bias, spot = (
-        -tl.exp(tl.load(log_rate + head)),
-        tl.load(step_bias + head),
-        spots + 2 * head,
-    )
+    rate, bias = -tl.exp(tl.load(log_rate + head)), tl.load(step_bias + head)
     skipped = 0.0 if skip is None else tl.load(skip + head)
+    spot = spots + 2 * head
     for index in range(tl.program_id(1), tl.load(plan), tl.num_programs(1)):
         run = plan + HEADER + index * RUN_FIELDS
         first, end, source = tl.load(run), tl.load(run + 1), tl.load(run + 2)

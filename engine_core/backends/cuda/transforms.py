@@ -9,8 +9,7 @@ from engine_core.backends.cuda.language import Kernel, put
 from engine_core.backends.cuda.layouts import CHUNK, Layout
 
 
-def piece_of(layout: Layout) -> int:
-    """How many inputs of a row one program takes."""
+def inputs_per_program(layout: Layout) -> int:
     rotations = [part.packing.rotation for part in layout.parts if part.packing]
     return max([min(power_of_two(layout.inputs), 1024), CHUNK, *rotations])
 
@@ -26,7 +25,7 @@ def transformed(
 
     With `choices`, an equal number for each row, a row is repeated for each expert that it chose.
     """
-    rows, piece = len(x if choices is None else choices), piece_of(layout)
+    rows, piece = len(x if choices is None else choices), inputs_per_program(layout)
     out = empty(device, (len(layout.parts) * rows, layout.inputs), x.dtype)
     _transform(
         device, (rows, ceil_div(layout.inputs, piece), len(layout.parts)), x, words, choices, out,
@@ -53,12 +52,8 @@ def _transform(
             values = scaled(values.to(tl.float32), words, columns, LAYOUT.parts[index])
             if LAYOUT.parts[index].packing is not None:
                 values = rotated(values, LAYOUT.parts[index].packing.rotation)
-            put(
-                out + (index * tl.num_programs(0) + row) * OUT_STRIDE + columns,
-                values,
-                inside,
-                False,
-            )
+            target = index * tl.num_programs(0) + row
+            put(out + target * OUT_STRIDE + columns, values, inside, False)
 
 
 @triton.jit
