@@ -1,6 +1,6 @@
 """All that the kernels' launchers ask of a GPU. Work is queued on one stream and runs in order."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -35,6 +35,9 @@ class Device(Protocol):
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
         """An empty grid compiles the kernel and runs nothing."""
+
+    def compile(self, launches: Sequence[Callable[[], None]]) -> None:
+        """Call each, perhaps twice. Their grids are empty, so they can compile side by side."""
 
     def matmul(self, x: Tensor, weights: Tensor, out: Tensor) -> None:
         """`x @ weights.T` by the vendor's library, which sums in an order of its own choosing."""

@@ -5,6 +5,7 @@ its pairs from the best choice down.
 """
 
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -113,8 +114,7 @@ class CudaExperts:
         use = layout, count, pairs_per_row, x.dtype, x.stride(0), out.dtype, bias is None
         if use not in self._layers.compiled:
             self._layers.compiled.add(use)
-            for tile in tiles:
-                launch(tile, 0)
+            device.compile([partial(launch, tile, 0) for tile in tiles])
         launch(next((tile for tile in tiles if tile.rows * count >= pairs), tiles[-1]), pairs)
 
     def _note_use(

@@ -3,7 +3,11 @@
 import gc
 import subprocess
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar, copy_context
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,8 +21,12 @@ from engine_core.proto.errors import ConfigError
 UNTRACKED_BYTES = 2**30
 """An allowance for what torch does not count: the CUDA context, loaded kernels and graphs."""
 
+_only_compiling = ContextVar("only_compiling", default=False)
+
 
 class Gpu:
+    """Triton and torch act on the calling thread's current GPU, which need not be this one."""
+
     def __init__(self, index: int, memory_utilization: float) -> None:
         properties = torch.cuda.get_device_properties(index)
         self.name: str = properties.name
@@ -31,8 +39,11 @@ class Gpu:
         self.capability: int = 10 * properties.major + properties.minor
         self._share = int(properties.total_memory * memory_utilization)
         self._device = torch.device("cuda", index)
+        self._as_current = partial(torch.cuda.device, index)
         self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
         torch.cuda.set_device(index)
+        # torch's own stream for captures lies on whichever GPU captured first.
+        self._capture_stream = torch.cuda.Stream(self._device)  # type: ignore[no-untyped-call]
         try:
             driver = triton.runtime.driver.active  # builds Triton's own launcher
         except (RuntimeError, AssertionError, subprocess.CalledProcessError) as error:
@@ -69,7 +80,7 @@ class Gpu:
         out.copy_(pinned, non_blocking=True)
 
     def stage(self, values: HostArray) -> Callable[[], Tensor]:
-        with torch.cuda.device(self._device):  # a new thread would use the first GPU
+        with self._as_current():
             pinned = torch.from_numpy(values).pin_memory()
         return lambda: pinned.to(self._device, non_blocking=True)
 
@@ -85,7 +96,21 @@ class Gpu:
         return wait
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
-        kernel[grid](*arguments, **constants)
+        run = partial(kernel.warmup, grid=grid) if _only_compiling.get() else kernel[grid]
+        with self._as_current():
+            run(*arguments, **constants)
+
+    def compile(self, launches: Sequence[Callable[[], None]]) -> None:
+        def side_by_side() -> None:
+            _only_compiling.set(True)
+            # In early releases of Python 3.11, a collection can spoil another thread's `ast.parse`.
+            with _no_collection(), ThreadPoolExecutor() as pool, triton.AsyncCompileMode(pool):
+                for launch in launches:
+                    launch()
+
+        copy_context().run(side_by_side)  # so both modes end, even after an error
+        for launch in launches:  # only a launch loads a kernel, and refuses one that is too large
+            launch()
 
     def matmul(self, x: Tensor, weights: Tensor, out: Tensor) -> None:
         torch.mm(x, weights.T, out=out)
@@ -96,14 +121,20 @@ class Gpu:
         sibling = next(iter(self._graphs), None)
         pool = None if sibling is None else sibling.pool()
         graph = torch.cuda.CUDAGraph()
+        capturing = torch.cuda.graph(graph, pool, self._capture_stream, "thread_local")
         # Destroying an old graph during a capture would spoil it.
-        collecting = gc.isenabled()
-        gc.disable()
-        try:
-            with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):
-                work()
-        finally:
-            if collecting:
-                gc.enable()
+        with _no_collection(), self._as_current(), capturing:
+            work()
         self._graphs.add(graph)
         return graph.replay
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()

@@ -184,23 +184,23 @@ class CudaMatrix:
 
     def _compile(self, product: Product) -> None:
         """Every tile that such a product may take, now, so that no request waits for one."""
-        (x, out, bias, accumulate, shrunk), layers, layout = (
-            product,
-            self._layers,
-            self.weights.layout,
-        )
+        x, out, bias, accumulate, shrunk = product
         kinds = [
             None if each is None else (each.dtype, each.stride(0), each.data_ptr() % 16)
             for each in (x, out, bias, shrunk.low)
         ]
-        if (use := (layout, accumulate, *kinds)) in layers.compiled:
+        if (use := (self.weights.layout, accumulate, *kinds)) in self._layers.compiled:
             return
-        layers.compiled.add(use)
-        for widened, rows in enumerate(
-            [range(1, self._widened_rows), range(self._widened_rows, _ANY_ROWS)]
-        ):
-            for tile in self._choice(x.dtype, bool(widened))[1].among(rows) if rows else ():
-                self.multiply(tile, bool(widened), 0, product)
+        self._layers.compiled.add(use)
+
+        few, many = range(1, self._widened_rows), range(self._widened_rows, _ANY_ROWS)
+        launches = [
+            partial(self.multiply, tile, widened, 0, product)
+            for widened, rows in ((False, few), (True, many))
+            if rows
+            for tile in self._choice(x.dtype, widened)[1].among(rows)
+        ]
+        self._device.compile(launches)
 
     def _adapters_in(self, dtype: torch.dtype) -> Adapters:
         if dtype not in self._adapters:

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate, cycle
 from typing import TYPE_CHECKING, Any
 
@@ -65,9 +66,11 @@ def by_each_tile(backend: "CudaBackend", use: PackedUse) -> list[Floats]:
         ways.append((tiles_of(layout.widened(use.dtype), x.dtype, backend.device)[-1], True))
     if layout.transforms:
         x = transformed(backend.device, layout, matrix.weights.memory, x)
-    for tile, widened in ways:
+    product = Product(x, out, bias, True)
+    backend.device.compile([partial(matrix.multiply, *way, 0, product) for way in ways])
+    for way in ways:
         backend.write(out, normal(*out.shape))
-        matrix.multiply(tile, widened, _ROWS, Product(x, out, bias, True))
+        matrix.multiply(*way, _ROWS, product)
         results.append(backend.read(out))
     return results
 

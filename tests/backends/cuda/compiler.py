@@ -1,7 +1,8 @@
 """A device that compiles each launch for a GPU that is not there, and runs nothing.
 
 A launch takes Triton's own path up to the driver, so the signature and the constants are those of a
-real one. Tensors have shapes and addresses but no memory, so models can be of any size.
+real one. Tensors have shapes and addresses but no memory, so models can be of any size, and
+whatever is read from one is all ones.
 """
 
 import re
@@ -15,6 +16,8 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from engine_core.backends.cuda.device import as_array
+
 # For each compute capability: processors, and the most shared memory that a program may have.
 GPUS = {
     80: (108, 163 * 1024),
@@ -22,6 +25,7 @@ GPUS = {
     90: (132, 227 * 1024),
     100: (148, 227 * 1024),
 }
+_TENSOR_MEMORY_COLUMNS = 512  # of Blackwell
 
 
 class Compiler:
@@ -35,6 +39,9 @@ class Compiler:
             get_current_target=lambda: GPUTarget("cuda", capability, 32),
         )
 
+    def free_memory(self):
+        return 70 * 2**30
+
     def allocate(self, shape, dtype):
         return torch.empty(shape, dtype=dtype, device="meta")
 
@@ -42,22 +49,33 @@ class Compiler:
         assert np.shape(values) == out.shape
 
     def download(self, tensor):
-        return None
+        return as_array(torch.ones(tensor.shape, dtype=tensor.dtype)).copy
 
     def launch(self, kernel, grid, *arguments, **constants):
         assert grid[0] < 2**31 and all(size < 2**16 for size in grid[1:])
         with patch.object(triton.runtime.driver, "_active", self._driver):
             compiled = kernel.warmup(*arguments, grid=grid, **constants)
         self.kernels[compiled.hash] = compiled
+        # What Triton would refuse at a real launch.
+        assert compiled.metadata.shared <= self.shared_memory, compiled.name
+        assert (compiled.metadata.tmem_size or 0) <= _TENSOR_MEMORY_COLUMNS, compiled.name
+        assert not compiled.metadata.global_scratch_size, compiled.name
+
+    def compile(self, launches):
+        for launch in launches:
+            launch()
 
     def matmul(self, x, weights, out):
         torch.mm(x, weights.T, out=out)
 
+    def capture(self, work):
+        work()
+        return lambda: None
 
-def assert_fits(device, most_spilled=0):
+
+def assert_no_spills(device):
     for kernel in device.kernels.values():
-        assert kernel.metadata.shared <= device.shared_memory, kernel.name
-        assert spilled_bytes(kernel) <= most_spilled, (kernel.name, spilled_bytes(kernel))
+        assert spilled_bytes(kernel) == 0, kernel.name
 
 
 def spilled_bytes(kernel):

@@ -1,8 +1,8 @@
 """A device that runs the kernels in Triton's interpreter, and is stricter than a GPU.
 
-New memory holds NaN, an access outside a kernel's arguments fails, and a graph replays exactly the
-launches that it captured. TRITON_INTERPRET is not used: Triton reads it once, at import, and the
-same process also compiles.
+New memory and the masked lanes of a load hold NaN, an access outside a kernel's arguments fails,
+and a graph replays exactly the launches that it captured. TRITON_INTERPRET is not used: Triton
+reads it once, at import, and the same process also compiles.
 """
 
 import warnings
@@ -63,6 +63,10 @@ class Interpreter:
 
     def launch(self, kernel, grid, *arguments, **constants):
         self._queue(partial(self._interpret, kernel, grid, arguments, constants))
+
+    def compile(self, launches):
+        for launch in launches:
+            launch()
 
     def matmul(self, x, weights, out):
         self._queue(lambda: out.copy_(x.float() @ weights.float().T))
@@ -130,8 +134,11 @@ def _interpreting(extents):
             patch.multiple(
                 BUILDER,
                 options=replace(BUILDER.options, sanitize_overflow=False),
-                create_masked_load=checked(BUILDER.create_masked_load, 1),
+                create_masked_load=checked(partial(_load, BUILDER.create_masked_load), 1),
                 create_masked_store=checked(BUILDER.create_masked_store, 2),
+                # A GPU's drop a NaN, which Triton's would keep.
+                create_maxnumf=partial(BUILDER.binary_op, op=np.fmax),
+                create_minnumf=partial(BUILDER.binary_op, op=np.fmin),
                 create_dot=_dot,
                 create_fma=_fma,
                 create_fp_to_fp=_from_e4m3,
@@ -141,6 +148,18 @@ def _interpreting(extents):
         )
         stack.callback(interpreter._patch_lang(tl.sum.fn).restore)  # for Triton's own functions
         yield
+
+
+def _load(original, places, mask, other, *arguments, **options):
+    """Triton's gives zeros where nothing is loaded. A GPU leaves what the registers held.
+
+    A load of one value keeps its zero, since the interpreter passes a lone `other` of 0 as None.
+    """
+    if other is None and places.data.size > 1:
+        dtype = np.dtype(interpreter._get_np_dtype(element := places.get_element_ty()))
+        bits = np.full(places.data.shape, 256**dtype.itemsize // 2 - 1, f"i{dtype.itemsize}")
+        other = interpreter.TensorHandle(bits.view(dtype), element)
+    return original(places, mask, other, *arguments, **options)
 
 
 def _numbers(handle):

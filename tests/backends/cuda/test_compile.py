@@ -13,7 +13,7 @@ from engine_core.backends.cuda.adapters import AdapterLimits
 from engine_core.backends.cuda.backend import CudaBackend
 from engine_core.backends.interface import Attention, ExpertsShape, HeadNorm, MatrixShape, Rotation
 from tests.backends.batches import Chunk, make_batch
-from tests.backends.cuda.compiler import Compiler, assert_fits
+from tests.backends.cuda.compiler import Compiler, assert_no_spills
 from tests.backends.cuda.conftest import EXHAUSTIVE
 
 HIDDEN, INNER, VOCAB = 4096, 14336, 128256
@@ -61,7 +61,7 @@ def test_every_kernel_compiles_once_and_fits(capability, monkeypatch):
     assert device.kernels.keys() == compiled.keys()
 
     assert {kernel.name for kernel in compiled.values()} == declared_kernels()
-    assert_fits(device)
+    assert_no_spills(device)
     for kernel in compiled.values():
         if kernel.name in {"_linear", "_multiply", "_shrink", "_attend"}:
             ptx = kernel.asm["ptx"]

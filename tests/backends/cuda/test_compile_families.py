@@ -21,7 +21,7 @@ from engine_core.backends.interface import (
 )
 from engine_core.backends.pages import KvPlace, StatePlace
 from tests.backends.batches import Chunk, make_batch
-from tests.backends.cuda.compiler import Compiler, assert_fits
+from tests.backends.cuda.compiler import Compiler, assert_no_spills
 
 AXES = np.arange(32, dtype=np.int32) % 3
 
@@ -181,7 +181,7 @@ def test_a_layers_kernels_compile_once_and_fit(name, capability):
     for rows in 3, 16, 8192:
         run_layer(device, name, rows)
     assert device.kernels.keys() == compiled
-    assert_fits(device)
+    assert_no_spills(device)
     for kernel in device.kernels.values():
         if kernel.name in {"_attend", "_score_groups", "_multiply_heads"}:
             assert "cp.async.cg" in kernel.asm["ptx"], kernel.name

@@ -13,7 +13,7 @@ from engine_core.backends.cuda.backend import CudaBackend
 from engine_core.backends.interface import Clamp, ExpertsShape, MatrixShape, Part, Routing
 from engine_core.backends.interface.encodings import MXFP4_A16, Q4_K, Q5_K, Q6_K, integers
 from tests.backends.batches import Chunk, make_batch
-from tests.backends.cuda.compiler import Compiler, assert_fits
+from tests.backends.cuda.compiler import Compiler, assert_no_spills
 from tests.backends.cuda.conftest import EXHAUSTIVE
 from tests.backends.encoded import ENCODINGS
 
@@ -48,7 +48,7 @@ def new_backend(capability):
 
 
 def assert_as_meant(device):
-    assert_fits(device)
+    assert_no_spills(device)
     for kernel in device.kernels.values():
         if kernel.name not in ("_linear", "_multiply"):
             continue
@@ -92,9 +92,8 @@ def test_adapters_embeddings_and_fitting_compile_and_fit(capability, monkeypatch
     backend.new_matrix(SQUARE, LAYERS["W4A16"][1]).linear(x, out, adapted=batch)
     for encoding in Q6_K, ENCODINGS["Q4_K-transformed"]:
         backend.new_matrix(MatrixShape(128256, HIDDEN), encoding).embed(batch, out)
-    backend.device.download = lambda tensor: lambda: np.zeros(tensor.shape, str(tensor.dtype)[6:])
     backend.quantize(np.zeros((16, HIDDEN), np.float32), INT4, np.ones(HIDDEN, np.float32))
-    assert_fits(backend.device)
+    assert_no_spills(backend.device)
 
 
 @each_gpu
