@@ -43,7 +43,7 @@ from engine_core.backends.interface import (
 from engine_core.backends.pages import KvPlace, PageCopier, Place, StatePlace, memories_of
 from engine_core.backends.torch_memory import TorchMemory
 
-KERNEL_REVISION = 2
+KERNEL_REVISION = 3
 """Raise it with any change that may alter a bit of a result."""
 
 GRAPH_ROWS = (1, 2, 4, 8, *range(16, 256, 16), *range(256, 513, 32))

@@ -58,7 +58,17 @@ def resolved(token_id: tl.tensor, picks: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def plus(sums: tl.tensor, terms: tl.tensor) -> tl.tensor:
+    """`sums + terms`, in a form that Triton does not reorder.
+
+    If one step of a tile covers all the inputs, Triton would turn `dot(x, weights) + terms` into a
+    chain of sums that starts from `terms`. A shallower tile would then give other bits.
+    """
+    return tl.fma(sums, 1.0, terms)
+
+
+@triton.jit
 def put(places: tl.tensor, values: tl.tensor, inside: tl.tensor, ACCUMULATE: tl.constexpr) -> None:
     if ACCUMULATE:
-        values += tl.load(places, mask=inside).to(tl.float32)
+        values = plus(values, tl.load(places, mask=inside).to(tl.float32))
     tl.store(places, values.to(places.dtype.element_ty), mask=inside)

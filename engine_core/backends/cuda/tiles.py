@@ -14,7 +14,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from engine_core.backends.cuda.device import Device, ceil_div, round_up
-from engine_core.backends.cuda.language import put
+from engine_core.backends.cuda.language import plus, put
 from engine_core.backends.cuda.layouts import Layout
 from engine_core.backends.cuda.widening import weights_tile
 
@@ -216,7 +216,7 @@ def finish(
     outputs = first_output + tl.arange(0, WIDTH)
     if bias is not None:
         places = outputs % 2 * (END // 2) + outputs // 2 if LAYOUT.gated else outputs
-        sums += tl.load(bias + places, mask=outputs < END).to(tl.float32)[None, :]
+        sums = plus(sums, tl.load(bias + places, mask=outputs < END).to(tl.float32)[None, :])
     if LAYOUT.gated:
         gates, values = tl.split(tl.reshape(sums, (ROWS, WIDTH // 2, 2)))
         if LAYOUT.activation == "clamp":

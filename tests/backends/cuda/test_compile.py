@@ -83,6 +83,18 @@ def test_float32_stays_off_the_tensor_cores():
     assert not any("tf32" in kernel.asm["ptx"] for kernel in device.kernels.values())
 
 
+@pytest.mark.parametrize("added", ["bias", "out"])
+def test_a_product_of_one_step_starts_from_zero_as_a_longer_one_does(added, monkeypatch):
+    monkeypatch.setattr(tiles, "_TENSOR_CORE_TILES", [tiles.Tile(16, 32, 32, 4, 4)])
+    backend = CudaBackend(Compiler(90), "float16", AdapterLimits(0, 0))
+    x, out = backend.empty(1, 32, at_least="bfloat16"), backend.empty(1, 32)
+    terms = {"bias": backend.empty(32)} if added == "bias" else {"accumulate": True}
+    backend.new_matrix(MatrixShape(32, 32), "bfloat16").linear(x, out, **terms)
+    [ir] = (kernel.asm["ttir"] for kernel in backend.device.kernels.values())
+    [start] = re.findall(r"tt\.dot %\w+, %\w+, (%\w+)", ir)
+    assert f"{start} = arith.constant dense<0.000000e+00>" in ir
+
+
 def declared_kernels():
     paths = Path(cuda.__file__).parent.glob("*.py")
     sources = (path.read_text() for path in paths if path.stem not in COMPILED_ELSEWHERE)

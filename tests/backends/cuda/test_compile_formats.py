@@ -37,6 +37,7 @@ LAYERS = {
     "IQ4_XS": (SQUARE, ENCODINGS["IQ4_XS"], "bfloat16"),
     "FP8": (SQUARE, ENCODINGS["FP8"], "bfloat16"),
     "NVFP4": (SQUARE, ENCODINGS["NVFP4-over"], "bfloat16"),
+    "one step": (MatrixShape(HIDDEN, 256), Q4_K, "bfloat16"),
     "int8": (SQUARE, "int8", "bfloat16"),
     "int4": (GATED, (Part(INNER, INT4), Part(INNER, INT5)), "bfloat16"),
 }
