@@ -26,6 +26,7 @@ _PLACES = {
     "speculation": -3,
     "families": -2,
     "formats": -1,
+    "torch_modules": -1,
     "encodings": 1,
 }
 

@@ -2,11 +2,10 @@
 
 from functools import partial
 
-import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from engine_core import ConfigError, PoolingParams
+from engine_core import ConfigError
 from engine_core.backends.cuda import kv_cache, self_check
 from engine_core.backends.cuda.linear import CudaMatrix
 from engine_core.backends.interface import Attention
@@ -15,12 +14,7 @@ from tests.backends.batches import Chunk, make_batch
 from tests.backends.cuda.conftest import ON_GPU
 from tests.runner.driving import Driver, request
 from tests.runner.test_overflow import LOUD, overflowing
-from tests.tiny_models import (
-    write_pooling,
-    write_tiny_adapter,
-    write_tiny_encoder,
-    write_tiny_model,
-)
+from tests.tiny_models import write_tiny_adapter, write_tiny_model
 
 SMALL = {"max_model_len": 64, "max_num_seqs": 3, "max_num_batched_tokens": 6}
 TWO_HEADS = {"num_attention_heads": 2, "num_key_value_heads": 1, "intermediate_size": 48}
@@ -97,20 +91,6 @@ def test_a_window_frees_blocks_in_pages_that_a_draft_of_another_shape_shares(
     )
     assert tokens(actual) == tokens(expected)
     assert_allclose(logprobs(actual), logprobs(expected), atol=1e-3)
-
-
-def test_an_encoder_matches_the_reference(drive, unchecked, tmp_path):
-    model = write_tiny_encoder(tmp_path, num_hidden_layers=1)
-    write_pooling(model)
-    requests = [request(range(5, 5 + length)) for length in (1, 3)]
-    for each in requests:
-        each.pooling_params = PoolingParams()
-    options = {"max_model_len": 8, "max_num_batched_tokens": 8}
-    actual, expected = (
-        [np.frombuffer(answer.pooled, np.float32) for answer in core.together(requests)]
-        for core in (drive(model, **options), reference(model, **options))
-    )
-    assert_allclose(actual, expected, atol=2e-3)
 
 
 @pytest.mark.skipif(ON_GPU, reason="it sets the size of the interpreter's memory")

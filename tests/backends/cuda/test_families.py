@@ -1,4 +1,4 @@
-"""Whole cores of each family that needs more than Llama, against `reference` and themselves."""
+"""Whole cores of every family, against `reference` and themselves."""
 
 import numpy as np
 import pytest
@@ -8,6 +8,7 @@ from engine_core import ConfigError, PoolingParams
 from engine_core.backends.cuda import self_check, trials
 from engine_core.backends.cuda.recurrences import CudaStateCache
 from engine_core.backends.interface import Decay, StateShape
+from engine_core.models.encoder_families import ENCODERS
 from tests.backends.cuda.conftest import ON_GPU
 from tests.backends.cuda.test_engine import (
     SMALL,
@@ -18,13 +19,13 @@ from tests.backends.cuda.test_engine import (
     unchecked,  # noqa: F401
 )
 from tests.runner.driving import request
-from tests.tiny_families import LATER_FAMILIES
-from tests.tiny_models import write_tiny_model
+from tests.tiny_models import TINY_FAMILIES, write_pooling, write_tiny_encoder, write_tiny_model
 
 USUAL = (
     "test_a_family_matches_the_reference_and_itself_in_other_batches[qwen3_5_text]",
     "test_a_family_matches_the_reference_and_itself_in_other_batches[deepseek_v3]",
     "test_the_self_check_stops_a_wrong_recurrence",
+    "test_an_encoder_matches_the_reference[bert]",
 )
 
 EXACT = SMALL | {"kv_cache_dtype": "float32"}
@@ -35,7 +36,10 @@ _FEW = {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "mamba_num_heads
 
 
 def write_small(folder, family, **overrides):
-    own = LATER_FAMILIES[family][1]
+    if family == "qwen4_moe_text":  # which has the settings and tensors of another
+        identity = {"model_type": family, "architectures": ["Qwen4MoeForCausalLM"]}
+        return write_small(folder, "qwen4_exp_text", **identity)
+    own = TINY_FAMILIES[family][1]
     settings = TWO_HEADS | {name: value for name, value in (_SHORT | _FEW).items() if name in own}
     if "kv_lora_rank" in own:
         settings["num_key_value_heads"] = 2
@@ -47,7 +51,7 @@ def write_small(folder, family, **overrides):
 
 
 @pytest.mark.usefixtures("unchecked")
-@pytest.mark.parametrize("family", LATER_FAMILIES)
+@pytest.mark.parametrize("family", [*TINY_FAMILIES, "qwen4_moe_text"])
 def test_a_family_matches_the_reference_and_itself_in_other_batches(drive, tmp_path, family):
     """In graphs and short chunks with two steps in flight, and then alone with whole prompts."""
     model = write_small(tmp_path, family)
@@ -128,12 +132,16 @@ def test_the_self_check_stops_a_wrong_recurrence(make_backend, monkeypatch, faul
 
 
 @pytest.mark.usefixtures("unchecked")
-@pytest.mark.parametrize("family", ["mpnet", "modernbert"])
+@pytest.mark.parametrize("family", ENCODERS)
 def test_an_encoder_matches_the_reference(drive, tmp_path, family):
-    from tests.tiny_encoders import write_tiny
+    if family in ("bert", "roberta", "xlm-roberta"):
+        model = write_tiny_encoder(tmp_path, family, num_hidden_layers=1, num_attention_heads=2)
+        write_pooling(model)
+    else:
+        from tests.tiny_encoders import write_tiny
 
-    model = write_tiny(tmp_path, family, num_hidden_layers=2, num_attention_heads=2)
-    requests = [request(range(5, 5 + length)) for length in (2, 14)]
+        model = write_tiny(tmp_path, family, num_hidden_layers=2, num_attention_heads=2)
+    requests = [request(range(5, 5 + length)) for length in (1, 14)]
     for each in requests:
         each.pooling_params = PoolingParams()
     options = {"max_model_len": 16, "max_num_batched_tokens": 16}
@@ -142,21 +150,6 @@ def test_an_encoder_matches_the_reference(drive, tmp_path, family):
         for core in (drive(model, **options), reference(model, **options))
     )
     assert_allclose(actual, expected, atol=2e-3)
-
-
-@pytest.mark.usefixtures("drive", "unchecked")
-def test_the_tokens_of_gemmas_image_see_each_other_as_on_the_cpu(tmp_path):
-    from engine_core import LLMEngine, SamplingParams
-    from tests.tiny_vision import GEMMA3_IMAGE, random_image, write_tiny_gemma3
-
-    model, results = write_tiny_gemma3(tmp_path), []
-    prompt = {"prompt": f"hello{GEMMA3_IMAGE}", "multi_modal_data": {"image": random_image()}}
-    params = SamplingParams(temperature=0, max_tokens=1, logprobs=0)
-    for device in "cuda", "cpu":
-        with LLMEngine.in_process(model, device=device, enforce_eager=True, **EXACT) as engine:
-            results += engine.generate(prompt, params).outputs
-    assert results[0].token_ids == results[1].token_ids
-    assert results[0].cumulative_logprob == pytest.approx(results[1].cumulative_logprob, abs=1e-3)
 
 
 @pytest.mark.usefixtures("unchecked")

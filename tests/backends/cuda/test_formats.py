@@ -2,6 +2,7 @@
 
 import threading
 from functools import partial
+from itertools import cycle
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from numpy.testing import assert_allclose
 
 from engine_core.backends.cuda import self_check
 from engine_core.backends.interface import Encoding
+from engine_core.models.gguf.tensors import QUANTIZED_TYPES
 from engine_core.proto.messages import AdapterRef
 from tests.backends.cuda.conftest import EXHAUSTIVE
 from tests.backends.cuda.test_engine import SMALL, TWO_HEADS, logprobs, reference, tokens
@@ -29,11 +31,14 @@ USUAL = (
 
 PROMPTS = random_prompts(5)
 ONE_LAYER = TWO_HEADS | {"num_hidden_layers": 1, "intermediate_size": 64}
+WHOLE_BLOCKS = ONE_LAYER | {"hidden_size": 256, "intermediate_size": 256}
 EXACT = {"dtype": "float32", "kv_cache_dtype": "float32"}
 KINDS = [
     *("awq", "awq, in part", "gptq, zero points", "gptq, overrides", "W4A16 and W8A16", "W8A8"),
     *("FP8_BLOCK and NVFP4", "MXFP8 and MXFP4", "fp8 as DeepSeek's"),
+    *("auto-round", "modelopt"),
 ]
+GGUF_TYPES = [list(QUANTIZED_TYPES)[first::3] for first in range(3)]  # a tiny Llama has 9 matrices
 
 
 @pytest.fixture
@@ -49,10 +54,13 @@ def quantized(folder, family, settings, writer):
 
 
 def assert_as_the_reference(on_cuda, model):
+    """Returns the formats in which the GPU holds it."""
     ours = on_cuda(model, **EXACT)
-    assert any(isinstance(slot.format, Encoding) for slot in ours.loaded.weights.slots.values())
+    formats = {slot.format for slot in ours.loaded.weights.slots.values()}
+    assert any(isinstance(format, Encoding) for format in formats)
     expected = Model(model, backend="reference", **EXACT).logits(PROMPTS)
     assert_allclose(ours.logits(PROMPTS), expected, atol=1e-4 * np.abs(expected).max())
+    return formats
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -64,27 +72,39 @@ def test_experts_with_orders_of_their_own_match_the_reference(on_cuda, tmp_path)
     assert_as_the_reference(on_cuda, quantized(tmp_path, "mixtral", *FORMATS["gptq, zero points"]))
 
 
+def test_gpt_oss_as_openai_stores_it_matches_the_reference(on_cuda, tmp_path):
+    plain = write_tiny_model(tmp_path / "plain", "gpt_oss", **ONE_LAYER)
+    model = writers.quantize_stacks(plain, tmp_path, {"quant_method": "mxfp4"}, writers.mxfp4)
+    assert_as_the_reference(on_cuda, model)
+
+
+@pytest.mark.parametrize("types", GGUF_TYPES, ids=" ".join)
+def test_every_gguf_type_matches_the_reference(on_cuda, tmp_path, types):
+    turns = cycle(types)
+    file = write_tiny_gguf(tmp_path, "llama", lambda _: next(turns), **WHOLE_BLOCKS)
+    assert assert_as_the_reference(on_cuda, file) >= {QUANTIZED_TYPES[t].encoding for t in types}
+
+
 @pytest.mark.parametrize(
     ("family", "types"),
     [
-        *(("llama", types) for types in ("Q2_K", "Q3_K", "Q5_K", "IQ4_XS", "IQ2_S")),
         ("llama", lambda name: "Q6_K" if "attn_v" in name or "down" in name else "Q4_K"),
         ("mixtral", "MXFP4"),
     ],
 )
 def test_a_gguf_file_matches_the_reference(on_cuda, tmp_path, family, types):
-    shape = ONE_LAYER | {"hidden_size": 256, "intermediate_size": 256}
-    assert_as_the_reference(on_cuda, write_tiny_gguf(tmp_path, family, types, **shape))
+    assert_as_the_reference(on_cuda, write_tiny_gguf(tmp_path, family, types, **WHOLE_BLOCKS))
 
 
 @pytest.mark.parametrize("family", ["llama", "mixtral"])
 @pytest.mark.parametrize("quantization", ["int8", "int4"])
 def test_floats_are_quantized_as_on_the_cpu(on_cuda, tmp_path, family, quantization):
     model = write_tiny_model(tmp_path, family, **ONE_LAYER)
-    exact = Model(model, **EXACT).logits(PROMPTS)
+    on_cpu = partial(Model, device="cpu")  # `drive` has made the GPU the default
+    exact = on_cpu(model, **EXACT).logits(PROMPTS)
     ours, theirs = (
         load(model, quantization=quantization, **EXACT).logits(PROMPTS) - exact
-        for load in (on_cuda, Model)
+        for load in (on_cuda, on_cpu)
     )
     assert 0 < ours.std() < 1.1 * theirs.std()
     assert (ours - theirs).std() < 0.5 * theirs.std()

@@ -10,18 +10,10 @@ import triton
 from numpy.testing import assert_allclose
 from safetensors.torch import load_file
 
-from engine_core import LLM, ConfigError, LLMEngine, SamplingParams
+from engine_core import LLM, ConfigError, SamplingParams
 from tests.client.control.engines import answers, open_engine
-from tests.models.transformers_impl import test_transformers_impl
 from tests.runner.driving import Driver, request
 from tests.tiny_models import PLAIN_FAMILIES, write_tiny_model
-from tests.tiny_vision import (
-    QWEN3_VL_IMAGE,
-    SMOLVLM_IMAGE,
-    random_image,
-    write_tiny_qwen3_vl,
-    write_tiny_smolvlm,
-)
 
 # Two layers with the heads of a real model, so that every tile and split is met.
 WIDE = {
@@ -105,35 +97,6 @@ def test_a_launched_core_chooses_the_gpu_with_or_without_invariance(tiny_model):
             assert llm.get_cores()[0].info.fingerprint["backend"] == "cuda"
             tokens.append(llm.generate("hello world", params)[0].outputs[0].token_ids)
     assert tokens[0] == tokens[1]
-
-
-def assert_as_on_the_cpu(model, prompt, **options):
-    params = SamplingParams(seed=0, top_k=20, max_tokens=4, ignore_eos=True, logprobs=0)
-    results = []
-    for device in "cuda", "cpu":
-        settings = {"device": device, "kv_cache_dtype": "float32", "threads": 1} | options
-        with LLMEngine.in_process(model, **settings) as engine:
-            results += engine.generate(prompt, params).outputs
-    assert results[0].token_ids == results[1].token_ids
-    assert results[0].cumulative_logprob == pytest.approx(results[1].cumulative_logprob, abs=4e-3)
-
-
-@pytest.mark.parametrize(
-    ("write", "mark"), [(write_tiny_smolvlm, SMOLVLM_IMAGE), (write_tiny_qwen3_vl, QWEN3_VL_IMAGE)]
-)
-def test_an_image_is_read_as_on_the_cpu(tmp_path, write, mark):
-    prompt = {"prompt": f"hello{mark} world", "multi_modal_data": {"image": random_image(70, 30)}}
-    assert_as_on_the_cpu(write(tmp_path), prompt)
-
-
-@pytest.mark.parametrize("kind", ["gpt2", "qwen2_moe"])
-def test_transformers_modules_run_as_on_the_cpu(tmp_path, kind):
-    model = test_transformers_impl.write(tmp_path, kind)
-    assert_as_on_the_cpu(model, list(range(3, 60)), model_impl="transformers")
-
-
-def test_processed_logprobs_are_as_on_the_cpu(tiny_model):
-    assert_as_on_the_cpu(tiny_model, "hello world", logprobs_mode="processed_logprobs")
 
 
 def test_a_trainers_tensors_on_the_gpu_wake_a_sleeping_core(tmp_path):
