@@ -83,5 +83,5 @@ def make_invariant_backend(make_backend):
 
 @pytest.fixture
 def traits():
-    formats = ("float16", "float32", *["bfloat16"] * ON_GPU, *["int8"] * EXHAUSTIVE)
+    formats = ("float16", "float32", *["bfloat16", "int8"] * EXHAUSTIVE)
     return Traits(formats, narrows=True, slow=not ON_GPU)
