@@ -147,7 +147,7 @@ class AnswerMemory:
         self._limit, self._total_limit = limit, ALL_ANSWERS * limit
         self._answers: set[_Answer] = set()
         self._large: set[_Answer] = set()
-        self._turn = asyncio.Lock()
+        self._admitting = asyncio.Lock()  # large answers get their room in order of arrival
         self._freed = asyncio.Event()
         self._timer: asyncio.TimerHandle | None = None
 
@@ -192,7 +192,7 @@ class AnswerMemory:
 
     async def _admit(self, answer: _Answer) -> None:
         if answer.usual > SMALL_ANSWER * self._limit:
-            async with self._turn:
+            async with self._admitting:
                 while (
                     self._large and self._set_aside() + answer.usual > LARGE_ANSWERS * self._limit
                 ):

@@ -69,10 +69,8 @@ class Service:
                 return await self.driver.image_lanes.run(0, partial(result.resume, images))
         return result
 
-    async def answer(
-        self, job: Job, states: list[RequestState[Any]] | None = None, owner: str = ""
-    ) -> bytes:
-        """An unstreamed job's answer, as JSON."""
+    async def answer(self, job: Job, states: list[RequestState[Any]], owner: str = "") -> bytes:
+        """An unstreamed job's answer, as JSON. `states` comes from `memory.room_for`."""
         try:
             async with contextlib.aclosing(self.driver.follow(job.requests, states)) as follow:
                 finished = {position: output async for position, output in follow}
@@ -85,11 +83,7 @@ class Service:
         return msgspec.json.encode(body)
 
     async def stream(
-        self,
-        job: StreamedJob,
-        lock: asyncio.Lock,
-        states: list[RequestState[Any]] | None = None,
-        owner: str = "",
+        self, job: StreamedJob, lock: asyncio.Lock, states: list[RequestState[Any]], owner: str
     ) -> AsyncGenerator[bytes, None]:
         """A streamed job's events. `lock` is held while each is worded and sent, which keeps
         keep-alives out of it. An error is raised, since it may still be able to have a status."""

@@ -37,7 +37,7 @@ as `<name>`."""
 _REASONING = re.compile("think|thought|reason", re.IGNORECASE)
 _BRACKETED_WORD = re.compile(r"[^\w\s].*\w.*[^\w\s]")
 
-TAG = re.compile(r"""<[^<>\[\]\s'"]+>|\[[^<>\[\]\s'"]+\]""")
+_TAG = re.compile(r"""<[^<>\[\]\s'"]+>|\[[^<>\[\]\s'"]+\]""")
 
 _ESCAPE = "~^"
 _NOTHING = f"{_ESCAPE}^"  # it stands for no text, and only keeps its neighbours apart
@@ -130,7 +130,7 @@ class _ControlTokens:
         self._ids = {text: token_id for token_id, text in self._texts.items()}
         self.escaper = Escaper(self._ids)
         # The template may look for these, and they are no tokens.
-        self._plain_tags = set(TAG.findall(written)) - self._ids.keys()
+        self._plain_tags = set(_TAG.findall(written)) - self._ids.keys()
         self._models_tags = self._plain_tags | {
             text
             for token_id, text in self._texts.items()

@@ -54,6 +54,7 @@ class TurnPlan:
         return cls(style, tools, chat.must_call, chat.several_calls, may_think, prompt, lead)
 
     def apply(self, request: EngineCoreRequest) -> Reading:
+        """Write into the request what the core must enforce, and return how to read its reply."""
         params = request.sampling_params
         if self.must_call:  # only its grammar ends the reply
             params.structured_outputs, params.stop_token_ids, params.ignore_eos = None, None, False
@@ -67,26 +68,26 @@ class TurnPlan:
         own = None if constrained else self.style.response_template
         looked_for = "\n".join([*form.frames(), own.source if own else ""])
         markers = {at: text for at, text in self.style.markers.items() if text in looked_for}
-        new_reader: Callable[[Reply], Reader] = PlainReader
-        if own:
-            new_reader = partial(TemplateReader, own, self.prompt, [*self.tools.values()])
-        elif form != ReplyFormat():
-            schemas = {name: tool.parameters for name, tool in self.tools.items()}
-            new_reader = partial(FormatReader, form, schemas, constrained)
         if self._needs_core(params, form, constrained):
             request.turn = self._turn(form, lead, tuple(markers))
         elif form.calls:
-            self._do_without_grammar()
+            self._check_calls_may_be_free()
 
+        new_reader: Callable[[Reply], Reader] = PlainReader
+        if own:
+            new_reader = partial(TemplateReader, own, self.prompt, [*self.tools.values()])
+            lead = ""  # that reader has had the whole prompt
+        elif form != ReplyFormat():
+            schemas = {name: tool.parameters for name, tool in self.tools.items()}
+            new_reader = partial(FormatReader, form, schemas, constrained)
         specials = self.style.special_ids if params.skip_special_tokens else frozenset()
         hidden = [text for token_id, text in markers.items() if token_id in specials]
-        lead = "" if own else lead  # that reader has had the whole prompt
         stop_tokens = self._take_stop_tokens(params, form)
         kind: Callable[..., Reply] = partial(StopTokenReply, stop_tokens) if stop_tokens else Reply
         new_reply = partial(kind, new_reader, lead, several_calls=self.several_calls, hidden=hidden)
         return Reading(new_reply, markers)
 
-    def _do_without_grammar(self) -> None:
+    def _check_calls_may_be_free(self) -> None:
         """A core applies either `allowed_token_ids` or a grammar."""
         if strict := next((tool for tool in self.tools.values() if tool.strict), None):
             raise InvalidRequestError(

@@ -59,7 +59,7 @@ def build_app(state: AppState, address: str) -> ASGIApp:
         Route("/", partial(_page, build_page())),
         *monitoring_routes(state.models, state.admission, state.metrics),
         Route("/version", partial(_version, version("engine-core"))),
-        WebSocketRoute(RESPONSES_PATH, _Converse(state)),
+        WebSocketRoute(RESPONSES_PATH, _ServeSocket(state)),
         *adapter_routes(state.models, state.options),
         *admin_routes(state.models, state.options),
     ]
@@ -170,7 +170,9 @@ class _Generate:
 
 
 @dataclass(frozen=True, slots=True)
-class _Converse:
+class _ServeSocket:
+    """A class, since Starlette passes the raw ASGI messages only to what is no function."""
+
     state: AppState
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
