@@ -50,8 +50,9 @@ class FakeRunner:
         self.picked = {}
         self.encoded = {}  # how many slices each image has had
         self.images = ImageTerms()
-        self.would_guess = lambda: True  # asked for each step, and for each wait
-        self.num_computed = self.num_encoded = self.num_overlapping = self.num_accepted = 0
+        self.would_guess = lambda: True  # asked for each step
+        self.would_wait = lambda: False  # for the result of a step with guesses
+        self.num_computed = self.num_encoded = self.num_carried = self.num_accepted = 0
 
     def prepare(self, key, request):
         return None
@@ -62,20 +63,19 @@ class FakeRunner:
     def submit(self, plan):
         """Like a device, it runs everything in the order given, and feeds itself its last picks."""
         assert all(step.overlaps for step in self.steps)
-        assert not self.steps or not any(chunk.lookahead for chunk in plan.chunks)
         self._encode(plan)
-        states = []
+        states, ends = [], []
         for chunk in plan.chunks:
             self.num_computed += chunk.end - chunk.start
-            values = [self._input(chunk, position) for position in range(chunk.start, chunk.end)]
+            values = self._inputs(chunk)
             states.append(self.cache.run(chunk, chunk.start, values))
+            ends.append(chunk.start + len(values))
         self.cache.check(plan.chunks)
         digests = [  # now, since the tables may change once the next step is planned
-            {at + 1: self.cache.digest(chunk, at + 1, own) for at in (*chunk.scored, chunk.end - 1)}
-            for chunk, own in zip(plan.chunks, states, strict=True)
+            {at + 1: self.cache.digest(chunk, at + 1, own) for at in (*chunk.scored, end - 1)}
+            for chunk, own, end in zip(plan.chunks, states, ends, strict=True)
         ]
-        self.num_overlapping += bool(self.steps)
-        step = SimpleNamespace(plan=plan, chunks=plan.chunks, digests=digests, results=None)
+        step = SimpleNamespace(chunks=plan.chunks, digests=digests, results=None)
         step.guesses, step.overlaps = self.would_guess(), False
         self.steps.append(step)
 
@@ -83,7 +83,7 @@ class FakeRunner:
         [step] = self.steps
         self._sample(step)
         guessed = step.guesses and any(chunk.lookahead for chunk in step.chunks)
-        step.overlaps = not (guessed or (step.plan.guess_room and self.would_guess()))
+        step.overlaps = not (guessed and self.would_wait())
         return step.overlaps
 
     def result(self):
@@ -105,14 +105,21 @@ class FakeRunner:
                 for chunk, digests in zip(step.chunks, step.digests, strict=True)
             ]
             self.picked = {
-                chunk.key: (result.token_ids or [0])[0]
-                for chunk, result in zip(step.chunks, step.results, strict=True)
+                chunk.key: result for chunk, result in zip(step.chunks, step.results, strict=True)
             }
+
+    def _inputs(self, chunk):
+        """A decode carries all that the step in flight made, which is cut to fit its lookahead."""
+        if chunk.start < len(chunk.token_ids):
+            return [self._input(chunk, position) for position in range(chunk.start, chunk.end)]
+        made = self.picked[chunk.key]
+        del made.token_ids[1 + chunk.lookahead :], (made.logprobs or [])[1 + chunk.lookahead :]
+        self.num_carried += len(made.token_ids[1:])
+        return [self._adapted(token_id, chunk.request) for token_id in made.token_ids or [0]]
 
     def _input(self, chunk, position):
         """What stands for a token's keys and values: it depends on adapters and images too."""
-        known, request = chunk.token_ids, chunk.request
-        value = known[position] if position < len(known) else self.picked[chunk.key]
+        value, request = chunk.token_ids[position], chunk.request
         for feature in request.mm_features:
             if 0 <= position - feature.offset < feature.length:
                 assert self.encoded[feature.digest] == len(self.images.work(feature)) - 1
@@ -146,19 +153,19 @@ class FakeRunner:
         elif request.pooling_params and chunk.end == len(request.prompt_token_ids):
             result.pooled = array("f", [digests[chunk.end] % 2**20]).tobytes()
         elif chunk.samples:
-            digest = digests[chunk.end]
-            result.token_ids = [_next_token(request, chunk.end, digest)]
+            digest = digests[end := max(digests)]
+            result.token_ids = [_next_token(request, end, digest)]
             if params.logprobs is not None:
                 result.logprobs = [_scores(digest, params.logprobs)]
-            if guesses:
-                self._run_ahead(chunk, result, right=digest % (chunk.lookahead + 1))
+            room = chunk.end + chunk.lookahead - end
+            self._run_ahead(chunk, result, end, right=guesses * digest % (room + 1))
         return result
 
-    def _run_ahead(self, chunk, result, right):
-        """As if the first `right` guesses came true. The wrong ones soil their slots."""
+    def _run_ahead(self, chunk, result, start, right):
+        """As if `right` guesses from `start` on came true. Wrong ones soil all the other slots."""
         top = chunk.request.sampling_params.logprobs
         self.num_accepted += right
-        for position in range(chunk.end, chunk.end + right):
+        for position in range(start, start + right):
             value = self._adapted(result.token_ids[-1], chunk.request)
             digest = self.cache.digest(
                 chunk, position + 1, self.cache.run(chunk, position, [value])
@@ -166,8 +173,8 @@ class FakeRunner:
             result.token_ids.append(_next_token(chunk.request, position + 1, digest))
             if top is not None:
                 result.logprobs.append(_scores(digest, top))
-        if right < chunk.lookahead:
-            self.cache.run(chunk, chunk.end + right, [-1] * (chunk.lookahead - right))
+        if wrong := chunk.end + chunk.lookahead - start - right:
+            self.cache.run(chunk, start + right, [-1] * wrong)
 
 
 def _next_token(request, position, digest):

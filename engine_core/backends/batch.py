@@ -160,7 +160,8 @@ NO_TOKEN = -1
 
 
 def picked(row: int) -> int:
-    """Stands for the token that the latest `sample` picked for a row, or 0 if it picked none.
+    """Stands for the token that the latest `sample` picked for a row, or 0 if it picked none. The
+    rows that it was told to keep come first.
 
     With it a step can start before the host has seen the tokens of the one before.
     """

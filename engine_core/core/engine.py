@@ -1,8 +1,8 @@
 """The scheduler and the runner, stepped together. Clients are just owners of requests here.
 
 With two steps in flight, the next is planned and submitted before the last is waited for, so a
-device that works on its own does not wait for Python. The exception is a step that checks guesses,
-which runs alone. The runner asks for one only where the guesses are worth more than that wait.
+device that works on its own does not wait for Python. The runner may ask for a step's result to
+come first, where that step's guesses need it or gain by it.
 """
 
 import concurrent.futures

@@ -23,6 +23,7 @@ class StateRoute(NamedTuple):
 class Owner(Protocol):
     table: BlockTable
     token_ids: list[int]
+    num_computed: int
 
 
 class PlannedChunk(Protocol):

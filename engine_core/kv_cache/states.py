@@ -152,8 +152,9 @@ class StateGroup(Group):
             held = self._held[table]
             read, writes = held.routes.popleft()
             sound = len(owner.token_ids) - 1 if chunk.lookahead else chunk.end
-            if sound > chunk.end:
-                self._go_on_from(writes[sound], held)
+            if chunk.lookahead:  # a later chunk that is in flight has run the true guesses again
+                newest = held.routes[0][1] if held.routes else writes
+                self._go_on_from(newest[owner.num_computed], held)
             for length in sorted(writes):
                 if length <= sound and not length % self._block_size and writes[length] != held.own:
                     self._keep(owner, held, length // self._block_size, writes[length])

@@ -60,7 +60,8 @@ def assemble_runner(
         samplers = Samplers(files, description.vocab_size, eos)
         drafter, observe = _drafter(config, backend, samplers, main, drafts, mtp)
         picks = Picks if config.logprobs_mode == "raw_logprobs" else ProcessedPicks
-        head = GenerationHead(model, backend, samplers, drafter, picks, observe)
+        most_guesses = config.num_speculative_tokens
+        head = GenerationHead(model, backend, samplers, picks, drafter, observe, most_guesses)
         check = samplers.grammars.check
 
     inputs: list[Input] = []
@@ -100,4 +101,4 @@ def _drafter(
     if not drafts:
         return NgramDrafter(cost), None
     [(description, model)] = drafts
-    return ModelDrafter(model, backend, samplers, cost, description.num_weights / weights), None
+    return ModelDrafter(model, samplers, cost, description.num_weights / weights), None

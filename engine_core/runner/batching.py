@@ -29,11 +29,11 @@ def stateless_batch(
     return build_batch(firsts, rests, starts, tables)
 
 
-def chunks_from(chunks: list[Chunk], firsts: list[int], starts: list[int]) -> Batch:
-    """Each chunk from the given token, which is at the given position, to its end."""
-    pairs = list(zip(chunks, starts, strict=True))
-    rests = {i: c.token_ids[at + 1 : c.end] for i, (c, at) in enumerate(pairs) if c.end > at + 1}
-    return batch_of(chunks, firsts, rests, starts)
+def rests_of(chunks: list[Chunk]) -> dict[int, list[int]]:
+    """The tokens after the first, of each chunk that has any."""
+    return {
+        i: c.token_ids[c.start + 1 : c.end] for i, c in enumerate(chunks) if c.end > c.start + 1
+    }
 
 
 def _moves(chunks: list[Chunk], starts: list[int], row_starts: list[int]) -> StateMoves:

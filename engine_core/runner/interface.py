@@ -34,12 +34,14 @@ class Runner(KeepsRequests, Protocol):
 
         A second step may be submitted before the first's result is taken, if `can_overlap` allows.
         A chunk of the second that starts past its known tokens reads the one that the first picks.
+        The first then keeps no more of that sequence's guesses than the chunk has lookahead, and
+        the chunk computes those tokens again. Each result has only new tokens.
         """
 
     def can_overlap(self) -> bool:
         """Queue the rest of the one step in flight, and say whether the next may join it.
 
-        If not, its result comes first: it checks guesses, or the next step would gain by some.
+        If not, its result comes first, because its guesses need that or gain by it.
         Ask once the step before it is committed, and before any freed block is used again.
         """
 

@@ -71,7 +71,7 @@ class ModelRunner:
     def can_overlap(self) -> bool:
         [step] = self._steps
         self._read(step)
-        return step.inputs is None or self._head.can_overlap(step.plan)
+        return step.inputs is None or self._head.can_overlap()
 
     def result(self) -> list[ChunkResult]:
         step = self._steps.popleft()

@@ -1,7 +1,7 @@
 """Sampling: each sequence's parameters become the `Draw` for its next token, the backend picks the
 tokens of a step, and their logprobs are reported."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from typing import Any
 
@@ -131,10 +131,9 @@ class Picks:
         samplers: Samplers,
         logits: Any,
         chunks: list[Chunk],
-        positions: Sequence[int] = (),
+        positions: Mapping[int, int],
     ) -> None:
-        """By default, each row is for the position after its chunk's tokens."""
-        self._chunks = chunks
+        """A row that is not in `positions` is for the position after its chunk's tokens."""
         self._failures: dict[int, Failure] = {}
         self._tops: dict[int, int] = {}  # for the rows that want logprobs
         self._scores: Callable[[], Scores] | None = None
@@ -144,7 +143,7 @@ class Picks:
             if sampler.num_logprobs is not None:
                 self._tops[row] = sampler.num_logprobs
             try:
-                draws.append(sampler.draw(chunk.token_ids, positions[row] if positions else None))
+                draws.append(sampler.draw(chunk.token_ids, positions.get(row)))
             except InvalidRequestError as error:
                 self._failures[row] = wire.to_failure(error)
                 draws.append(_DISCARDED)
@@ -153,13 +152,6 @@ class Picks:
         if self._tops:
             chosen = list(map(picked, range(max(self._tops) + 1)))
             self._scores = backend.score(logits[: len(chosen)], chosen, max(self._tops.values()))
-
-    def feed(self, chunks: list[Chunk]) -> list[int]:
-        """The first token of each chunk of the next step. If unknown, it is one picked here."""
-        picks = {chunk.key: picked(row) for row, chunk in enumerate(self._chunks)}
-        return [
-            c.token_ids[c.start] if c.start < len(c.token_ids) else picks[c.key] for c in chunks
-        ]
 
     def wait(self) -> list[ChunkResult]:
         token_ids = self._token_ids()
@@ -188,7 +180,7 @@ class ProcessedPicks(Picks):
         samplers: Samplers,
         logits: Any,
         chunks: list[Chunk],
-        positions: Sequence[int] = (),
+        positions: Mapping[int, int],
     ) -> None:
         super().__init__(backend, samplers, logits, chunks, positions)
         self._logits: dict[int, Floats] = {

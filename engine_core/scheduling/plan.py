@@ -48,7 +48,6 @@ class Plan(Struct):
     encode: list[Encode] = []  # for the vision tower, before the chunks
     evict: list[bytes] = []  # the digests of encodings to drop, before that
     num_decodes: int = 0  # the first chunks: each is one token, samples, and scores nothing
-    guess_room: int = 0  # the lookahead that a decode can expect in the next step, if that waits
 
     @property
     def is_step(self) -> bool:
@@ -66,4 +65,4 @@ class ChunkResult(Struct, gc=False):
     prompt_logprobs: list[TokenLogprobs] | None = None
     failure: Failure | None = None  # this sequence cannot go on
     pooled: bytes | None = None
-    guessed: int = 0  # how many guesses were checked
+    guessed: int = 0  # how many rows of its lookahead were run

@@ -5,8 +5,8 @@ again. Chunked prefill, prefix hits and recomputation are all cases of that. Wha
 step lets decodes run ahead on guesses.
 
 A step may be planned before the one before it is committed. A result whose sequence has since
-ended or been preempted is dropped. Such a step has no guesses, since a guess must follow a token
-that is known. Nor may it follow a step that has any, which the runner sees to.
+ended or been preempted is dropped. A decode in such a step starts as if no guess in flight will
+come true, so nothing that is planned is ever taken back. Its lookahead covers those that do.
 """
 
 import math
@@ -156,12 +156,9 @@ class Scheduler:
             self._read_prompts(step, budget, started, seats, start, forecast)
         if pace.later:
             step.decode_while_room(pace.later)
-        room = self._max_lookahead and step.guess_room(self._max_lookahead)
-        if room and not self._in_flight:
-            step.grant_lookahead(room)
+        if self._max_lookahead:
+            step.grant_lookahead(self._max_lookahead, overlaps=bool(self._in_flight))
         plan = step.plan()
-        if room and self.steps_in_flight > 1:
-            plan.guess_room = self.kv_cache.guess_room(room, plan.num_decodes)
         if plan.is_step:
             self._timekeeper.planned(step.load(), step.encoded, now)
             self._in_flight.append(step.sequences())

@@ -93,19 +93,17 @@ class Step:
         self._prefill_chunks.append(chunk)
         return end - start + encoded
 
-    def guess_room(self, most: int) -> int:
-        """Each decode's share of what is left of the step."""
-        sharers = len(self._decodes) + len(self._prefill_chunks)
-        if not self._decodes or sharers > MAX_SPECULATING:
-            return 0
-        share = min(most, self.tokens // sharers)
-        round_seconds = self._model.decoding(len(self._decodes), self._decoded_context)
-        if share and share * round_seconds > self._seconds:
-            share = int(self._seconds / round_seconds) if self._seconds > 0 else 0
-        return share
+    def grant_lookahead(self, most: int, *, overlaps: bool) -> None:
+        """As far as the step and the pool allow. Nobody is preempted for a guess.
 
-    def grant_lookahead(self, share: int) -> None:
-        """As far as the pool allows. Nobody is preempted for a guess."""
+        A step that overlaps another needs room for that one's guesses too, and leaves half of the
+        pool's room to the step that will overlap it.
+        """
+        share = self._guess_share(2 * most if overlaps else most)
+        if share and overlaps:
+            share = self._kv_cache.guess_room(2 * share, len(self._decodes)) // 2
+        if not share:
+            return
         for sequence, chunk in zip(self._decodes, self._decode_chunks, strict=True):
             wanted = min(share, sequence.max_len - chunk.end - 1)
             if self._kv_cache.grow(sequence.table, chunk.start, chunk.end + wanted):
@@ -129,6 +127,17 @@ class Step:
     def _reads(self) -> bool:
         """Whether some prompt gets on in this step."""
         return bool(self._prefill_chunks or self._encodes)
+
+    def _guess_share(self, most: int) -> int:
+        """Each decode's share of what is left of the step."""
+        sharers = len(self._decodes) + len(self._prefill_chunks)
+        if not self._decodes or sharers > MAX_SPECULATING:
+            return 0
+        share = min(most, self.tokens // sharers)
+        round_seconds = self._model.decoding(len(self._decodes), self._decoded_context)
+        if share and share * round_seconds > self._seconds:
+            share = int(self._seconds / round_seconds) if self._seconds > 0 else 0
+        return share
 
     def _model_for(self, prompt: Sequence) -> StepTimeModel:
         return self._model.scoring() if prompt.unscored else self._model

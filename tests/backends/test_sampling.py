@@ -198,3 +198,11 @@ def test_picked_stands_for_a_token_of_the_latest_sample(backend):
     backend.score(upload(backend, np.zeros((4, 8))), [0] * 4, 0)
     assert ranked().ranks.tolist() == [8, 4, 6, 1]
     assert (earlier(), latest()) == ([1, 1, 1], [5, NO_TOKEN, 7])
+
+
+def test_picks_that_are_kept_come_before_the_new_ones(backend):
+    earlier = backend.sample(upload(backend, np.eye(8)[[5, 2, 7]]), [GREEDY] * 3)
+    latest = backend.sample(upload(backend, np.eye(8)[[3, 6]]), [GREEDY] * 2, keep=2)
+    table = pack(backend, np.arange(8, dtype=np.float32)[:, None], "float32")
+    assert embed(backend, table, list(map(picked, range(4))), 1)[:, 0].tolist() == [5, 2, 3, 6]
+    assert (earlier(), latest()) == ([5, 2, 7], [3, 6])

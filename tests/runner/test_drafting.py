@@ -9,6 +9,7 @@ from engine_core import (
     SamplingParams,
     StructuredOutputsParams,
 )
+from engine_core.runner.drafting.drafts import Draft, Drafts
 from engine_core.runner.drafting.ngram import NgramDrafter
 from engine_core.runner.drafting.pricing import StepCost, step_cost, worthwhile_lengths
 from engine_core.scheduling.plan import Chunk
@@ -87,49 +88,64 @@ def test_a_model_that_shares_the_noise_guesses_even_random_samples(tiny_model, f
         assert [run(engine, ["free"])[1] for _ in range(2)] == [21, 21]
 
 
-def decoding(token_ids, lookahead=4):
-    return Chunk(
-        (b"", 0), None, token_ids, [], len(token_ids) - 1, len(token_ids), True, range(0), lookahead
-    )
+def decoding(token_ids=(1,), streams=1, *, needs_rounds=True, unknown=0):
+    """The empty drafts of a step of decodes. With `unknown`, a step in flight makes their token."""
+    end = len(token_ids) + unknown
+    chunk = Chunk((b"", 0), None, token_ids, [], end - 1, end, True, lookahead=8)
+    drafts = Drafts(None, lambda _: needs_rounds, [chunk] * streams, [])
+    drafts.update({index: Draft(chunk, room=4, start=end) for index in range(streams)})
+    return drafts
+
+
+def guesses(drafter, text):
+    drafter.propose(drafts := decoding(text))
+    return drafts[0].guesses
 
 
 def test_the_longest_match_is_followed_and_a_loop_goes_round():
     text = [*range(1, 10), 20, 21, 22, 23, 9, 30, *range(1, 10)]
-    assert NgramDrafter(StepCost(6)).propose([decoding(text)], []) == {0: [20, 21, 22, 23]}
-    assert NgramDrafter(StepCost(6)).propose([decoding([5, 6] * 8)], []) == {0: [5, 6, 5, 6]}
-    assert NgramDrafter(StepCost(6)).propose([decoding([1, 2, 3])], []) == {}
+    assert guesses(NgramDrafter(StepCost(6)), text) == [20, 21, 22, 23]
+    assert guesses(NgramDrafter(StepCost(6)), [5, 6] * 8) == [5, 6, 5, 6]
+    assert guesses(NgramDrafter(StepCost(6)), [1, 2, 3]) == []
+
+
+def test_n_grams_guess_past_the_tokens_that_are_in_flight():
+    drafts = decoding([*range(1, 30), *range(1, 10)], unknown=1)
+    drafts[0].carry([-2, -3], trust=0.9)
+    NgramDrafter(StepCost(100)).propose(drafts)
+    assert (drafts[0].assumed, drafts[0].guesses) == (12, [13, 14, 15, 16])
 
 
 def test_guesses_that_keep_failing_stop_and_start_again_when_they_would_succeed():
     drafter, text, proposed = NgramDrafter(StepCost(6)), [], []
     for novel in range(100, 140):
         text += [novel, 1, 2]
-        proposed.append(bool(drafter.propose([decoding(text)], [])))
+        proposed.append(bool(guesses(drafter, text)))
     assert (proposed[1], proposed[-1]) == (True, False)
     for novel in range(200, 210):
         text += [7, novel, 1, 2]
-        proposed.append(bool(drafter.propose([decoding(text)], [])))
+        proposed.append(bool(guesses(drafter, text)))
     assert proposed[-1]
 
 
 def test_a_fuller_step_checks_fewer_guesses():
     chances = {0: [0.8, 0.6, 0.5, 0.1]}
     lengths = [
-        worthwhile_lengths(chances, [decoding([1])] * n, StepCost(6)).get(0, 0) for n in (1, 12, 32)
+        worthwhile_lengths(chances, decoding(streams=n), StepCost(6)).get(0, 0) for n in (1, 12, 32)
     ]
     assert lengths == [3, 1, 0]
 
 
 def test_a_gpu_can_afford_guesses_in_a_step_where_a_cpu_cannot():
-    chances, chunks = {0: [0.8, 0.6, 0.5, 0.1]}, [decoding([1])] * 32
+    chances, drafts = {0: [0.8, 0.6, 0.5, 0.1]}, decoding(streams=32)
     costs = [step_cost(8e9, 16, gpu=gpu, waits=False) for gpu in (False, True)]
-    assert [worthwhile_lengths(chances, chunks, cost) for cost in costs] == [{}, {0: 3}]
+    assert [worthwhile_lengths(chances, drafts, cost) for cost in costs] == [{}, {0: 3}]
 
 
 def test_fewer_guesses_pay_where_each_row_reads_experts_of_its_own():
-    chances, chunks = {0: [0.8, 0.6, 0.5, 0.1]}, [decoding([1])]
+    chances, drafts = {0: [0.8, 0.6, 0.5, 0.1]}, decoding()
     lengths = [
-        worthwhile_lengths(chances, chunks, StepCost(6).with_experts(s)) for s in (0, 0.33, 0.9)
+        worthwhile_lengths(chances, drafts, StepCost(6).with_experts(s)) for s in (0, 0.33, 0.9)
     ]
     assert lengths == [{0: 3}, {0: 2}, {}]
 

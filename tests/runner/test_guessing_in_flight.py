@@ -1,4 +1,4 @@
-"""Where steps overlap, the host waits for one only for guesses that pay, and no bit changes."""
+"""Steps with guesses overlap, the host waits for one only where that pays, and no bit changes."""
 
 import itertools
 import random
@@ -8,10 +8,17 @@ import pytest
 
 from engine_core import StructuredOutputsParams as Shape
 from engine_core.backends.cpu.backend import CpuBackend
+from engine_core.backends.reference.backend import ReferenceBackend
 from engine_core.runner import assembly
 from engine_core.runner.drafting.draft_model import ModelDrafter
 from engine_core.runner.drafting.mtp import MtpDrafter
-from engine_core.runner.drafting.pricing import StepCost, step_cost, worthwhile_lengths
+from engine_core.runner.drafting.pricing import (
+    HitRate,
+    is_worth_a_wait,
+    step_cost,
+    worthwhile_lengths,
+)
+from engine_core.runner.heads import generation
 from tests.kv_store.cores import StoringDriver
 from tests.runner.driving import Driver, request
 from tests.runner.test_drafting import decoding
@@ -28,6 +35,7 @@ REQUESTS = [
     request(range(30, 47), structured_outputs=Shape(regex="(ab,){12}[0-9]{3}"), max_tokens=60),
     request([5], logit_bias=FEW, stop_token_ids=[71], min_tokens=30, max_tokens=60),
     request(range(70, 100), temperature=1.2, max_tokens=40),
+    request([70] * 9, logit_bias={70: 15.0, 71: 12.0}, stop_token_ids=[71], max_tokens=60),
     request(range(50, 81), max_tokens=1),
 ]
 ROOMY = {"threads": 1, "max_model_len": 112}
@@ -43,7 +51,8 @@ def price_as_llama_8b(monkeypatch):
 @dataclass
 class Seen:
     overlaps: bool  # it was submitted beside another
-    guessed: int = 0
+    carried: int  # rows for the guesses of that one
+    guessed: int = 0  # rows, with those
     accepted: int = 0
 
 
@@ -53,8 +62,9 @@ def watch(driver):
     submit, result = runner.submit, runner.result
 
     def submitted(plan):
-        steps.append(Seen(driver.engine.has_step_in_flight))
         submit(plan)
+        carried = sum(len(each.carried) for each in runner._head._drafts.values())
+        steps.append(Seen(driver.engine.has_step_in_flight, carried))
 
     def ended():
         results, step = result(), steps[next(done)]
@@ -66,10 +76,22 @@ def watch(driver):
     return steps
 
 
+def never_wait(monkeypatch):
+    """Except for guesses that need rounds."""
+    monkeypatch.setattr(generation, "is_worth_a_wait", lambda *_: False)
+
+
+def carried_out(steps):
+    """The guesses that came true in each step whose guesses the next one carried, and its rows."""
+    pairs = itertools.pairwise(steps)
+    return [(step.accepted, following.carried) for step, following in pairs if following.carried]
+
+
 @pytest.fixture(autouse=True)
 def as_on_a_gpu(monkeypatch):
     price_as_llama_8b(monkeypatch)
-    monkeypatch.setattr(CpuBackend, "asynchronous", True)
+    for backend in CpuBackend, ReferenceBackend:
+        monkeypatch.setattr(backend, "asynchronous", True)
 
 
 @pytest.fixture(scope="module")
@@ -96,8 +118,39 @@ KINDS = [
 ]
 
 
+@pytest.mark.parametrize("backend", [CpuBackend, ReferenceBackend], ids=lambda each: each.name)
+@pytest.mark.parametrize("kind", ["n-grams", "a draft", "a head"])
+def test_a_step_with_guesses_is_queued_before_a_token_of_the_last_is_read(
+    cores, monkeypatch, kind, backend
+):
+    never_wait(monkeypatch)
+    model, options, _ = cores[kind]
+    own = {"logit_bias": {70: 100}} if kind == "n-grams" else {}
+    requests, common = [request([70] * 9, **own)], {"backend": backend.name, **ROOMY}
+    [expected] = Driver(model, num_speculative_tokens=0, **common).together(requests)
+    driver = Driver(model, async_scheduling=True, num_speculative_tokens=3, **options, **common)
+    steps, sample, leads = watch(driver), backend.sample, []
+
+    def noting(own, *arguments, **keywords):
+        """As each pick is read: how many steps have been submitted since it was queued."""
+        wait, queued = sample(own, *arguments, **keywords), len(steps)
+        return lambda: leads.append(len(steps) - queued) or wait()
+
+    monkeypatch.setattr(backend, "sample", noting)
+    [answer] = driver.together(requests)
+    assert answer.token_ids == expected.token_ids
+    assert answer == expected or not backend.batch_invariant
+    assert all(step.overlaps for step in steps[1:])
+    assert min(leads[: len(steps) - 2]) >= 1
+    assert sum(bool(step.carried and step.accepted) for step in steps) >= 3
+
+
 @pytest.mark.parametrize("kind", KINDS)
-def test_guesses_save_steps_and_change_no_bit_through_aborts_and_preemptions(cores, kind):
+def test_guesses_save_steps_and_change_no_bit_through_aborts_and_preemptions(
+    cores, monkeypatch, kind
+):
+    rng = random.Random(kind)
+    monkeypatch.setattr(generation, "is_worth_a_wait", lambda *_: rng.random() < 0.3)
     model, options, tight_bytes = cores[kind]
     plain = Driver(model, num_speculative_tokens=0, **ROOMY)
     expected = plain.alone_and_cold(REQUESTS)
@@ -105,13 +158,18 @@ def test_guesses_save_steps_and_change_no_bit_through_aborts_and_preemptions(cor
     steps = watch(driver := Driver(model, **options))
     assert driver.alone_and_cold(REQUESTS) == expected
     assert driver.num_steps < 0.9 * plain.num_steps  # a model guesses without the edits
+    assert any(true == rows for true, rows in carried_out(steps))
+    assert any(true < rows for true, rows in carried_out(steps))
     assert driver.together(REQUESTS) == expected
-    assert any(step.overlaps for step in steps)
-    for step, following in itertools.pairwise(steps):
-        assert not step.guessed or not (step.overlaps or following.overlaps)
+    turns = [
+        request([*asked.prompt_token_ids, *answer.token_ids, 9], max_tokens=1)
+        for asked, answer in zip(REQUESTS, expected, strict=True)
+    ]
+    assert (again := driver.together(turns)) == plain.together(turns)
+    assert again[0].num_cached_tokens >= 80  # of which the prompt has 40
 
     small = {"kv_cache_memory_bytes": tight_bytes, "max_num_batched_tokens": 24}
-    steps, rng = watch(tight := Driver(model, **options, **small)), random.Random(kind)
+    steps = watch(tight := Driver(model, **options, **small))
     for _ in range(2):
         running = {handle: tight.add(handle, each) for handle, each in enumerate(REQUESTS)}
         for _ in range(8):
@@ -122,19 +180,21 @@ def test_guesses_save_steps_and_change_no_bit_through_aborts_and_preemptions(cor
         tight.finish()
         assert list(running.values()) == expected
     assert tight.num_preemptions
-    assert any(step.accepted for step in steps)
+    assert any(true for true, _ in carried_out(steps))
     assert tight.engine.scheduler.kv_cache.usage == 0
 
 
 @pytest.mark.parametrize("kind", ["a draft and states", "a head"])
 def test_blocks_that_were_guessed_and_stored_serve_another_core_and_its_drafter(
-    cores, tmp_path, kind
+    cores, tmp_path, monkeypatch, kind
 ):
+    never_wait(monkeypatch)
     model, options, _ = cores[kind]
     first, second = (StoringDriver(model, tmp_path, async_scheduling=True, **options) for _ in "12")
-    steps = watch(first)
-    [answer] = first.together([request(PROMPT, max_tokens=60)])
+    steps, unforeseen = watch(first), dict.fromkeys(range(70, 170), 1.0)
+    [answer] = first.together([request(PROMPT, max_tokens=60, logit_bias=unforeseen)])
     assert sum(step.accepted for step in steps) > 30
+    assert any(true < rows for true, rows in carried_out(steps))
     turn = [request([*PROMPT, *answer.token_ids, 9], max_tokens=40)]
     steps, again = watch(second), second.together(turn)
     assert again == Driver(model, num_speculative_tokens=0, threads=1).together(turn)
@@ -153,7 +213,22 @@ def test_a_crowd_is_never_waited_for_and_the_stream_that_outlasts_it_guesses_wel
     assert all(step.overlaps for step in steps[1:40])
     assert len(steps) < 40 + 60 / 2.5
     if "draft" in kind:  # it is the model itself
-        assert all(step.accepted == step.guessed for step in steps)
+        assert all(step.accepted == step.guessed - step.carried for step in steps)
+
+
+@pytest.mark.parametrize("kind", ["a draft", "a draft and states"])
+def test_a_stream_ends_at_any_place_among_the_guesses_of_two_steps(cores, monkeypatch, kind):
+    never_wait(monkeypatch)
+    model, options, _ = cores[kind]
+    plain = Driver(model, num_speculative_tokens=0, **ROOMY)
+    [whole] = plain.together([request(PROMPT)])
+    requests = [request(PROMPT, max_tokens=count) for count in range(1, 10)]
+    requests += [request(PROMPT, stop_token_ids=[each]) for each in whole.token_ids[:9]]
+    driver = Driver(model, async_scheduling=True, num_speculative_tokens=3, **options, **ROOMY)
+    steps = watch(driver)
+    assert driver.alone_and_cold(requests) == plain.together(requests)
+    assert (3, 3) in carried_out(steps)
+    assert driver.engine.scheduler.kv_cache.usage == 0
 
 
 @pytest.mark.parametrize("kind", ["n-grams", "a draft", "a head"])
@@ -181,18 +256,32 @@ def test_a_steps_guesses_are_all_checked_in_one_round_unless_a_rule_reads_them(c
     monkeypatch.setattr(CpuBackend, "sample", lambda *a: rounds.append(1) or sample(*a))
     looping = {"logit_bias": {70: 100}, "max_tokens": 60}
     driver.together([request([70] * 9, **looping)] * 3)
-    assert len(rounds) == len(steps) + sum(bool(step.accepted) for step in steps) < 20
+    assert len(rounds) == len(steps) < 12
     rounds.clear()
     driver.together([request([70] * 9, repetition_penalty=1.1, **looping)] * 3)
     assert len(rounds) == 60
 
 
-def test_guesses_must_gain_more_than_the_wait_costs():
-    def lengths(chances, cost, streams=1):
-        return worthwhile_lengths({0: chances}, [decoding([1])] * streams, cost).get(0, 0)
+def test_guesses_that_need_rounds_must_gain_more_than_the_wait_costs():
+    def lengths(chances, cost, streams=1, needs_rounds=True):
+        drafts = decoding(streams=streams, needs_rounds=needs_rounds)
+        return worthwhile_lengths({0: chances}, drafts, cost).get(0, 0)
 
     weak, strong = [0.08, 0.02], [0.8, 0.6, 0.5, 0.1]
-    assert (lengths(weak, StepCost(LLAMA_8B.fixed)), lengths(weak, LLAMA_8B)) == (2, 0)
+    assert (lengths(weak, LLAMA_8B._replace(wait=0)), lengths(weak, LLAMA_8B)) == (2, 0)
+    assert lengths(weak, LLAMA_8B, needs_rounds=False) == 1  # it costs a second row instead
     assert [lengths(strong, LLAMA_8B, streams) for streams in (1, 4, 24)] == [4, 4, 0]
     small = step_cost(1e8, 16, gpu=True, waits=True)
     assert (lengths([0.6, 0.3], small), lengths(strong, small)) == (0, 4)
+
+
+def test_the_host_waits_where_carrying_would_lose_more_guesses_than_a_wait_costs():
+    def waits(chance, length, cost):
+        drafts = decoding(needs_rounds=False)
+        drafts[0].chances = HitRate(chance).chances(length)
+        return is_worth_a_wait(drafts, cost)
+
+    small = step_cost(1e9, 16, gpu=True, waits=True)
+    drafts = [(0.5, 1), (0.8, 4), (1, 11)]
+    assert [waits(*each, LLAMA_8B) for each in drafts] == [False, True, False]
+    assert not any(waits(*each, small) for each in drafts)

@@ -109,10 +109,10 @@ def test_the_guesses_are_the_same_cold_and_cached_in_company_and_after_preemptio
 ):
     drafts, propose = {}, MtpDrafter.propose
 
-    def noting(drafter, chunks, firsts):
-        proposed = propose(drafter, chunks, firsts)
-        drafts.update({tuple(chunks[i].token_ids): each.copy() for i, each in proposed.items()})
-        return proposed
+    def noting(drafter, step):
+        propose(drafter, step)
+        made = [each for each in step.values() if each.guesses]
+        drafts.update({tuple(each.chunk.token_ids): step.ids(each.guesses) for each in made})
 
     monkeypatch.setattr(MtpDrafter, "propose", noting)
     prompts = [PROMPT, PROMPT[:55] + OTHER[:9], OTHER, PROMPT]

@@ -12,6 +12,8 @@ from tests.tiny_tokenizers import FAIL
 
 HYBRID = (FULL, STATE)
 WINDOWED = (FULL, CacheGroup("window", 3, 64))
+AHEAD = [{}, {"lookahead": 7}, {"async_scheduling": True}]
+AHEAD.append(AHEAD[1] | AHEAD[2])
 
 
 def core(groups, num_blocks=2000, **options):
@@ -101,7 +103,7 @@ def test_nobody_waits_for_a_less_important_request():
     assert list(bench.step()) == ["urgent"]
 
 
-@pytest.mark.parametrize("options", [{}, {"lookahead": 7}, {"async_scheduling": True}], ids=str)
+@pytest.mark.parametrize("options", AHEAD, ids=str)
 @pytest.mark.parametrize("length", range(60, 68))
 def test_a_turn_goes_on_from_the_last_block_of_the_answer(options, length):
     bench = core(HYBRID, **options)
@@ -141,7 +143,7 @@ def test_a_preempted_stream_goes_on_from_its_last_block():
     assert bench.step() == {0: 200 - 192}
 
 
-@pytest.mark.parametrize("options", [{}, {"lookahead": 7}, {"async_scheduling": True}], ids=str)
+@pytest.mark.parametrize("options", AHEAD, ids=str)
 def test_nobody_is_preempted_for_a_snapshot_or_a_guess(options):
     needed = 3 * (10 + 4)  # a state and four blocks each
     for spare in range(0, 24, 2):

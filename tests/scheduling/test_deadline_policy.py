@@ -47,8 +47,10 @@ def burst(bench, **params):
     return bench.run()
 
 
-@pytest.mark.parametrize("options", [{}, {"async_scheduling": True}, {"lookahead": 11}])
-def test_a_burst_freezes_no_stream_and_short_prompts_pass_long_ones(options):
+@pytest.mark.parametrize("two_in_flight", [False, True])
+@pytest.mark.parametrize("lookahead", [0, 11])
+def test_a_burst_freezes_no_stream_and_short_prompts_pass_long_ones(lookahead, two_in_flight):
+    options = {"lookahead": lookahead, "async_scheduling": two_in_flight}
     fifo, paced = burst(core(policy="fifo")), burst(core(**options), tbt_deadline_ms=250)
     assert max(gaps(fifo, 0)) > 2
     assert max(max(gaps(paced, name)) for name in range(4)) <= 0.25

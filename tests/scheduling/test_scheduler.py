@@ -82,7 +82,7 @@ def test_every_output_equals_its_solo_run_under_pressure(policy, two_in_flight, 
         images=ImageTerms(lambda feature: range(0, 4 * feature.length, 2), whole=seed % 2 == 1),
     )
     runs, aborted = solo_runs(layout, seed), set()
-    bench.runner.would_guess = lambda: not two_in_flight or rng.random() < 0.5
+    bench.runner.would_wait = lambda: rng.random() < 0.3
 
     def abort_one():
         if rng.random() < 0.1 and bench.scheduler.sequences:
@@ -119,7 +119,7 @@ def test_every_output_equals_its_solo_run_under_pressure(policy, two_in_flight, 
 
 @pytest.mark.parametrize("policy", ["fifo", "deadline"])
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_steps_with_guesses_and_steps_that_overlap_take_turns_in_any_order(layout, policy):
+def test_guesses_are_carried_waited_for_or_left_out_in_any_order(layout, policy):
     """Answers are long, and the pool has room for the states of guesses."""
     rng, groups = random.Random(layout), LAYOUTS[layout]
     pages = 3 * Footprint(groups, 2, 16).pages(70) + 60
@@ -129,7 +129,8 @@ def test_steps_with_guesses_and_steps_that_overlap_take_turns_in_any_order(layou
         Bench(pages, groups=groups, async_scheduling=True, **options),
         Bench(2000, groups=groups),
     )
-    bench.runner.would_guess = lambda: rng.random() < 0.5
+    bench.runner.would_guess = lambda: rng.random() < 0.7
+    bench.runner.would_wait = lambda: rng.random() < 0.3
     for name in range(12):
         asked = {"max_tokens": rng.randint(30, 60), "logprobs": 1, "stop_token_ids": range(20, 24)}
         for each in bench, plain:
@@ -138,7 +139,7 @@ def test_steps_with_guesses_and_steps_that_overlap_take_turns_in_any_order(layou
             bench.step()
     bench.run(), plain.run()
     assert all(bench.everything(name) == plain.everything(name) for name in range(12))
-    assert min(bench.runner.num_accepted, bench.runner.num_overlapping) > 10
+    assert min(bench.runner.num_accepted, bench.runner.num_carried) > 10
     assert bench.scheduler.kv_cache.usage == 0
 
 

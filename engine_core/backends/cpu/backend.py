@@ -220,7 +220,9 @@ class CpuBackend:
     def record(self, forward: Forward) -> Forward:
         return self._launcher.record(forward)
 
-    def sample(self, logits: Floats, draws: Sequence[Draw]) -> Callable[[], list[int]]:
+    def sample(
+        self, logits: Floats, draws: Sequence[Draw], keep: int = 0
+    ) -> Callable[[], list[int]]:
         if any(draw.edits for draw in draws):
             logits = logits.copy()
             # An edit may overflow, and its row then gets NO_TOKEN.
@@ -242,7 +244,8 @@ class CpuBackend:
         settings = np.frombuffer(b"".join(packed), f"V{_DRAW.size}")
         token_ids = np.empty(len(draws), np.int32)
         self._launcher.launch(self._kernels.sample(logits, settings, token_ids))
-        self._launcher.picks = token_ids
+        earlier = self._launcher.picks
+        self._launcher.picks = np.concatenate([earlier[:keep], token_ids]) if keep else token_ids
         return token_ids.tolist
 
     def score(self, logits: Floats, token_ids: Sequence[int], top: int) -> Callable[[], Scores]:

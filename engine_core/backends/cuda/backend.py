@@ -206,8 +206,10 @@ class CudaBackend:
     def record(self, forward: Forward) -> Forward:
         return Recording(self._staging, forward) if self.recorded_rows else forward
 
-    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> Callable[[], list[int]]:
-        return sampling.sample(self._staging, logits, draws)
+    def sample(
+        self, logits: Tensor, draws: Sequence[Draw], keep: int = 0
+    ) -> Callable[[], list[int]]:
+        return sampling.sample(self._staging, logits, draws, keep)
 
     def score(self, logits: Tensor, token_ids: Sequence[int], top: int) -> Callable[[], Scores]:
         return sampling.score(self._staging, logits, token_ids, top)

@@ -30,14 +30,16 @@ _DRAW = np.dtype(
 _DRAW_FIELDS = tl.constexpr(_DRAW.itemsize // 4)
 
 
-def sample(staging: Staging, logits: Tensor, draws: Sequence[Draw]) -> Callable[[], list[int]]:
-    device, picks = staging.device, staging.picks(len(draws))
+def sample(
+    staging: Staging, logits: Tensor, draws: Sequence[Draw], keep: int
+) -> Callable[[], list[int]]:
+    device, picks = staging.device, staging.picks(keep + len(draws))
     if any(draw.edits for draw in draws):
         logits = edited(device, logits, draws)
     table = uploaded(device, _draw_table(draws, logits.shape[1]))
-    id_bits = logits.shape[1].bit_length()
-    _sample(device, (len(draws),), logits, table, picks, ID_BITS=id_bits, **_row_constants(logits))
-    wait = device.download(picks[: len(draws)])
+    constants = {"ID_BITS": logits.shape[1].bit_length(), **_row_constants(logits)}
+    _sample(device, (len(draws),), logits, table, picks, keep, **constants)
+    wait = device.download(picks[keep : keep + len(draws)])
     return lambda: wait().tolist()
 
 
@@ -239,7 +241,7 @@ def _float(place: tl.tensor) -> tl.tensor:
 
 @Kernel
 def _sample(
-    logits: tl.tensor, draws: tl.tensor, picks: tl.tensor,
+    logits: tl.tensor, draws: tl.tensor, picks: tl.tensor, keep: int,
     VOCAB: tl.constexpr, STRIDE: tl.constexpr, PIECE: tl.constexpr, ID_BITS: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0)
@@ -264,7 +266,7 @@ def _sample(
                 cut, cut_id = tl.load(logits + winner).to(tl.float32), winner
                 ahead = _mass(logits, draw, peak, cut, cut_id, VOCAB, PIECE)
                 racing = (ahead >= budget) & (ahead > 0)
-    tl.store(picks + row, winner)
+    tl.store(picks + keep + row, winner)
 
 
 @Kernel

@@ -118,6 +118,7 @@ def _sampling(backend: Backend[Any]) -> Floats:
         Draw(4, 0, 0, 2, 20, 0.9, 0),
     ]
     logits = tensor_of(backend, normal(len(draws), vocab_size))
-    backend.sample(logits, draws)
+    backend.sample(logits[:1], draws[:1])
+    backend.sample(logits[1:], draws[1:], keep=1)
     scores = backend.score(logits, [picked(row) for row in range(len(draws))], 2)()
     return np.column_stack([scores.logprobs, scores.top_logprobs])

@@ -206,9 +206,12 @@ class Backend(Protocol[Tensor]):
         nothing with the batch but pass it on.
         """
 
-    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> Callable[[], list[int]]:
+    def sample(
+        self, logits: Tensor, draws: Sequence[Draw], keep: int = 0
+    ) -> Callable[[], list[int]]:
         """One token for each row, or NO_TOKEN. The logits are left as they were.
 
+        `picked` can still name the first `keep` of the earlier picks, and these come after them.
         The work is queued at once, and calling the result waits for it. The result stays valid
         whatever is queued later.
         """

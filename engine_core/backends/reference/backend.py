@@ -194,10 +194,12 @@ class ReferenceBackend:
     def record(self, forward: Forward) -> Forward:
         return forward
 
-    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> Callable[[], list[int]]:
+    def sample(
+        self, logits: Tensor, draws: Sequence[Draw], keep: int = 0
+    ) -> Callable[[], list[int]]:
         picks = [pick(edited(row, draw), draw) for row, draw in zip(logits, draws, strict=True)]
-        self._picks.token_ids = np.array(picks, np.int32)
-        return self._picks.token_ids.tolist
+        self._picks.token_ids = np.array([*self._picks.token_ids[:keep], *picks], np.int32)
+        return picks.copy
 
     def score(self, logits: Tensor, token_ids: Sequence[int], top: int) -> Callable[[], Scores]:
         chosen = self._picks.resolve(np.array(token_ids, np.int32))[:, None]

@@ -6,22 +6,23 @@ part exactly at a block's end, the last shared row has the other's. That can onl
 """
 
 import dataclasses
+from functools import partial
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from engine_core.backends.batch import Batch, Ints, picked
+from engine_core.backends.batch import Batch, Ints
 from engine_core.backends.interface import Backend
 from engine_core.models.interface import MtpModel
 from engine_core.runner.batching import stateless_batch
+from engine_core.runner.drafting.drafts import Draft, Drafts
 from engine_core.runner.drafting.ngram import NgramDrafter
-from engine_core.runner.drafting.passes import Passes
 from engine_core.runner.drafting.pricing import (
-    Guesses,
     HitRate,
     StepCost,
     Tries,
+    keep_worthwhile,
     worthwhile_lengths,
 )
 from engine_core.runner.sampler import Samplers
@@ -31,14 +32,16 @@ GOOD_CHANCE = 0.8
 """How often a head is taken to be right, at first and when it is given another try."""
 
 
-@dataclasses.dataclass(slots=True)
-class _Row:
-    """The row that gave a sequence's latest token."""
+class _Rows(NamedTuple):
+    """The rows of a sequence's latest step that may have given it a token."""
 
-    position: int
-    states: Any  # on the device: those of all such rows of its step
-    index: int  # among those
-    rope_position: Ints | int
+    positions: range
+    states: Any  # on the device: those of all such rows of that step
+    first: int  # among those
+    rope_shift: Ints | int  # a row's rope position, less its position
+
+    def index_of(self, position: int) -> int:
+        return self.first + self.positions.index(position)
 
 
 class MtpDrafter:
@@ -50,14 +53,14 @@ class MtpDrafter:
         cost: StepCost,
         relative_size: float,
     ) -> None:
+        self.cost = cost
         self._head = head
         self._backend = backend
         self._samplers = samplers
-        self._cost = cost
         self._relative_size = relative_size
         self._ngrams = NgramDrafter(cost)
-        self._rows: dict[SequenceKey, _Row] = {}
-        self._guesses: dict[SequenceKey, Guesses] = {}
+        self._rows: dict[SequenceKey, _Rows] = {}
+        self._rates: dict[SequenceKey, HitRate] = {}
         self._latest_chance = GOOD_CHANCE  # a new sequence starts from it
         self._tries = Tries()
 
@@ -65,120 +68,120 @@ class MtpDrafter:
         self, chunks: list[Chunk], made: list[list[int]], batch: Batch, hidden: Any
     ) -> None:
         """Cache the rows of a step. Those of wrong guesses are overwritten, as the model's are."""
-        following, starts = np.roll(batch.token_ids, -1), batch.row_starts.tolist()
-        lasts: dict[SequenceKey, int] = {}
-        for chunk, token_ids, first in zip(chunks, made, starts, strict=False):
+        # What was `picked` when the step was laid out is known by now, or is in a wrong row.
+        following, starts = np.roll(batch.token_ids, -1).clip(0), batch.row_starts.tolist()
+        makers: dict[SequenceKey, range] = {}
+        for chunk, token_ids, first, end in zip(chunks, made, starts, starts[1:], strict=False):
             row = first + chunk.end - chunk.start - 1
+            after = chunk.token_ids[chunk.end : chunk.end + end - row] + token_ids
+            stop = row + len(after)
+            following[row:stop] = after
             if token_ids:
-                lasts[chunk.key] = row = row + len(token_ids) - 1
-                following[row] = token_ids[-1]
-            else:
-                following[row] = chunk.token_ids[min(chunk.end, len(chunk.token_ids) - 1)]
+                makers[chunk.key] = range(stop - len(token_ids), stop)
         states = self._head.follow(hidden, len(following))
         self._head.store(dataclasses.replace(batch, token_ids=following))
-        if not 0 < len(lasts) <= MAX_SPECULATING:
-            return
-        kept = self._backend.empty(len(lasts), states.shape[1])
-        self._backend.take_rows(states, list(lasts.values()), kept)
-        rope = batch.positions if batch.rope_positions is None else batch.rope_positions
-        for index, (key, row) in enumerate(lasts.items()):
-            self._rows[key] = _Row(batch.positions.item(row), kept, index, rope[row].copy())
+        if 0 < len(makers) <= MAX_SPECULATING:
+            self._keep(makers, batch, states)
 
-    def propose(self, chunks: list[Chunk], firsts: list[int]) -> dict[int, list[int]]:
-        drafts, chances = self._ngrams.offers(chunks)
-        ready = {
-            index: self._settled(chunk)
-            for index, chunk in enumerate(chunks)
-            if chunk.lookahead
-            and (row := self._rows.get(chunk.key))
-            and row.position == chunk.start - 1
-        }
-        if ready and (lengths := self._lengths(chunks, ready, chances)):
-            for index, guesses in self._guess(chunks, lengths).items():
-                ready[index].latest, ready[index].start = guesses, chunks[index].end
-                own = ready[index].rate.chances(len(guesses))
-                if sum(own) > sum(chances[index]):  # a try may be the poorer guess
-                    drafts[index], chances[index] = guesses, own
-        lengths = worthwhile_lengths(chances, chunks, self._cost)
-        return {index: drafts[index][:length] for index, length in lengths.items()}
-
-    def is_worth_a_wait(self, chunks: list[Chunk], most: int) -> bool:
-        by_ngrams = self._ngrams.is_worth_a_wait(chunks, most)
-        rates = {i: self._settled(chunk).rate for i, chunk in enumerate(chunks) if chunk.samples}
-        if by_ngrams or not rates:
-            return by_ngrams
-        cost = self._cost.drafted_row(self._relative_size, len(rates))
-        chances = {index: rate.chances(most) for index, rate in rates.items()}
-        if worthwhile_lengths(chances, chunks, self._cost, cost):
-            return True
-        hoped = dict.fromkeys(rates, HitRate(GOOD_CHANCE).chances(most))
-        return self._tries.is_due() and bool(worthwhile_lengths(hoped, chunks, self._cost, cost))
+    def propose(self, drafts: Drafts) -> None:
+        self._ngrams.offer(drafts)
+        rates = {index: self._rate(d.chunk.key) for index, d in drafts.items() if self._is_ready(d)}
+        if rates and (lengths := self._lengths(drafts, rates)):
+            for index, guesses in self._guess(drafts, lengths).items():
+                draft, chances = drafts[index], rates[index].chances(len(guesses))
+                draft.tried, draft.learn = guesses, partial(self._learn, rates[index])
+                if sum(chances) > sum(draft.chances):  # a try may be the poorer guess
+                    draft.guesses, draft.chances, draft.assumed = guesses.copy(), chances, None
+        keep_worthwhile(drafts, self.cost)
 
     def forget(self, key: SequenceKey) -> None:
         self._ngrams.forget(key)
         self._rows.pop(key, None)
-        self._guesses.pop(key, None)
+        self._rates.pop(key, None)
 
-    def _settled(self, chunk: Chunk) -> Guesses:
-        if (guesses := self._guesses.get(chunk.key)) is None:
-            guesses = self._guesses[chunk.key] = Guesses(HitRate(self._latest_chance))
-        if guesses.latest:
-            if guesses.settle(chunk.token_ids):
-                self._tries.succeeded()
-            self._latest_chance = guesses.rate.chance
-        return guesses
+    def _keep(self, makers: dict[SequenceKey, range], batch: Batch, states: Any) -> None:
+        taken = [row for rows in makers.values() for row in rows]
+        kept, first = self._backend.empty(len(taken), states.shape[1]), 0
+        self._backend.take_rows(states, taken, kept)
+        for key, rows in makers.items():
+            start, rope = batch.positions.item(rows.start), batch.rope_positions
+            shift = 0 if rope is None else rope[rows.start] - start
+            self._rows[key] = _Rows(range(start, start + len(rows)), kept, first, shift)
+            first += len(rows)
 
-    def _lengths(
-        self, chunks: list[Chunk], ready: dict[int, Guesses], by_ngrams: dict[int, list[float]]
-    ) -> dict[int, int]:
+    def _is_ready(self, draft: Draft) -> bool:
+        rows = self._rows.get(draft.chunk.key)
+        return bool(draft.room and rows and _origin(draft) in rows.positions)
+
+    def _rate(self, key: SequenceKey) -> HitRate:
+        return self._rates.setdefault(key, HitRate(self._latest_chance))
+
+    def _learn(self, rate: HitRate, guesses: list[int], actual: list[int]) -> None:
+        rate.mark(guesses, actual)
+        self._latest_chance = rate.chance
+        if guesses == actual[: len(guesses)]:
+            self._tries.succeeded()
+
+    def _lengths(self, drafts: Drafts, rates: dict[int, HitRate]) -> dict[int, int]:
         """How many guesses to make for each chunk. Unlike those of n-grams, each has a cost."""
-        cost = self._cost.drafted_row(self._relative_size, len(ready))
-        price = len(ready) / (self._cost.fixed + len(ready))  # of a row, in tokens
+        cost = self.cost.drafted_row(self._relative_size, len(rates))
+        price = len(rates) / (self.cost.fixed + len(rates))  # of a row, in tokens
 
         def gain(chances: list[float], row_cost: float) -> float:
             return sum(max(chance - price * row_cost, 0) for chance in chances)
 
         def worthwhile(chances: dict[int, list[float]], step: StepCost) -> dict[int, int]:
-            better = {i: c for i, c in chances.items() if gain(c, cost) > gain(by_ngrams[i], 1)}
-            return worthwhile_lengths(better, chunks, step, cost)
+            better = {
+                i: c for i, c in chances.items() if gain(c, cost) > gain(drafts[i].chances, 1)
+            }
+            return worthwhile_lengths(better, drafts, step, cost)
 
-        chances = {i: each.rate.chances(chunks[i].lookahead) for i, each in ready.items()}
-        if lengths := worthwhile(chances, self._cost):
+        chances = {index: rate.chances(drafts[index].room) for index, rate in rates.items()}
+        if lengths := worthwhile(chances, self.cost):
             return lengths
-        # A try need not be checked, and the step before it has been waited for already.
-        hoped, unchecked = {i: [GOOD_CHANCE] for i in ready}, self._cost._replace(wait=0)
+        # A try need not be checked, so nothing has to carry it or to wait for it.
+        hoped, unchecked = {i: [GOOD_CHANCE] for i in rates}, self.cost._replace(wait=0)
         if self._tries.is_due() and (lengths := worthwhile(hoped, unchecked)):
             self._tries.made()
         return lengths
 
-    def _guess(self, chunks: list[Chunk], lengths: dict[int, int]) -> dict[int, list[int]]:
-        """Every pass is queued before any guess is awaited."""
-        head, backend, live, passes = self._head, self._backend, sorted(lengths), Passes()
-        self._restore([self._rows[chunks[index].key] for index in live])
-        token_ids = [chunks[index].token_ids[chunks[index].start] for index in live]
+    def _guess(self, drafts: Drafts, lengths: dict[int, int]) -> dict[int, list[int]]:
+        head, live = self._head, sorted(lengths)
+        guesses: dict[int, list[int]] = {index: [] for index in live}
+        self._restore([drafts[index] for index in live])
+        token_ids = [(drafts.firsts[index], *drafts[index].carried)[-1] for index in live]
         for depth in range(max(lengths.values())):
-            own = [chunks[index] for index in live]
+            own = [drafts[index] for index in live]
             hidden = head.forward(self._batch(own, token_ids, depth))
-            draws = [self._samplers[chunk.key].draw_at(chunk.end + depth) for chunk in own]
-            passes.add(live, backend.sample(head.logits(hidden, range(len(live))), draws))
+            draws = [self._samplers[each.chunk.key].draw_at(each.start + depth) for each in own]
+            picks = drafts.sample(head.logits(hidden, range(len(live))), draws)
+            for index, pick in zip(live, picks, strict=True):
+                guesses[index].append(pick)
             if rows := [row for row, index in enumerate(live) if lengths[index] > depth + 1]:
-                backend.take_rows(hidden, rows, head.states(len(rows)))
-                live, token_ids = [live[row] for row in rows], list(map(picked, rows))
-        return passes.wait()
+                self._backend.take_rows(hidden, rows, head.states(len(rows)))
+                live, token_ids = [live[row] for row in rows], [picks[row] for row in rows]
+        return guesses
 
-    def _restore(self, rows: list[_Row]) -> None:
+    def _restore(self, drafts: list[Draft]) -> None:
         """Fill the head's states. That is one copy, unless some sequence sat the last step out."""
-        states, first = self._head.states(len(rows)), 0
-        for _, run in groupby(rows, lambda row: id(row.states)):
-            indices = [row.index for row in run]
+        states, first = self._head.states(len(drafts)), 0
+        kept = [(self._rows[draft.chunk.key], _origin(draft)) for draft in drafts]
+        for _, run in groupby(kept, lambda each: id(each[0].states)):
+            indices = [rows.index_of(position) for rows, position in run]
             end = first + len(indices)
-            self._backend.take_rows(rows[first].states, indices, states[first:end])
+            self._backend.take_rows(kept[first][0].states, indices, states[first:end])
             first = end
 
-    def _batch(self, chunks: list[Chunk], token_ids: list[int], depth: int) -> Batch:
-        rows = [self._rows[chunk.key] for chunk in chunks]
-        batch = stateless_batch(chunks, token_ids, {}, [row.position + depth for row in rows])
+    def _batch(self, drafts: list[Draft], token_ids: list[int], depth: int) -> Batch:
+        chunks = [draft.chunk for draft in drafts]
+        batch = stateless_batch(chunks, token_ids, {}, [_origin(each) + depth for each in drafts])
         if not any(chunk.request.mm_features for chunk in chunks):
             return batch
-        rope = np.array([np.broadcast_to(row.rope_position, 3) for row in rows], np.int32)
-        return dataclasses.replace(batch, rope_positions=rope + depth)
+        shifts = [np.broadcast_to(self._rows[chunk.key].rope_shift, 3) for chunk in chunks]
+        rope = np.array(shifts, np.int32) + batch.positions[:, None]
+        return dataclasses.replace(batch, rope_positions=rope)
+
+
+def _origin(draft: Draft) -> int:
+    """The position of the row that gives the token before a draft's guesses."""
+    return draft.start - 2

@@ -3,15 +3,16 @@
 A step costs a fixed amount, for reading the weights, plus an amount for each row. Alone, a stream
 can afford long shots. In a full batch a row costs almost what a token does, and few guesses pay.
 
-A step that checks guesses overlaps no other. So where steps otherwise would, it also costs a
-*wait*: the time for which the device stands idle while the host prepares the next step.
+With two steps in flight, guesses cost more, in one of two ways. Either the next step carries them,
+which takes a second row for each, and loses its own guesses if any is wrong. Or the host reads
+their result first, which costs a *wait*: the time for which the device stands idle while the host
+prepares the next step. Each step takes the way that costs less.
 """
 
-from collections.abc import Collection
-from dataclasses import dataclass, field
+from operator import itemgetter
 from typing import NamedTuple
 
-from engine_core.scheduling.plan import Chunk
+from engine_core.runner.drafting.drafts import Drafts
 
 CPU_ROWS_PER_WEIGHT_BYTE = 3.0
 """A CPU multiplies a weight by about this many rows in the time that it reads one byte of it."""
@@ -58,22 +59,58 @@ def step_cost(weights: float, bits: float, *, gpu: bool, waits: bool) -> StepCos
 
 
 def worthwhile_lengths(
-    chances: dict[int, list[float]], chunks: Collection[Chunk], step: StepCost, row_cost: float = 1
+    chances: dict[int, list[float]], drafts: Drafts, step: StepCost, row_cost: float = 1
 ) -> dict[int, int]:
     """The draft lengths that give a step the most tokens for its cost, leaving out zeros.
 
-    `chances[i][j]` is the chance that chunk i's draft is right up to and including token j.
+    `chances` are by chunk index, and each list is as a draft's own.
     """
-    rows = sum(chunk.end - chunk.start for chunk in chunks)
-    tokens, cost = float(rows), step.fixed + rows + step.waiting(len(chunks), rows)
+    offers = [(drafts[i].trust * chance, i) for i, own in chances.items() for chance in own]
+    offers.sort(reverse=True)
+    rows = _num_rows(drafts)
+    plain, wait = step.fixed + rows, step.waiting(len(drafts.chunks), rows)
+    ways = [(rows / plain, {}), _take_offers(offers, rows, plain + wait, row_cost)]
+    if wait:
+        carriable = [each for each in offers if not drafts.needs_rounds(drafts.chunks[each[1]])]
+        ways.append(_take_offers(carriable, rows, plain, row_cost + 1))
+    return max(ways, key=itemgetter(0))[1]
+
+
+def keep_worthwhile(drafts: Drafts, step: StepCost) -> None:
+    """Cut guesses that have been made already to those that are worth checking."""
+    if chances := {index: draft.chances for index, draft in drafts.items() if draft.chances}:
+        lengths = worthwhile_lengths(chances, drafts, step)
+        for index in chances:
+            drafts[index].cut(lengths.get(index, 0))
+
+
+def is_worth_a_wait(drafts: Drafts, step: StepCost) -> bool:
+    """Whether carrying the guesses would cost more. The next step's are taken to be as good."""
+    chances = [draft.chances for draft in drafts.values() if draft.chances]
+    if not chances:
+        return False
+    rows, guesses = _num_rows(drafts), sum(map(len, chances))
+    token_cost = (step.fixed + rows + guesses) / (rows + sum(map(sum, chances)))
+    lost_tokens = sum((1 - own[-1]) * sum(own) for own in chances)
+    return guesses + lost_tokens * token_cost > step.waiting(len(drafts.chunks), rows)
+
+
+def _num_rows(drafts: Drafts) -> int:
+    """Of the step without its guesses."""
+    return sum([chunk.end - chunk.start for chunk in drafts.chunks])
+
+
+def _take_offers(
+    offers: list[tuple[float, int]], tokens: float, cost: float, row_cost: float
+) -> tuple[float, dict[int, int]]:
+    """While each raises the tokens for a unit of cost. Return that rate, and the lengths."""
     lengths: dict[int, int] = {}
-    offers = [(chance, index) for index, draft in chances.items() for chance in draft]
-    for chance, index in sorted(offers, reverse=True):
+    for chance, index in offers:
         if chance / row_cost <= tokens / cost:
             break
         lengths[index] = lengths.get(index, 0) + 1
         tokens, cost = tokens + chance, cost + row_cost
-    return lengths if tokens / cost > rows / (step.fixed + rows) else {}
+    return tokens / cost, lengths
 
 
 class Tries:
@@ -105,28 +142,13 @@ class HitRate:
     def record(self, right: bool) -> None:
         self.chance += (right - self.chance) / 12
 
+    def mark(self, guesses: list[int], actual: list[int]) -> None:
+        """A draft, as far as its first miss."""
+        for guessed, token_id in zip(guesses, actual, strict=False):
+            self.record(guessed == token_id)
+            if guessed != token_id:
+                break
+
     def chances(self, length: int) -> list[float]:
         """For each token of a draft, the chance that all is right up to there."""
         return [self.chance**depth for depth in range(1, length + 1)]
-
-
-@dataclass(slots=True)
-class Guesses:
-    """A model's latest draft for one sequence, and how its earlier ones fared."""
-
-    rate: HitRate
-    latest: list[int] = field(default_factory=list)
-    start: int = 0  # the position of the draft's first token
-
-    def settle(self, token_ids: list[int]) -> bool:
-        """Mark the draft and drop it, once its first token is known. Return whether all of it came
-        true."""
-        if len(token_ids) <= self.start:
-            return False
-        draft, self.latest = self.latest, []
-        actual = token_ids[self.start : self.start + len(draft)]
-        for guessed, token_id in zip(draft, actual, strict=False):
-            self.rate.record(guessed == token_id)
-            if guessed != token_id:
-                break
-        return bool(draft) and draft == actual

@@ -1,27 +1,29 @@
-"""Next tokens: logits for only the rows that need them, sampling, and the checking of drafts.
+"""Generation: each pass has its drafts' rows too, and logits only for the rows that need them.
 
-Nothing here waits for the device until results are asked for, unless a model makes drafts.
+Nothing here waits for the device until results are asked for.
 """
 
 import dataclasses
 from concurrent.futures import Future
 from functools import partial
-from itertools import count
 from typing import Any
 
 import numpy as np
 
-from engine_core.backends.batch import Batch, Ints, picked
+from engine_core.backends.batch import Batch, Ints
 from engine_core.backends.interface import Backend
 from engine_core.models.interface import Model
 from engine_core.proto.messages import EngineCoreRequest
 from engine_core.runner.batching import batch_of
+from engine_core.runner.drafting.drafts import Draft, Drafts
 from engine_core.runner.drafting.interface import Drafter, Observer
+from engine_core.runner.drafting.pricing import is_worth_a_wait
 from engine_core.runner.heads.interface import PendingResults
+from engine_core.runner.heads.next_tokens import NextTokens
 from engine_core.runner.heads.prompt_scores import PromptScores
-from engine_core.runner.heads.verification import Draft, Verifier
+from engine_core.runner.heads.verification import Verifier
 from engine_core.runner.sampler import Picks, Samplers
-from engine_core.scheduling.plan import ChunkResult, Plan, SequenceKey
+from engine_core.scheduling.plan import MAX_SPECULATING, Chunk, ChunkResult, Plan, SequenceKey
 
 
 class GenerationHead:
@@ -30,19 +32,20 @@ class GenerationHead:
         model: Model[Any],
         backend: Backend[Any],
         samplers: Samplers,
+        picks: type[Picks],
         drafter: Drafter,
-        picks: type[Picks] = Picks,
-        observe: Observer | None = None,
+        observe: Observer | None,
+        most_guesses: int,
     ) -> None:
         self._model = model
         self._backend = backend
         self._samplers = samplers
         self._drafter = drafter
         self._observe = observe
-        self._pick = partial(picks, backend, samplers)
+        self._most_guesses = most_guesses
         self._verifier = Verifier(backend, samplers, picks)
-        self._drafts: dict[int, list[int]] = {}  # those of the pass that was laid out last
-        self._pending: Picks | None = None  # the latest, until its tokens are on the host
+        self._drafts: Drafts | None = None  # of the pass that has been laid out, until it is read
+        self._pending: NextTokens | None = None  # the latest, until they are on the host
 
     def prepare(self, key: SequenceKey, request: EngineCoreRequest) -> Future[Any] | None:
         return self._samplers.prepare(key, request)
@@ -52,11 +55,12 @@ class GenerationHead:
         self._drafter.forget(key)
 
     def lay_out(self, plan: Plan) -> Batch:
-        chunks, pending = plan.chunks, self._pending
-        firsts = pending.feed(chunks) if pending else [c.token_ids[c.start] for c in chunks]
-        self._drafts = self._drafter.propose(chunks, firsts)
+        drafts = self._drafts = self._open_drafts(plan.chunks)
+        self._drafter.propose(drafts)
+        drafts.drop_idle()
         rests = {index: c.token_ids[c.start + 1 : c.end] for index, c in plan.others()}
-        batch = batch_of(chunks, firsts, rests | self._drafts, [c.start for c in chunks])
+        ahead = {index: [*each.carried, *each.guesses] for index, each in drafts.items()}
+        batch = batch_of(plan.chunks, drafts.firsts, rests | ahead, [c.start for c in plan.chunks])
         if self._observe or not rests:
             return batch
         return dataclasses.replace(batch, read_rows=_read_rows(plan, batch))
@@ -68,61 +72,45 @@ class GenerationHead:
             for index, c in plan.others()
             if c.scored
         }
-        sampled, guessed, observe = self._sample(plan, batch, hidden), self._drafts, self._observe
-        if observe and not guessed:  # now, since the next pass may start before the results come
-            picks = map(picked, count())
-            made = [[next(picks)] if chunk.samples else [] for chunk in plan.chunks]
-            observe(plan.chunks, made, batch, hidden)
+        logits_of, observe = partial(self._model.logits, hidden), self._observe
+        assert self._drafts is not None
+        tokens = NextTokens(plan, batch, self._drafts, logits_of, self._verifier)
+        self._drafts, self._pending = None, tokens
+        # Now, since the next pass may start before the results come. With rounds it will not.
+        if observe and not tokens.needs_rounds:
+            observe(plan.chunks, tokens.made(), batch, hidden)
 
         def wait() -> list[ChunkResult]:
-            results = sampled()
+            results = tokens.wait()
+            if self._pending is tokens:
+                self._pending = None
             for index, scores in prompts.items():
                 scores.wait_into(results[index])
-            if observe and guessed:
+            if observe and tokens.needs_rounds:
                 observe(plan.chunks, [each.token_ids for each in results], batch, hidden)
             return results
 
         return wait
 
-    def can_overlap(self, plan: Plan) -> bool:
-        """Guesses decide where their sequences go on from, and new ones need every token known."""
-        if self._drafts:
-            return False
-        return not (plan.guess_room and self._drafter.is_worth_a_wait(plan.chunks, plan.guess_room))
+    def can_overlap(self) -> bool:
+        tokens = self._pending
+        assert tokens
+        return not (tokens.needs_rounds or is_worth_a_wait(tokens.drafts, self._drafter.cost))
 
-    def _sample(self, plan: Plan, batch: Batch, hidden: Any) -> PendingResults:
-        chunks, silent = plan.chunks, [index for index, c in plan.others() if not c.samples]
-        if len(silent) == len(chunks):
-            return lambda: [ChunkResult([]) for _ in chunks]
-        # The row of each last known token, and then the rows of each draft.
-        drafts = {index: draft for index, draft in self._drafts.items() if chunks[index].samples}
-        sampling, rows = chunks.copy(), batch.row_starts[:-1].tolist()
-        for index, chunk in plan.others():
-            rows[index] += chunk.end - chunk.start - 1
-        draft_rows: list[int] = []
-        for index, draft in drafts.items():
-            draft_rows += range(rows[index] + 1, rows[index] + 1 + len(draft))
-        for index in reversed(silent):  # they are few, and a pass over all chunks would show
-            del sampling[index], rows[index]
-        logits = self._model.logits(hidden, rows + draft_rows)
-        picks = self._pending = self._pick(logits[: len(rows)], sampling)
-
-        def wait() -> list[ChunkResult]:
-            results, row = picks.wait(), len(rows)
-            if self._pending is picks:
-                self._pending = None
-            for index in silent:
-                results.insert(index, ChunkResult([]))
-            checked = []
-            for index, draft in drafts.items():
-                checked.append(Draft(draft, row, chunks[index], results[index]))
-                results[index].guessed = len(draft)
-                row += len(draft)
-            if checked:
-                self._verifier.verify(logits, checked)
-            return results
-
-        return wait
+    def _open_drafts(self, chunks: list[Chunk]) -> Drafts:
+        """With the tokens that come from the step in flight, and no guesses yet."""
+        pending = self._pending
+        firsts = pending.feed(chunks) if pending else [c.token_ids[c.start] for c in chunks]
+        num_picks = pending.num_picks if pending else 0
+        drafts = Drafts(self._backend, self._verifier.needs_rounds, chunks, firsts, num_picks)
+        if len(chunks) > MAX_SPECULATING:  # none has lookahead, and a pass over them would show
+            chunks = []
+        for index, chunk in enumerate(chunks):
+            if chunk.lookahead:
+                drafts[index] = Draft(chunk, min(chunk.lookahead, self._most_guesses), chunk.end)
+        if pending:
+            pending.hand_over(drafts)
+        return drafts
 
 
 def _read_rows(plan: Plan, batch: Batch) -> Ints:

@@ -31,5 +31,5 @@ class Head(KeepsRequests, Protocol):
     def read(self, plan: Plan, batch: Batch, hidden: Any) -> PendingResults:
         """Queue all that needs the hidden states, which the next pass overwrites."""
 
-    def can_overlap(self, plan: Plan) -> bool:
+    def can_overlap(self) -> bool:
         """Of the pass that was read last: whether the next may start before its results come."""

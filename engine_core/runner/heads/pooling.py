@@ -7,7 +7,7 @@ import numpy as np
 from engine_core.backends.batch import Batch
 from engine_core.models.interface import Pooled, Pooler
 from engine_core.proto.messages import EngineCoreRequest
-from engine_core.runner.batching import chunks_from
+from engine_core.runner.batching import batch_of, rests_of
 from engine_core.runner.heads.interface import NOT_FINITE, PendingResults
 from engine_core.scheduling.plan import ChunkResult, Plan, SequenceKey
 
@@ -23,8 +23,9 @@ class PoolingHead:
         pass
 
     def lay_out(self, plan: Plan) -> Batch:
-        firsts = [c.token_ids[c.start] for c in plan.chunks]
-        return chunks_from(plan.chunks, firsts, [c.start for c in plan.chunks])
+        chunks = plan.chunks
+        firsts = [c.token_ids[c.start] for c in chunks]
+        return batch_of(chunks, firsts, rests_of(chunks), [c.start for c in chunks])
 
     def read(self, plan: Plan, batch: Batch, hidden: Any) -> PendingResults:
         starts = batch.row_starts.tolist()
@@ -47,5 +48,5 @@ class PoolingHead:
                 results[index].failure = NOT_FINITE
         return lambda: results
 
-    def can_overlap(self, plan: Plan) -> bool:
+    def can_overlap(self) -> bool:
         return True

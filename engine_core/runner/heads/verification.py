@@ -1,6 +1,8 @@
 """Checking drafts: while a draft is what was sampled, the row after it is sound, and is sampled.
 
-On a GPU all sequences go on together, in rounds, since each round waits for the device once.
+A GPU samples all of a draft's rows at once, sound or not. But a rule that reads a sequence's tokens
+is shown only true ones, so such a draft takes a *round* of sampling for each guess that comes true.
+So does every draft on a CPU, where a row costs more than a round.
 """
 
 from dataclasses import dataclass
@@ -14,8 +16,9 @@ from engine_core.scheduling.plan import Chunk, ChunkResult
 
 
 @dataclass(slots=True)
-class Draft:
+class Check:
     guesses: list[int]
+    start: int  # the position of the first guess
     first_row: int  # of the logits: the one that follows the first guess
     chunk: Chunk
     result: ChunkResult  # it starts with the token that the first guess stands for
@@ -41,47 +44,37 @@ class Draft:
 class Verifier:
     def __init__(self, backend: Backend[Any], samplers: Samplers, picks: type[Picks]) -> None:
         self._backend, self._samplers, self._picks = backend, samplers, picks
-        # A GPU samples rows side by side, so a row that proves unsound costs less than a round.
         self._samples_ahead = backend.asynchronous and picks.on_device
 
-    def verify(self, logits: Any, drafts: list[Draft]) -> None:
-        """Extends each draft's result."""
-        live = [each for each in drafts if each.holds]
-        for each in live:
-            if self._reads_tokens(each):
+    def needs_rounds(self, chunk: Chunk) -> bool:
+        return not self._samples_ahead or self._samplers[chunk.key].reads_tokens
+
+    def pick(self, logits: Any, chunks: list[Chunk], positions: dict[int, int]) -> Picks:
+        return self._picks(self._backend, self._samplers, logits, chunks, positions)
+
+    def run_rounds(self, logits: Any, checks: list[Check]) -> None:
+        """Extends each one's result."""
+        holding = [each for each in checks if each.holds]
+        for each in holding:
+            if self._samplers[each.chunk.key].reads_tokens:
                 each.chunk = replace(each.chunk, token_ids=each.chunk.token_ids.copy())
         # Where a round costs no wait, gathering the rows of several would cost more than it saves.
-        for together in [live] if self._backend.asynchronous else [[each] for each in live]:
-            self._run_rounds(logits, together)
+        for live in [holding] if self._backend.asynchronous else [[each] for each in holding]:
+            while live:
+                pairs = zip(live, self._round(logits, live), strict=True)
+                live[:] = [each for each, sampled in pairs if each.take([sampled])]
 
-    def _run_rounds(self, logits: Any, live: list[Draft]) -> None:
-        while live:
-            runs = list(map(self._next_run, live))
-            sampled = iter(self._sample(logits, live, runs))
-            pairs = zip(live, runs, strict=True)
-            live = [each for each, run in pairs if each.take([next(sampled) for _ in run])]
-
-    def _reads_tokens(self, draft: Draft) -> bool:
-        return self._samplers[draft.chunk.key].reads_tokens
-
-    def _next_run(self, draft: Draft) -> range:
-        """The guesses whose rows this round samples. A processor is shown only true tokens."""
-        first = len(draft.result.token_ids) - 1
-        if self._reads_tokens(draft):
-            draft.chunk.token_ids.append(draft.guesses[first])
-        elif self._samples_ahead:
-            return range(first, len(draft.guesses))
-        return range(first, first + 1)
-
-    def _sample(self, logits: Any, drafts: list[Draft], runs: list[range]) -> list[ChunkResult]:
-        rows, chunks, positions = [], [], []
-        for draft, run in zip(drafts, runs, strict=True):
-            rows += [draft.first_row + guess for guess in run]
-            positions += [draft.chunk.end + guess + 1 for guess in run]
-            chunks += [draft.chunk] * len(run)
-        if rows[-1] - rows[0] < len(rows):
-            chosen = logits[rows[0] : rows[-1] + 1]
+    def _round(self, logits: Any, checks: list[Check]) -> list[ChunkResult]:
+        rows, positions = [], {}
+        for index, each in enumerate(checks):
+            made = each.result.token_ids
+            rows.append(each.first_row + len(made) - 1)
+            positions[index] = each.start + len(made)
+            if self._samplers[each.chunk.key].reads_tokens:
+                each.chunk.token_ids.append(made[-1])
+        if len(rows) == 1:
+            chosen = logits[rows[0] : rows[0] + 1]
         else:
             chosen = self._backend.empty(len(rows), logits.shape[1])
             self._backend.take_rows(logits, rows, chosen)
-        return self._picks(self._backend, self._samplers, chosen, chunks, positions).wait()
+        return self.pick(chosen, [each.chunk for each in checks], positions).wait()

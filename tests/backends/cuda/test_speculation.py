@@ -1,11 +1,11 @@
-"""Whole cores on the cuda backend guess by default, between steps that overlap."""
+"""Whole cores on the cuda backend guess by default, in steps that overlap."""
 
 import pytest
 
 from tests.backends.cuda.conftest import ON_GPU
 from tests.backends.cuda.test_engine import TWO_HEADS, unchecked  # noqa: F401
 from tests.runner.driving import request
-from tests.runner.test_guessing_in_flight import price_as_llama_8b, watch
+from tests.runner.test_guessing_in_flight import carried_out, never_wait, price_as_llama_8b, watch
 from tests.tiny_models import write_tiny_model
 from tests.tiny_mtp import write_with_good_head
 
@@ -21,13 +21,14 @@ def test_guesses_are_accepted_compile_nothing_and_change_no_bit(
     drive, device, tmp_path, monkeypatch, kind
 ):
     price_as_llama_8b(monkeypatch)
+    never_wait(monkeypatch)
     if kind == "a head":
         model = write_with_good_head(tmp_path)
     else:
         model = write_tiny_model(tmp_path, "llama", num_hidden_layers=1, **TWO_HEADS)
     common = {"max_tokens": 40 if ON_GPU else 7, "logprobs": 0}
     common |= {"logit_bias": {7: 100}} if kind == "n-grams" else {}
-    # The first's guesses are checked at once, and the second's one by one.
+    # The first's guesses are checked at once and carried, and the second's one by one.
     requests = [request([7] * 4, **common), request([7] * 3, min_tokens=2, **common)]
     draft = {"draft_model": str(model)} if kind == "a draft" else {}
     variants, launch = set(), type(device).launch
@@ -39,9 +40,9 @@ def test_guesses_are_accepted_compile_nothing_and_change_no_bit(
 
     monkeypatch.setattr(type(device), "launch", noted)
     steps = watch(core := drive(model, **OPTIONS, **draft))
-    compiled, answers = variants.copy(), core.together(requests)
+    compiled, answers = variants.copy(), core.alone_and_cold(requests)
     assert variants == compiled
-    assert any(step.overlaps for step in steps)
+    assert any(true for true, _ in carried_out(steps))
     assert sum(step.accepted for step in steps) >= 4
     plain = drive(model, num_speculative_tokens=0, enforce_eager=True, **OPTIONS)
     assert plain.together(requests) == answers
