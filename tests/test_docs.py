@@ -15,6 +15,8 @@ from engine_core.proto import messages
 from engine_core.proto.config import EngineConfig, PoolConfig
 from tests.processes import COMMAND, REAL_MODEL, ROOT, Core
 
+PAGES = {*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")}
+
 
 def read(page):
     return (ROOT / page).read_text()
@@ -93,9 +95,21 @@ def anchors(page):
 
 
 def test_every_link_between_pages_leads_somewhere():
-    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+    for page in PAGES:
         for link in re.findall(r"]\((?!https?:)([^)]+)", without_code(page.read_text())):
             name, _, anchor = link.partition("#")
             target = page.parent / name if name else page
             assert target.exists(), f"{page.name} links to {link}"
             assert not anchor or anchor in anchors(target), f"{page.name} links to {link}"
+
+
+def test_every_source_file_and_script_that_a_page_names_exists():
+    folders = ("client", "engine_core", "frontend", "proto", "scripts", "tests")
+    paths = [str(path) for folder in folders for path in (ROOT / folder).rglob("*.*")]
+    for page in PAGES - {ROOT / "CHANGELOG.md"}:  # which also names what is gone
+        text = page.read_text()
+        for name in re.findall(r"`(\w+/[\w/]+\.(?:py|cpp|h))`", text):  # the end of a path will do
+            assert any(path.endswith(f"/{name}") for path in paths), f"{page.name} names {name}"
+        for module in re.findall(r"\b(?:scripts|tests)(?:\.\w+)+", text):
+            path = ROOT.joinpath(*module.split("."))
+            assert path.with_suffix(".py").exists() or path.is_dir(), f"{page.name} names {module}"
