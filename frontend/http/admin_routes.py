@@ -5,6 +5,7 @@ What they change lives in the cores, which tell every client, so any server proc
 Only the set of cores belongs to one process.
 """
 
+import re
 from functools import partial
 from typing import Any
 
@@ -21,6 +22,7 @@ from engine_core.frontend.http import exchange
 from engine_core.frontend.http.options import ServerOptions
 from engine_core.frontend.pipeline.async_pipeline import AsyncPipeline
 from engine_core.proto import checks
+from engine_core.proto.errors import InvalidRequestError
 
 
 class _Call(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
@@ -43,7 +45,7 @@ class _Pause(_Call):
 
 
 class _UpdateWeights(_Call):
-    weights: str | None = msgspec.field(default=None, name="path")
+    path: str | None = None
     version: int | None = None
 
 
@@ -64,6 +66,14 @@ class _RemoveCore(_Call):
 class _Admin(AsyncControls):
     def __init__(self, driver: AsyncPipeline, options: ServerOptions) -> None:
         self._driver, self._options = driver, options
+
+    async def update(self, path: str | None, version: int | None, timeout: float | None) -> object:
+        try:
+            return await self.update_weights(path, version=version, timeout=timeout)
+        except InvalidRequestError as error:
+            if error.param != "weights":  # Python's name for the path
+                raise
+            raise InvalidRequestError(re.sub("^weights ", "path ", str(error)), "path") from None
 
     async def add(self, address: str | None, timeout: float | None) -> int:
         self._check_alone()
@@ -91,7 +101,7 @@ def admin_routes(models: Models, options: ServerOptions) -> list[Route]:
         "/pause": ("POST", "pause_generation", _Pause, "cores"),
         "/resume": ("POST", "resume_generation", _Call, "cores"),
         "/is_paused": ("GET", "is_paused", _Call, "is_paused"),
-        "/update_weights": ("POST", "update_weights", _UpdateWeights, "cores"),
+        "/update_weights": ("POST", "update", _UpdateWeights, "cores"),
         "/collective_rpc": ("POST", "collective_rpc", _Rpc, "results"),
         "/execute_dummy_batch": ("POST", "execute_dummy_batch", _Call, None),
         "/start_profile": ("POST", "start_profile", _Call, None),

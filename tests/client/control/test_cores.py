@@ -222,6 +222,8 @@ def test_the_admin_routes(both, pair, trained, new):
         refusal = server.complete(**body)
         assert (refusal.status, refusal.error["code"]) == (503, "engine_unavailable")
         post("/wake_up?tags=weights&tags=kv_cache")
+        error = server.post("/update_weights", {"path": str(trained / "missing")}).error
+        assert error["param"] == "path" and error["message"].startswith("path must be")
         post("/update_weights", {"path": str(trained), "version": 1000})
         answer = post("/v1/completions", body | {"return_token_ids": True})
         assert (answer["choices"][0]["token_ids"], answer["weights_version"]) == (new[0], 1000)
