@@ -6,6 +6,9 @@ their loops. They then extend the AVX2 kernels.
 
 import logging
 import platform
+import shutil
+import subprocess
+import sys
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -230,20 +233,52 @@ def test_an_install_whose_only_kernels_are_faulty_refuses_to_run(monkeypatch):
 
 
 def test_the_environment_names_an_instruction_set(monkeypatch):
+    available = available_instruction_sets()
     monkeypatch.delenv(VARIABLE, raising=False)
-    assert best_instruction_set() == AVAILABLE[0]
-    monkeypatch.setenv(VARIABLE, AVAILABLE[-1])
-    assert best_instruction_set() == AVAILABLE[-1]
-    monkeypatch.setenv(VARIABLE, "sse2")
-    with pytest.raises(ConfigError, match=f"is 'sse2'.*only {', '.join(AVAILABLE)}"):
+    assert best_instruction_set() == available[0]
+    monkeypatch.setenv(VARIABLE, available[-1])
+    assert best_instruction_set() == available[-1]
+    absent = "avx2" if UNFUSED in available else UNFUSED
+    monkeypatch.setenv(VARIABLE, absent)
+    with pytest.raises(ConfigError, match=f"is '{absent}'.*only {', '.join(available)}"):
         best_instruction_set()
+
+
+def test_kernels_that_cannot_be_loaded_give_the_cause_and_the_remedy(tmp_path, monkeypatch):
+    (tmp_path / "_portable.abi3.so").write_text("no library")
+    monkeypatch.setattr(sys.modules[instruction_sets.__package__], "__path__", [str(tmp_path)])
+    for name in ("portable", UNFUSED, PLAIN):
+        monkeypatch.delitem(sys.modules, f"{instruction_sets.__package__}._{name}", raising=False)
+    with pytest.raises(ConfigError, match=r"portable kernels cannot be loaded: .*\.so.*libstdcxx"):
+        best_instruction_set()
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(
+    platform.machine() != "x86_64" or not shutil.which("qemu-x86_64"), reason="It needs qemu-user."
+)
+@pytest.mark.parametrize(
+    ("processor", "best"),
+    [
+        ("Haswell", "avx2"),
+        ("Haswell,vendor=HygonGenuine", "avx2"),
+        ("Haswell,-f16c", UNFUSED),
+        ("Haswell,-xsave", UNFUSED),
+        ("Nehalem", UNFUSED),
+    ],
+)
+def test_even_the_module_for_avx512_can_ask_a_lesser_processor_what_it_has(processor, best):
+    program = "import _avx512; print(*_avx512.runnable_instruction_sets())"
+    command = ["qemu-x86_64", "-cpu", processor, sys.executable, "-E", "-S", "-c", program]
+    folder = Path(instruction_sets.__file__).parent
+    assert subprocess.check_output(command, cwd=folder, text=True).split() == [best, "portable"]
 
 
 @pytest.mark.skipif(platform.system() != "Linux", reason="It reads /proc/cpuinfo.")
 def test_the_processor_has_what_linux_says_it_has():
     flags = set(Path("/proc/cpuinfo").read_text().split())
     needs = {
-        "avx2": {"avx2", "fma"},
+        "avx2": {"avx2", "fma", "f16c"},
         "avx512": {"avx512f", "avx512bw", "avx512dq"},
         "avx512_vnni": {"avx512_vnni"},
         "neon_dotprod": {"asimddp"},

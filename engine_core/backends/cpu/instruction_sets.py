@@ -101,6 +101,7 @@ def new_kernels(instruction_set: str, threads: int) -> Kernels:
 
 @cache
 def _fault(instruction_set: str) -> str | None:
+    """Why it cannot be used, as a clause; or None."""
     if instruction_set in _PROVEN:
         return None
     from engine_core.backends.cpu.self_check import wrong_formats
@@ -115,7 +116,14 @@ def _fault(instruction_set: str) -> str | None:
 
 
 def _module(name: str) -> ModuleType:
-    return import_module(f"{__package__}._{name}")
+    try:
+        return import_module(f"{__package__}._{name}")
+    except ImportError as error:
+        raise ConfigError(
+            f"The {name} kernels cannot be loaded: {error}. They need C and C++ libraries as new "
+            "as their compiler's. Update those (in a conda environment, its own libstdcxx), or "
+            "install engine-core again from source on this machine."
+        ) from None
 
 
 def _is_built(name: str) -> bool:

@@ -34,23 +34,43 @@ inline bool system_has_tiles() { return false; }
 inline bool request_tiles() { return false; }
 #endif
 
+#if defined(__x86_64__)
+constexpr unsigned kYmmState = 0x06, kZmmState = 0xe6;  // in XCR0
+
+inline bool has_all(unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; }
+
+// Whether the system saves those parts of a thread's state. Ask only if CPUID has shown OSXSAVE.
+inline bool system_saves(unsigned parts) {
+  unsigned low, high;
+  asm volatile("xgetbv" : "=a"(low), "=d"(high) : "c"(0));
+  return has_all(low, parts);
+}
+
+// `__builtin_cpu_supports` will not do: in GCC 12.2 it finds nothing unless the maker is Intel or
+// AMD. A virtual machine may hide any one of these features.
+inline bool has_avx2() {
+  unsigned eax, ebx, ecx, edx;
+  __cpuid(1, eax, ebx, ecx, edx);
+  return has_all(ecx, bit_OSXSAVE | bit_AVX | bit_FMA | bit_F16C) && system_saves(kYmmState) &&
+         __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) && ebx & bit_AVX2;
+}
+#endif
+
 // Calls found(name) for each, the fastest first.
 template <class Found>
 void for_each_instruction_set(Found found) {
 #if defined(__x86_64__)
-  // The builtin also asks XGETBV whether the system saves the registers. Older compilers do not
-  // know the later names, nor F16C, which every processor with AVX2 and FMA has.
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+  if (has_avx2()) {
     unsigned subleaves, eax = 0, ebx, ecx, edx;
     __cpuid_count(7, 0, subleaves, ebx, ecx, edx);
-    const bool wide_vnni = ecx >> 11 & 1, tiles = edx >> 24 & 1, byte_tiles = edx >> 25 & 1;
-    if (subleaves >= 1) __cpuid_count(7, 1, eax, ebx, ecx, edx);
-    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-        __builtin_cpu_supports("avx512dq")) {
+    if (has_all(ebx, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ) && system_saves(kZmmState)) {
+      // Older compilers have no names for these bits.
+      const bool wide_vnni = ecx >> 11 & 1, tiles = edx >> 24 & 1, byte_tiles = edx >> 25 & 1;
       if (wide_vnni && tiles && byte_tiles && system_has_tiles()) found("amx");
       if (wide_vnni) found("avx512_vnni");
       found("avx512");
     }
+    if (subleaves >= 1) __cpuid_count(7, 1, eax, ebx, ecx, edx);
     if (eax >> 4 & 1) found("avx_vnni");
     found("avx2");
   } else {
