@@ -172,9 +172,46 @@ struct ScaledBytes : ByBytes<kUnit, true> {
   }
 };
 
-// Any integer levels by inputs of 16 bits, each 64 of which share a scale.
-struct ByShorts : TileShape<ShortSums, kParts == 2 ? 2 : 0> {
+// The loop for inputs of 16 bits. `Own`, the arithmetic that derives from it, provides
+//   Sums<count>          the type of the exact sums in a tile of so many vectors
+//   start(input, span)   the value that a span's sums begin with
+//   add                  adds to a tile's sums the products of 16 inputs, from `k` on
+template <class Own>
+struct ShortSpans {
   static int interval(const Scheme& scheme) { return scheme.span; }
+
+  template <int Rows, int Vectors, class Packed, class Input>
+  static INLINE void multiply(StripBlock& block, int lane, const Input* inputs, float* out) {
+    const Scheme& scheme = *block.scheme;
+    const Words table = read<Words>(scheme.table);
+    const size_t second = block.second, count = block.inputs;
+    const std::byte* codes = block.codes + lane / kLanes * second;
+    size_t k = 0;
+    do {
+      block.prefetcher.advance();
+      const size_t span = k / kShortestRun, end = std::min(k + scheme.span, count);
+      const uint32_t* const steps = block.steps.steps[k >> scheme.run_bits] + lane;
+      typename Own::template Sums<Rows * Vectors> exact[Rows][Vectors];
+      for_each_sum<Rows, Vectors>([&](int r, int v, int) INLINE_LAMBDA {
+        exact[r][v].start(Own::template start<Packed>(inputs[r], span));
+      });
+      do {
+        Own::template add<Packed>(exact, inputs, k, codes, second, table);
+        codes += Packed::kBits * kCacheLine / 2;
+      } while ((k += kShortestRun) < end);
+      for_each_sum<Rows, Vectors>([&](int r, int v, int at) INLINE_LAMBDA {
+        const Floats dot = to_floats(exact[r][v].total()) * inputs[r].scales[span];
+        store(out + at, fused(dot, read<Floats>(steps + v * kWidth), load(out + at)));
+      });
+    } while (k < count);
+    if (scheme.shifted) add_shifts<Rows, Vectors>(block, lane, inputs, out);
+  }
+};
+
+// Any integer levels by inputs of 16 bits, each 64 of which share a scale.
+struct ByShorts : ShortSpans<ByShorts>, TileShape<ShortSums, kParts == 2 ? 2 : 0> {
+  template <int Count>
+  using Sums = ShortSumsFor<Count>;
 
   struct Input {
     int16_t values[kEncodedBlock];  // each four in the order 0, 2, 1, 3
@@ -201,35 +238,20 @@ struct ByShorts : TileShape<ShortSums, kParts == 2 ? 2 : 0> {
     }
   }
 
-  template <int Rows, int Vectors, class Packed>
-  static INLINE void multiply(StripBlock& block, int lane, const Input* inputs, float* out) {
-    const Scheme& scheme = *block.scheme;
-    const Words table = read<Words>(scheme.table);
-    const size_t second = block.second, count = block.inputs;
-    const std::byte* codes = block.codes + lane / kLanes * second;
-    size_t k = 0;
-    do {
-      block.prefetcher.advance();
-      const size_t span = k / kShortestRun, end = std::min(k + scheme.span, count);
-      const uint32_t* const steps = block.steps.steps[k >> scheme.run_bits] + lane;
-      ShortSumsFor<Rows * Vectors> exact[Rows][Vectors];
-      for_each_sum<Rows, Vectors>([&](int r, int v, int)
-                                      INLINE_LAMBDA { exact[r][v].start(inputs[r].starts[span]); });
-      do {
-        UNROLL for (int pair = 0; pair < kShortestRun / 2; ++pair) {
-          add_words(
-              exact, [&](int r) INLINE_LAMBDA { return inputs[r].values + k + 2 * pair; },
-              [&](int v)
-                  INLINE_LAMBDA { return Packed::pair(vector_at(codes, second, v), pair, table); });
-        }
-        codes += Packed::kBits * kCacheLine / 2;
-      } while ((k += kShortestRun) < end);
-      for_each_sum<Rows, Vectors>([&](int r, int v, int at) INLINE_LAMBDA {
-        const Floats dot = to_floats(exact[r][v].total()) * inputs[r].scales[span];
-        store(out + at, fused(dot, read<Floats>(steps + v * kWidth), load(out + at)));
-      });
-    } while (k < count);
-    if (scheme.shifted) add_shifts<Rows, Vectors>(block, lane, inputs, out);
+  template <class Packed>
+  static INLINE int32_t start(const Input& input, size_t span) {
+    return input.starts[span];
+  }
+
+  template <class Packed, class Tile>
+  static INLINE void add(Tile& exact, const Input* inputs, size_t k, const std::byte* codes,
+                         size_t second, Words table) {
+    UNROLL for (int pair = 0; pair < kShortestRun / 2; ++pair) {
+      add_words(
+          exact, [&](int r) INLINE_LAMBDA { return inputs[r].values + k + 2 * pair; },
+          [&](int v)
+              INLINE_LAMBDA { return Packed::pair(vector_at(codes, second, v), pair, table); });
+    }
   }
 };
 

@@ -61,12 +61,6 @@ auto with_pages(const IndexedCache& cache, Body body) {
                           [&](const auto& pages) { return body(IndexedPages(pages, cache)); });
 }
 
-inline const int32_t* block_ids_of(const Batch& batch, int row) {
-  const int32_t* const ends = batch.row_starts + 1;
-  const auto sequence = std::upper_bound(ends, ends + batch.sequences, row) - ends;
-  return batch.block_ids + batch.block_starts[sequence];
-}
-
 // The groups that one row attends to, in order. The last may be the incomplete one that it is in.
 struct Selection {
   std::vector<int32_t> groups;

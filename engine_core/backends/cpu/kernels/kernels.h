@@ -1,4 +1,6 @@
-// Every kernel's signature. Kernels trust their arguments: bindings.h checks them.
+// The kernels' signatures, apart from those in fitting.h, indexed_cache.h and ngrams.h.
+//
+// Kernels trust their arguments: bindings.h and the other *_bindings.h check them.
 #pragma once
 
 #include <cstddef>

@@ -43,6 +43,13 @@ struct Pages : KvCache {
   }
 };
 
+// The block table of the sequence that a row belongs to.
+inline const int32_t* block_ids_of(const Batch& batch, int row) {
+  const int32_t* const ends = batch.row_starts + 1;
+  const auto sequence = std::upper_bound(ends, ends + batch.sequences, row) - ends;
+  return batch.block_ids + batch.block_starts[sequence];
+}
+
 template <class Body>
 auto with_float_pages(const KvCache& cache, Body body) {
   if (cache.format == Format::kFloat16) return body(Pages(cache, static_cast<Half*>(nullptr)));

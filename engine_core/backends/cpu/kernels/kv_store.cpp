@@ -6,7 +6,7 @@
 namespace {
 
 // A row of the rope table is `half` cosines, then as many sines.
-void rotate(float* head, const float* rope, int half) {
+void rotate_halves(float* head, const float* rope, int half) {
   for (int i = 0; i < half; i += kWidth) {
     const int count = half - i;
     const Floats cosine = load_first(rope + i, count), sine = load_first(rope + half + i, count);
@@ -57,7 +57,7 @@ class Turning {
       if (rotation_.interleaved) {
         rotate_interleaved(head + start_, rope, width_ / 2);
       } else {
-        rotate(head + start_, rope, width_ / 2);
+        rotate_halves(head + start_, rope, width_ / 2);
       }
       if (!rotation_.query_scales || head >= keys) continue;
       const float scale = rotation_.query_scales[batch_.positions[row]];
@@ -92,7 +92,7 @@ Brain rotate_and_measure(const Pages<int8_t>& pages, const float* head, float* r
   for (int i = 0; i < padded; i += kWidth) {
     store(room + i, load_first(head + i, pages.head_dim - i));
   }
-  ::rotate(room, padded, pages.rotation());
+  rotate(room, padded, pages.rotation());
   Ints broken = {};
   const float peak = max_over(padded, [&](int i) {
     const Floats size = magnitude(load(room + i));
@@ -152,10 +152,8 @@ void rope_and_store(Pool& pool, const KvCache& cache, const Batch& batch, const 
     for (int i = 0; norm.values && i < kv_width; i += dim) {
       rms_norm_row(values + i, cache.value_dim(), nullptr, norm.epsilon, false, values + i);
     }
-    const int32_t* const ends = batch.row_starts + 1;
-    const auto sequence = std::upper_bound(ends, ends + batch.sequences, row) - ends;
     const int position = batch.positions[row];
-    const int block = batch.block_ids[batch.block_starts[sequence] + position / kBlockSize];
+    const int block = block_ids_of(batch, row)[position / kBlockSize];
     with_pages(cache, [&](const auto& pages) {
       for (int head = 0; head < cache.heads; ++head) {
         store_head(pages, pages.page(block, head), position % kBlockSize, keys + head * dim,

@@ -1,4 +1,4 @@
-// The Hadamard rotation of an encoding. It gives the same bits as `rotate` in quantized.py.
+// The Hadamard rotation of an encoding or an 8-bit KV cache. Its bits are those of quantized.py's.
 #pragma once
 
 #include <cmath>

@@ -1,5 +1,5 @@
-// The primitives of simd.h for any processor, in the compiler's vector types. Where SSE2, which every
-// x86-64 has, is several times faster, it is used.
+// The primitives of simd.h for any processor, in the compiler's vector types. Where SSE2, which
+// every x86-64 has, is several times faster, it is used.
 #pragma once
 
 #include "portable_fused.h"

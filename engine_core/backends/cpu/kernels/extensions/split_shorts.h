@@ -5,12 +5,17 @@
 
 #include "../encoded_arithmetic.h"
 
-struct BySplitShorts : TileShape<SplitSums> {
-  static int interval(const Scheme& scheme) { return scheme.span; }
+struct BySplitShorts : ShortSpans<BySplitShorts>, TileShape<SplitSums> {
+  template <int Count>
+  using Sums = SplitSums;
+
+  // Whether codes must be lowered by 128 to meet the signed high bytes. Others are int8 already.
+  template <class Packed>
+  static constexpr bool kLowered = Packed::kBits == 8 || Packed::kTable;
 
   // In `values`, each four inputs are their low bytes and then their high bytes.
   struct Input : ByShorts::Input {
-    int32_t lowered_starts[kMostRuns];  // for codes that meet the high bytes 128 lower
+    int32_t lowered_starts[kMostRuns];  // which make up for lowered codes
   };
 
   static void prepare(const Scheme& scheme, const float* x, Input& input) {
@@ -27,40 +32,21 @@ struct BySplitShorts : TileShape<SplitSums> {
     }
   }
 
-  template <int Rows, int Vectors, class Packed>
-  static INLINE void multiply(StripBlock& block, int lane, const Input* inputs, float* out) {
-    constexpr bool kLowered = Packed::kBits == 8 || Packed::kTable;  // else they are int8 already
-    const Scheme& scheme = *block.scheme;
-    const Words table = read<Words>(scheme.table);
-    const size_t second = block.second, count = block.inputs;
-    const std::byte* codes = block.codes + lane / kLanes * second;
-    size_t k = 0;
-    do {
-      block.prefetcher.advance();
-      const size_t span = k / kShortestRun, end = std::min(k + scheme.span, count);
-      const uint32_t* const steps = block.steps.steps[k >> scheme.run_bits] + lane;
-      SplitSums exact[Rows][Vectors];
-      for_each_sum<Rows, Vectors>([&](int r, int v, int) INLINE_LAMBDA {
-        exact[r][v].start(kLowered ? inputs[r].lowered_starts[span] : inputs[r].starts[span]);
-      });
-      do {
-        UNROLL for (int q = 0; q < kShortestRun / 4; ++q) {
-          for_each_product(
-              exact,
-              [&](int r) INLINE_LAMBDA { return read<int8x8_t>(inputs[r].values + k + 4 * q); },
-              [&](int v)
-                  INLINE_LAMBDA { return Packed::quad(vector_at(codes, second, v), q, table); },
-              [](SplitSums& sum, int8x8_t row, Words weights) INLINE_LAMBDA {
-                sum.add(weights, kLowered ? weights ^ 128 * kEachByte : weights, row);
-              });
-        }
-        codes += Packed::kBits * kCacheLine / 2;
-      } while ((k += kShortestRun) < end);
-      for_each_sum<Rows, Vectors>([&](int r, int v, int at) INLINE_LAMBDA {
-        const Floats dot = to_floats(exact[r][v].total()) * inputs[r].scales[span];
-        store(out + at, fused(dot, read<Floats>(steps + v * kWidth), load(out + at)));
-      });
-    } while (k < count);
-    if (scheme.shifted) add_shifts<Rows, Vectors>(block, lane, inputs, out);
+  template <class Packed>
+  static INLINE int32_t start(const Input& input, size_t span) {
+    return kLowered<Packed> ? input.lowered_starts[span] : input.starts[span];
+  }
+
+  template <class Packed, class Tile>
+  static INLINE void add(Tile& exact, const Input* inputs, size_t k, const std::byte* codes,
+                         size_t second, Words table) {
+    UNROLL for (int q = 0; q < kShortestRun / 4; ++q) {
+      for_each_product(
+          exact, [&](int r) INLINE_LAMBDA { return read<int8x8_t>(inputs[r].values + k + 4 * q); },
+          [&](int v) INLINE_LAMBDA { return Packed::quad(vector_at(codes, second, v), q, table); },
+          [](SplitSums& sum, int8x8_t row, Words weights) INLINE_LAMBDA {
+            sum.add(weights, kLowered<Packed> ? weights ^ 128 * kEachByte : weights, row);
+          });
+    }
   }
 };
