@@ -35,9 +35,12 @@ FLAGS += ["-falign-loops=64"]
 if os.environ.get("ENGINE_CORE_WERROR") == "1":
     FLAGS.append("-Werror")
 
+# A container counts all of its host's processors, and each compiler takes hundreds of megabytes.
+MOST_COMPILERS = 8
+
 
 class InstructionSet(NamedTuple):
-    """One that extends another has only integer products, and takes all else from that one."""
+    """A set that extends another has only integer products, and takes all else from the other."""
 
     flags: tuple[str, ...] = ()  # after those of the set that it extends
     extends: str = ""
@@ -211,7 +214,7 @@ class BuildKernels(build_ext):
 
         self.compiler.compile = compile_each
         with (
-            ThreadPoolExecutor(os.cpu_count()) as compilers,
+            ThreadPoolExecutor(min(os.cpu_count() or 1, MOST_COMPILERS)) as compilers,
             ThreadPoolExecutor(len(INSTRUCTION_SETS)) as modules,
         ):
             list(modules.map(build, self.extensions))
