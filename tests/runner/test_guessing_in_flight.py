@@ -22,6 +22,7 @@ from engine_core.runner.heads import generation
 from tests.kv_store.cores import StoringDriver
 from tests.runner.driving import Driver, request
 from tests.runner.test_drafting import decoding
+from tests.runner.test_in_flight import poisoned
 from tests.tiny_models import write_tiny_llama, write_tiny_model
 from tests.tiny_mtp import write_with_good_head, write_with_random_head
 
@@ -229,6 +230,26 @@ def test_a_stream_ends_at_any_place_among_the_guesses_of_two_steps(cores, monkey
     assert driver.alone_and_cold(requests) == plain.together(requests)
     assert (3, 3) in carried_out(steps)
     assert driver.engine.scheduler.kv_cache.usage == 0
+
+
+def test_a_row_that_is_not_finite_fails_a_stream_only_if_its_token_is_true(
+    tiny_model, tmp_path, monkeypatch
+):
+    never_wait(monkeypatch)
+    [whole] = Driver(tiny_model, **ROOMY).together([request(PROMPT)])
+    poison = next(t for t in whole.token_ids[10:] if t not in (*PROMPT, *whole.token_ids[:10]))
+    model = poisoned(tiny_model, tmp_path / "model", poison)
+    requests = [
+        request([*PROMPT, *whole.token_ids[:known]], logit_bias=bias)
+        for bias in (None, {poison: -100})
+        for known in range(4)
+    ]
+    expected = Driver(model, num_speculative_tokens=0, **ROOMY).together(requests)
+    assert [each.finish_reason for each in expected] == ["error"] * 4 + ["length"] * 4
+    options = {"draft_model": str(tiny_model), "num_speculative_tokens": 3, **ROOMY}
+    steps = watch(driver := Driver(model, async_scheduling=True, **options))
+    assert driver.together(requests) == expected
+    assert carried_out(steps)
 
 
 @pytest.mark.parametrize("kind", ["n-grams", "a draft", "a head"])

@@ -30,14 +30,18 @@ REQUESTS = [
 ]
 
 
-@pytest.fixture(scope="module")
-def model(tiny_model, tmp_path_factory):
-    """A sequence that reads POISON has logits that are not finite from then on."""
-    folder = shutil.copytree(tiny_model, tmp_path_factory.mktemp("poisoned") / "model")
+def poisoned(model, folder, token_id):
+    """A copy in which a sequence that reads the token has no finite logits from then on."""
+    shutil.copytree(model, folder)
     weights = load_file(folder / "model.safetensors")
-    weights["model.embed_tokens.weight"][POISON] = np.nan
+    weights["model.embed_tokens.weight"][token_id] = np.nan
     save_file(weights, folder / "model.safetensors")
     return folder
+
+
+@pytest.fixture(scope="module")
+def model(tiny_model, tmp_path_factory):
+    return poisoned(tiny_model, tmp_path_factory.mktemp("poisoned") / "model", POISON)
 
 
 @pytest.fixture(scope="module")
