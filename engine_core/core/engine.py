@@ -5,7 +5,6 @@ device that works on its own does not wait for Python. The runner may ask for a 
 come first, where that step's guesses need it or gain by it.
 """
 
-import concurrent.futures
 import contextlib
 import secrets
 import time
@@ -15,14 +14,14 @@ from concurrent.futures import Future
 from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
 
-import msgspec
 from msgspec.structs import replace
 
 from engine_core.core.model_host import ModelHost
+from engine_core.core.output_checks import Check, OutputChecks
 from engine_core.core.profiler import Profiler
 from engine_core.core.warm_up import time_step, warm_up
 from engine_core.proto import wire
-from engine_core.proto.errors import EngineError, InvalidRequestError
+from engine_core.proto.errors import InvalidRequestError
 from engine_core.proto.messages import CoreInfo, EngineCoreOutput, EngineCoreRequest
 from engine_core.proto.multimodal import SaltedFeature
 from engine_core.proto.validation import check_for_core, check_request
@@ -30,67 +29,8 @@ from engine_core.runner.interface import AdapterStore, Runner
 from engine_core.scheduling.plan import Plan, SequenceKey
 from engine_core.scheduling.scheduler import OutputsByClient, Scheduler
 
-Check = Callable[[SequenceKey], Future[None] | None]
-"""Starts checking a request's output, if it has a schema. The future may fail with an error."""
-
 PREPARING_WAIT_SECONDS = 0.005
 """With nothing else to do, a step waits this long for slow work, then lets the loop read again."""
-
-
-class OutputChecks:
-    """Holds back the last output of a request until its JSON has been checked against its schema.
-
-    So no client is ever told "stop" for an invalid output. If the core dies meanwhile, the client
-    has not had the last token, and the core that resumes the request checks it in its turn.
-    """
-
-    def __init__(self, check: Check | None) -> None:
-        self._check = check
-        self._held: dict[SequenceKey, tuple[EngineCoreOutput, Future[None]]] = {}
-
-    def __len__(self) -> int:
-        return len(self._held)
-
-    def holds(self, key: SequenceKey, output: EngineCoreOutput) -> bool:
-        """Whether it keeps this output. Ask before the runner forgets the request."""
-        if output.finish_reason == "stop" and self._check and (verdict := self._check(key)):
-            self._held[key] = output, verdict
-            return True
-        return False
-
-    def drop(self, key: SequenceKey) -> int | None:
-        """For an abort. Returns how many tokens its client has had, if it was held."""
-        if key not in self._held:
-            return None
-        output, verdict = self._held.pop(key)
-        verdict.cancel()
-        return output.start
-
-    def release(self, outputs: OutputsByClient, patience: float) -> None:
-        """Adds those whose checks are done, after waiting this many seconds for the first."""
-        verdicts = [verdict for _, verdict in self._held.values()]
-        if patience:
-            concurrent.futures.wait(verdicts, patience, concurrent.futures.FIRST_COMPLETED)
-        for key in [key for key, (_, verdict) in self._held.items() if verdict.done()]:
-            output, verdict = self._held.pop(key)
-            try:
-                verdict.result()
-                outputs[key[0]].append(output)
-            except EngineError as error:
-                outputs[key[0]] += _failed(output, error)
-
-
-def _failed(last: EngineCoreOutput, error: EngineError) -> list[EngineCoreOutput]:
-    """The tokens before the EOS still go out, so the text is the same however they were grouped."""
-    tokens, scores = last.new_token_ids[:-1], last.new_logprobs and last.new_logprobs[:-1]
-    before = replace(
-        last, new_token_ids=tokens, new_logprobs=scores, finish_reason=None, stop_reason=None
-    )
-    failure = wire.to_failure(error)
-    end = EngineCoreOutput(
-        last.handle, last.start + len(tokens), [], None, "error", failure=failure
-    )
-    return [before, end] if tokens else [end]
 
 
 class _Preparing(NamedTuple):
@@ -154,7 +94,7 @@ class EngineCore:
         check_request(request, self.info)
         if (salt := request.cache_salt) and request.mm_features:
             salted = [SaltedFeature(f.offset, f.length, f.data, salt) for f in request.mm_features]
-            request = msgspec.structs.replace(request, mm_features=list(salted))
+            request = replace(request, mm_features=list(salted))
         return request.samples()
 
     def add(self, key: SequenceKey, request: EngineCoreRequest) -> None:
@@ -162,7 +102,7 @@ class EngineCore:
         params = request.sampling_params
         if params.seed is None:
             seeded = params.clone(seed=secrets.randbits(63))
-            request = msgspec.structs.replace(request, sampling_params=seeded)
+            request = replace(request, sampling_params=seeded)
         if preparation := self._runner.prepare(key, request):
             self._preparing[key] = _Preparing(request, self.clock(), preparation)
             preparation.add_done_callback(lambda done: self._prepared.put((key, done)))

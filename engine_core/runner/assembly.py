@@ -15,6 +15,7 @@ from engine_core.runner.drafting.ngram import NgramDrafter
 from engine_core.runner.drafting.pricing import step_cost
 from engine_core.runner.heads.generation import GenerationHead
 from engine_core.runner.heads.interface import Head
+from engine_core.runner.heads.picks import Picks, ProcessedPicks
 from engine_core.runner.heads.pooling import PoolingHead
 from engine_core.runner.inputs.adapters import AdapterCache, AdapterSlots
 from engine_core.runner.inputs.images import Images
@@ -22,7 +23,7 @@ from engine_core.runner.inputs.interface import Input
 from engine_core.runner.inputs.rope_positions import RopePositions
 from engine_core.runner.inputs.token_types import TokenTypes
 from engine_core.runner.model_runner import ModelRunner
-from engine_core.runner.sampler import Picks, ProcessedPicks, Samplers
+from engine_core.runner.sampler import Samplers
 from engine_core.scheduling.plan import SequenceKey
 
 CACHED_ADAPTERS_PER_SLOT = 4

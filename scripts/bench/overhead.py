@@ -26,7 +26,7 @@ from engine_core.core.listener import Listener
 from engine_core.core.sessions import Sessions
 from engine_core.models.decoder import Decoder
 from engine_core.proto.config import make_config
-from engine_core.runner.sampler import Picks
+from engine_core.runner.heads.picks import Picks
 from scripts.harness import SMOLLM2_135M, new_parser
 
 TOKENS = 128  # of each prompt, and steps that are timed

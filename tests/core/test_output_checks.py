@@ -2,7 +2,7 @@ from collections import defaultdict
 from concurrent.futures import Future
 
 from engine_core import RequestFailedError
-from engine_core.core.engine import OutputChecks
+from engine_core.core.output_checks import OutputChecks
 from engine_core.proto.messages import EngineCoreOutput
 
 KEY = (b"client", 3)

@@ -20,9 +20,10 @@ from engine_core.runner.drafting.interface import Drafter, Observer
 from engine_core.runner.drafting.pricing import is_worth_a_wait
 from engine_core.runner.heads.interface import PendingResults
 from engine_core.runner.heads.next_tokens import NextTokens
+from engine_core.runner.heads.picks import Picks
 from engine_core.runner.heads.prompt_scores import PromptScores
 from engine_core.runner.heads.verification import Verifier
-from engine_core.runner.sampler import Picks, Samplers
+from engine_core.runner.sampler import Samplers
 from engine_core.scheduling.plan import MAX_SPECULATING, Chunk, ChunkResult, Plan, SequenceKey
 
 

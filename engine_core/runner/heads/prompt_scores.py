@@ -7,7 +7,7 @@ import numpy as np
 from engine_core.backends.interface import Backend
 from engine_core.models.interface import Model
 from engine_core.runner.heads.interface import MAX_SCORED_ROWS, NOT_FINITE
-from engine_core.runner.sampler import token_logprobs
+from engine_core.runner.heads.picks import token_logprobs
 from engine_core.scheduling.plan import Chunk, ChunkResult
 
 

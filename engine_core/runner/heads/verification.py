@@ -11,7 +11,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from engine_core.backends.interface import Backend
-from engine_core.runner.sampler import Picks, Samplers
+from engine_core.runner.heads.picks import Picks
+from engine_core.runner.sampler import Samplers
 from engine_core.scheduling.plan import Chunk, ChunkResult
 
 

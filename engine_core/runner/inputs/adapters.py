@@ -102,8 +102,7 @@ class AdapterSlots:
     def prepare(self, key: SequenceKey, request: EngineCoreRequest) -> Future[Adapter] | None:
         if request.adapter is None:
             return None
-        self._reads[key] = self._cache.get(request.adapter)
-        read = self._reads[key]
+        read = self._reads[key] = self._cache.get(request.adapter)
         return self._cache.for_images(read) if request.mm_features else read
 
     def forget(self, key: SequenceKey) -> None:
