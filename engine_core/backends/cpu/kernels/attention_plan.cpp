@@ -58,11 +58,7 @@ size_t partials_of(const Bundle& bundle, int depth) {
 
 AttentionPlan::AttentionPlan(const Batch& batch, const Attention& attention, int kv_heads,
                              int sharing, int threads, size_t partial_bytes)
-    : batch_(batch),
-      attention_(attention),
-      kv_heads_(kv_heads),
-      sharing_(sharing),
-      threads_(threads) {
+    : batch_(batch), attention_(attention), kv_heads_(kv_heads), sharing_(sharing) {
   const int64_t tasks = threads > 1 ? kTasksForThread * threads : 1,
                 all = int64_t(batch.rows) * kv_heads * sharing;
   const int64_t times = threads > 1 ? all / (2 * tasks) / kLeastBundleQueries : INT_MAX;

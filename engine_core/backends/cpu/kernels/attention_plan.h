@@ -94,7 +94,7 @@ class AttentionPlan {
 
   const Batch& batch_;
   const Attention& attention_;
-  const int kv_heads_, sharing_, threads_;
+  const int kv_heads_, sharing_;
   int bundle_tokens_, pass_queries_, most_queries_ = 0;
   size_t kept_partials_;
   std::vector<Bundle> bundles_;

@@ -18,7 +18,7 @@ inline auto bind_pack(Arrays& arrays, PyObject* args) {
   auto found = parse_each(fields, [&](PyObject* array) {
     return array == Py_None ? SourceRows::Bytes{} : arrays.table<const std::byte>(array);
   });
-  found.resize(9);
+  found.resize(9, SourceRows::Bytes{});
   const SourceRows source{found[0], found[1], found[2], found[3], found[4],
                           found[5], found[6], found[7], found[8], Format(floats)};
   require(first >= 0 && source.codes.rows <= part.packing->outputs - first &&

@@ -74,7 +74,7 @@ struct Destination final : Receiver {
   const int first_row;
   int strips = 1, panels[2][2];
   Ending ending;
-  Rows out;
+  Rows out{};
   alignas(kCacheLine) mutable float products[2][kBlockRows * kStripWidth];
 
   Destination(const Matrix& matrix, const AdaptedRows& adapters, int first_row)

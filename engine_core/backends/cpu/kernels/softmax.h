@@ -125,7 +125,7 @@ INLINE float find_peak(ScoreRow scores, Slots seen) {
     UNROLL for (int i = 0; i < kLanes; i += kWidth) {
       const Ints slots = lane_numbers() + (block * kBlockSize + i);
       float* const own = scores.block(block) + i;
-      store(own, (slots < seen.begin) | (slots >= seen.end) ? splat(-kInfinity) : load(own));
+      store(own, ((slots < seen.begin) | (slots >= seen.end)) ? splat(-kInfinity) : load(own));
     }
   };
   if (seen.begin % kBlockSize) hide(seen.first_block());
