@@ -244,6 +244,15 @@ def test_the_environment_names_an_instruction_set(monkeypatch):
         best_instruction_set()
 
 
+def test_without_kernels_a_clone_and_an_install_each_get_their_own_remedy(tmp_path, monkeypatch):
+    monkeypatch.setattr(instruction_sets, "_is_built", lambda name: False)
+    with pytest.raises(ConfigError, match=r"from the clone in .*start Python in another folder"):
+        best_instruction_set()
+    monkeypatch.setattr(instruction_sets, "__file__", str(tmp_path / "engine_core/a/b/c.py"))
+    with pytest.raises(ConfigError, match=r"installed without its CPU kernels.*C\+\+17 compiler"):
+        best_instruction_set()
+
+
 def test_kernels_that_cannot_be_loaded_give_the_cause_and_the_remedy(tmp_path, monkeypatch):
     (tmp_path / "_portable.abi3.so").write_text("no library")
     monkeypatch.setattr(sys.modules[instruction_sets.__package__], "__path__", [str(tmp_path)])

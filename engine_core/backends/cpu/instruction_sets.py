@@ -11,6 +11,7 @@ import os
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
 
@@ -48,12 +49,7 @@ def lineage(instruction_set: str) -> tuple[str, ...]:
 def runnable_instruction_sets() -> tuple[str, ...]:
     """What this processor can run, the fastest first, whether or not it is built."""
     if not (built := _built()):
-        raise ConfigError(
-            "engine-core was installed without its CPU kernels, which need a C++17 compiler and "
-            "Python's headers. To run a core here, install those (on Debian or Ubuntu: apt "
-            "install g++ python3-dev), and then install engine-core again. As it is, it can use "
-            "a core elsewhere, with --connect or LLM.connect."
-        )
+        raise ConfigError(_why_none_is_built())
     return tuple(kernel_module(built[0]).runnable_instruction_sets())
 
 
@@ -132,3 +128,22 @@ def _is_built(name: str) -> bool:
 
 def _built() -> list[str]:
     return list(filter(_is_built, _PLAINEST_FIRST))
+
+
+def _why_none_is_built() -> str:
+    needs = (
+        "need a C++17 compiler and Python's headers (on Debian or Ubuntu: apt install g++ "
+        "python3-dev)"
+    )
+    # Python that starts in a clone imports it, even if a whole engine-core is installed.
+    if ((root := Path(__file__).parents[3]) / "setup.py").exists():
+        return (
+            f"engine-core was imported from the clone in {root}, where no CPU kernels are built. "
+            "To use a copy that pip installed, start Python in another folder. Otherwise run "
+            f"`make install-light` and use .venv/bin/python. The kernels {needs}."
+        )
+    return (
+        f"engine-core was installed without its CPU kernels, which {needs}. To run a core here, "
+        "install those, and then install engine-core again. As it is, it can use a core "
+        "elsewhere, with --connect or LLM.connect."
+    )
