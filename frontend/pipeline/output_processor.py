@@ -103,9 +103,9 @@ class OutputProcessor:
         before = len(completion.token_ids)
         state.update(completion, output)
         if stats:
-            _measure(stats, state, completion, output, before, now)
-        completion.last_token_time = state.metrics.last_token_time = now
-        state.metrics.first_token_time = state.metrics.first_token_time or now
+            _count(stats, state, completion, output, before)
+        if output.new_token_ids or output.finish_reason != "abort":  # a bare abort is no token
+            _time(stats, state, completion, now)
 
         if completion.finish_reason:
             del self.requests[output.handle], state.running[output.handle]
@@ -138,19 +138,26 @@ def _error_in(output: EngineCoreOutput, completion: Completion) -> EngineError |
     return None
 
 
-def _measure(
+def _count(
     stats: IterationStats,
     state: RequestState[Any],
     completion: Completion,
     output: EngineCoreOutput,
     tokens_before: int,
-    now: float,
 ) -> None:
     stats.num_generation_tokens += len(completion.token_ids) - tokens_before
     if output.prefill and completion.index == 0:
         stats.num_prompt_tokens += len(state.prompt_token_ids)
         stats.num_cached_tokens += state.num_cached_tokens
-    if state.metrics.first_token_time is None:
-        stats.time_to_first_tokens.append(now - state.metrics.arrival_time)
-    if completion.last_token_time is not None:
+
+
+def _time(
+    stats: IterationStats | None, state: RequestState[Any], completion: Completion, now: float
+) -> None:
+    times = state.metrics
+    if stats and times.first_token_time is None:
+        stats.time_to_first_tokens.append(now - times.arrival_time)
+    if stats and completion.last_token_time is not None:
         stats.inter_token_latencies.append(now - completion.last_token_time)
+    completion.last_token_time = times.last_token_time = now
+    times.first_token_time = times.first_token_time or now

@@ -1,5 +1,7 @@
 """The outputs of several cores, joined into one request's, with no I/O."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from engine_core import EngineCoreRequest, SamplingParams
@@ -25,3 +27,17 @@ def test_an_answer_shows_mixed_weights_in_whatever_order_its_cores_are_read(vers
         processor.process(rank, EngineCoreOutputs([last], SchedulerStats(), control))
     output = state.take()
     assert output.finished and (output.first_weights_version, output.weights_version) == (3, 4)
+
+
+@pytest.mark.parametrize("num_tokens", [0, 2])
+def test_an_abort_is_not_timed_as_a_token(num_tokens):
+    request = EngineCoreRequest("r", [1], SamplingParams())
+    state, records = GenerationState(PreparedRequest(request, None, 0.0, {}), None, None), []
+    processor = OutputProcessor(SimpleNamespace(record=lambda _, stats: records.append(stats)))
+    [handle] = processor.register(state)
+    tokens = [EngineCoreOutput(handle, start, [7]) for start in range(num_tokens)]
+    abort = EngineCoreOutput(handle, num_tokens, [], None, "abort")
+    processor.process(0, EngineCoreOutputs([*tokens, abort], SchedulerStats()))
+    [stats] = records
+    assert len(stats.time_to_first_tokens) == len(stats.inter_token_latencies) == num_tokens // 2
+    assert (state.take().metrics.first_token_time is None) == (num_tokens == 0)
