@@ -15,12 +15,16 @@ if TYPE_CHECKING:
     from rich.console import Console
 
 STDOUT = "-"
+_PIPE_WIDTH = 1000  # so that no cell is cut or folded
 
 
 def open_console(*, stderr: bool) -> "Console":
     from rich.console import Console  # slow, and --help does not need it
 
-    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    console = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    if not console.is_terminal:
+        console.width = _PIPE_WIDTH
+    return console
 
 
 def check_writable(flag: str, destination: str | None) -> None:

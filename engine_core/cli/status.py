@@ -13,11 +13,12 @@ from typing import Annotated
 
 import msgspec
 from msgspec import Meta
-from rich.console import Console, RenderableType
+from rich.console import RenderableType
 from rich.live import Live
 
 from engine_core.cli.options import add_flags, read_flags
 from engine_core.cli.parser import Parser
+from engine_core.cli.reports import open_console
 from engine_core.client.pool import AWAY
 from engine_core.frontend.http.options import API_KEY_VARIABLE, API_KEY_VARIABLES
 from engine_core.frontend.telemetry.status import CoreReport, Report
@@ -79,7 +80,7 @@ def _print_once(source: Source, as_json: bool, timeout: float) -> None:
     if as_json:
         _print_json(report)
     else:
-        Console().print(render(report))
+        open_console(stderr=False).print(render(report))
     ready = sum(core.state in ("ready", *AWAY) for core in report.cores)
     if ready < max(len(report.cores), 1):
         raise EngineDeadError(f"Ready cores: {ready} of {len(report.cores)}.")
@@ -92,7 +93,7 @@ def _is_known(core: CoreReport) -> bool:
 
 
 def _watch(source: Source, as_json: bool) -> None:
-    console = Console()
+    console = open_console(stderr=False)
     in_place = console.is_terminal and not as_json
     live = Live(console=console, auto_refresh=False)
     with live if in_place else contextlib.nullcontext():

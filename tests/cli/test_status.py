@@ -45,6 +45,7 @@ def test_it_shows_the_load_that_other_clients_put_on_the_default_core(own_socket
     assert load["tokens_per_second"] > 0 and 0 < load["kv_cache_usage"] < 1
     assert ["0", "ready", "2", "1"] in [line.split()[:4] for line in table.stdout.splitlines()]
     assert "39.0%" in table.stdout and "[/red] [2J" in table.stdout
+    assert default_address() in table.stdout  # a pipe has no edge to fold it at
     for result in (as_json, table):
         assert result.returncode == 0 and not {"\x1b", "\x9b"} & set(result.stdout)
 
