@@ -57,7 +57,7 @@ def assert_as_meant(device):
         assert re.search(r"mma\.sync|wgmma|tcgen05\.mma", ptx)
         # With more, an instruction sums other inputs together, and the bits depend on the tile.
         assert set(re.findall(r"kWidth = (\d+)", ir)) <= {"2"}
-        if "lop3" in ptx:
+        if "lop3" in ptx and "scf.for" in ir:  # a product of one step has nothing to load ahead
             assert "cp.async.cg" in ptx
             passes_through_shared_memory = re.search(r"ttg\.local_alloc %.*f16", ir)
             assert device.capability != 90 or not passes_through_shared_memory
