@@ -170,7 +170,9 @@ def test_guesses_save_steps_and_change_no_bit_through_aborts_and_preemptions(
     assert again[0].num_cached_tokens >= 80  # of which the prompt has 40
 
     small = {"kv_cache_memory_bytes": tight_bytes, "max_num_batched_tokens": 24}
-    steps = watch(tight := Driver(model, **options, **small))
+    tight = Driver(model, **options, **small)
+    tight.together(REQUESTS[3:4])  # or a thread's compiling would decide in which step it joins
+    steps = watch(tight)
     for _ in range(2):
         running = {handle: tight.add(handle, each) for handle, each in enumerate(REQUESTS)}
         for _ in range(8):
